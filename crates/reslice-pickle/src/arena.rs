@@ -1,0 +1,133 @@
+//! The compact store of a parsed pickle: 16 bytes a node, 4 an edge, and nothing for a small integer.
+
+use crate::value::{CallForm, CallView, Children, Ref, Sequence, Shared, View};
+use std::sync::Arc;
+
+/// An index into [`Arena::nodes`] or, with the top bit set, an integer below 2^31.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Id(pub(crate) u32);
+
+impl Id {
+    pub(crate) const NONE: Id = Id(0);
+    pub(crate) const FALSE: Id = Id(1);
+    pub(crate) const TRUE: Id = Id(2);
+    pub(crate) const EMPTY_TUPLE: Id = Id(3);
+    const INLINE: u32 = 1 << 31;
+
+    pub(crate) fn inline(value: i64) -> Option<Id> {
+        u32::try_from(value).ok().filter(|value| *value < Id::INLINE).map(|value| Id(value | Id::INLINE))
+    }
+}
+
+/// A range of one of the arena's pools.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Run {
+    pub(crate) start: u32,
+    pub(crate) len: u32,
+}
+
+impl Run {
+    pub(crate) fn range(self) -> std::ops::Range<usize> {
+        self.start as usize..self.start as usize + self.len as usize
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Node {
+    None,
+    Bool(bool),
+    Int(i64),
+    BigInt(Run),
+    Float(f64),
+    Str(Run),
+    Bytes(Run),
+    ByteArray(Run),
+    Sequence(Sequence, Run),
+    /// Keys and values, alternating.
+    Dict(Run),
+    Global(Id, Id),
+    Call(u32),
+    Persistent(Id),
+}
+
+/// The parts of a call. [`Id::NONE`] stands for an absent part.
+#[derive(Clone, Copy)]
+pub(crate) struct Call {
+    pub(crate) form: CallForm,
+    pub(crate) callee: Id,
+    pub(crate) args: Id,
+    pub(crate) kwargs: Id,
+    pub(crate) state: Id,
+    pub(crate) list: Id,
+    pub(crate) dict: Id,
+}
+
+/// Every id and run in here was made by the reader, and is in range.
+pub(crate) struct Arena {
+    pub(crate) nodes: Vec<Node>,
+    pub(crate) edges: Vec<Id>,
+    pub(crate) calls: Vec<Call>,
+    pub(crate) text: String,
+    pub(crate) bytes: Vec<u8>,
+    pub(crate) context: Option<Shared>,
+}
+
+impl Arena {
+    pub(crate) fn new(context: Option<Shared>) -> Arena {
+        let empty_tuple = Node::Sequence(Sequence::Tuple, Run::default());
+        let nodes = vec![Node::None, Node::Bool(false), Node::Bool(true), empty_tuple];
+        Arena { nodes, edges: Vec::new(), calls: Vec::new(), text: String::new(), bytes: Vec::new(), context }
+    }
+
+    pub(crate) fn node(&self, id: Id) -> Node {
+        if id.0 & Id::INLINE == 0 { self.nodes[id.0 as usize] } else { Node::Int(i64::from(id.0 & !Id::INLINE)) }
+    }
+
+    pub(crate) fn str(&self, id: Id) -> Option<&str> {
+        match self.node(id) {
+            Node::Str(run) => Some(&self.text[run.range()]),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn shrink(&mut self) {
+        self.nodes.shrink_to_fit();
+        self.edges.shrink_to_fit();
+        self.calls.shrink_to_fit();
+        self.text.shrink_to_fit();
+        self.bytes.shrink_to_fit();
+    }
+
+    pub(crate) fn view<'a>(self: &'a Arc<Self>, id: Id) -> View<'a> {
+        let children = |run: Run| Children::Parsed(self, &self.edges[run.range()]);
+        let part = |id: Id| (id != Id::NONE).then_some(Ref::Parsed(self, id));
+        match self.node(id) {
+            Node::None => View::None,
+            Node::Bool(value) => View::Bool(value),
+            Node::Int(value) => View::Int(value),
+            Node::BigInt(run) => View::BigInt(&self.bytes[run.range()]),
+            Node::Float(value) => View::Float(value),
+            Node::Str(run) => View::Str(&self.text[run.range()]),
+            Node::Bytes(run) => View::Bytes(&self.bytes[run.range()]),
+            Node::ByteArray(run) => View::ByteArray(&self.bytes[run.range()]),
+            Node::Sequence(kind, run) => View::Sequence(kind, children(run)),
+            Node::Dict(run) => View::Dict(children(run)),
+            Node::Global(module, name) => {
+                View::Global(self.str(module).unwrap_or_default(), self.str(name).unwrap_or_default())
+            }
+            Node::Call(index) => {
+                let call = self.calls[index as usize];
+                View::Call(CallView {
+                    form: call.form,
+                    callee: Ref::Parsed(self, call.callee),
+                    args: Ref::Parsed(self, call.args),
+                    kwargs: part(call.kwargs),
+                    state: part(call.state),
+                    list: part(call.list),
+                    dict: part(call.dict),
+                })
+            }
+            Node::Persistent(id) => View::Persistent(Ref::Parsed(self, id)),
+        }
+    }
+}
