@@ -1,0 +1,40 @@
+//! Lists, reads, maps, stages and commits files, wherever they are kept. Knows nothing of tensors.
+//!
+//! The features `s3` and `hdfs` let [`Location::parse`] take `s3://` and `hdfs://` URLs. Every call blocks.
+//!
+//! ```
+//! use reslice_store::Location;
+//!
+//! let folder = tempfile::tempdir()?;
+//! std::fs::write(folder.path().join("latest"), "global_step20")?;
+//! let file = Location::local(folder.path()).join("latest").open()?;
+//! assert_eq!(file.slice(11, 2)?.read_all()?, b"20");
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod chain;
+mod decode;
+mod error;
+mod local;
+mod location;
+mod parallel;
+#[cfg(any(feature = "s3", feature = "hdfs"))]
+mod remote;
+mod sink;
+mod span;
+mod spill;
+mod staging;
+mod store;
+mod url;
+mod witness;
+mod writer;
+
+pub use decode::Codec;
+pub use error::{Error, Result};
+pub use local::guard_mappings;
+pub use location::Location;
+pub use sink::{Destination, Sink};
+pub use span::{Lent, Source, Span};
+pub use staging::{Layout, Staging, StagingOptions, is_staging_name};
+pub use store::{Entry, Stat, Store};
+pub use writer::{Claim, Folders, Kind, Objects, Rename, Upload, Writer};

@@ -1,0 +1,96 @@
+//! The calls that differ between systems, and the shares of the limit on open files.
+
+use std::fs::File;
+use std::io;
+use std::path::Path;
+
+use rustix::process::{Resource, getrlimit};
+
+/// A quarter of the process's limit on open files. Sources get one such share, and outputs another.
+pub(super) fn descriptor_share() -> usize {
+    (getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 4).clamp(1, 4096) as usize
+}
+
+pub(crate) fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// Whether other machines may change this file, unseen by this one's locks and mappings.
+#[cfg(target_os = "linux")]
+pub(super) fn is_on_network(file: &File) -> bool {
+    // A list of the local ones, since there are far more kinds of network file systems.
+    const LOCAL: [u32; 12] = [
+        0xEF53,      // ext2, ext3, ext4
+        0x5846_5342, // XFS
+        0x9123_683E, // Btrfs
+        0x0102_1994, // tmpfs
+        0x8584_58F6, // ramfs
+        0x794C_7630, // overlayfs
+        0x2FC1_2FC1, // ZFS
+        0xF2F5_2010, // F2FS
+        0xCA45_1A4E, // bcachefs
+        0x7371_7368, // SquashFS
+        0x2011_BAB0, // exFAT
+        0x4D44,      // FAT
+    ];
+    !rustix::fs::fstatfs(file).is_ok_and(|system| LOCAL.contains(&(system.f_type as u32)))
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(super) fn is_on_network(file: &File) -> bool {
+    !rustix::fs::fstatfs(file).is_ok_and(|system| system.f_flags as u64 & libc::MNT_LOCAL as u64 != 0)
+}
+
+pub(super) fn is_mount_point(folder: &Path) -> bool {
+    use std::os::unix::fs::MetadataExt;
+
+    // A bind mount can have the device of its parent.
+    #[cfg(target_os = "linux")]
+    {
+        use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags, statx};
+        let found = statx(CWD, folder, AtFlags::empty(), StatxFlags::empty());
+        if found.is_ok_and(|found| found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT)) {
+            return true;
+        }
+    }
+    let device = |path: &Path| path.metadata().ok().map(|metadata| metadata.dev());
+    folder.parent().is_none_or(|parent| device(parent) != device(folder))
+}
+
+/// Sizes a new file, and reserves its blocks where the file system can.
+pub(super) fn preallocate(file: &File, len: u64) -> io::Result<()> {
+    // Going past this limit would raise SIGXFSZ, which kills.
+    if getrlimit(Resource::Fsize).current.is_some_and(|limit| len > limit) {
+        return Err(rustix::io::Errno::FBIG.into());
+    }
+    #[cfg(target_os = "linux")]
+    {
+        use rustix::io::Errno;
+        match rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, len) {
+            Ok(()) => return Ok(()),
+            Err(full @ (Errno::NOSPC | Errno::DQUOT | Errno::FBIG)) => return Err(full.into()),
+            Err(_) => {}
+        }
+    }
+    file.set_len(len)
+}
+
+/// Starts writing a range to the disk, and does not wait. A `len` of 0 means up to the end.
+#[cfg(target_os = "linux")]
+pub(super) fn start_write_back(file: &File, offset: u64, len: u64) {
+    use std::os::fd::AsRawFd;
+
+    // SAFETY: the descriptor is open, and the call takes no pointer. The later fsync reports any failure.
+    unsafe { libc::sync_file_range(file.as_raw_fd(), offset as _, len as _, libc::SYNC_FILE_RANGE_WRITE) };
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(super) fn start_write_back(_: &File, _: u64, _: u64) {}
+
+/// Closes a file and reports failure, which is how NFS tells of a write that was lost.
+pub(super) fn close(file: File) -> io::Result<()> {
+    use std::os::fd::IntoRawFd;
+
+    // SAFETY: the descriptor is owned here, and is not used again.
+    if unsafe { libc::close(file.into_raw_fd()) } == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}

@@ -1,0 +1,145 @@
+//! HDFS, through a native client that needs no JVM.
+
+mod claim;
+mod file;
+mod folders;
+
+use std::fmt::{self, Debug};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, SystemTime};
+
+use hdfs_native::client::FileStatus;
+use hdfs_native::{Client, ClientBuilder, HdfsError};
+
+use super::runtime::Runtime;
+use super::{denial, failure, normalize};
+use crate::{Entry, Error, Location, Result, Source, Stat, Store, Writer};
+
+/// How long a call may take, with the client's own retries and failover, once the cluster has answered.
+const PATIENCE: Duration = Duration::from_secs(180);
+/// The same before that, when silence is more likely a typing mistake.
+const FIRST_PATIENCE: Duration = Duration::from_secs(10);
+
+/// An empty `host` means `fs.defaultFS` of Hadoop's configuration.
+pub(crate) fn locate(host: &str, path: &str) -> Result<Location> {
+    let refused = |reason: String| Error::refused(format!("hdfs://{host}{path}"), reason);
+    let runtime = Runtime::shared().map_err(|cause| refused(cause.to_string()))?;
+    let mut builder = ClientBuilder::new().with_io_runtime(runtime.0.clone());
+    if !host.is_empty() {
+        builder = builder.with_url(format!("hdfs://{host}"));
+    }
+    if host.contains(':') {
+        // With one name node there is none to fail over to, and more attempts only delay the error.
+        builder = builder.with_config([("dfs.client.failover.max.attempts", "2")]);
+    }
+    let client = runtime.wait(async { builder.build() }).map_err(|cause| {
+        refused(format!("{cause}; write hdfs://HOST:PORT/PATH, or set HADOOP_CONF_DIR to Hadoop's configuration"))
+    })?;
+    let store = Hdfs { host: host.into(), client, runtime, has_answered: Arc::default() };
+    Ok(Location::new(Arc::new(store), normalize(Path::new(path))))
+}
+
+#[derive(Clone)]
+struct Hdfs {
+    host: String,
+    client: Client,
+    runtime: Runtime,
+    has_answered: Arc<AtomicBool>,
+}
+
+impl Debug for Hdfs {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "hdfs://{}", self.host)
+    }
+}
+
+impl Hdfs {
+    /// Waits for one call about `path`.
+    fn call<T>(
+        &self,
+        action: &'static str,
+        path: &Path,
+        call: impl Future<Output = hdfs_native::Result<T>>,
+    ) -> Result<T> {
+        let limit = if self.has_answered.load(Ordering::Relaxed) { PATIENCE } else { FIRST_PATIENCE };
+        let silent = || std::io::Error::other(format!("no answer in {} seconds", limit.as_secs())).into();
+        let result =
+            self.runtime.wait(async { tokio::time::timeout(limit, call).await.unwrap_or_else(|_| Err(silent())) });
+        self.has_answered.fetch_or(!matches!(result, Err(HdfsError::IOError(_))), Ordering::Relaxed);
+        result.map_err(|cause| explain(action, self.display(path), cause))
+    }
+
+    fn status(&self, path: &Path) -> Result<Option<FileStatus>> {
+        match self.call("look at", path, self.client.get_file_info(&text(path))) {
+            Err(Error::NotFound { .. }) => Ok(None),
+            result => result.map(Some),
+        }
+    }
+}
+
+fn explain(action: &'static str, url: String, cause: HdfsError) -> Error {
+    match cause {
+        HdfsError::FileNotFound(_) => Error::NotFound { path: url },
+        HdfsError::AlreadyExists(_) => Error::Exists { path: url },
+        HdfsError::IOError(cause) => failure(action, &url, format!("cannot reach HDFS: {cause}")),
+        HdfsError::RPCError(class, trace) | HdfsError::FatalRPCError(class, trace) => {
+            let (class, message) =
+                (class.rsplit('.').next().unwrap_or_default(), trace.lines().next().unwrap_or_default());
+            match class {
+                "FileNotFoundException" => Error::NotFound { path: url },
+                "FileAlreadyExistsException" => Error::Exists { path: url },
+                _ if action == "look at" && message.contains("not a directory") => Error::NotFound { path: url },
+                "AccessControlException" => denial(action, &url, message.into()),
+                _ => failure(action, &url, format!("{message} ({class})")),
+            }
+        }
+        other => failure(action, &url, other.to_string().lines().next().unwrap_or_default()),
+    }
+}
+
+fn text(path: &Path) -> String {
+    normalize(path).to_string_lossy().into_owned()
+}
+
+fn stat_of(status: &FileStatus) -> Stat {
+    let modified = SystemTime::UNIX_EPOCH.checked_add(Duration::from_millis(status.modification_time));
+    Stat { is_folder: status.isdir, len: status.length as u64, modified }
+}
+
+impl Store for Hdfs {
+    fn display(&self, path: &Path) -> String {
+        format!("hdfs://{}{}", self.host, path.display())
+    }
+
+    fn stat(&self, path: &Path) -> Result<Option<Stat>> {
+        Ok(self.status(path)?.as_ref().map(stat_of))
+    }
+
+    fn list(&self, path: &Path) -> Result<Vec<Entry>> {
+        let folder = text(path);
+        let found = self.call("list", path, self.client.list_status(&folder, false))?;
+        if found.first().is_some_and(|status| status.path == folder) {
+            return Err(Error::refused(self.display(path), "it is a file, but a folder is needed"));
+        }
+        let name = |status: &FileStatus| status.path.rsplit('/').next().unwrap_or_default().to_owned();
+        Ok(found.iter().map(|status| Entry { name: name(status), stat: stat_of(status) }).collect())
+    }
+
+    fn open(&self, path: &Path) -> Result<Arc<dyn Source>> {
+        file::open(self, path)
+    }
+
+    fn canonical(&self, path: &Path) -> PathBuf {
+        normalize(path)
+    }
+
+    fn is_remote(&self) -> bool {
+        true
+    }
+
+    fn writer(&self) -> Option<Writer> {
+        Some(Writer::Folders(Arc::new(self.clone())))
+    }
+}

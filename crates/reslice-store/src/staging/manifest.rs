@@ -1,0 +1,110 @@
+//! The files that an output will have, and what they may displace.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use super::{Layout, StagingOptions, is_staging_name};
+use crate::{Error, Location, Result};
+
+pub(super) struct Manifest {
+    pub(super) target: Location,
+    pub(super) layout: Layout,
+    pub(super) options: StagingOptions,
+    /// Sizes by relative path.
+    pub(super) files: BTreeMap<String, u64>,
+    /// The folders that the files lie in, each after its parent.
+    pub(super) folders: BTreeSet<String>,
+}
+
+impl Manifest {
+    pub(super) fn new(
+        target: &Location,
+        layout: Layout,
+        all: &[(String, u64)],
+        options: StagingOptions,
+    ) -> Result<Self> {
+        let (mut files, mut folders) = (BTreeMap::new(), BTreeSet::new());
+        if layout == Layout::File && !matches!(all, [(path, _)] if path.is_empty()) {
+            return Err(Error::refused(target, "an output that is one file must have one empty path"));
+        }
+        for (path, len) in all {
+            if layout != Layout::File && !path.split('/').all(is_plain_name) {
+                return Err(Error::Escapes { folder: target.to_string(), name: path.clone() });
+            }
+            if files.insert(path.clone(), *len).is_some() {
+                return Err(Error::refused(target, format!("two output files are named {path:?}")));
+            }
+            folders.extend(path.match_indices('/').map(|(end, _)| path[..end].to_owned()));
+        }
+        if let Some(both) = folders.iter().find(|folder| files.contains_key(*folder)) {
+            return Err(Error::refused(target, format!("the output has both a file and a folder named {both:?}")));
+        }
+        Ok(Self { target: target.clone(), layout, options, files, folders })
+    }
+
+    pub(super) fn total_bytes(&self) -> u64 {
+        self.files.values().copied().fold(0, u64::saturating_add)
+    }
+
+    /// The files that are no markers, and the markers in their given order.
+    pub(super) fn split<'a>(&'a self, markers: &[&'a str]) -> (Vec<&'a str>, Vec<&'a str>) {
+        let mut left: BTreeSet<&str> = self.files.keys().map(String::as_str).collect();
+        let markers = markers.iter().copied().filter(|marker| left.remove(marker)).collect();
+        (left.into_iter().collect(), markers)
+    }
+
+    /// Whether a file that the target has now goes when the folder is replaced.
+    pub(super) fn displaces(&self, path: &Path) -> bool {
+        path.to_str().is_some_and(|path| self.files.contains_key(path) || (self.options.is_replaceable)(path))
+    }
+
+    /// Refuses a file that has to stay, but lies where the output needs a folder, or under one of its files.
+    pub(super) fn check_can_keep(&self, kept: &Path) -> Result<()> {
+        let is_file = |path: &&Path| path.to_str().is_some_and(|path| self.files.contains_key(path));
+        match kept.ancestors().find(is_file) {
+            Some(folder) => Err(self.is_folder(folder)),
+            None if kept.to_str().is_some_and(|path| self.folders.contains(path)) => Err(self.is_file(kept)),
+            None => Ok(()),
+        }
+    }
+
+    pub(super) fn exists(&self, path: impl AsRef<Path>) -> Error {
+        Error::Exists { path: self.target.join(path).to_string() }
+    }
+
+    pub(super) fn is_folder(&self, path: impl AsRef<Path>) -> Error {
+        Error::refused(
+            self.target.join(path),
+            "it is a folder, but the output is a file; move it, or choose another name",
+        )
+    }
+
+    pub(super) fn is_file(&self, path: impl AsRef<Path>) -> Error {
+        Error::refused(
+            self.target.join(path),
+            "it is a file, but the output is a folder; move it, or choose another name",
+        )
+    }
+
+    /// Refuses a file of the output that something is in the way of.
+    pub(super) fn check_file(&self, path: &str, is_folder: Option<bool>) -> Result<()> {
+        match is_folder {
+            Some(true) => Err(self.is_folder(path)),
+            Some(false) if !self.options.force => Err(self.exists(path)),
+            _ => Ok(()),
+        }
+    }
+}
+
+fn is_plain_name(name: &str) -> bool {
+    !matches!(name, "" | "." | "..") && !name.contains('\0') && !is_staging_name(name)
+}
+
+/// Orders an earlier checkpoint's files so that those which call it complete come first.
+///
+/// Its format may differ from the output's, so its markers are not known; but they always lie nearest the top.
+pub(super) fn eviction_order(path: &Path, markers: &[&str]) -> impl Ord + use<> {
+    let name = path.to_string_lossy();
+    let is_index = name.ends_with(".index.json") || name.ends_with(".metadata");
+    (!markers.contains(&name.as_ref()), !is_index, path.components().count())
+}

@@ -1,0 +1,178 @@
+//! Staging in a store with folders: write out of sight, sync, and rename.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::replace::{self, Former};
+use super::tree::{self, under};
+use super::work::{NEW, Work};
+use super::{Layout, Manifest, about};
+use crate::{Error, Folders, Kind, Rename, Result, Sink, parallel};
+
+/// How often to try for a work folder, which runs that start or fail at the same moment can take away.
+const ATTEMPTS: usize = 16;
+
+pub(super) struct Renamed {
+    target: PathBuf,
+    // Fields drop in this order: the work folder lies in the folders that were made for it.
+    work: Work,
+    made: Made,
+}
+
+/// Folders that did not exist before, each after its parent. Those still empty go again.
+struct Made {
+    store: Arc<dyn Folders>,
+    folders: Vec<PathBuf>,
+}
+
+impl Drop for Made {
+    fn drop(&mut self) {
+        for folder in self.folders.iter().rev() {
+            let _ = self.store.remove(folder, Kind::Folder);
+        }
+    }
+}
+
+impl Renamed {
+    pub(super) fn begin(store: Arc<dyn Folders>, manifest: &Manifest) -> Result<Self> {
+        let target = resolve(manifest);
+        let parent = target.parent().unwrap_or(&target);
+        Work::sweep(&store, parent, &target);
+        if manifest.layout != Layout::File {
+            Work::sweep(&store, &target, &target);
+        }
+        let found = store.kind(&target)?;
+        check_target(&*store, manifest, &target, found)?;
+        let works_inside = match manifest.layout {
+            Layout::File => false,
+            Layout::Folder => found.is_some() && store.is_pinned(&target),
+            Layout::SharedFolder => true,
+        };
+        let home = if works_inside { &target } else { parent };
+        let mut made = Made { store: store.clone(), folders: Vec::new() };
+        let work = create_work(&store, home, &target, &mut made).map_err(|error| match error {
+            Error::Io { cause, .. } => Error::Io { action: "write", path: manifest.target.to_string(), cause },
+            other => other,
+        })?;
+        let staging = Self { target: target.clone(), work, made };
+        check_room(manifest, store.free_bytes(home))?;
+        staging.new_folders(manifest).try_for_each(|folder| store.create_folder(&folder).map(drop))?;
+        Ok(staging)
+    }
+
+    pub(super) fn folders(&self) -> &dyn Folders {
+        &*self.work.store
+    }
+
+    pub(super) fn create(&self, path: &str, len: u64, will_sync: bool) -> Result<Box<dyn Sink>> {
+        self.folders().create(&self.staged(path), len, will_sync)
+    }
+
+    pub(super) fn commit(mut self, manifest: &Manifest, markers: &[&str]) -> Result<()> {
+        // Syncs that wait together share one flush of the journal.
+        let staged = manifest.files.keys().map(|path| self.staged(path)).chain(self.new_folders(manifest));
+        sync(self.folders(), manifest, staged).map_err(|error| about(&manifest.target.to_string(), error))?;
+        match manifest.layout {
+            Layout::File => self.place(manifest, "", manifest.options.force)?,
+            Layout::Folder => replace::commit(&mut self.work, manifest, &self.target, markers)?,
+            Layout::SharedFolder => self.add_files(manifest, markers)?,
+        }
+        let made = std::mem::take(&mut self.made.folders);
+        let parents = made.iter().chain([&self.target]).filter_map(|path| path.parent());
+        sync(self.folders(), manifest, parents.map(Path::to_owned))
+    }
+
+    fn staged(&self, path: &str) -> PathBuf {
+        under(&self.work.join(NEW), path)
+    }
+
+    fn new_folders(&self, manifest: &Manifest) -> impl Iterator<Item = PathBuf> {
+        let root = (manifest.layout != Layout::File).then_some("");
+        root.into_iter().chain(manifest.folders.iter().map(String::as_str)).map(|folder| self.staged(folder))
+    }
+
+    fn place(&self, manifest: &Manifest, path: &str, may_replace: bool) -> Result<()> {
+        let mode = if may_replace { Rename::Replace } else { Rename::NoReplace };
+        match self.folders().rename(&self.staged(path), &under(&self.target, path), mode) {
+            Err(Error::Exists { .. }) => Err(manifest.exists(path)),
+            result => result,
+        }
+    }
+
+    fn add_files(&mut self, manifest: &Manifest, markers: &[&str]) -> Result<()> {
+        let folders: Vec<_> = manifest.folders.iter().map(|folder| self.target.join(folder)).collect();
+        for folder in &folders {
+            tree::create_folders(&*self.work.store, folder, &mut self.made.folders)?;
+        }
+        let (files, markers) = manifest.split(markers);
+        for (paths, may_replace) in [(files, manifest.options.force), (markers, true)] {
+            paths.iter().try_for_each(|path| self.place(manifest, path, may_replace))?;
+            if !paths.is_empty() {
+                sync(self.folders(), manifest, folders.iter().chain([&self.target]).cloned())?;
+            }
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn sync(store: &dyn Folders, manifest: &Manifest, paths: impl Iterator<Item = PathBuf>) -> Result<()> {
+    if !manifest.options.sync {
+        return Ok(());
+    }
+    parallel::each(&paths.collect::<Vec<_>>(), |path| store.sync(path))
+}
+
+/// A link to a folder is followed. A link to a file is itself replaced, as it may point into a cache.
+fn resolve(manifest: &Manifest) -> PathBuf {
+    let target = &manifest.target;
+    match target.path().file_name() {
+        Some(name) if manifest.layout == Layout::File => target.parent().canonical().path().join(name),
+        _ => target.canonical().path().to_owned(),
+    }
+}
+
+fn check_target(store: &dyn Folders, manifest: &Manifest, target: &Path, found: Option<Kind>) -> Result<()> {
+    let is_folder = |path: &str| Ok(manifest.target.join(path).stat()?.map(|stat| stat.is_folder));
+    match (manifest.layout, found) {
+        (_, None) => Ok(()),
+        (_, Some(Kind::Special)) => Err(Error::refused(&manifest.target, "it is not a regular file or a folder")),
+        (Layout::File, _) => manifest.check_file("", is_folder("")?.or(Some(false))),
+        (_, Some(Kind::Link)) => Err(Error::refused(&manifest.target, "it is a link to a folder that does not exist")),
+        (_, Some(Kind::File)) => Err(manifest.is_file("")),
+        (Layout::Folder, _) => match Former::survey(store, manifest, target) {
+            // Another run is replacing it just now. The commit looks again.
+            Err(Error::NotFound { .. }) => Ok(()),
+            result => result.map(drop),
+        },
+        (Layout::SharedFolder, _) => {
+            for folder in &manifest.folders {
+                if is_folder(folder)? == Some(false) {
+                    return Err(manifest.is_file(folder));
+                }
+            }
+            manifest.files.keys().try_for_each(|path| manifest.check_file(path, is_folder(path)?))
+        }
+    }
+}
+
+fn create_work(store: &Arc<dyn Folders>, home: &Path, target: &Path, made: &mut Made) -> Result<Work> {
+    for _ in 0..ATTEMPTS {
+        match tree::create_folders(&**store, home, &mut made.folders).and_then(|()| Work::create(store, home, target)) {
+            Ok(Some(work)) => return Ok(work),
+            Ok(None) | Err(Error::NotFound { .. }) => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Err(Error::refused(home.display(), "no folder can be made here"))
+}
+
+fn check_room(manifest: &Manifest, free: Option<u64>) -> Result<()> {
+    let needed = manifest.total_bytes();
+    match free {
+        Some(free) if free < needed => Err(Error::refused(
+            &manifest.target,
+            format!("not enough space: the output needs {needed} bytes, but the disk has {free} free"),
+        )),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,155 @@
+//! The hidden folder in which a run works. What it holds tells the next run how far a killed commit came.
+//!
+//! | holds | meaning | mended by |
+//! | --- | --- | --- |
+//! | `new` | the output, or after a swap the former target | nothing |
+//! | `former` | the whole former target | putting it back, if the target is absent |
+//! | `new` and `evicted` | the target's files were being moved out | moving them back |
+//! | `ready` | the output's files were being moved in | moving in the rest |
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::tree;
+use crate::{Claim, Error, Folders, Kind, Rename, Result};
+
+pub(super) const NEW: &str = "new";
+pub(super) const FORMER: &str = "former";
+pub(super) const EVICTED: &str = "evicted";
+pub(super) const READY: &str = "ready";
+const LOCK: &str = "lock";
+
+const PREFIX: &str = ".reslice-";
+const SUFFIX: &str = ".partial";
+/// How long a commit waits for another one to the same target.
+const TURN_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// Whether this is the name of unfinished output, which must never be taken for a save.
+pub fn is_staging_name(name: &str) -> bool {
+    name.starts_with(PREFIX) && name.ends_with(SUFFIX)
+}
+
+pub(super) struct Work {
+    pub(super) store: Arc<dyn Folders>,
+    path: PathBuf,
+    target: PathBuf,
+    claim: Option<Claim>,
+}
+
+impl Work {
+    /// Makes a work folder for `target` in `home`. `None` if another run took it away at once.
+    pub(super) fn create(store: &Arc<dyn Folders>, home: &Path, target: &Path) -> Result<Option<Self>> {
+        let path = unique_path(home, target);
+        if !store.create_folder(&path)? {
+            return Ok(None);
+        }
+        let claim =
+            store.claim(&path.join(LOCK)).inspect_err(|_| drop(tree::remove_all(&**store, &path, Kind::Folder)))?;
+        Ok(claim.map(|claim| Self { store: store.clone(), path, target: target.to_owned(), claim: Some(claim) }))
+    }
+
+    /// Mends and removes what dead runs for `target` left in `home`.
+    pub(super) fn sweep(store: &Arc<dyn Folders>, home: &Path, target: &Path) {
+        let stem = stem(home, target);
+        for (name, kind) in store.children(home).unwrap_or_default() {
+            let is_ours = name.to_str().is_some_and(|name| name.starts_with(&stem) && is_staging_name(name));
+            let path = home.join(name);
+            if is_ours
+                && kind == Kind::Folder
+                && let Ok(claim @ Some(_)) = store.reclaim(&path.join(LOCK))
+            {
+                tracing::debug!("clearing {}, which a killed run left", path.display());
+                drop(Self { store: store.clone(), path, target: target.to_owned(), claim });
+            }
+        }
+    }
+
+    pub(super) fn join(&self, name: &str) -> PathBuf {
+        self.path.join(name)
+    }
+
+    pub(super) fn is_inside_target(&self) -> bool {
+        self.path.starts_with(&self.target)
+    }
+
+    /// Waits until no other run commits to the target, by taking a name that only one work folder can have.
+    pub(super) fn take_turn(&mut self) -> Result<()> {
+        let (home, turn) = (self.home().to_owned(), self.turn());
+        let start = Instant::now();
+        loop {
+            match self.store.rename(&self.path, &turn, Rename::NoReplace) {
+                Err(Error::Exists { path }) if start.elapsed() > TURN_TIMEOUT => {
+                    return Err(Error::refused(
+                        path,
+                        "another run is replacing the same target; if none is, remove this",
+                    ));
+                }
+                Err(Error::Exists { .. }) => Self::sweep(&self.store, &home, &self.target),
+                result => return result.map(|()| self.path = turn),
+            }
+            std::thread::sleep(Duration::from_millis(20));
+        }
+    }
+
+    fn home(&self) -> &Path {
+        self.path.parent().unwrap_or(&self.path)
+    }
+
+    fn turn(&self) -> PathBuf {
+        self.home().join(format!("{}commit{SUFFIX}", stem(self.home(), &self.target)))
+    }
+
+    fn mend(&self) -> Result<()> {
+        let store = &*self.store;
+        let children = store.children(&self.path)?;
+        let has = |name: &str| children.iter().any(|(child, _)| child == name);
+        if has(READY) {
+            tree::move_files(store, &self.join(READY), &self.target, |_| true)?;
+        } else if has(EVICTED) && has(NEW) {
+            tree::move_files(store, &self.join(EVICTED), &self.target, |_| true)?;
+        } else if has(FORMER) && has(NEW) && store.kind(&self.target)?.is_none() {
+            store.rename(&self.join(FORMER), &self.target, Rename::NoReplace)?;
+        }
+        Ok(())
+    }
+
+    fn clear(&mut self) -> Result<()> {
+        self.mend()?;
+        // Old files may be slow or impossible to remove, and must not keep the next commit waiting.
+        let aside = unique_path(self.home(), &self.target);
+        if self.path == self.turn() && self.store.rename(&self.path, &aside, Rename::NoReplace).is_ok() {
+            self.path = aside;
+        }
+        for (name, kind) in self.store.children(&self.path)?.into_iter().filter(|(name, _)| name != LOCK) {
+            tree::remove_all(&*self.store, &self.path.join(name), kind)?;
+        }
+        self.store.remove(&self.join(LOCK), Kind::File)?;
+        // NFS keeps a removed file under another name for as long as it is open.
+        self.claim = None;
+        // If this fails, another run has begun to sweep the empty folder, and removes it.
+        let _ = self.store.remove(&self.path, Kind::Folder);
+        Ok(())
+    }
+}
+
+impl Drop for Work {
+    fn drop(&mut self) {
+        if let Err(error) = self.clear() {
+            tracing::warn!("{error}; the next run to the same target clears {}", self.path.display());
+        }
+    }
+}
+
+fn unique_path(home: &Path, target: &Path) -> PathBuf {
+    // A forked child draws the same numbers as its parent.
+    let unique = fastrand::u64(..) ^ u64::from(std::process::id());
+    home.join(format!("{}{unique:016x}{SUFFIX}", stem(home, target)))
+}
+
+/// How the names of `target`'s work folders in `home` begin. A hash keeps them short for any name.
+fn stem(home: &Path, target: &Path) -> String {
+    let name = target.strip_prefix(home).unwrap_or(target);
+    format!("{PREFIX}{:08x}-", crc32fast::hash(name.as_os_str().as_bytes()))
+}
