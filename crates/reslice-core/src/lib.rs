@@ -1,0 +1,35 @@
+//! The model behind reslice: a checkpoint is a set of whole tensors whose elements lie in pieces of files.
+//!
+//! A [`Tensor`] is a stack of operators over stored bytes. Building one reads nothing.
+//!
+//! ```
+//! use reslice_core::{DType, Region, Span, Tensor};
+//!
+//! let rank = |name| Tensor::stored(Span::memory(name, vec![0; 24]), DType::F32, vec![2, 3]);
+//! let whole = Tensor::concat(vec![rank("rank 0")?, rank("rank 1")?], 1)?;
+//! assert_eq!(whole.shape(), [2, 6]);
+//! assert_eq!(whole.slice(&Region::from(vec![0..1, 2..5]))?.byte_len(), 12);
+//! # Ok::<(), reslice_core::Error>(())
+//! ```
+
+mod checkpoint;
+mod dtype;
+mod error;
+mod notes;
+mod op;
+mod output;
+mod region;
+mod tensor;
+mod tiles;
+
+pub use checkpoint::{Checkpoint, Checksum, Entry, Extras, Key, Role, SideFile, State};
+pub use dtype::DType;
+pub use error::{Error, Result};
+pub use notes::Notes;
+pub use op::{ElementOp, Op, Piece, Pieces, Rank, Replicas, Stored};
+pub use output::{CrcEncoding, Output, OutputFile, Segment};
+pub use region::{Region, element_count, row_major_strides};
+pub use reslice_pickle::Value;
+pub use reslice_store::{Location, Span};
+pub use tensor::Tensor;
+pub use tiles::Tiles;

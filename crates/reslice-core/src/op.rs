@@ -1,0 +1,114 @@
+//! The operators that a tensor's stack is made of.
+
+use std::sync::Arc;
+
+use crate::{Error, Region, Result, Span, Tensor};
+
+/// A process of a training job.
+pub type Rank = u32;
+
+/// How a [`Tensor`]'s elements come about. Readers and edits use `Tensor`'s constructors; the planner matches on this.
+pub enum Op {
+    /// They lie in a file, or in memory.
+    Stored(Stored),
+    /// All bytes are 0.
+    Zeros,
+    /// They lie in pieces that are found on demand.
+    Pieces(Arc<dyn Pieces>),
+    /// Several ranks hold them, and any will do.
+    AnyReplica(Arc<dyn Replicas>),
+    /// Several copies hold them, and must be equal byte for byte.
+    Matching {
+        /// The first is the one read.
+        copies: Vec<Tensor>,
+        /// What to tell the user if they differ.
+        complaint: Arc<str>,
+    },
+    /// A box of `input`.
+    Slice {
+        /// The tensor that is cut.
+        input: Tensor,
+        /// The box's first corner.
+        start: Vec<u64>,
+    },
+    /// Tensors end to end.
+    Concat {
+        /// The tensors, none of them empty along `dim`.
+        inputs: Vec<Tensor>,
+        /// The dimension along which they follow each other.
+        dim: usize,
+        /// Where each input ends along `dim`.
+        ends: Vec<u64>,
+    },
+    /// The same elements in row-major order, in another shape.
+    Reshape(Tensor),
+    /// The dimensions of `input` in another order.
+    Permute {
+        /// The tensor whose dimensions are reordered.
+        input: Tensor,
+        /// Dimension `d` of the result is dimension `dims[d]` of the input.
+        dims: Vec<usize>,
+    },
+    /// A function of each element of `input`.
+    Map {
+        /// The tensor whose elements are changed.
+        input: Tensor,
+        /// The function.
+        op: ElementOp,
+    },
+    /// They cannot be had. This is an error only if the tensor is selected.
+    Refused(Box<Error>),
+}
+
+/// Elements in a span: element `(i0, i1, ...)` is the span's element `sum(i_k * strides[k])`.
+#[derive(Clone, Debug)]
+pub struct Stored {
+    /// The bytes, from the first element on.
+    pub span: Span,
+    /// In elements, one for each dimension.
+    pub strides: Vec<u64>,
+}
+
+/// A function of one element.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ElementOp {
+    /// To the dtype of the result: nearest, ties to even.
+    Cast,
+    /// From big-endian. Each half of a complex number is swapped on its own.
+    SwapBytes,
+    /// Negation.
+    Neg,
+    /// The complex conjugate.
+    Conj,
+}
+
+/// A region of a tensor, and its elements.
+#[derive(Clone, Debug)]
+pub struct Piece {
+    /// Where in the whole tensor it belongs.
+    pub region: Region,
+    /// A tensor of the region's shape and the whole tensor's dtype.
+    pub data: Tensor,
+    /// The rank that holds it, where one does.
+    pub rank: Option<Rank>,
+}
+
+/// Finds the pieces of one tensor, and opens their files when they are first needed.
+///
+/// It is asked once for every block that is copied, from many threads: answer by arithmetic or from an index
+/// (see [`Tiles`](crate::Tiles)), and keep what was costly to find.
+pub trait Pieces: Send + Sync {
+    /// The pieces that `region` touches, uncut. They must not overlap. The planner refuses a region that they do
+    /// not cover, but an error from here can say more: the rank or the file that is absent.
+    fn within(&self, region: &Region) -> Result<Vec<Piece>>;
+}
+
+/// The ranks that may hold one and the same tensor. The planner chooses among them, so as to open few files.
+pub trait Replicas: Send + Sync {
+    /// Those ranks, ascending. Opens nothing.
+    fn ranks(&self) -> Vec<Rank>;
+    /// That rank's copy, or `None` if it has none. After `None` or an error the planner tries the next rank.
+    fn load(&self, rank: Rank) -> Result<Option<Tensor>>;
+    /// What to report if no rank has a copy.
+    fn absent(&self) -> Error;
+}
