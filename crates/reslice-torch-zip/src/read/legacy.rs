@@ -1,0 +1,72 @@
+//! The container from before torch 1.6: five pickles, then each storage behind its number of elements.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use reslice_core::{Error, Result, Span, Value};
+use reslice_pickle::{MAX_PICKLE_BYTES, parse, parse_with_context};
+
+use super::Archive;
+use super::record::{self, Header};
+use super::window::Window;
+use crate::storage::{Records, StorageId, Storages, key_of};
+
+const MAGIC: i128 = 0x1950_a86a_20f9_469c_fc6c;
+const VERSION: i64 = 1001;
+
+pub(super) fn has_magic(head: &[u8]) -> bool {
+    parse(head.get(..64).unwrap_or(head)).is_ok_and(|(first, _)| first == Value::from(MAGIC))
+}
+
+pub(super) fn open(window: &Window) -> Result<Archive> {
+    let file = window.span.name();
+    let storages = Arc::new(Storages::new(file, false));
+    let mut pickles = Pickles { span: &window.span, prefix: window.head().to_vec(), used: 0, storages: &storages };
+    let (_magic, version) = (pickles.next()?, pickles.next()?);
+    if version.as_i64() != Some(VERSION) {
+        return Err(Error::damaged(file, format!("its format version is {version:?}, not {VERSION}")));
+    }
+    let (_system, root, keys) = (pickles.next()?, pickles.next()?, pickles.next()?);
+
+    // The file does not say how wide a storage's elements are. The references to it do.
+    let ids = root.reachable().filter_map(|value| StorageId::of(&value));
+    let ids: HashMap<Box<str>, StorageId> = ids.map(|id| (id.key.clone(), id)).collect();
+    let (mut records, mut offset) = (HashMap::new(), pickles.used as u64);
+    for key in keys.items().ok_or_else(|| Error::damaged(file, "its list of storages is missing"))? {
+        let id = key_of(&key).and_then(|key| ids.get(&key));
+        let id = id.ok_or_else(|| Error::damaged(file, format!("the type of the storage {key:?} is not known")))?;
+        let span = record::open(window, Header::Count(id.count), offset, id.byte_len(), window.span.len())?;
+        offset += 8 + span.len();
+        records.insert(id.key.clone(), span);
+    }
+    storages.records.get_or_init(|| Records::ByKey(records));
+    Ok(Archive { root, checksums: Vec::new() })
+}
+
+/// Nothing says how long a pickle is, so each is tried on a prefix of the file that grows until it fits.
+struct Pickles<'a> {
+    span: &'a Span,
+    prefix: Vec<u8>,
+    used: usize,
+    storages: &'a Arc<Storages>,
+}
+
+impl Pickles<'_> {
+    fn next(&mut self) -> Result<Value> {
+        let limit = self.span.len().min(MAX_PICKLE_BYTES as u64) as usize;
+        loop {
+            match parse_with_context(&self.prefix[self.used..], self.storages.clone()) {
+                Ok((value, used)) => {
+                    self.used += used;
+                    return Ok(value);
+                }
+                Err(error) if error.is_truncated() && self.prefix.len() < limit => {
+                    let have = self.prefix.len();
+                    self.prefix.resize(limit.min(4 * have), 0);
+                    self.span.read_at(have as u64, &mut self.prefix[have..])?;
+                }
+                Err(error) => return Err(Error::damaged(self.span.name(), error)),
+            }
+        }
+    }
+}

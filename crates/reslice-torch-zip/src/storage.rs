@@ -1,0 +1,135 @@
+//! The storages of a file, and the persistent ids by which its pickle refers to them.
+
+use std::collections::HashMap;
+use std::sync::{Mutex, OnceLock, PoisonError};
+
+use reslice_core::{DType, ElementOp, Error, Result, Span, Tensor, Value};
+
+use crate::tensor::View;
+
+/// The dtypes that have a storage class of their own. Others lie in an `UntypedStorage`, which counts bytes.
+const TYPED_CLASSES: [(&str, DType); 12] = [
+    ("FloatStorage", DType::F32),
+    ("BFloat16Storage", DType::BF16),
+    ("HalfStorage", DType::F16),
+    ("DoubleStorage", DType::F64),
+    ("LongStorage", DType::I64),
+    ("IntStorage", DType::I32),
+    ("ShortStorage", DType::I16),
+    ("CharStorage", DType::I8),
+    ("ByteStorage", DType::U8),
+    ("BoolStorage", DType::Bool),
+    ("ComplexFloatStorage", DType::C64),
+    ("ComplexDoubleStorage", DType::C128),
+];
+
+/// torch's keys are counters or addresses. A bound keeps each look-up cheap.
+const MAX_KEY_BYTES: usize = 256;
+
+pub(crate) fn typed_class(dtype: DType) -> Option<&'static str> {
+    TYPED_CLASSES.iter().find(|(_, its)| *its == dtype).map(|(class, _)| *class)
+}
+
+fn class_dtype(class: &str) -> Option<DType> {
+    match class {
+        "UntypedStorage" | "_UntypedStorage" | "QUInt8Storage" | "QUInt4x2Storage" | "QUInt2x4Storage" => {
+            Some(DType::U8)
+        }
+        "QInt8Storage" => Some(DType::I8),
+        "QInt32Storage" => Some(DType::I32),
+        _ => TYPED_CLASSES.iter().find(|(name, _)| *name == class).map(|(_, dtype)| *dtype),
+    }
+}
+
+/// The context of every node of a file's pickle.
+pub(crate) struct Storages {
+    pub(crate) file: String,
+    pub(crate) big_endian: bool,
+    /// Set after the pickle is parsed, since in a legacy file only the pickle says where they lie.
+    pub(crate) records: OnceLock<Records>,
+    /// Tied weights are separate nodes with equal views, and must give one tensor.
+    tensors: Mutex<HashMap<View, Tensor>>,
+}
+
+pub(crate) enum Records {
+    ByKey(HashMap<Box<str>, Span>),
+    /// The one storage, whatever its key.
+    Only(Span),
+}
+
+impl Storages {
+    pub(crate) fn new(file: &str, big_endian: bool) -> Self {
+        Self { file: file.into(), big_endian, records: OnceLock::new(), tensors: Mutex::default() }
+    }
+
+    /// The bytes that `id` refers to, which must be as many as it says.
+    pub(crate) fn bytes(&self, id: &StorageId) -> Result<Span> {
+        let damaged = |problem: String| Error::damaged(&self.file, format!("the storage {} {problem}", id.key));
+        let record = match self.records.get() {
+            Some(Records::ByKey(records)) => records.get(&*id.key),
+            Some(Records::Only(record)) => Some(record),
+            None => None,
+        };
+        let record = record.ok_or_else(|| damaged("is missing".into()))?;
+        if id.byte_len() != record.len() {
+            return Err(damaged(format!("has {} bytes, but {} are expected", record.len(), id.byte_len())));
+        }
+        let size = id.dtype.size();
+        Ok(match id.part {
+            Some((offset, count)) => record.slice(offset.saturating_mul(size), count.saturating_mul(size))?,
+            None => record.clone(),
+        })
+    }
+
+    pub(crate) fn in_native_order(&self, tensor: Tensor) -> Result<Tensor> {
+        if self.big_endian && tensor.dtype().size() > 1 { tensor.map(ElementOp::SwapBytes) } else { Ok(tensor) }
+    }
+
+    pub(crate) fn tensor(&self, view: View) -> Result<Tensor> {
+        let mut tensors = self.tensors.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(known) = tensors.get(&view) {
+            return Ok(known.clone());
+        }
+        let bytes = self.bytes(&view.storage)?;
+        let stored = Tensor::strided(&bytes, view.dtype, view.shape.clone(), view.offset, view.strides.clone())?;
+        let flags = [(view.conj, ElementOp::Conj), (view.neg, ElementOp::Neg)];
+        let mut ops = flags.into_iter().filter_map(|(is_set, op)| is_set.then_some(op));
+        let tensor = ops.try_fold(self.in_native_order(stored)?, |tensor, op| tensor.map(op))?;
+        tensors.insert(view, tensor.clone());
+        Ok(tensor)
+    }
+}
+
+/// `("storage", class, key, location, count)`, to which legacy files add `None` or `(view key, offset, count)`.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) struct StorageId {
+    pub(crate) key: Box<str>,
+    pub(crate) dtype: DType,
+    pub(crate) count: u64,
+    /// The offset and count of the elements meant, if not all are.
+    pub(crate) part: Option<(u64, u64)>,
+}
+
+impl StorageId {
+    pub(crate) fn of(reference: &Value) -> Option<Self> {
+        let id =
+            reference.persistent_id().filter(|id| id.item(0).is_some_and(|tag| tag.as_str() == Some("storage")))?;
+        let part = match id.item(5).filter(|part| !part.is_none()) {
+            Some(part) => Some((part.item(1)?.as_u64()?, part.item(2)?.as_u64()?)),
+            None => None,
+        };
+        let dtype = class_dtype(id.item(1)?.global()?.1)?;
+        Some(Self { key: key_of(&id.item(2)?)?, dtype, count: id.item(4)?.as_u64()?, part })
+    }
+
+    pub(crate) fn byte_len(&self) -> u64 {
+        self.count.saturating_mul(self.dtype.size())
+    }
+}
+
+pub(crate) fn key_of(key: &Value) -> Option<Box<str>> {
+    match key.as_str() {
+        Some(text) => (text.len() <= MAX_KEY_BYTES).then(|| text.into()),
+        None => key.as_i64().map(|number| number.to_string().into()),
+    }
+}
