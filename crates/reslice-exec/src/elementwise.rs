@@ -1,0 +1,71 @@
+//! Applies a copy's element functions on the way from the source's bytes to the buffer.
+
+use reslice_core::{DType, ElementOp};
+use reslice_plan::{Extent, Step, StridedCopy};
+use smallvec::SmallVec;
+
+use crate::cast::cast;
+use crate::executor::room;
+use crate::gather::{for_each_position, gather};
+
+/// Runs shorter than this are packed before a function is applied to them.
+const LEAST_RUN: u64 = 32;
+
+/// Does `copy`, whose first element is at the start of `source` and goes to the start of `out`.
+pub(crate) fn transform(copy: &StridedCopy, source: &[u8], out: &mut [u8], scratch: &mut [Vec<u8>; 2]) {
+    let (size, out_size) = (copy.dtype.size(), copy.out_dtype().size());
+    match (copy.steps.as_slice(), copy.extents.split_last()) {
+        ([], _) => gather(&copy.extents, size, source, out),
+        (&[step], Some((run, outer))) if (run.from, run.to) == (size, out_size) && run.len >= LEAST_RUN => {
+            let (len, out_len) = ((run.len * size) as usize, (run.len * out_size) as usize);
+            for_each_position(outer, &mut |from, to| {
+                apply(step, copy.dtype, &source[from..][..len], &mut out[to..][..out_len])
+            });
+        }
+        (steps, _) => {
+            let ([current, next], count, mut dtype) = (scratch, copy.element_count(), copy.dtype);
+            gather(
+                &packed(copy, size, |extent, to| Extent { to, ..extent }),
+                size,
+                source,
+                room(current, count * size),
+            );
+            for &step in steps {
+                apply(step, dtype, room(current, count * dtype.size()), room(next, count * step.dtype.size()));
+                std::mem::swap(current, next);
+                dtype = step.dtype;
+            }
+            gather(&packed(copy, out_size, |extent, from| Extent { from, ..extent }), out_size, current, out);
+        }
+    }
+}
+
+/// The copy's extents, with the strides of dense elements of `size` bytes put on one side.
+fn packed(copy: &StridedCopy, size: u64, put: fn(Extent, u64) -> Extent) -> SmallVec<[Extent; 3]> {
+    let (mut extents, mut stride) = (copy.extents.clone(), size);
+    for extent in extents.iter_mut().rev() {
+        *extent = put(*extent, stride);
+        stride *= extent.len;
+    }
+    extents
+}
+
+fn apply(step: Step, dtype: DType, source: &[u8], out: &mut [u8]) {
+    const SIGN: u8 = 0x80;
+    if step.op == ElementOp::Cast {
+        return cast(dtype, step.dtype, source, out);
+    }
+    out.copy_from_slice(source);
+    let width = dtype.size() as usize / if dtype.is_complex() { 2 } else { 1 };
+    let numbers = out.chunks_exact_mut(width);
+    match step.op {
+        ElementOp::SwapBytes => numbers.for_each(<[u8]>::reverse),
+        ElementOp::Conj => numbers.skip(1).step_by(2).for_each(|imaginary| imaginary[width - 1] ^= SIGN),
+        _ if dtype.is_wide_float() || dtype.is_complex() => numbers.for_each(|number| number[width - 1] ^= SIGN),
+        _ => numbers.for_each(|integer| {
+            let mut wide = [0; 8];
+            wide[..width].copy_from_slice(integer);
+            integer.copy_from_slice(&u64::from_le_bytes(wide).wrapping_neg().to_le_bytes()[..width]);
+        }),
+    }
+}

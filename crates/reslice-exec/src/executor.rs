@@ -1,0 +1,154 @@
+//! The threads, and how much each may hold.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use reslice_core::{Error, Result, Tensor};
+use reslice_plan::{Choice, lower};
+
+use crate::fill::Filler;
+
+/// The most threads that a job takes unasked: beyond that, memory or the disk is the limit.
+const DEFAULT_THREAD_LIMIT: usize = 8;
+const DEFAULT_BLOCK: u64 = 1 << 20;
+/// What the large blocks of all threads may take together.
+const LARGE_BLOCK_BUDGET: u64 = 24 << 20;
+/// The largest tensor that [`read`] returns.
+const READ_LIMIT: u64 = 1 << 30;
+
+/// Told the bytes done so far and the bytes in all, from any thread.
+pub type Progress = Arc<dyn Fn(u64, u64) + Send + Sync>;
+
+/// How a job runs. None of this changes its result.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Settings {
+    /// Blocks in work at a time.
+    pub threads: usize,
+    /// Bytes in a block.
+    pub block_size: u64,
+    /// Whether local files may be mapped.
+    pub map: bool,
+    /// Set it to end the job with [`Error::Interrupted`].
+    pub stop: Arc<AtomicBool>,
+    /// Called after each block.
+    pub progress: Option<Progress>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        let threads = std::thread::available_parallelism().map_or(1, usize::from).min(DEFAULT_THREAD_LIMIT);
+        Self { threads, block_size: DEFAULT_BLOCK, map: true, stop: Arc::default(), progress: None }
+    }
+}
+
+/// A pool of threads that writes plans and scans tensors.
+pub struct Executor {
+    pub(crate) settings: Settings,
+    pool: rayon::ThreadPool,
+}
+
+impl Executor {
+    /// Starts the threads.
+    pub fn new(mut settings: Settings) -> Result<Self> {
+        (settings.threads, settings.block_size) = (settings.threads.max(1), settings.block_size.max(1));
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(settings.threads).stack_size(8 << 20).build();
+        let pool = pool.map_err(|cause| Error::Limit(format!("cannot start {} threads: {cause}", settings.threads)))?;
+        Ok(Self { settings, pool })
+    }
+
+    /// Runs `work` so that its [parallel parts](reslice_plan::in_parallel) use these threads.
+    pub fn install<R: Send>(&self, work: impl FnOnce() -> R + Send) -> R {
+        self.pool.install(work)
+    }
+
+    /// Fills `buffer`, which must have the tensor's size, with its elements in row-major order.
+    pub fn read_into(&self, tensor: &Tensor, buffer: &mut [u8]) -> Result<()> {
+        if buffer.len() as u64 != tensor.byte_len() {
+            return Err(Error::Invalid(format!("{tensor} does not fit a buffer of {} bytes", buffer.len())));
+        }
+        let (size, choice) = (tensor.dtype().size(), Choice::default());
+        let whole = self.install(|| lower(tensor, 0..tensor.element_count(), &choice))?;
+        let per_block = (self.large_block() / size).max(1);
+        if tensor.element_count() <= per_block {
+            self.filler().fill_one(&whole, buffer)?;
+        } else {
+            let blocks = buffer.chunks_mut((per_block * size) as usize).zip((0..).step_by(per_block as usize));
+            self.run(
+                blocks,
+                || self.filler(),
+                |filler, (block, first): (&mut [u8], u64)| {
+                    filler.fill_one(&lower(tensor, first..first + block.len() as u64 / size, &choice)?, block)
+                },
+            )?;
+        }
+        whole.copies.iter().try_for_each(|copy| Ok(copy.source.check_unchanged()?))
+    }
+
+    pub(crate) fn filler(&self) -> Filler {
+        Filler::new(self.settings.block_size, self.settings.map)
+    }
+
+    pub(crate) fn large_block(&self) -> u64 {
+        let block = self.settings.block_size;
+        (LARGE_BLOCK_BUDGET / self.settings.threads as u64).clamp(block, block.saturating_mul(8))
+    }
+
+    /// Hands out `tasks` in order to all threads, each with a state of its own.
+    ///
+    /// After a failure no more are begun. The error is the earliest task's, so it does not depend on timing.
+    pub(crate) fn run<T, S>(
+        &self,
+        tasks: impl Iterator<Item = T> + Send,
+        state: impl Fn() -> S + Sync,
+        work: impl Fn(&mut S, T) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let (tasks, failed) = (Mutex::new(tasks.enumerate()), AtomicBool::new(false));
+        let failures = self.pool.broadcast(|_| {
+            let mut state = state();
+            while !failed.load(Ordering::Relaxed) && !self.settings.stop.load(Ordering::Relaxed) {
+                let (number, task) = lock(&tasks).next()?;
+                if let Err(error) = work(&mut state, task) {
+                    failed.store(true, Ordering::Relaxed);
+                    return Some((number, error));
+                }
+            }
+            Some((usize::MAX, Error::Interrupted))
+        });
+        let by_cause = |(number, error): &(usize, Error)| (matches!(error, Error::Interrupted), *number);
+        failures.into_iter().flatten().min_by_key(by_cause).map_or(Ok(()), |(_, error)| Err(error))
+    }
+
+    /// A function that counts bytes towards `total`, and reports them.
+    pub(crate) fn meter(&self, total: u64) -> impl Fn(u64) + Sync {
+        let done = AtomicU64::new(0);
+        move |bytes| {
+            if let Some(progress) = &self.settings.progress {
+                progress(done.fetch_add(bytes, Ordering::Relaxed) + bytes, total);
+            }
+        }
+    }
+}
+
+/// The bytes of a small tensor, such as a step counter, read on this thread.
+pub fn read(tensor: &Tensor) -> Result<Vec<u8>> {
+    if tensor.byte_len() > READ_LIMIT {
+        return Err(Error::Limit(format!("{tensor} is too large to be read whole")));
+    }
+    let work = lower(tensor, 0..tensor.element_count(), &Choice::default())?;
+    let mut bytes = vec![0; tensor.byte_len() as usize];
+    Filler::new(DEFAULT_BLOCK, false).fill_one(&work, &mut bytes)?;
+    Ok(bytes)
+}
+
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The first `len` bytes of a buffer that is kept from block to block.
+pub(crate) fn room(buffer: &mut Vec<u8>, len: u64) -> &mut [u8] {
+    if (buffer.len() as u64) < len {
+        *buffer = vec![0; len as usize];
+    }
+    &mut buffer[..len as usize]
+}

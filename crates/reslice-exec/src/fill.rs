@@ -1,0 +1,187 @@
+//! Fills a buffer from its copies, with few reads and no byte read twice.
+
+use std::ops::Range;
+
+use reslice_core::{Error, Result};
+use reslice_plan::{Extent, StridedCopy, Work};
+
+use crate::elementwise::transform;
+use crate::executor::room;
+use crate::gather::for_each_position;
+
+/// Below this many bytes a read is cheaper than a mapping.
+pub(crate) const LEAST_MAPPED: u64 = 256 << 10;
+
+/// What one read costs, in bytes that could have been read instead.
+struct Costs {
+    /// Neighbours with a gap of at most this are read as one...
+    gap: u64,
+    /// ...unless both are at least this long.
+    worth_a_read: u64,
+    /// The rows of one copy are read one by one if they lie further apart than this.
+    row_gap: u64,
+}
+
+const LOCAL: Costs = Costs { gap: 4 << 10, worth_a_read: 16 << 10, row_gap: 4 << 10 };
+const REMOTE: Costs = Costs { gap: 32 << 10, worth_a_read: u64::MAX, row_gap: 512 << 10 };
+
+fn costs(copy: &StridedCopy) -> &'static Costs {
+    if copy.source.is_remote() { &REMOTE } else { &LOCAL }
+}
+
+/// One thread's scratch space.
+pub(crate) struct Filler {
+    /// How much of a source one copy may span before it is cut.
+    window: u64,
+    pub(crate) map: bool,
+    read: Vec<u8>,
+    elements: [Vec<u8>; 2],
+}
+
+impl Filler {
+    pub(crate) fn new(window: u64, map: bool) -> Self {
+        Self { window: window.max(16), map, read: Vec::new(), elements: Default::default() }
+    }
+
+    /// Does all of `work`.
+    pub(crate) fn fill_one(&mut self, work: &Work, out: &mut [u8]) -> Result<()> {
+        self.compare(work)?;
+        self.fill(work.copies.clone(), out)
+    }
+
+    /// Fails if copies that must match do not.
+    pub(crate) fn compare(&mut self, work: &Work) -> Result<()> {
+        for comparison in &work.comparisons {
+            let Some((first, others)) = comparison.versions.split_first() else { continue };
+            let [mut expected, mut found] = [(); 2].map(|()| vec![0; comparison.byte_len as usize]);
+            self.fill_one(first, &mut expected)?;
+            for other in others {
+                self.fill_one(other, &mut found)?;
+                if found != expected {
+                    let [a, b] =
+                        [first, other].map(|version| version.copies.first().map_or("", |copy| copy.source.name()));
+                    return Err(Error::Mismatch(format!("{a} and {b} disagree: {}", comparison.complaint)));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn fill(&mut self, copies: Vec<StridedCopy>, out: &mut [u8]) -> Result<()> {
+        let mut small = Vec::with_capacity(copies.len());
+        copies.into_iter().for_each(|copy| self.cut(copy, &mut small));
+        small.sort_unstable_by_key(|copy| (copy.source_id(), copy.offset));
+        let mut rest = small.as_slice();
+        while !rest.is_empty() {
+            let (count, range) = self.neighbours(rest);
+            self.fill_from(&rest[..count], range, out)?;
+            rest = &rest[count..];
+        }
+        Ok(())
+    }
+
+    /// Cuts `copy` until each part spans no more than a window of its source.
+    fn cut(&self, copy: StridedCopy, parts: &mut Vec<StridedCopy>) {
+        let widest = copy.extents.iter().copied().enumerate().max_by_key(|(_, extent)| extent.from);
+        let Some((index, extent)) = widest.filter(|_| length(&copy.source_range()) > self.window && !copy.is_plain())
+        else {
+            return parts.push(copy);
+        };
+        let per_part = (self.window / extent.from).clamp(1, extent.len - 1);
+        for first in (0..extent.len).step_by(per_part as usize) {
+            let mut part = copy.clone();
+            (part.offset, part.out) = (copy.offset + first * extent.from, copy.out + first * extent.to);
+            part.extents[index].len = per_part.min(extent.len - first);
+            part.extents.retain(|extent| extent.len > 1);
+            self.cut(part, parts);
+        }
+    }
+
+    /// How many of the first `copies` are best served by one read, and the range of that read.
+    fn neighbours(&self, copies: &[StridedCopy]) -> (usize, Range<u64>) {
+        let (costs, mut range) = (costs(&copies[0]), copies[0].source_range());
+        let count = copies.array_windows().take_while(|[last, next]| {
+            let (last_range, next_range) = (last.source_range(), next.source_range());
+            let is_near = next_range.start <= range.end + costs.gap
+                && length(&last_range).max(length(&next_range)) < costs.worth_a_read;
+            let end = range.end.max(next_range.end);
+            let joins = last.source_id() == next.source_id()
+                && (next_range.start < range.end || is_near)
+                && end - range.start <= self.window + self.window / 2;
+            range.end = if joins { end } else { range.end };
+            joins
+        });
+        (count.count() + 1, range)
+    }
+
+    fn fill_from(&mut self, copies: &[StridedCopy], range: Range<u64>, out: &mut [u8]) -> Result<()> {
+        let (source, len) = (&copies[0].source, length(&range));
+        if copies.len() == 1 && copies[0].is_plain() {
+            return Ok(source.read_at(range.start, &mut out[copies[0].out as usize..][..len as usize])?);
+        }
+        let wanted: u64 = copies.iter().map(StridedCopy::source_len).sum();
+        let is_sparse = wanted <= len / 2;
+        if is_sparse && copies.iter().all(|copy| row_len(copy).is_some()) {
+            return copies.iter().try_for_each(|copy| self.fill_by_rows(copy, out));
+        }
+        // Mapping pays only where it spares most of a read: a cast of bytes that were read is the faster one.
+        let lent =
+            if self.map && is_sparse && len >= LEAST_MAPPED { source.lend(range.start, len as usize) } else { None };
+        let bytes = match &lent {
+            Some(lent) => lent,
+            None => {
+                let bytes = room(&mut self.read, len);
+                source.read_at(range.start, bytes)?;
+                &*bytes
+            }
+        };
+        for copy in copies {
+            transform(
+                copy,
+                &bytes[(copy.offset - range.start) as usize..],
+                &mut out[copy.out as usize..],
+                &mut self.elements,
+            );
+        }
+        Ok(())
+    }
+
+    /// Reads only the rows of a sparse copy, and packs them.
+    fn fill_by_rows(&mut self, copy: &StridedCopy, out: &mut [u8]) -> Result<()> {
+        let row = row_len(copy).unwrap_or_else(|| length(&copy.source_range()));
+        let (mut packed, mut rows, mut len) = (copy.clone(), Vec::new(), row);
+        for extent in packed.extents.iter_mut().rev().filter(|extent| extent.from > row) {
+            rows.push(Extent { to: len, ..*extent });
+            extent.from = len;
+            len *= extent.len;
+        }
+        rows.reverse();
+        let (bytes, mut result) = (room(&mut self.read, len), Ok(()));
+        for_each_position(&rows, &mut |from, to| {
+            if result.is_ok() {
+                result = copy.source.read_at(copy.offset + from as u64, &mut bytes[to..to + row as usize]);
+            }
+        });
+        result?;
+        transform(&packed, bytes, &mut out[copy.out as usize..], &mut self.elements);
+        Ok(())
+    }
+}
+
+/// The bytes in each of the separate runs that `copy` reads, if they lie far apart.
+fn row_len(copy: &StridedCopy) -> Option<u64> {
+    let mut extents = copy.extents.clone();
+    extents.sort_unstable_by_key(|extent| extent.from);
+    let mut row = copy.dtype.size();
+    for extent in extents {
+        if extent.from > row + costs(copy).row_gap {
+            return Some(row);
+        }
+        row += (extent.len - 1) * extent.from;
+    }
+    None
+}
+
+fn length(range: &Range<u64>) -> u64 {
+    range.end - range.start
+}

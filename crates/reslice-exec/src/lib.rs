@@ -1,0 +1,25 @@
+//! Runs copies: the only code of reslice that moves tensor bytes. Memory is threads x block, whatever the tensors.
+//!
+//! ```
+//! use reslice_core::{DType, Span, Tensor};
+//!
+//! let stored = Span::memory("example", [1.0f32, -2.5].map(f32::to_le_bytes).concat());
+//! let half = Tensor::stored(stored, DType::F32, vec![2])?.cast(DType::BF16)?;
+//! assert_eq!(reslice_exec::read(&half)?, [0x80, 0x3F, 0x20, 0xC0]);
+//! # Ok::<(), reslice_core::Error>(())
+//! ```
+
+mod cast;
+mod checksums;
+mod elementwise;
+mod executor;
+mod fill;
+mod gather;
+mod in_order;
+mod numbers;
+mod scan;
+mod write;
+
+pub use executor::{Executor, Progress, Settings, read};
+pub use numbers::{Moments, widen};
+pub use scan::Summary;

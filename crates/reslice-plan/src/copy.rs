@@ -1,0 +1,150 @@
+//! What lowering gives: copies with strides on both sides.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use reslice_core::{DType, ElementOp, Rank};
+use reslice_store::Source;
+use smallvec::SmallVec;
+
+/// All that must be done to fill one buffer.
+#[derive(Default)]
+pub struct Work {
+    /// Together they write each byte of the buffer once.
+    pub copies: Vec<StridedCopy>,
+    /// Checks on which the result depends.
+    pub comparisons: Vec<Comparison>,
+}
+
+/// Several ways to fill a buffer, which must give the same bytes.
+pub struct Comparison {
+    /// The size of the buffer.
+    pub byte_len: u64,
+    /// The ways.
+    pub versions: Vec<Work>,
+    /// What to say if they differ.
+    pub complaint: Arc<str>,
+}
+
+/// Elements of one source that go to a buffer. Offsets and strides count bytes.
+#[derive(Clone)]
+pub struct StridedCopy {
+    /// Where they lie.
+    pub source: Arc<dyn Source>,
+    /// The first element's offset in the source.
+    pub offset: u64,
+    /// The first element's offset in the buffer.
+    pub out: u64,
+    /// The loops, outermost in the buffer first. None for a single element.
+    pub extents: SmallVec<[Extent; 3]>,
+    /// The type of the elements in the source.
+    pub dtype: DType,
+    /// What is done to each element on the way, in order.
+    pub steps: SmallVec<[Step; 2]>,
+    /// The rank that holds them, where one does.
+    pub rank: Option<Rank>,
+}
+
+/// One loop of a copy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Extent {
+    /// How often it runs.
+    pub len: u64,
+    /// Its stride in the source.
+    pub from: u64,
+    /// Its stride in the buffer.
+    pub to: u64,
+}
+
+/// A function of each element, and the dtype of its result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Step {
+    /// The function.
+    pub op: ElementOp,
+    /// The dtype after it.
+    pub dtype: DType,
+}
+
+impl StridedCopy {
+    /// The type of the elements in the buffer.
+    pub fn out_dtype(&self) -> DType {
+        self.steps.last().map_or(self.dtype, |step| step.dtype)
+    }
+
+    /// The number of elements.
+    pub fn element_count(&self) -> u64 {
+        self.extents.iter().map(|extent| extent.len).product()
+    }
+
+    /// How many of the source's bytes it takes.
+    pub fn source_len(&self) -> u64 {
+        self.element_count() * self.dtype.size()
+    }
+
+    /// The least range of the source that holds them.
+    pub fn source_range(&self) -> Range<u64> {
+        let reach: u64 = self.extents.iter().map(|extent| (extent.len - 1) * extent.from).sum();
+        self.offset..self.offset + reach + self.dtype.size()
+    }
+
+    /// Equal for copies from the same source.
+    pub fn source_id(&self) -> usize {
+        Arc::as_ptr(&self.source).cast::<()>() as usize
+    }
+
+    /// Whether the elements follow each other on both sides.
+    pub fn is_run(&self) -> bool {
+        match self.extents.as_slice() {
+            [] => true,
+            [only] => (only.from, only.to) == (self.dtype.size(), self.out_dtype().size()),
+            _ => false,
+        }
+    }
+
+    /// Whether it is a run of bytes that go through unchanged.
+    pub fn is_plain(&self) -> bool {
+        self.steps.is_empty() && self.is_run()
+    }
+
+    /// Whether it writes the element at byte `offset` of the buffer.
+    pub fn writes(&self, offset: u64) -> bool {
+        let within = |rest: u64, extent: &Extent| (rest / extent.to < extent.len).then(|| rest % extent.to);
+        offset.checked_sub(self.out).and_then(|rest| self.extents.iter().try_fold(rest, within)) == Some(0)
+    }
+
+    /// Orders the loops, and joins those that continue each other on both sides.
+    pub(crate) fn simplified(mut self) -> Self {
+        self.extents.sort_unstable_by_key(|extent| extent.to);
+        self.extents.dedup_by(|outer, inner| {
+            let continues = outer.from == inner.from * inner.len && outer.to == inner.to * inner.len;
+            inner.len *= if continues { outer.len } else { 1 };
+            continues
+        });
+        self.extents.reverse();
+        self
+    }
+
+    /// Takes in `next`, if both are runs and it starts where this ends.
+    pub(crate) fn absorb(&mut self, next: &Self) -> bool {
+        let (count, from, to) = (self.element_count(), self.dtype.size(), self.out_dtype().size());
+        let follows = (self.offset + count * from, self.out + count * to) == (next.offset, next.out)
+            && (self.source_id(), self.dtype, self.rank, &self.steps)
+                == (next.source_id(), next.dtype, next.rank, &next.steps)
+            && self.is_run()
+            && next.is_run();
+        if follows {
+            self.extents = smallvec::smallvec![Extent { len: count + next.element_count(), from, to }];
+        }
+        follows
+    }
+}
+
+impl Work {
+    /// Every copy, those of the comparisons too.
+    pub fn for_each_copy(&self, visit: &mut impl FnMut(&StridedCopy)) {
+        self.copies.iter().for_each(&mut *visit);
+        for version in self.comparisons.iter().flat_map(|comparison| &comparison.versions) {
+            version.for_each_copy(visit);
+        }
+    }
+}

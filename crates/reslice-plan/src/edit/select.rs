@@ -1,0 +1,73 @@
+//! Edits that go by globs: which tensors to keep, and which to cast.
+
+use globset::{GlobBuilder, GlobMatcher};
+use reslice_core::{Checkpoint, DType, Entry, Error, Notes, Result};
+
+use super::{Ties, Unmatched, is_scalar_state, subject};
+
+/// The globs of one option. `*` crosses dots. A glob for a weight also matches its optimizer state.
+#[derive(Clone, Debug, Default)]
+pub struct Globs {
+    option: &'static str,
+    globs: Vec<GlobMatcher>,
+}
+
+impl Globs {
+    /// Compiles the globs that were given to `option`, such as `--include`.
+    pub fn new(option: &'static str, globs: &[String]) -> Result<Self> {
+        let compile = |text: &String| match GlobBuilder::new(text).literal_separator(false).build() {
+            Ok(glob) => Ok(glob.compile_matcher()),
+            Err(error) => Err(Error::Invalid(format!("{option} \"{text}\" is no glob: {}", error.kind()))),
+        };
+        Ok(Self { option, globs: globs.iter().map(compile).collect::<Result<_>>()? })
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.globs.is_empty()
+    }
+
+    /// For each entry, whether any glob matches it. Warns about globs that match none.
+    fn matches(&self, entries: &[Entry], notes: &Notes) -> Vec<bool> {
+        let (mut matched, mut unmatched) = (vec![false; entries.len()], Unmatched::new(notes));
+        for glob in &self.globs {
+            // A name that is pasted in may hold brackets.
+            let is_match = |name: &str| name == glob.glob().glob() || glob.is_match(name);
+            let mut is_used = false;
+            for (entry, matched) in entries.iter().zip(&mut matched) {
+                if is_match(&entry.name) || (subject(entry) != entry.name && is_match(subject(entry))) {
+                    (*matched, is_used) = (true, true);
+                }
+            }
+            if !is_used {
+                unmatched.warn(self.option, glob.glob().glob(), entries.iter().map(|entry| entry.name.as_str()));
+            }
+        }
+        matched
+    }
+}
+
+/// Keeps the tensors that match `include`, or all if that is empty, and do not match `exclude`.
+pub fn select(checkpoint: &mut Checkpoint, include: &Globs, exclude: &Globs, notes: &Notes) {
+    let (included, excluded) =
+        (include.matches(&checkpoint.entries, notes), exclude.matches(&checkpoint.entries, notes));
+    let mut kept =
+        included.iter().zip(&excluded).map(|(included, excluded)| (*included || include.is_empty()) && !excluded);
+    checkpoint.entries.retain(|_| kept.next().unwrap_or(true));
+}
+
+/// Casts the [wide floats](DType::is_wide_float) that `keep` does not match.
+///
+/// An optimizer's step counter stays as it is: bfloat16 cannot count past 256.
+pub fn cast(checkpoint: &mut Checkpoint, dtype: DType, keep: &Globs, notes: &Notes) -> Result<()> {
+    let (kept, mut ties) = (keep.matches(&checkpoint.entries, notes), Ties::new());
+    for (entry, kept) in checkpoint.entries.iter_mut().zip(kept) {
+        let is_counter = is_scalar_state(entry)
+            || (entry.role.is_optimizer() && entry.tensor.element_count() == 1 && entry.name.ends_with(".step"));
+        if !kept && !is_counter && entry.tensor.dtype().is_wide_float() {
+            let tensor = ties.once(std::slice::from_ref(&entry.tensor), || entry.tensor.cast(dtype));
+            entry.tensor = tensor.map_err(|error| error.in_tensor(&entry.name))?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,184 @@
+//! From an operator stack to copies.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::sync::{Arc, LazyLock};
+
+use reslice_core::{Error, Op, Pieces, Rank, Replicas, Result, Span, Tensor};
+use smallvec::SmallVec;
+
+use crate::lattice::Lattice;
+use crate::{Choice, Comparison, Extent, Step, StridedCopy, Work};
+
+/// One element of the widest dtype, which padding repeats.
+static ZERO: LazyLock<Span> = LazyLock::new(|| Span::memory("zeros", [0; 16]));
+
+/// The work that puts `elements` of `tensor`, counted row-major, at the start of a buffer.
+///
+/// Opens the files that hold them, and fails if any element has no holder.
+pub fn lower(tensor: &Tensor, elements: Range<u64>, choice: &Choice) -> Result<Work> {
+    Lowering::new(choice, None).run(tensor, elements)
+}
+
+/// As [`lower`] of the whole tensor, but replicas are not opened: their ranks are added to `groups`.
+pub(crate) fn lower_up_to_replicas(tensor: &Tensor, groups: &mut BTreeSet<Vec<Rank>>) -> Result<Work> {
+    Lowering::new(&Choice::default(), Some(groups)).run(tensor, 0..tensor.element_count())
+}
+
+struct Lowering<'a> {
+    choice: &'a Choice,
+    groups: Option<&'a mut BTreeSet<Vec<Rank>>>,
+    work: Work,
+    /// The element functions above the tensor at hand, outermost first.
+    steps: SmallVec<[Step; 2]>,
+}
+
+impl<'a> Lowering<'a> {
+    fn new(choice: &'a Choice, groups: Option<&'a mut BTreeSet<Vec<Rank>>>) -> Self {
+        Self { choice, groups, work: Work::default(), steps: SmallVec::new() }
+    }
+
+    fn run(mut self, tensor: &Tensor, elements: Range<u64>) -> Result<Work> {
+        if let Some(why) = tensor.refusal() {
+            return Err(why.clone());
+        }
+        if elements.end > tensor.element_count() {
+            return Err(Error::Invalid(format!("{tensor} has no elements {elements:?}")));
+        }
+        if !elements.is_empty() {
+            Lattice::range(elements).unflatten(tensor.shape(), &mut |part| self.visit(tensor, part, None))?;
+        }
+        Ok(self.work)
+    }
+
+    fn visit(&mut self, tensor: &Tensor, mut wanted: Lattice, rank: Option<Rank>) -> Result<()> {
+        match tensor.op() {
+            Op::Stored(stored) => self.copy(tensor, &stored.span, &stored.strides, &wanted, rank),
+            Op::Zeros => self.copy(tensor, &ZERO, &vec![0; tensor.ndim()], &wanted, None),
+            Op::Pieces(pieces) => self.pieces(tensor, pieces.as_ref(), &wanted, rank)?,
+            Op::AnyReplica(replicas) => self.any_replica(tensor, replicas.as_ref(), wanted)?,
+            Op::Matching { copies, complaint } => {
+                let copies: Vec<_> = copies.iter().map(|copy| (copy.clone(), rank)).collect();
+                self.matching(&copies, complaint.clone(), wanted)?;
+            }
+            Op::Slice { input, start } => {
+                wanted.start.iter_mut().zip(start).for_each(|(index, shift)| *index += shift);
+                self.visit(input, wanted, rank)?;
+            }
+            Op::Concat { inputs, dim, ends } => {
+                let bounds = wanted.bounds(*dim);
+                let first = ends.partition_point(|&end| end <= bounds.start);
+                let ranges =
+                    inputs.iter().zip(ends).skip(first).map(|(input, &end)| (input, end - input.shape()[*dim]..end));
+                for (input, range) in ranges.take_while(|(_, range)| range.start < bounds.end) {
+                    wanted.clone().clip(*dim, &range, &mut |part| self.visit(input, part, rank))?;
+                }
+            }
+            Op::Reshape(input) => {
+                wanted.flattened(tensor.shape()).unflatten(input.shape(), &mut |part| self.visit(input, part, rank))?;
+            }
+            Op::Permute { input, dims } => self.visit(input, wanted.unpermuted(dims), rank)?,
+            Op::Map { input, op } => {
+                self.steps.push(Step { op: *op, dtype: tensor.dtype() });
+                self.visit(input, wanted, rank)?;
+                self.steps.pop();
+            }
+            Op::Refused(why) => return Err(why.as_ref().clone()),
+        }
+        Ok(())
+    }
+
+    fn copy(&mut self, tensor: &Tensor, span: &Span, strides: &[u64], wanted: &Lattice, rank: Option<Rank>) {
+        let size = tensor.dtype().size();
+        let out_size = self.steps.first().map_or(size, |step| step.dtype.size());
+        let first: u64 = wanted.start.iter().zip(strides).map(|(index, stride)| index * stride).sum();
+        let extents = wanted.runs.iter().map(|run| Extent {
+            len: run.len,
+            from: run.step * strides[run.dim] * size,
+            to: run.out_step * out_size,
+        });
+        let copy = StridedCopy {
+            source: span.source().clone(),
+            offset: span.start() + first * size,
+            out: wanted.out * out_size,
+            extents: extents.collect(),
+            dtype: tensor.dtype(),
+            steps: self.steps.iter().rev().copied().collect(),
+            rank,
+        }
+        .simplified();
+        if !self.work.copies.last_mut().is_some_and(|last| last.absorb(&copy)) {
+            self.work.copies.push(copy);
+        }
+    }
+
+    fn pieces(&mut self, tensor: &Tensor, pieces: &dyn Pieces, wanted: &Lattice, rank: Option<Rank>) -> Result<()> {
+        let (hull, mut covered) = (wanted.hull(), 0);
+        for piece in pieces.within(&hull)? {
+            if !piece.region.fits(tensor.shape()) {
+                return Err(Error::Mismatch(format!("the piece {} lies outside {tensor}", piece.region)));
+            }
+            check_holding(&piece.data, tensor, &piece.region.shape(), piece.rank)?;
+            wanted.clone().within(&piece.region, &mut |part| {
+                covered += part.element_count();
+                self.visit(&piece.data, part, piece.rank.or(rank))
+            })?;
+        }
+        match wanted.element_count() {
+            count if count == covered => Ok(()),
+            count => {
+                Err(Error::Incomplete(format!("its pieces hold {covered} of the {count} elements needed in {hull}")))
+            }
+        }
+    }
+
+    fn any_replica(&mut self, tensor: &Tensor, replicas: &dyn Replicas, wanted: Lattice) -> Result<()> {
+        if let Some(groups) = &mut self.groups {
+            groups.insert(replicas.ranks());
+            return Ok(());
+        }
+        let (mut copies, mut first_fault) = (Vec::new(), None);
+        let (choice, ranks) = (self.choice, replicas.ranks());
+        for rank in choice.order(&ranks) {
+            let checked = |copy: Tensor| check_holding(&copy, tensor, tensor.shape(), Some(rank)).map(|()| copy);
+            match replicas.load(rank) {
+                Ok(Some(copy)) if self.choice.compare_all => copies.push((checked(copy)?, Some(rank))),
+                Ok(Some(copy)) => return self.visit(&checked(copy)?, wanted, Some(rank)),
+                Ok(None) => {}
+                Err(fault) => first_fault = first_fault.or(Some(fault)),
+            }
+        }
+        if copies.is_empty() {
+            return Err(first_fault.unwrap_or_else(|| replicas.absent()));
+        }
+        self.matching(&copies, "its replicas differ".into(), wanted)
+    }
+
+    fn matching(&mut self, copies: &[(Tensor, Option<Rank>)], complaint: Arc<str>, wanted: Lattice) -> Result<()> {
+        let Some((first, rank)) = copies.first() else { return Err(Error::Incomplete("it has no copy".into())) };
+        if copies.len() > 1 {
+            let packed = wanted.clone().packed();
+            let mut versions = Vec::with_capacity(copies.len());
+            for (copy, rank) in copies {
+                let mut version = Lowering::new(self.choice, self.groups.as_deref_mut());
+                version.visit(copy, packed.clone(), *rank)?;
+                versions.push(version.work);
+            }
+            let byte_len = packed.element_count() * first.dtype().size();
+            self.work.comparisons.push(Comparison { byte_len, versions, complaint });
+        }
+        self.visit(first, wanted, *rank)
+    }
+}
+
+/// Fails unless `held` has the dtype of `whole`, and this shape.
+fn check_holding(held: &Tensor, whole: &Tensor, shape: &[u64], rank: Option<Rank>) -> Result<()> {
+    if let Some(why) = held.refusal() {
+        return Err(why.clone());
+    }
+    if (held.dtype(), held.shape()) == (whole.dtype(), shape) {
+        return Ok(());
+    }
+    let holder = rank.map_or("a file".into(), |rank| format!("rank {rank}"));
+    Err(Error::Mismatch(format!("{holder} holds {held} where {} {shape:?} is expected", whole.dtype())))
+}
