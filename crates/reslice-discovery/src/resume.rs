@@ -1,0 +1,168 @@
+//! Whether a job can resume from a save, which asks more than reading its weights does.
+
+use std::collections::BTreeMap;
+use std::time::SystemTime;
+
+use globset::{Glob, GlobMatcher};
+use reslice_core::{Error, Location, Result};
+use reslice_store::Entry;
+
+use crate::choose::summary;
+use crate::{Candidate, Chosen, Finder, Need, Run, Save};
+
+/// Folders of a step that each hold a model of their own.
+const ROLES: &[&str] = &["actor", "critic", "policy", "ref", "reward"];
+/// How the names of optimizer and progress files, or of their folders, begin.
+const PARTS: &[&str] = &[
+    "common.pt",
+    "data.pt",
+    "dataloader",
+    "extra_state",
+    "global_step",
+    "meta.pt",
+    "random_states",
+    "rng_state",
+    "sampler",
+    "scheduler",
+    "trainer_state",
+];
+const OPTIMIZER: &str = "optim";
+
+/// What the user asks of a save beyond the usual.
+#[derive(Clone, Debug, Default)]
+pub struct Demands {
+    /// Globs that must each match a file or folder in it.
+    pub require: Vec<String>,
+    /// Believe the tracker about a folder in an unknown format.
+    pub trust_tracker: bool,
+}
+
+/// One save of a run, and its condition.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Status {
+    /// Its place in the run.
+    pub candidate: Candidate,
+    /// `None` if no family knows it.
+    pub save: Option<Save>,
+    /// Empty if a job can resume from it.
+    pub problems: Vec<Error>,
+    /// Whether the run's tracker names it.
+    pub is_tracked: bool,
+}
+
+impl Finder<'_> {
+    /// The save under `root` that a job should resume from.
+    pub fn for_resuming(&self, root: &Location, demands: &Demands) -> Result<Chosen> {
+        let (run, required) = (self.list(root, true)?, compile(&demands.require)?);
+        let judge = |index| self.resumable(&run, index, demands, &required);
+        let Some(index) = self.asked_for(&run)? else { return self.first_complete(&run, judge) };
+        let incomplete =
+            |problems: Vec<_>| Error::Incomplete(format!("{}: {}", run.candidates[index].path, summary(&problems)));
+        self.chosen(&run, index, Some(judge(index).map_err(incomplete)?))
+    }
+
+    /// The condition of every save under `root`, newest first.
+    pub fn statuses(&self, root: &Location, demands: &Demands) -> Result<Vec<Status>> {
+        let (run, required) = (self.list(root, true)?, compile(&demands.require)?);
+        let status = |(index, candidate): (usize, &Candidate)| {
+            let (save, problems) = match self.resumable(&run, index, demands, &required) {
+                Ok(save) => (Some(save), Vec::new()),
+                Err(problems) => (self.open(candidate).ok(), problems),
+            };
+            Status { candidate: candidate.clone(), save, problems, is_tracked: run.tracked() == Some(index) }
+        };
+        Ok(run.candidates.iter().enumerate().map(status).collect())
+    }
+
+    /// The size and the time of the last change of all of a candidate's files together.
+    pub fn extent(&self, candidate: &Candidate) -> Result<(u64, Option<SystemTime>)> {
+        let files = files_of(candidate)?;
+        Ok((files.iter().map(|file| file.stat.len).sum(), files.iter().filter_map(|file| file.stat.modified).max()))
+    }
+
+    fn resumable(
+        &self,
+        run: &Run,
+        index: usize,
+        demands: &Demands,
+        required: &[GlobMatcher],
+    ) -> Result<Save, Vec<Error>> {
+        let candidate = &run.candidates[index];
+        let is_trusted = demands.trust_tracker && run.tracked() == Some(index) && self.open(candidate).is_err();
+        let save = if is_trusted {
+            Save::new("unknown", &candidate.root, candidate.path.clone()).at_step(candidate.step)
+        } else {
+            self.complete(candidate, Need::Resume)?
+        };
+        match self.lacks(&save, candidate, run.candidates.get(index + 1), required) {
+            Ok(problems) if problems.is_empty() => Ok(save),
+            Ok(problems) => Err(problems.into_iter().map(Error::Incomplete).collect()),
+            Err(problem) => Err(vec![problem]),
+        }
+    }
+
+    /// What is absent altogether, and so leaves no sign in the save itself.
+    fn lacks(
+        &self,
+        save: &Save,
+        candidate: &Candidate,
+        older: Option<&Candidate>,
+        required: &[GlobMatcher],
+    ) -> Result<Vec<String>> {
+        let (files, mut problems) = (files_of(candidate)?, Vec::new());
+        if files.is_empty() {
+            problems.push("it is empty".into());
+        }
+        let paths = || files.iter().flat_map(|file| std::path::Path::new(&file.name).ancestors());
+        for glob in required.iter().filter(|glob| !paths().any(|path| glob.is_match(path))) {
+            problems.push(format!("nothing in it matches --require {}", glob.glob()));
+        }
+        let Some(older) = older else { return Ok(problems) };
+        // The trainer may be deleting the older save at this very moment.
+        let (own, theirs) = (parts(&files), parts(&files_of(older).unwrap_or_default()));
+        for (_, file) in theirs.iter().filter(|(part, _)| !own.contains_key(part)) {
+            problems.push(format!("it has nothing like {file}, which {} has", older.tag));
+        }
+        if let Some(contents) = self.contents
+            && !own.keys().chain(theirs.keys()).any(|&(_, part)| part == OPTIMIZER)
+            && contents.has_optimizer(save) == Some(false)
+            && self.open(older).is_ok_and(|older| contents.has_optimizer(&older) == Some(true))
+        {
+            problems.push(format!("it has no optimizer state, which {} has", older.tag));
+        }
+        Ok(problems)
+    }
+}
+
+fn compile(globs: &[String]) -> Result<Vec<GlobMatcher>> {
+    let one = |glob: &String| Glob::new(glob).map_err(|cause| Error::Invalid(format!("--require {glob}: {cause}")));
+    globs.iter().map(|glob| Ok(one(glob)?.compile_matcher())).collect()
+}
+
+/// A candidate's files, by their paths within it.
+fn files_of(candidate: &Candidate) -> Result<Vec<Entry>> {
+    if candidate.path.is_folder()? {
+        return Ok(candidate.path.walk()?);
+    }
+    let listed = candidate.save.as_ref().map(|save| save.files.as_slice()).filter(|files| !files.is_empty());
+    let entry = |file: &Location| file.stat().map(|stat| Some(Entry { name: file.name(), stat: stat? })).transpose();
+    Ok(listed.unwrap_or(std::slice::from_ref(&candidate.path)).iter().filter_map(entry).collect::<Result<_, _>>()?)
+}
+
+/// The (role, kind) of each thing that a resumed job needs, with a file that shows it. Ranks and steps play no part.
+fn parts(files: &[Entry]) -> BTreeMap<(&'static str, &'static str), String> {
+    let mut parts = BTreeMap::new();
+    for file in files.iter().filter(|file| file.stat.len > 0) {
+        let role = ROLES.iter().find(|role| file.name.strip_prefix(**role).is_some_and(|rest| rest.starts_with('/')));
+        let kind_of = |name: &str| {
+            let progress = PARTS.iter().copied().find(|part| name.starts_with(part));
+            progress.or(name.contains(OPTIMIZER).then_some(OPTIMIZER))
+        };
+        let kinds = file.name.split('/').filter_map(kind_of).chain(role.map(|_| ""));
+        for kind in kinds {
+            parts.entry((role.copied().unwrap_or(""), kind)).or_insert_with(|| file.name.clone());
+        }
+    }
+    parts
+}

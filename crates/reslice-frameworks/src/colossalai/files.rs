@@ -1,0 +1,132 @@
+//! The files of one epoch, and whether they are all there.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use reslice_core::{Error, Location, Result, Value};
+use reslice_discovery::{Folder, Save};
+
+use crate::tensor_parallel::{self, ABSENT_NAMED, Grid, RANK_LIMIT};
+
+pub(super) struct FileName<'a> {
+    pub(super) epoch: u64,
+    pub(super) column: u32,
+    pub(super) stage: u32,
+    pub(super) suffix: &'a str,
+}
+
+impl<'a> FileName<'a> {
+    pub(super) fn parse(name: &'a str) -> Option<Self> {
+        let (epoch, rest) = leading_number(name.strip_suffix(".pt")?.strip_prefix("epoch")?)?;
+        let (column, rest) = leading_number(rest.strip_prefix("-tp")?)?;
+        let (stage, suffix) = leading_number(rest.strip_prefix("-pp")?)?;
+        let small = |number: u64| (number < RANK_LIMIT).then_some(number as u32);
+        Some(Self { epoch, column: small(column)?, stage: small(stage)?, suffix })
+    }
+
+    /// The suffix comes off first, since it may start with a digit.
+    fn with_suffix(name: &str, suffix: &'a str) -> Option<Self> {
+        let plain = format!("{}.pt", name.strip_suffix(".pt")?.strip_suffix(suffix)?);
+        let FileName { epoch, column, stage, suffix: "" } = FileName::parse(&plain)? else { return None };
+        Some(Self { epoch, column, stage, suffix })
+    }
+}
+
+impl std::fmt::Display for FileName<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "epoch{}-tp{}-pp{}{}.pt", self.epoch, self.column, self.stage, self.suffix)
+    }
+}
+
+/// Numbers are not padded, so one that starts with 0 is 0.
+fn leading_number(text: &str) -> Option<(u64, &str)> {
+    let digits = if text.starts_with('0') { 1 } else { text.bytes().take_while(u8::is_ascii_digit).count() };
+    Some((text[..digits].parse().ok()?, &text[digits..]))
+}
+
+pub(super) struct Epoch {
+    folder: Location,
+    pub(super) number: u64,
+    pub(super) suffix: String,
+    /// The (stage, tensor-parallel rank) of each file that is there.
+    present: BTreeSet<(u32, u32)>,
+}
+
+impl Epoch {
+    /// Newest first.
+    pub(super) fn all(folder: &Folder, suffix: &str) -> Vec<Self> {
+        let mut epochs = BTreeMap::<u64, BTreeSet<_>>::new();
+        for name in folder.files().filter_map(|name| FileName::with_suffix(name, suffix)) {
+            epochs.entry(name.epoch).or_default().insert((name.stage, name.column));
+        }
+        let epoch =
+            |(number, present)| Self { folder: folder.location.clone(), number, suffix: suffix.into(), present };
+        epochs.into_iter().rev().map(epoch).collect()
+    }
+
+    /// The epoch of which `file` is one rank's, and the next older one.
+    pub(super) fn around(file: &Location) -> Result<Option<(Self, Option<Self>)>> {
+        let name = file.name();
+        let Some(name) = FileName::parse(&name) else { return Ok(None) };
+        let epochs = Self::all(&Folder::list(&file.parent())?, name.suffix);
+        let mut from_here = epochs.into_iter().skip_while(|epoch| epoch.number != name.epoch);
+        Ok(from_here.next().map(|epoch| (epoch, from_here.next())))
+    }
+
+    pub(super) fn of(save: &Save) -> Result<(Self, Option<Self>)> {
+        Self::around(&save.path)?.ok_or_else(|| Error::Incomplete(format!("{} is gone", save.path)))
+    }
+
+    pub(super) fn save(&self) -> Save {
+        let mut save = Save::new(super::NAME, &self.folder, self.file(0, 0)).at_step(Some(self.number));
+        save.tag = format!("epoch{}", self.number);
+        save.files = self.present.iter().map(|&(stage, column)| self.file(column, stage)).collect();
+        save
+    }
+
+    pub(super) fn file(&self, column: u32, stage: u32) -> Location {
+        self.folder.join(FileName { epoch: self.number, column, stage, suffix: &self.suffix }.to_string())
+    }
+
+    /// The smallest rectangle that holds the ranks that are there.
+    pub(super) fn grid(&self) -> Grid {
+        let widen = |grid: Grid, &(stage, column): &(u32, u32)| Grid {
+            tp: grid.tp.max(column + 1),
+            pp: grid.pp.max(stage + 1),
+        };
+        self.present.iter().fold(Grid::ONE, widen)
+    }
+
+    /// No file records the layout, so the loss of all the highest ranks shows only against the epoch before.
+    pub(super) fn absent_files(&self, older: Option<&Self>) -> Vec<Error> {
+        let has_shrunk = |older: &&Self| {
+            self.present.len() < older.present.len()
+                && self.present.is_subset(&older.present)
+                && self.first_shapes().is_some_and(|shapes| Some(shapes) == older.first_shapes())
+        };
+        let (grid, evidence) = match older.filter(has_shrunk) {
+            Some(older) => (older.grid(), format!("epoch {}", older.number)),
+            None => (self.grid(), "the other files".into()),
+        };
+        let absent = grid.places().filter(|&(column, stage)| !self.present.contains(&(stage, column)));
+        let problem = |(column, stage)| {
+            Error::Incomplete(format!("{} is missing; by {evidence} the job had {grid}", self.file(column, stage)))
+        };
+        absent.take(ABSENT_NAMED).map(problem).collect()
+    }
+
+    /// The content of one of its files, which has a model and is of this epoch.
+    pub(super) fn open(&self, file: &Location) -> Result<Value> {
+        let root = tensor_parallel::open(file)?;
+        tensor_parallel::mapping(&root, "model", file)?;
+        match root.get("epoch") {
+            Some(epoch) if epoch.as_u64() == Some(self.number) => Ok(root),
+            Some(epoch) => Err(Error::Mismatch(format!("{file} holds epoch {epoch:?}, not {}", self.number))),
+            None => Err(Error::damaged(file, "it has no `epoch`")),
+        }
+    }
+
+    fn first_shapes(&self) -> Option<Vec<(String, Vec<u64>)>> {
+        let weights = tensor_parallel::weights(&self.open(&self.file(0, 0)).ok()?.get("model")?, "").ok()?;
+        Some(weights.into_iter().map(|entry| (entry.name, entry.tensor.shape().to_vec())).collect())
+    }
+}

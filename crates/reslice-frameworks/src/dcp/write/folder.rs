@@ -1,0 +1,128 @@
+//! The files of one DCP folder.
+
+use std::collections::HashSet;
+
+use reslice_core::{DType, Error, Key, OutputFile, Rank, Region, Result, Segment, Tensor};
+use reslice_torch_zip::tensor_value;
+
+use super::cut::Cutter;
+use super::metadata::{MetadataWriter, Spot};
+use crate::dcp::blueprint::BytesItem;
+use crate::dcp::index::METADATA_FILE;
+
+/// What one folder is to hold.
+#[derive(Default)]
+pub(super) struct Contents {
+    /// Its path within the result: empty, or ending in `/`.
+    pub(super) prefix: String,
+    pub(super) is_megatron: bool,
+    pub(super) tensors: Vec<KeyedTensor>,
+    pub(super) items: Vec<BytesItem>,
+    /// The true shapes of the tensors that are in Megatron's flattened form.
+    pub(super) unflattened_shapes: Vec<(String, Vec<u64>)>,
+}
+
+pub(super) struct KeyedTensor {
+    pub(super) fqn: String,
+    pub(super) path: Vec<Key>,
+    pub(super) tensor: Tensor,
+}
+
+/// How the data is shared out among files.
+#[derive(Clone, Copy)]
+pub(super) struct Shares {
+    pub(super) ranks: Rank,
+    /// A rank starts another file rather than go beyond this.
+    pub(super) file_bytes: u64,
+}
+
+impl Contents {
+    pub(super) fn describe(self, shares: Shares) -> Result<Vec<OutputFile>> {
+        self.check_keys()?;
+        let mut files = RankFiles::new(&self.prefix, shares);
+        let mut metadata = MetadataWriter::default();
+        for item in &self.items {
+            metadata.add_bytes(&item.fqn, &item.path, files.append(0, item.segments()?));
+        }
+        let cutter = Cutter::new(self.tensors.iter().map(|keyed| &keyed.tensor), shares.ranks);
+        for (KeyedTensor { fqn, path, tensor }, number) in self.tensors.into_iter().zip(0..) {
+            let mut chunks = Vec::new();
+            for (region, rank) in cutter.cut(&tensor, number) {
+                let segments = chunk(&fqn, &tensor, &region).map_err(|error| error.in_tensor(&fqn))?;
+                chunks.push((region, files.append(rank, segments)));
+            }
+            metadata.add_tensor(&fqn, &path, &tensor, chunks);
+        }
+        let mut files: Vec<_> = files.by_rank.into_iter().flat_map(|rank| rank.files).collect();
+        files.iter_mut().for_each(|file| file.segments.shrink_to_fit());
+        let pickle = metadata.finish(self.is_megatron, &self.unflattened_shapes)?;
+        let marker = OutputFile::literal(format!("{}{METADATA_FILE}", self.prefix), pickle).marker();
+        Ok(files.into_iter().chain([marker]).collect())
+    }
+
+    fn check_keys(&self) -> Result<()> {
+        let mut seen = HashSet::with_capacity(self.tensors.len());
+        let mut fqns = self.tensors.iter().map(|keyed| &keyed.fqn).chain(self.items.iter().map(|item| &item.fqn));
+        match fqns.find(|fqn| !seen.insert(*fqn)) {
+            Some(fqn) => Err(Error::Invalid(format!("two values would get the key {fqn}; rename one of them"))),
+            None => Ok(()),
+        }
+    }
+}
+
+/// A chunk is a `torch.save` file of its own.
+fn chunk(fqn: &str, tensor: &Tensor, region: &Region) -> Result<Vec<Segment>> {
+    if tensor.dtype() == DType::I4x2 {
+        return Err(Error::Unsupported("torch has no packed 4-bit integers; leave it out with --exclude".into()));
+    }
+    let mut segments = reslice_torch_zip::describe(&tensor_value(tensor.slice(region)?))?;
+    for segment in &mut segments {
+        match segment {
+            Segment::Tensor { name, .. } => *name = fqn.into(),
+            Segment::Literal(header) => header.shrink_to_fit(),
+            _ => {}
+        }
+    }
+    Ok(segments)
+}
+
+struct RankFiles<'a> {
+    prefix: &'a str,
+    file_bytes: u64,
+    by_rank: Vec<OneRank>,
+}
+
+struct OneRank {
+    files: Vec<OutputFile>,
+    /// The length of the last file.
+    filled: u64,
+}
+
+impl<'a> RankFiles<'a> {
+    /// Every rank has a file, even an empty one, as when torch saves.
+    fn new(prefix: &'a str, Shares { ranks, file_bytes }: Shares) -> Self {
+        let by_rank = (0..ranks).map(|rank| OneRank { files: vec![empty_file(prefix, rank, 0)], filled: 0 });
+        Self { prefix, file_bytes, by_rank: by_rank.collect() }
+    }
+
+    fn append(&mut self, rank: Rank, segments: Vec<Segment>) -> Spot {
+        let OneRank { files, filled } = &mut self.by_rank[rank as usize];
+        let length = segments.iter().map(Segment::byte_len).fold(0, u64::saturating_add);
+        if *filled > 0 && filled.saturating_add(length) > self.file_bytes {
+            files.push(empty_file(self.prefix, rank, files.len()));
+            *filled = 0;
+        }
+        let last = files.len() - 1;
+        files[last].append(segments);
+        let offset = std::mem::replace(filled, filled.saturating_add(length));
+        Spot { file: file_name(rank, last), offset, length }
+    }
+}
+
+fn file_name(rank: Rank, number: usize) -> String {
+    format!("__{rank}_{number}.distcp")
+}
+
+fn empty_file(prefix: &str, rank: Rank, number: usize) -> OutputFile {
+    OutputFile::new(format!("{prefix}{}", file_name(rank, number)), Vec::new()).of_rank(rank)
+}

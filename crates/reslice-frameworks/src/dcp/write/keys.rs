@@ -1,0 +1,136 @@
+//! The folder and the key that each entry is written under.
+
+use reslice_core::{Checkpoint, Entry, Key, Result, Role, Value};
+use reslice_plan::edit::subject;
+
+use super::folder::{Contents, KeyedTensor};
+use crate::dcp::blueprint::{Blueprint, BytesItem, FolderKeys};
+use crate::dcp::flatten::bytes_items;
+use crate::dcp::names::{join, optimizer_depth};
+use crate::dcp::pickled::Budget;
+
+fn keys<'a>(outer: &[Key], inner: impl IntoIterator<Item = &'a str>) -> Vec<Key> {
+    outer.iter().cloned().chain(inner.into_iter().map(|key| Key::Name(key.into()))).collect()
+}
+
+/// The parameter and key in the name of optimizer state, unless a rename has parted the name from them.
+///
+/// The state of the weight `model.P` is called `optimizer.P.K`.
+fn named_state(entry: &Entry) -> Option<(&str, &str)> {
+    let Role::State { of, key } = &entry.role else { return None };
+    let parameter = entry.name.strip_prefix("optimizer.")?.strip_suffix(key)?.strip_suffix('.')?;
+    let wrapper = of.strip_suffix(parameter)?;
+    (wrapper.is_empty() || wrapper.ends_with('.')).then_some((parameter, key))
+}
+
+/// For any source: the model under `wrap`, and the optimizer beside it as `get_state_dict` arranges it.
+pub(super) fn wrapped(checkpoint: &Checkpoint, wrap: &[String]) -> Result<Contents> {
+    let model = keys(&[], wrap.iter().map(String::as_str));
+    let outer = &model[..model.len().saturating_sub(1)];
+    let optimizer = keys(outer, ["optimizer"]);
+    let mut contents = Contents::default();
+    for entry in &checkpoint.entries {
+        // Where the name spells out the source's nesting, that is kept. torch makes a dict's keys strings.
+        let nested = entry.path.as_deref().filter(|path| join(path) == entry.name).unwrap_or_default();
+        let nested: Vec<String> = nested.iter().map(Key::to_string).collect();
+        let under = |outer| match nested.as_slice() {
+            [] => keys(outer, [entry.name.as_str()]),
+            nested => keys(outer, nested.iter().map(String::as_str)),
+        };
+        let path = match named_state(entry) {
+            Some((of, key)) => keys(&optimizer, ["state", of, key]),
+            None if entry.role.is_model() => under(&model),
+            None if !entry.role.is_optimizer() || optimizer_depth(&under(&[])).is_some() => under(outer),
+            None => keys(&optimizer, [inside_optimizer(entry).as_str()]),
+        };
+        contents.tensors.push(KeyedTensor { fqn: join(&path), path, tensor: entry.tensor.clone() });
+    }
+    if checkpoint.entries.iter().any(|entry| entry.role.is_optimizer()) {
+        contents.items = param_groups(checkpoint, &optimizer)?;
+    }
+    Ok(contents)
+}
+
+/// The key, within the optimizer's state dict, of a tensor whose parameter is not known by name.
+fn inside_optimizer(entry: &Entry) -> String {
+    match entry.name.strip_prefix("optimizer.") {
+        Some(rest) if rest.starts_with(|first: char| first.is_ascii_digit()) => format!("state.{rest}"),
+        rest => rest.unwrap_or(&entry.name).into(),
+    }
+}
+
+/// The optimizer's groups, if they refer to the parameters as its state does: both by name, or both by number.
+fn param_groups(checkpoint: &Checkpoint, optimizer: &[Key]) -> Result<Vec<BytesItem>> {
+    let is_named = checkpoint.entries.iter().any(|entry| named_state(entry).is_some());
+    let fits = |group: &Value| {
+        let params = group.get("params").filter(|params| params.item_count().is_some());
+        params.is_some_and(|params| params.item(0).is_none_or(|first| first.as_str().is_some() == is_named))
+    };
+    let groups = checkpoint.extras.entry("param_groups");
+    let Some(groups) = groups.filter(|groups| groups.items().is_some_and(|groups| groups.iter().all(fits))) else {
+        return Ok(Vec::new());
+    };
+    let allowance = (checkpoint.entries.len() * size_of::<Entry>()) as u64;
+    bytes_items(&keys(optimizer, ["param_groups"]), groups, &mut Budget::new("param_groups", allowance))
+}
+
+/// For a DCP or FSDP source: each entry where it was.
+pub(super) fn restored(checkpoint: &Checkpoint, blueprint: &Blueprint) -> Result<Vec<Contents>> {
+    let without_tensors = |FolderKeys { prefix, is_megatron, items }: &FolderKeys| Contents {
+        prefix: prefix.clone(),
+        is_megatron: *is_megatron,
+        items: items.clone(),
+        ..Contents::default()
+    };
+    let mut main = without_tensors(&blueprint.main);
+    let mut optimizer = blueprint.optimizer.as_ref().map(without_tensors);
+    let wrapper = Wrapper::after_edits(checkpoint, blueprint);
+    for entry in &checkpoint.entries {
+        let path = entry.path.clone().unwrap_or_else(|| renamed_path(entry, blueprint, &wrapper));
+        let exception = blueprint.exceptions.get(&entry.name).filter(|_| entry.path.is_some());
+        let (is_apart, fqn) = exception.cloned().unwrap_or_else(|| (entry.role.is_optimizer(), join(&path)));
+        let folder = optimizer.as_mut().filter(|_| is_apart).unwrap_or(&mut main);
+        let mut tensor = entry.tensor.clone();
+        if let Some(flattening) = blueprint.flattenings.get(&fqn) {
+            folder.unflattened_shapes.push((fqn.clone(), flattening.whole_shape()));
+            tensor = flattening.redo(&tensor).map_err(|error| error.in_tensor(&entry.name))?;
+        }
+        folder.tensors.push(KeyedTensor { fqn, path, tensor });
+    }
+    Ok([main].into_iter().chain(optimizer.filter(|it| !(it.tensors.is_empty() && it.items.is_empty()))).collect())
+}
+
+/// The keys around the model, and what they add to its entries' names.
+#[derive(Default)]
+struct Wrapper<'a> {
+    keys: &'a [Key],
+    prefix: String,
+}
+
+impl<'a> Wrapper<'a> {
+    /// There is none left if every weight was renamed and some have lost it, as with `--strip-prefix model.`.
+    fn after_edits(checkpoint: &Checkpoint, blueprint: &'a Blueprint) -> Self {
+        let prefix = blueprint.name_prefix();
+        let model = || checkpoint.entries.iter().filter(|entry| entry.role.is_model());
+        if model().all(|entry| entry.path.is_none()) && model().any(|entry| !entry.name.starts_with(&prefix)) {
+            return Self::default();
+        }
+        Self { keys: &blueprint.model_wrapper, prefix }
+    }
+}
+
+fn renamed_path(entry: &Entry, blueprint: &Blueprint, wrapper: &Wrapper) -> Vec<Key> {
+    let (name, optimizer) = (entry.name.as_str(), &blueprint.optimizer_wrapper);
+    // A weight and its state go by one name, so they stay a pair.
+    let unwrapped = subject(entry).strip_prefix(&wrapper.prefix);
+    match (named_state(entry), unwrapped) {
+        (Some((of, key)), _) if blueprint.main.is_megatron => {
+            keys(&[], [format!("optimizer.state.{key}.{of}").as_str()])
+        }
+        _ if blueprint.main.is_megatron => keys(&[], [name]),
+        (Some((_, key)), _) => keys(optimizer, ["state", unwrapped.unwrap_or(subject(entry)), key]),
+        _ if entry.role.is_optimizer() => keys(optimizer, [inside_optimizer(entry).as_str()]),
+        (_, Some(parameter)) if entry.role.is_model() => keys(wrapper.keys, [parameter]),
+        _ => keys(&[], [name]),
+    }
+}

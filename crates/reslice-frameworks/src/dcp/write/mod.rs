@@ -1,0 +1,160 @@
+//! The `dcp` writer.
+
+mod cut;
+mod folder;
+mod keys;
+mod metadata;
+mod side_files;
+
+use reslice_core::{Checkpoint, Error, Notes, Output, OutputFile, Rank, Result, State};
+
+use super::blueprint::{Blueprint, BytesItem};
+use super::per_rank::mentions_rank;
+use super::read::read_parts;
+use crate::{ReadOptions, WriteOptions};
+use folder::{Contents, Shares};
+
+/// The most ranks that a result is cut for.
+const WORLD_SIZE_LIMIT: Rank = 1 << 17;
+const DEFAULT_FILE_BYTES: u64 = 5_000_000_000;
+
+/// One folder, whose keys are the entries' names under the keys of `--wrap`.
+pub(super) fn convert(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> Result<Output> {
+    let shares = shares(options, options.world_size.unwrap_or(1))?;
+    let contents = keys::wrapped(checkpoint, &options.wrap)?;
+    if let Some(why) = lost_groups(checkpoint, &contents) {
+        notes.warn(why.to_string());
+    }
+    Ok(Output { files: contents.describe(shares)? })
+}
+
+/// The source's folders, keys and side files, cut for another number of ranks.
+pub(super) fn reshard(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> Result<Output> {
+    let old_size = checkpoint.extras.world_size;
+    let shares = shares(options, options.world_size.or(old_size).unwrap_or(1))?;
+    let files = match checkpoint.extras.native::<Blueprint>() {
+        Some(_) if !options.wrap.is_empty() => {
+            let advice = "to nest the model under others, use `reslice convert --to dcp --wrap KEY`";
+            return Err(Error::Invalid(format!("reshard keeps the keys of the source; {advice}")));
+        }
+        Some(blueprint) => {
+            let mut files = restore(checkpoint, blueprint, shares, options, notes)?;
+            files.extend(restore_siblings(blueprint, shares, options, notes)?);
+            files.extend(side_files::describe(&checkpoint.extras, shares.ranks, notes)?);
+            files
+        }
+        None => {
+            report_foreign_losses(checkpoint, options, notes)?;
+            let contents = keys::wrapped(checkpoint, &options.wrap)?;
+            lost_groups(checkpoint, &contents).map_or(Ok(()), |why| lose(why, options, notes))?;
+            contents.describe(shares)?
+        }
+    };
+    if let Some(old) = old_size.filter(|&old| old != shares.ranks) {
+        let new = shares.ranks;
+        notes.warn(format!(
+            "going from {old} ranks to {new}: if all are data-parallel, the global batch becomes {new}/{old} of what it \
+             was unless the batch per rank or the accumulation steps change to match; the position in the data is \
+             not converted, so samples may be repeated or skipped"
+        ));
+    }
+    Ok(Output { files })
+}
+
+fn shares(options: &WriteOptions, ranks: Rank) -> Result<Shares> {
+    let foreign = [
+        ("--tp", options.tp.is_some()),
+        ("--pp", options.pp.is_some()),
+        ("--zero-stage", options.zero_stage.is_some()),
+        ("--ds-config", options.ds_config.is_some()),
+        ("--to-strategy", options.to_strategy.is_some()),
+        ("--name", options.name.is_some()),
+    ];
+    if let Some((option, _)) = foreign.iter().find(|(_, is_given)| *is_given) {
+        let advice = "give --world-size N, or choose another format with --to";
+        return Err(Error::Invalid(format!("{option} does not apply to DCP, which loads into any mesh; {advice}")));
+    }
+    if !(1..=WORLD_SIZE_LIMIT).contains(&ranks) {
+        return Err(Error::Invalid(format!("--world-size must be from 1 to {WORLD_SIZE_LIMIT}, not {ranks}")));
+    }
+    if let Some(rank) = options.rank.filter(|&rank| rank >= ranks) {
+        return Err(Error::Invalid(format!("--rank {rank} is not among the {ranks} ranks of the result")));
+    }
+    Ok(Shares { ranks, file_bytes: options.max_shard_size.unwrap_or(DEFAULT_FILE_BYTES) })
+}
+
+fn restore(
+    checkpoint: &Checkpoint,
+    blueprint: &Blueprint,
+    shares: Shares,
+    options: &WriteOptions,
+    notes: &Notes,
+) -> Result<Vec<OutputFile>> {
+    blueprint.losses.iter().try_for_each(|why| lose(why.clone(), options, notes))?;
+    blueprint.advice.iter().for_each(|advice| notes.warn(advice));
+    let mut files = Vec::new();
+    for folder in keys::restored(checkpoint, blueprint)? {
+        warn_of_rank_items(&folder.items, checkpoint.extras.world_size != Some(shares.ranks), notes);
+        files.extend(folder.describe(shares)?);
+    }
+    Ok(files)
+}
+
+fn restore_siblings(
+    blueprint: &Blueprint,
+    shares: Shares,
+    options: &WriteOptions,
+    notes: &Notes,
+) -> Result<Vec<OutputFile>> {
+    let everything = ReadOptions { state: State::All, best_effort: options.best_effort, ..ReadOptions::default() };
+    let mut files = Vec::new();
+    for sibling in &blueprint.siblings {
+        let (checkpoint, blueprint) = read_parts(sibling, None, &everything, notes)?;
+        files.extend(restore(&checkpoint, &blueprint, shares, options, notes)?);
+    }
+    Ok(files)
+}
+
+fn warn_of_rank_items(items: &[BytesItem], is_resized: bool, notes: &Notes) {
+    let is_ranked = |item: &&BytesItem| mentions_rank(&item.fqn) || item.fqn.starts_with("rng_state/");
+    if let Some(BytesItem { fqn, .. }) = items.iter().find(is_ranked).filter(|_| is_resized) {
+        notes.warn(format!(
+            "keys that belong to one rank, such as {fqn}, are kept as they are: on another number of ranks, the job \
+             may have to leave them out when it loads"
+        ));
+    }
+}
+
+/// Another family's settings and side files mean nothing to a DCP job.
+fn report_foreign_losses(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> Result<()> {
+    const NAMED: usize = 12;
+    let extras = &checkpoint.extras;
+    let entries = extras.entries.iter().map(|(key, _)| key.as_str()).filter(|key| *key != "param_groups");
+    let lost: Vec<&str> = entries.chain(extras.side_files.iter().map(|file| file.path.as_str())).collect();
+    // With the model alone, the rest of the job's state is not expected.
+    if lost.is_empty() || !(options.best_effort || checkpoint.entries.iter().any(|entry| !entry.role.is_model())) {
+        return Ok(());
+    }
+    let more = if lost.len() > NAMED { ", and more" } else { "" };
+    let names = lost[..lost.len().min(NAMED)].join(", ");
+    lose(
+        Error::Unsupported(format!("DCP has no place for these parts of a {} save: {names}{more}", extras.format)),
+        options,
+        notes,
+    )
+}
+
+fn lost_groups(checkpoint: &Checkpoint, contents: &Contents) -> Option<Error> {
+    let why = "the source has no param_groups that fit its optimizer state: set them in the job, and load with \
+               DefaultLoadPlanner(allow_partial_load=True)";
+    let has_optimizer = checkpoint.entries.iter().any(|entry| entry.role.is_optimizer());
+    (has_optimizer && contents.items.is_empty()).then(|| Error::Unsupported(why.into()))
+}
+
+fn lose(why: Error, options: &WriteOptions, notes: &Notes) -> Result<()> {
+    if !options.best_effort {
+        return Err(why.within("cannot carry all that --state asks for"));
+    }
+    notes.warn(format!("not carried: {why}"));
+    Ok(())
+}

@@ -1,0 +1,100 @@
+//! Lightning's `.ckpt` files: a folder of them as a run, and the writer `lightning`.
+
+use std::cmp::Reverse;
+use std::collections::HashSet;
+
+use reslice_core::{Checkpoint, Entry, Error, Key, Notes, Output, Result, State, Value};
+use reslice_discovery::{Folder, Found, Save, StepName};
+use reslice_torch_zip::tensor_value;
+
+use super::Contents;
+use crate::support::in_parallel;
+use crate::{WriteOptions, Writer};
+
+pub(super) const WRITER: Writer =
+    Writer { name: "lightning", default_state: State::Model, convert: Some(describe), reshard: None };
+
+const VERSION_KEY: &str = "pytorch-lightning_version";
+/// `load_from_checkpoint` demands a version, and rewrites the entries of files older than this.
+const DEFAULT_VERSION: &str = "2.0.0";
+
+/// What DeepSpeed's engine adds to Lightning's entries, and what this writer makes anew.
+const LEFT_OUT: [&str; 11] = [
+    "module",
+    "optimizer",
+    "lr_scheduler",
+    "csr_tensor_module_names",
+    "skipped_steps",
+    "global_steps",
+    "dp_world_size",
+    "mp_world_size",
+    "frozen_param_fragments",
+    "param_groups",
+    "state_dict",
+];
+
+/// The files that `ModelCheckpoint` names: `epoch=1-step=4.ckpt`, perhaps with metrics or `-v1`, and `last.ckpt`.
+pub(super) fn find(family: &'static str, folder: &Folder) -> Option<Found> {
+    let is_save = |name: &str| name.ends_with(".ckpt") && (StepName::parse(name).is_some() || name.contains("epoch="));
+    let files = folder.entries.iter().filter(|entry| !entry.stat.is_folder && !entry.name.starts_with('.'));
+    let files: Vec<_> = files.filter(|entry| is_save(&entry.name)).collect();
+    let mut saves = in_parallel(&files, |entry| {
+        let file = folder.location.join(&entry.name);
+        let step = StepName::parse(&entry.name).and_then(StepName::step).or_else(|| Contents::open(&file).ok()?.step());
+        let mut save = Save::new(family, &folder.location, file).at_step(step);
+        save.modified = entry.stat.modified;
+        save
+    });
+    // A file whose step cannot be read may be the newest, cut short: it goes first, so that it is named if passed over.
+    saves.sort_by_key(|save| Reverse((save.step.unwrap_or(u64::MAX), save.modified)));
+    (!saves.is_empty()).then_some(Found { saves, tracker: None })
+}
+
+fn describe(checkpoint: &Checkpoint, _: &WriteOptions, notes: &Notes) -> Result<Output> {
+    checkpoint.check_names()?;
+    let extras = &checkpoint.extras;
+    let is_lightnings = extras.entry(VERSION_KEY).is_some();
+    let mut root = extras.entries.clone();
+    // Another framework's objects mean nothing to Lightning, and would stop `weights_only=True`.
+    root.retain(|(key, value)| !LEFT_OUT.contains(&key.as_str()) && (is_lightnings || is_plain_data(value)));
+    let state_dict = state_dict(&checkpoint.entries, &root, notes)?;
+    if !is_lightnings {
+        root.push((VERSION_KEY.into(), DEFAULT_VERSION.into()));
+    }
+    if let (None, Some(step)) = (extras.entry("global_step"), extras.step) {
+        root.push(("global_step".into(), step.into()));
+    }
+    root.push(("state_dict".into(), state_dict));
+    Ok(Output::single(reslice_torch_zip::describe(&Value::dict(root))?))
+}
+
+fn state_dict(entries: &[Entry], kept: &[(String, Value)], notes: &Notes) -> Result<Value> {
+    let kept: HashSet<&str> = kept.iter().map(|(key, _)| key.as_str()).collect();
+    let mut weights = Vec::new();
+    for entry in entries {
+        if entry.role.is_model() {
+            // `--state all` keeps whole paths, and Lightning 1 wrapped the module for DeepSpeed.
+            let name = entry.name.strip_prefix("state_dict.").unwrap_or(&entry.name);
+            weights.push((name.strip_prefix("_forward_module.").unwrap_or(name), tensor_value(entry.tensor.clone())));
+        } else if let Some([Key::Name(top), ..]) = entry.path.as_deref()
+            && kept.contains(top.as_str())
+        {
+            notes.warn(format!("{top} is carried over whole, and edits do not apply to its tensors"));
+        } else {
+            let advice = "use --state model, or --to torch";
+            return Err(Error::Unsupported(format!("a Lightning file has no place for {}; {advice}", entry.name)));
+        }
+    }
+    let mut names = HashSet::new();
+    match weights.iter().find(|(name, _)| !names.insert(*name)) {
+        Some((name, _)) => Err(Error::Invalid(format!("two tensors would be named {name}"))),
+        None => Ok(Value::ordered_dict(weights)),
+    }
+}
+
+fn is_plain_data(value: &Value) -> bool {
+    // Entries may share one large part, so each is looked into only so far.
+    const MAX_NODES: usize = 10_000;
+    let is_plain = |node: &Value| matches!(node.global(), None | Some(("collections", "OrderedDict")));
+    value.reachable().enumerate().all(|(index, node)| index < MAX_NODES && is_plain(&node))
+}

@@ -1,0 +1,98 @@
+//! What each framework's module provides.
+
+use reslice_core::{Checkpoint, Checksum, Error, Location, Notes, Output, Result, State};
+use reslice_discovery::{Family, Save};
+
+use crate::{PresetOptions, ReadOptions, WriteOptions};
+
+/// A family of checkpoints that can be read.
+pub trait Framework: Family {
+    /// The whole tensors of `save` that `options.state` asks for, from headers alone.
+    ///
+    /// `save` may not have been [checked](Family::check): fail here on what concerns all tensors, and leave a fault
+    /// of one tensor in its stack, so that it is an error only if that tensor is selected.
+    fn read(&self, save: &Save, options: &ReadOptions, notes: &Notes) -> Result<Checkpoint>;
+
+    /// The checksums that `save` records, for `verify`.
+    fn audit(&self, save: &Save) -> Audit;
+
+    /// The [name](Writer::name) of the writer that `reshard` uses for this save when there is no `--to`.
+    fn reshards_to(&self, _save: &Save) -> Option<&'static str> {
+        None
+    }
+
+    /// Whether the weights that it reads are the optimizer's fp32 masters, which is what `zero-to-fp32` promises.
+    fn reads_fp32_masters(&self) -> bool {
+        false
+    }
+
+    /// Whether it heeds [`ReadOptions::strategy`].
+    fn takes_a_strategy(&self) -> bool {
+        false
+    }
+
+    /// The [name](Writer::name) of the writer that a target named `*.ckpt` means for its saves, if not Lightning's.
+    fn ckpt_format(&self) -> Option<&'static str> {
+        None
+    }
+
+    /// The formats that this module writes.
+    fn writers(&self) -> &'static [Writer] {
+        &[]
+    }
+
+    /// The presets that live with this framework.
+    fn presets(&self) -> &'static [Preset] {
+        &[]
+    }
+}
+
+/// What `verify` can check of a save beyond its completeness.
+#[derive(Debug, Default)]
+pub struct Audit {
+    /// To be held against the bytes.
+    pub checksums: Vec<Checksum>,
+    /// What went wrong while collecting them.
+    pub problems: Vec<Error>,
+}
+
+impl Audit {
+    /// Collects the checksums of many files, going on past those that fail.
+    pub(crate) fn of_files(files: &[Location], checksums: impl Fn(&Location) -> Result<Vec<Checksum>> + Sync) -> Self {
+        let mut audit = Self::default();
+        for found in crate::support::in_parallel(files, checksums) {
+            match found {
+                Ok(checksums) => audit.checksums.extend(checksums),
+                Err(problem) => audit.problems.push(problem),
+            }
+        }
+        audit
+    }
+}
+
+/// Describes the files for a checkpoint, and reads no tensor data.
+pub type Describe = fn(&Checkpoint, &WriteOptions, &Notes) -> Result<Output>;
+
+/// An output format.
+#[derive(Debug)]
+pub struct Writer {
+    /// What `--to` calls it. Two modules may use one name, if one has `convert` and the other `reshard`.
+    pub name: &'static str,
+    /// The tensors that `convert` takes when there is no `--state`.
+    pub default_state: State,
+    /// For `convert`: whole tensors.
+    pub convert: Option<Describe>,
+    /// For `reshard`: files for the layout that the options give. It refuses layout options that it cannot follow.
+    pub reshard: Option<Describe>,
+}
+
+/// Built-in edits between one framework's names and another's.
+#[derive(Debug)]
+pub struct Preset {
+    /// What `--rules` calls it.
+    pub name: &'static str,
+    /// Whether `--to hf` applies it unasked to this checkpoint.
+    pub implied_by_hf: fn(&Checkpoint) -> bool,
+    /// The edits.
+    pub apply: fn(Checkpoint, &PresetOptions, &Notes) -> Result<Checkpoint>,
+}

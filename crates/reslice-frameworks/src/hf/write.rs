@@ -1,0 +1,100 @@
+//! The writer `hf`: a folder that `from_pretrained` loads.
+
+use std::collections::{BTreeMap, HashMap};
+
+use reslice_core::{Checkpoint, Entry, Notes, Output, OutputFile, Result, State};
+
+use super::assets::Assets;
+use super::names;
+use crate::file::{safetensors_segments, torch_segments};
+use crate::{WriteOptions, Writer};
+
+pub(super) const WRITER: Writer =
+    Writer { name: "hf", default_state: State::Model, convert: Some(describe), reshard: None };
+
+const DEFAULT_SHARD_BYTES: u64 = 5_000_000_000;
+
+fn describe(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> Result<Output> {
+    if options.weights_only {
+        checkpoint.check_names()?;
+        return Ok(Output { files: weight_files(&checkpoint.entries, options)? });
+    }
+    let assets = Assets::find(checkpoint, options)?;
+    let checkpoint = names::unwrapped(checkpoint)?;
+    names::check(&checkpoint, assets.expected_names(notes).as_deref(), notes)?;
+    let mut files = weight_files(&checkpoint.entries, options)?;
+    files.extend(assets.model_files(&checkpoint, notes)?);
+    Ok(Output { files })
+}
+
+fn weight_files(entries: &[Entry], options: &WriteOptions) -> Result<Vec<OutputFile>> {
+    let (stem, extension) = if options.bin_shards { ("pytorch_model", "bin") } else { ("model", "safetensors") };
+    let shards = shards(entries, options.max_shard_size.unwrap_or(DEFAULT_SHARD_BYTES), options.bin_shards);
+    let (mut files, mut weight_map) = (Vec::new(), BTreeMap::new());
+    for (index, shard) in shards.iter().enumerate() {
+        let path = match shards.len() {
+            1 => format!("{stem}.{extension}"),
+            count => format!("{stem}-{:05}-of-{count:05}.{extension}", index + 1),
+        };
+        let entries = shard.entries.iter().copied();
+        weight_map.extend(entries.clone().map(|entry| (&entry.name, path.clone())));
+        let segments =
+            if options.bin_shards { torch_segments(entries) } else { safetensors_segments(entries, &BTreeMap::new()) };
+        files.push(OutputFile::new(path, segments?));
+    }
+    if shards.len() > 1 {
+        let total_size = shards.iter().map(|shard| shard.bytes).fold(0, u64::saturating_add);
+        let index = serde_json::json!({ "metadata": { "total_size": total_size }, "weight_map": weight_map });
+        files.push(OutputFile::literal(format!("{stem}.{extension}.index.json"), format!("{index:#}\n")).marker());
+    }
+    Ok(files)
+}
+
+#[derive(Default)]
+struct Shard<'a> {
+    entries: Vec<&'a Entry>,
+    bytes: u64,
+}
+
+/// Fills shards in order, and never splits a tensor. One over the limit gets a shard of its own without ending the
+/// open one: with a limit of 5, sizes 2, 9, 3, 1 give [2, 3], [9], [1]. That is as many as `save_pretrained` makes.
+fn shards(entries: &[Entry], limit: u64, can_share: bool) -> Vec<Shard<'_>> {
+    let mut shards: Vec<Shard<'_>> = Vec::new();
+    let (mut open, mut homes) = (None::<usize>, HashMap::<usize, usize>::new());
+    for entry in entries {
+        if let Some(&home) = homes.get(&entry.tensor.identity()).filter(|_| can_share) {
+            shards[home].entries.push(entry);
+            continue;
+        }
+        let bytes = entry.tensor.byte_len();
+        let home = open.filter(|&open| bytes <= limit - shards[open].bytes).unwrap_or(shards.len());
+        if home == shards.len() {
+            shards.push(Shard::default());
+            open = if bytes > limit { open } else { Some(home) };
+        }
+        shards[home].entries.push(entry);
+        shards[home].bytes += bytes;
+        homes.insert(entry.tensor.identity(), home);
+    }
+    shards
+}
+
+#[cfg(test)]
+mod tests {
+    use reslice_core::{DType, Role, Tensor};
+
+    use super::*;
+
+    #[test]
+    fn shards_fill_in_order_and_tied_weights_stay_together() {
+        let entry = |bytes: u64| Entry::new("", Tensor::zeros(DType::U8, vec![bytes]).unwrap(), Role::Weight);
+        let mut entries = [2, 9, 3, 1].map(entry).to_vec();
+        entries.push(entries[0].clone());
+        let sizes = |can_share| -> Vec<Vec<u64>> {
+            let sizes = |shard: &Shard<'_>| shard.entries.iter().map(|entry| entry.tensor.byte_len()).collect();
+            shards(&entries, 5, can_share).iter().map(sizes).collect()
+        };
+        assert_eq!(sizes(false), [vec![2, 3], vec![9], vec![1, 2]]);
+        assert_eq!(sizes(true), [vec![2, 3, 2], vec![9], vec![1]]);
+    }
+}

@@ -1,0 +1,53 @@
+//! Lists, checks, reads and describes the checkpoints of each training framework: a module for each.
+//!
+//! ```
+//! let names: Vec<_> = reslice_frameworks::writers().map(|writer| writer.name).collect();
+//! assert!(names.contains(&"safetensors"));
+//! ```
+
+mod colossalai;
+mod dcp;
+mod file;
+mod framework;
+mod fsdp;
+mod hf;
+mod megatron;
+mod meta;
+pub mod mindspore;
+mod options;
+mod owned;
+mod support;
+mod tensor_parallel;
+mod zero;
+
+pub use framework::{Audit, Describe, Framework, Preset, Writer};
+pub use options::{PresetOptions, ReadOptions, WriteOptions};
+pub use owned::{is_checkpoint_file, saves_among};
+
+/// The most particular signs come first.
+static FRAMEWORKS: &[&[&dyn Framework]] = &[
+    zero::FRAMEWORKS,
+    dcp::FRAMEWORKS,
+    fsdp::FRAMEWORKS,
+    megatron::FRAMEWORKS,
+    meta::FRAMEWORKS,
+    colossalai::FRAMEWORKS,
+    hf::FRAMEWORKS,
+    mindspore::FRAMEWORKS,
+    file::FRAMEWORKS,
+];
+
+/// Every framework, in the order in which they are offered a folder.
+pub fn frameworks() -> impl Iterator<Item = &'static dyn Framework> {
+    FRAMEWORKS.iter().flat_map(|module| module.iter().copied())
+}
+
+/// Every output format.
+pub fn writers() -> impl Iterator<Item = &'static Writer> {
+    frameworks().flat_map(|framework| framework.writers())
+}
+
+/// Every preset that `--rules` takes.
+pub fn presets() -> impl Iterator<Item = &'static Preset> {
+    frameworks().flat_map(|framework| framework.presets())
+}

@@ -1,0 +1,98 @@
+//! The job's arguments, as a save records them.
+
+use reslice_core::{Error, Extras, Result, Value};
+
+/// An `argparse.Namespace`, or nothing. Old saves lack some settings.
+#[derive(Clone, Default)]
+pub(super) struct Args(pub(super) Value);
+
+/// The shape of attention.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Heads {
+    pub(super) queries: u64,
+    /// The number of key and value heads.
+    pub(super) groups: u64,
+    pub(super) size: u64,
+}
+
+impl Heads {
+    pub(super) fn new(queries: u64, groups: u64, size: u64) -> Result<Self> {
+        let is_sound = |count: u64| (1..1 << 24).contains(&count);
+        if ![queries, groups, size].into_iter().all(is_sound) || !queries.is_multiple_of(groups) {
+            return Err(Error::Mismatch(format!("{queries} heads of size {size} do not make {groups} query groups")));
+        }
+        Ok(Self { queries, groups, size })
+    }
+
+    /// The rows of the fused QKV weight.
+    pub(super) fn fused_rows(self) -> u64 {
+        (self.queries + 2 * self.groups) * self.size
+    }
+}
+
+impl Args {
+    pub(super) fn new(settings: Vec<(&str, Value)>) -> Self {
+        Self(Value::new_object(Value::new_global("argparse", "Namespace"), Value::dict(settings)))
+    }
+
+    pub(super) fn of(extras: &Extras) -> Self {
+        Self(extras.entry("args").cloned().unwrap_or_default())
+    }
+
+    pub(super) fn is_known(&self) -> bool {
+        !self.0.is_none()
+    }
+
+    /// A setting that is there and is not `None`.
+    pub(super) fn get(&self, name: &str) -> Option<Value> {
+        self.0.attr(name).or_else(|| self.0.get(name)).filter(|value| !value.is_none())
+    }
+
+    /// Whether Python would take a setting for true.
+    pub(super) fn is_on(&self, name: &str) -> bool {
+        self.get(name).is_some_and(|value| value.as_bool() != Some(false) && value.as_f64() != Some(0.0))
+    }
+
+    pub(super) fn count(&self, name: &str) -> Option<u64> {
+        self.get(name)?.as_u64()
+    }
+
+    pub(super) fn number(&self, name: &str) -> Option<f64> {
+        self.get(name)?.as_f64()
+    }
+
+    pub(super) fn text(&self, name: &str) -> Option<String> {
+        self.get(name)?.as_str().map(str::to_owned)
+    }
+
+    pub(super) fn set(&mut self, name: &str, value: impl Into<Value>) {
+        self.0 = if self.0.is_mapping() { self.0.with_entry(name, value) } else { self.0.with_attr(name, value) };
+    }
+
+    /// Changes a setting only if it is there, so that no save gains one that its Megatron does not know.
+    pub(super) fn update(&mut self, name: &str, value: impl Into<Value>) {
+        if self.get(name).is_some() {
+            self.set(name, value);
+        }
+    }
+
+    pub(super) fn layer_count(&self) -> Option<u64> {
+        self.count("num_layers").or_else(|| self.count("encoder_num_layers"))
+    }
+
+    pub(super) fn is_tied(&self) -> bool {
+        self.is_known() && !self.is_on("untie_embeddings_and_output_weights")
+    }
+
+    pub(super) fn is_gated(&self) -> bool {
+        ["swiglu", "quick_geglu", "gated_linear_unit"].into_iter().any(|name| self.is_on(name))
+    }
+
+    /// Without `group_query_attention`, `num_query_groups` reads 1 and means nothing.
+    pub(super) fn heads(&self) -> Result<Option<Heads>> {
+        let Some(queries) = self.count("num_attention_heads") else { return Ok(None) };
+        let groups = self.count("num_query_groups").filter(|_| self.is_on("group_query_attention"));
+        let size = self.count("kv_channels").or_else(|| self.count("hidden_size")?.checked_div(queries));
+        size.map(|size| Heads::new(queries, groups.unwrap_or(queries), size)).transpose()
+    }
+}

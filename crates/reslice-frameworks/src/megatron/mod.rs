@@ -1,0 +1,123 @@
+//! Megatron-LM's `--ckpt-format torch`: `mp_rank_TT[_PPP][_EEE]/model_optim_rng.pt` in an iteration's folder.
+//!
+//! The presets here also serve `torch_dist`, which the `dcp` family reads.
+
+mod args;
+mod config;
+mod files;
+mod from_hf;
+mod names;
+mod read;
+mod stacked;
+mod to_hf;
+mod write;
+
+use reslice_core::{Checkpoint, Entry, Error, Location, Notes, Rank, Result, State, Value};
+use reslice_discovery::{Family, Folder, Found, Need, Save, Selection};
+
+use crate::support::in_parallel;
+use crate::tensor_parallel::{self, Grid, Optimizer};
+use crate::{Audit, Framework, Preset, ReadOptions, Writer};
+use files::Iteration;
+
+pub(crate) const FRAMEWORKS: &[&dyn Framework] = &[&Megatron];
+const NAME: &str = "megatron";
+/// Two groups hold parameters, and a few may be empty. Each is looked at for every tensor.
+const GROUP_LIMIT: usize = 64;
+
+struct Megatron;
+
+/// What the writer needs of a save that was read.
+struct Native {
+    grid: Grid,
+    is_release: bool,
+    optimizer: Option<Optimizer>,
+}
+
+/// Megatron puts biases and 1-D tensors in the group without weight decay, and all else in the other.
+fn by_weight_decay(groups: &[Value], weight: &Entry) -> Option<usize> {
+    if groups.len() > GROUP_LIMIT {
+        return None;
+    }
+    let is_decayed = weight.tensor.ndim() != 1 && !weight.name.ends_with(".bias");
+    let fits = |group: &Value| {
+        let has_params = group.get("params").and_then(|params| params.item_count()).is_some_and(|count| count > 0);
+        has_params && group.get("wd_mult").and_then(|it| it.as_f64()).is_some_and(|it| (it != 0.0) == is_decayed)
+    };
+    let mut fitting = groups.iter().enumerate().filter(|(_, group)| fits(group));
+    fitting.next().filter(|_| fitting.next().is_none()).map(|(index, _)| index)
+}
+
+impl Family for Megatron {
+    fn name(&self) -> &'static str {
+        NAME
+    }
+
+    fn find(&self, folder: &Folder, _: &Selection) -> Result<Option<Found>> {
+        let has_ranks = folder.folders().any(|name| files::rank_numbers(name).is_some());
+        Ok(has_ranks.then(|| Save::new(NAME, &folder.location, folder.location.clone()).into()))
+    }
+
+    fn check(&self, save: &Save, need: Need) -> Vec<Error> {
+        let iteration = match Iteration::open(&save.path) {
+            Ok(iteration) => iteration,
+            Err(problem) => return vec![problem],
+        };
+        let needs_optimizer = match need {
+            Need::Tensors(State::Model) => false,
+            Need::Tensors(State::Optimizer) => true,
+            Need::Tensors(State::All) | Need::Resume => iteration.has_optimizer(),
+        };
+        let check = |place: &files::Place| {
+            let (file, root) = iteration.open_rank(*place)?;
+            if needs_optimizer && root.get("optimizer").is_none_or(|optimizer| optimizer.is_none()) {
+                return Err(Error::Incomplete(format!("{file} has no `optimizer`")));
+            }
+            if needs_optimizer && iteration.args.is_on("use_distributed_optimizer") {
+                files::check_distributed_optimizer(&file, &root)?;
+            }
+            Ok(())
+        };
+        let mut problems = iteration.absent_folders();
+        let present: Vec<_> = iteration.places().filter(|place| iteration.has(*place)).collect();
+        problems.extend(in_parallel(&present, check).into_iter().filter_map(Result::err));
+        problems
+    }
+
+    fn world_size(&self, save: &Save) -> Option<Rank> {
+        Iteration::open(&save.path).ok().map(|iteration| iteration.world_size())
+    }
+}
+
+impl Framework for Megatron {
+    fn read(&self, save: &Save, options: &ReadOptions, notes: &Notes) -> Result<Checkpoint> {
+        read::read(save, options, notes)
+    }
+
+    fn audit(&self, save: &Save) -> Audit {
+        match save.path.walk() {
+            Ok(entries) => {
+                let names = entries.iter().map(|entry| &entry.name);
+                let names = names.filter(|name| name.starts_with("mp_rank_") && name.ends_with(".pt"));
+                tensor_parallel::audit(&names.map(|name| save.path.join(name)).collect::<Vec<Location>>())
+            }
+            Err(problem) => Audit { problems: vec![problem.into()], ..Audit::default() },
+        }
+    }
+
+    fn reshards_to(&self, _: &Save) -> Option<&'static str> {
+        Some(NAME)
+    }
+
+    fn writers(&self) -> &'static [Writer] {
+        &[write::WRITER]
+    }
+
+    fn presets(&self) -> &'static [Preset] {
+        &[
+            Preset { name: to_hf::PRESET, implied_by_hf: to_hf::is_implied, apply: to_hf::apply },
+            Preset { name: "hf-to-megatron", implied_by_hf: |_| false, apply: from_hf::with_engine_names },
+            Preset { name: "hf-to-megatron-local", implied_by_hf: |_| false, apply: from_hf::with_local_names },
+        ]
+    }
+}

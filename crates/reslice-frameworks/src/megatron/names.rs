@@ -1,0 +1,130 @@
+//! What Megatron's tensor names mean: their layers, their cuts, and their older spellings.
+
+use std::collections::HashMap;
+
+use reslice_core::{Entry, Rank};
+use reslice_layout::cut::Cut;
+
+use crate::support::decimal;
+
+pub(super) const EMBEDDING: &str = "embedding.word_embeddings.weight";
+pub(super) const OUTPUT: &str = "output_layer.weight";
+pub(super) const LEGACY_EMBEDDING: &str = "language_model.embedding.word_embeddings.weight";
+pub(super) const LEGACY_HEAD: &str = "word_embeddings_for_head.weight";
+/// The norms of a layer without Transformer Engine, and with it.
+pub(super) const ENGINE_NORMS: [(&str, &str); 2] = [
+    (".input_layernorm.", ".self_attention.linear_qkv.layer_norm_"),
+    (".pre_mlp_layernorm.", ".mlp.linear_fc1.layer_norm_"),
+];
+
+/// A name around a number in it: `decoder.layers.`, 3 and `mlp.router.weight`.
+#[derive(Clone, Copy)]
+pub(super) struct Numbered<'a> {
+    pub(super) before: &'a str,
+    pub(super) number: u64,
+    pub(super) rest: &'a str,
+}
+
+impl<'a> Numbered<'a> {
+    /// The number that follows the first `marker` in `name`.
+    pub(super) fn after(marker: &str, name: &'a str) -> Option<Self> {
+        let (before, after) = name.split_at(name.find(marker)? + marker.len());
+        let (number, rest) = after.split_once('.')?;
+        Some(Self { before, number: decimal::<u32>(number)?.into(), rest })
+    }
+
+    /// The layer of the pipeline that `name` is in.
+    pub(super) fn layer(name: &'a str) -> Option<Self> {
+        ["decoder.layers.", "encoder.layers.", "transformer.layers."].iter().find_map(|it| Self::after(it, name))
+    }
+
+    pub(super) fn expert(name: &'a str) -> Option<Self> {
+        Self::after(".local_experts.", name)
+    }
+
+    pub(super) fn with(self, number: u64) -> String {
+        format!("{}{number}.{}", self.before, self.rest)
+    }
+}
+
+/// Transformer Engine's bookkeeping, which is no weight.
+pub(super) fn is_extra_state(name: &str) -> bool {
+    name.split(['.', '/']).any(|part| part == "_extra_state")
+}
+
+/// Experts that share one tensor, or one module.
+pub(super) fn is_grouped_expert(name: &str) -> bool {
+    let leaf = name.rsplit('.').next().unwrap_or(name);
+    name.contains(".experts.") && leaf.ends_with(|c: char| c.is_ascii_digit())
+}
+
+/// The name that a legacy model's tensor has in Megatron Core.
+pub(super) fn modern(name: &str) -> String {
+    let Some(name) = name.strip_prefix("language_model.") else { return name.into() };
+    let part = |part| match part {
+        "encoder" | "transformer" => "decoder",
+        "attention" => "self_attention",
+        "query_key_value" => "linear_qkv",
+        "dense" => "linear_proj",
+        "dense_h_to_4h" => "linear_fc1",
+        "dense_4h_to_h" => "linear_fc2",
+        "input_norm" => "input_layernorm",
+        "post_attention_norm" | "post_attention_layernorm" => "pre_mlp_layernorm",
+        "final_norm" => "final_layernorm",
+        other => other,
+    };
+    name.split('.').map(part).collect::<Vec<_>>().join(".")
+}
+
+/// Which feed-forward blocks are gated. Shapes tell: the first weight then has twice the second's width in rows.
+pub(super) struct Gates {
+    by_block: HashMap<String, bool>,
+    /// For a block of which a weight is not there.
+    by_default: bool,
+}
+
+impl Gates {
+    pub(super) fn new(weights: &[Entry], global: impl Fn(&str) -> String, by_default: bool) -> Self {
+        let sizes = |ends: [&'static str; 2], dim: usize| {
+            let size = |entry: &Entry| {
+                let name = ends.iter().any(|end| entry.name.ends_with(end)).then(|| global(&entry.name))?;
+                Some((block_of(&name).to_owned(), *entry.tensor.shape().get(dim)?))
+            };
+            weights.iter().filter_map(size).collect::<HashMap<_, _>>()
+        };
+        let rows = sizes([".linear_fc1.weight", ".dense_h_to_4h.weight"], 0);
+        let widths = sizes([".linear_fc2.weight", ".dense_4h_to_h.weight"], 1);
+        let is_gated =
+            |(block, rows): (String, u64)| Some((block.clone(), rows == widths.get(&block)?.saturating_mul(2)));
+        Self { by_block: rows.into_iter().filter_map(is_gated).collect(), by_default }
+    }
+
+    /// For the name of a block's weight or bias.
+    pub(super) fn is_gated(&self, name: &str) -> bool {
+        self.by_block.get(block_of(name)).copied().unwrap_or(self.by_default)
+    }
+
+    /// How Megatron cuts the tensor `name` over `tp` ranks, if it is one that is known.
+    pub(super) fn cut(&self, name: &str, tp: Rank) -> Option<Cut> {
+        let mut parts = name.rsplit('.');
+        let (leaf, module) = (parts.next()?, parts.next()?);
+        let is_row_parallel = matches!(module, "linear_proj" | "linear_fc2" | "dense_4h_to_h")
+            || (module == "dense" && parts.next().is_some_and(|parent| parent.ends_with("attention")));
+        Some(match (module, leaf) {
+            (_, "layer_norm_weight" | "layer_norm_bias") => Cut::whole(tp),
+            ("router" | "position_embeddings" | "tokentype_embeddings", _) => Cut::whole(tp),
+            (_, "weight" | "bias") if module.ends_with("layernorm") || module.ends_with("_norm") => Cut::whole(tp),
+            ("linear_fc1" | "dense_h_to_4h", "weight" | "bias") if self.is_gated(name) => Cut::fused(0, &[1, 1], tp),
+            ("linear_fc1" | "dense_h_to_4h" | "linear_qkv" | "query_key_value", "weight" | "bias") => Cut::along(0, tp),
+            ("word_embeddings" | "word_embeddings_for_head" | "output_layer", "weight" | "bias") => Cut::along(0, tp),
+            (_, "weight") if is_row_parallel => Cut::along(1, tp),
+            (_, "bias") if is_row_parallel => Cut::whole(tp),
+            _ => return None,
+        })
+    }
+}
+
+/// `decoder.layers.0.mlp` for `decoder.layers.0.mlp.linear_fc1.weight`.
+fn block_of(name: &str) -> &str {
+    name.rsplitn(3, '.').last().unwrap_or(name)
+}

@@ -1,0 +1,126 @@
+//! Meta's Llama releases: `params.json`, and a flat state dict `consolidated.NN.pth` for each tensor-parallel rank.
+
+mod files;
+mod to_hf;
+mod write;
+
+use std::sync::Arc;
+
+use reslice_core::{Checkpoint, Error, Location, Notes, Rank, Result, SideFile, State, Tensor};
+use reslice_discovery::{Family, Folder, Found, Need, Save, Selection};
+use reslice_layout::cut::Cut;
+
+use crate::tensor_parallel as common;
+use crate::{Audit, Framework, Preset, ReadOptions, Writer};
+use files::{Release, file_name, present_ranks, rank_of};
+
+pub(crate) const FRAMEWORKS: &[&dyn Framework] = &[&Meta];
+const NAME: &str = "meta";
+const EMBEDDING: &str = "tok_embeddings.weight";
+
+struct Meta;
+
+/// What the writer needs of a save that was read.
+struct Native {
+    tp: Rank,
+    /// Llama 3 cuts the embedding by token, and earlier models by column. One rank shows neither.
+    embedding_dim: Option<usize>,
+}
+
+impl Family for Meta {
+    fn name(&self) -> &'static str {
+        NAME
+    }
+
+    fn find(&self, folder: &Folder, _: &Selection) -> Result<Option<Found>> {
+        // A Hugging Face folder may keep the original files beside its own.
+        let is_hf = ["model.safetensors", "pytorch_model.bin"]
+            .iter()
+            .any(|name| folder.has_file(name) || folder.has_file(&format!("{name}.index.json")));
+        let is_mine = !is_hf && folder.files().any(|name| rank_of(name).is_some());
+        Ok(is_mine.then(|| Save::new(NAME, &folder.location, folder.location.clone()).into()))
+    }
+
+    fn check(&self, save: &Save, need: Need) -> Vec<Error> {
+        let mut problems = Release::open(&save.path).err().unwrap_or_default();
+        problems.extend((need == Need::Tensors(State::Optimizer)).then(|| no_optimizer(save)));
+        problems
+    }
+
+    fn world_size(&self, save: &Save) -> Option<Rank> {
+        Some(present_ranks(&Folder::list(&save.path).ok()?).len() as Rank)
+    }
+
+    fn rank_path(&self, save: &Save, rank: Rank) -> Result<Location> {
+        let file = save.path.join(file_name(rank));
+        if file.is_file()? { Ok(file) } else { Err(Error::Invalid(format!("{} has no rank {rank}", save.path))) }
+    }
+}
+
+impl Framework for Meta {
+    fn read(&self, save: &Save, options: &ReadOptions, _: &Notes) -> Result<Checkpoint> {
+        common::check_read_options(options, 1)?;
+        if options.state == State::Optimizer {
+            return Err(no_optimizer(save));
+        }
+        let Release { folder, shape, ranks } = Release::open(&save.path).map_err(|mut problems| problems.remove(0))?;
+        let tp = ranks.len() as Rank;
+        let embedding = ranks[0].weights().iter().find(|entry| entry.name == EMBEDDING).filter(|_| tp > 1);
+        let embedding_dim = embedding.map(|entry| usize::from(entry.tensor.shape().get(1) != Some(&shape.dim)));
+        let built_in = |name: &str, piece: &Tensor| {
+            shape.repeated_heads(name, piece, tp).or_else(|| cut(name, tp, embedding_dim.unwrap_or(0)))
+        };
+        let entries = common::join_ranks(&ranks, &options.rules, str::to_owned, built_in);
+        let mut checkpoint = Checkpoint { entries, ..Checkpoint::default() };
+        let extras = &mut checkpoint.extras;
+        (extras.format, extras.step, extras.world_size) = (NAME, save.step, Some(tp));
+        extras.layout = Some(format!("tp {tp}"));
+        // Weights, and `checklist.chk` with their checksums, do not hold for other ranks.
+        let travels =
+            |name: &&str| ![".pth", ".pt", ".bin", ".safetensors", ".chk"].iter().any(|end| name.ends_with(end));
+        let side_file = |name: &str| SideFile { path: name.into(), location: save.path.join(name) };
+        extras.side_files = folder.files().filter(travels).map(side_file).collect();
+        extras.asset_folders = vec![save.path.clone()];
+        extras.native = Some(Arc::new(Native { tp, embedding_dim }));
+        Ok(checkpoint)
+    }
+
+    fn audit(&self, save: &Save) -> Audit {
+        match Folder::list(&save.path) {
+            Ok(folder) => {
+                let files = present_ranks(&folder).into_iter().map(|rank| save.path.join(file_name(rank)));
+                common::audit(&files.collect::<Vec<_>>())
+            }
+            Err(problem) => Audit { problems: vec![problem], ..Audit::default() },
+        }
+    }
+
+    fn reshards_to(&self, _: &Save) -> Option<&'static str> {
+        Some(NAME)
+    }
+
+    fn writers(&self) -> &'static [Writer] {
+        &[write::WRITER]
+    }
+
+    fn presets(&self) -> &'static [Preset] {
+        &[Preset { name: to_hf::PRESET, implied_by_hf: to_hf::is_implied, apply: to_hf::apply }]
+    }
+}
+
+fn no_optimizer(save: &Save) -> Error {
+    Error::Incomplete(format!("{} holds weights only, and no optimizer", save.path))
+}
+
+/// How Meta's model cuts the tensor `name`, if it is one that is known.
+fn cut(name: &str, tp: Rank, embedding_dim: usize) -> Option<Cut> {
+    let module = name.strip_suffix(".weight").map(|module| module.rsplit('.').next().unwrap_or(module));
+    Some(match module {
+        Some("wq" | "wk" | "wv" | "w1" | "w3" | "output") => Cut::along(0, tp),
+        Some("wo" | "w2") => Cut::along(1, tp),
+        Some("tok_embeddings") => Cut::along(embedding_dim, tp),
+        Some("attention_norm" | "ffn_norm" | "norm") => Cut::whole(tp),
+        _ if name.ends_with("rope.freqs") => Cut::whole(tp),
+        _ => return None,
+    })
+}

@@ -1,0 +1,187 @@
+//! Whole tensors from the pieces that a strategy gave the ranks.
+
+mod stage;
+
+use std::collections::HashSet;
+use std::sync::{Arc, OnceLock};
+
+use reslice_core::{DType, Entry, Error, Notes, Piece, Pieces, Rank, Region, Result, Role, Tensor};
+use reslice_layout::{Holdings, Layout, Listed, Strategy};
+
+use self::stage::Stage;
+use super::find::Files;
+use super::ranks::{Held, Ranks};
+use super::roles::{self, some_of};
+use crate::ReadOptions;
+
+/// How many elements of two pieces are compared, to notice that they are one and the same whole tensor.
+const SAMPLE_LEN: u64 = 1024;
+const INTEGRATED: &str = "they were probably saved whole (integrated_save=True), and then --strategy must be left out";
+
+/// The stages to read. Leaves only their ranks in `files`, and fails if the strategy is not for these ranks.
+pub(super) fn stages(files: &mut Files, strategy: &Strategy, options: &ReadOptions) -> Result<Vec<u32>> {
+    let described: Vec<u32> = strategy.stages().iter().copied().collect();
+    let name = options.strategy.as_ref().map(ToString::to_string).unwrap_or_default();
+    let only = || format!("the strategy {name} describes only stage {}", some_of(&described));
+    if let Some(stage) = options.stage {
+        if !strategy.stages().contains(&stage) {
+            return Err(Error::Invalid(format!("there is no --stage {stage}: {}", only())));
+        }
+        files.by_rank.retain(|rank, _| strategy.ranks_of(stage).contains(rank));
+        return Ok(vec![stage]);
+    }
+    let advice = "give the merged strategy or the folder of all ranks' strategies, or pick one stage with --stage";
+    if (0..).zip(&described).any(|(expected, &stage)| stage != expected) {
+        return Err(Error::Mismatch(format!("{}; {advice}", only())));
+    }
+    match files.by_rank.keys().next_back().max(files.folders.last()).filter(|&&rank| rank >= strategy.world_size()) {
+        Some(rank) => Err(Error::Mismatch(format!(
+            "{} has a rank {rank}, but the strategy {name} ends at rank {}. If it is this run's, {advice}",
+            files.root,
+            strategy.world_size() - 1
+        ))),
+        None => Ok(described),
+    }
+}
+
+/// The listed tensors in the strategy's order, which no absent file can change, and then the others.
+pub(super) fn read(
+    ranks: &Arc<Ranks>,
+    strategy: &Strategy,
+    stages: &[u32],
+    options: &ReadOptions,
+    notes: &Notes,
+) -> Result<Vec<Entry>> {
+    let is_wanted = |name: &str| options.state.wants(&roles::role(name, |of| strategy.get(of).is_some()));
+    let stages = stage::survey(ranks, strategy, stages, options, &is_wanted)?;
+    ranks.check_steps()?;
+    let (mut tensors, mut unsaved) = (Vec::new(), Vec::new());
+    for listed in strategy.tensors() {
+        let find = |(number, layout): &'_ (u32, Arc<Layout>)| {
+            Some((&stages[stages.binary_search_by_key(number, |stage| stage.number).ok()?], layout.clone()))
+        };
+        let places: Vec<_> = listed.layouts.iter().filter_map(find).collect();
+        match whole(ranks, listed, &places) {
+            Ok(Some(tensor)) => tensors.push((listed.name.clone(), tensor)),
+            Ok(None) => unsaved.extend((!places.is_empty() && is_wanted(&listed.name)).then_some(&listed.name)),
+            Err(why) => {
+                let shape = listed.shape.clone().unwrap_or_default();
+                tensors.push((listed.name.clone(), Tensor::refused(DType::F32, shape, why)));
+            }
+        }
+    }
+    if tensors.is_empty() {
+        let names: Vec<_> = strategy.tensors().iter().map(|listed| &listed.name).collect();
+        let root = &ranks.files.root;
+        return Err(Error::Mismatch(format!(
+            "the strategy is not that of {root}, whose files have none of {}",
+            some_of(&names)
+        )));
+    }
+    let mut seen = HashSet::new();
+    for stage in &stages {
+        for &name in stage.names.iter().filter(|&&name| strategy.get(name).is_none() && seen.insert(name)) {
+            tensors.extend(unlisted(ranks, stage, name)?.map(|tensor| (name.to_owned(), tensor)));
+        }
+    }
+    if !unsaved.is_empty() {
+        notes.warn(format!("left out, as the strategy lists them but no file has them: {}", some_of(&unsaved)));
+    }
+    for fault in ranks.faults(0..Rank::MAX).take(1) {
+        notes.warn(format!("one rank's file cannot be used: {fault}"));
+    }
+    if are_all_pieces_equal(ranks, strategy)? {
+        notes.warn(format!("the ranks hold equal pieces of every tensor that the strategy cuts: {INTEGRATED}"));
+    }
+    let entries = roles::entries(tensors, options.state, |name| strategy.get(name).is_some());
+    warn_of_unlisted_state(&entries, strategy, notes);
+    Ok(entries)
+}
+
+/// From the lowest stage that saved it. `None` if none did.
+fn whole(ranks: &Arc<Ranks>, listed: &Listed, places: &[(&Stage, Arc<Layout>)]) -> Result<Option<Tensor>> {
+    for (stage, layout) in places {
+        let Some(piece) = stage.some_piece(&listed.name)? else { continue };
+        if piece.refusal().is_some() {
+            return Ok(Some(piece));
+        }
+        let shape = layout.whole_shape(piece.shape())?;
+        if let Some(recorded) = listed.shape.as_ref().filter(|recorded| !layout.is_whole() && **recorded != shape) {
+            let hint = if recorded == piece.shape() { INTEGRATED } else { "is it this run's strategy?" };
+            let found = format!("pieces of {:?} make {shape:?}, but the strategy says {recorded:?}", piece.shape());
+            return Err(Error::Mismatch(format!("{found}: {hint}")));
+        }
+        let held = Held::new(ranks, &listed.name);
+        return layout.join(stage.ranks.start, piece.dtype(), shape, held).map(Some);
+    }
+    places.iter().find_map(|(stage, _)| stage.doubt.clone()).map_or(Ok(None), Err)
+}
+
+fn unlisted(ranks: &Arc<Ranks>, stage: &Stage, name: &str) -> Result<Option<Tensor>> {
+    let whole = |copy: Tensor| match copy.refusal() {
+        Some(_) => Ok(copy),
+        None => {
+            let held = Held::new(ranks, name);
+            let lowest = Lowest { held, among: stage.ranks.clone(), found: OnceLock::new() };
+            Tensor::from_pieces(copy.dtype(), copy.shape().into(), lowest)
+        }
+    };
+    stage.some_piece(name)?.map(whole).transpose()
+}
+
+/// A tensor that no strategy lists. Nothing says that the ranks' copies are equal, so it is always the lowest's.
+struct Lowest {
+    held: Held,
+    among: std::ops::Range<Rank>,
+    found: OnceLock<Result<Piece>>,
+}
+
+impl Pieces for Lowest {
+    fn within(&self, _: &Region) -> Result<Vec<Piece>> {
+        let ranks = &self.held.ranks;
+        let find = || {
+            let present = ranks.present(self.among.clone());
+            let copy = present.iter().find_map(|&rank| Some((rank, self.held.load(rank).ok()??)));
+            let (rank, data) = copy.ok_or_else(|| ranks.absent(&present))?;
+            Ok(Piece { region: Region::whole(data.shape()), data, rank: Some(rank) })
+        };
+        Ok(vec![self.found.get_or_init(find).clone()?])
+    }
+}
+
+/// Whether two ranks that should hold different blocks hold the same elements, for every tensor that is cut.
+fn are_all_pieces_equal(ranks: &Ranks, strategy: &Strategy) -> Result<bool> {
+    let sample = |piece: &Tensor| {
+        let start = piece.element_count().saturating_sub(SAMPLE_LEN) / 2;
+        reslice_exec::read(&piece.flatten()?.narrow(0, start..piece.element_count().min(start + SAMPLE_LEN))?)
+    };
+    let mut compared = false;
+    for Listed { name, layouts, .. } in strategy.tensors() {
+        let Some((stage, layout)) = layouts.first().filter(|(_, layout)| !layout.is_whole()) else { continue };
+        let mut holders = ranks.sound(strategy.ranks_of(*stage)).filter(|(_, file)| file.has(name));
+        let Some((rank, first)) = holders.next() else { continue };
+        let block = layout.block_of(rank);
+        let Some((_, second)) = holders.find(|(other, _)| layout.block_of(*other) != block) else { continue };
+        let (Some(a), Some(b)) = (first.tensor(name)?, second.tensor(name)?) else { continue };
+        if a.refusal().is_some() || b.refusal().is_some() {
+            continue;
+        }
+        if a.shape() != b.shape() || sample(&a)? != sample(&b)? {
+            return Ok(false);
+        }
+        compared = true;
+    }
+    Ok(compared)
+}
+
+/// A strategy that was written without the optimizer leaves each rank its own piece of the state.
+fn warn_of_unlisted_state(entries: &[Entry], strategy: &Strategy, notes: &Notes) {
+    let is_cut =
+        |name: &str| strategy.get(name).is_some_and(|of| of.layouts.iter().any(|(_, layout)| !layout.is_whole()));
+    let is_suspect = |entry: &&Entry| matches!(&entry.role, Role::State { of, .. } if is_cut(of) && strategy.get(&entry.name).is_none());
+    let suspects: Vec<_> = entries.iter().filter(is_suspect).map(|entry| &entry.name).collect();
+    if !suspects.is_empty() {
+        let names = some_of(&suspects);
+        notes.warn(format!("taken as whole, since the strategy cuts their weights but does not list them: {names}"));
+    }
+}

@@ -1,0 +1,275 @@
+//! The ranks' files, opened when first needed and kept small: a thousand ranks list the same thousand tensors.
+
+use std::collections::{BTreeMap, HashSet};
+use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+
+use reslice_core::{DType, Error, Location, Op, Rank, Result, Span, Tensor};
+use reslice_layout::Holdings;
+
+use super::contents::Contents;
+use super::find::{Files, part_of};
+use super::roles::some_of;
+use crate::support::in_parallel;
+
+/// Counters that are equal on all ranks of one save.
+const CLOCKS: [&str; 3] = ["global_step", "step_num", "epoch_num"];
+
+/// For each of [`CLOCKS`], a value and the file that shows it.
+type Clocks = [Option<(i64, String)>; CLOCKS.len()];
+
+pub(super) struct Ranks {
+    pub(super) files: Files,
+    opened: BTreeMap<Rank, OnceLock<Result<RankFile>>>,
+    forms: Mutex<HashSet<Arc<Form>>>,
+    /// What files that are opened after [`check_steps`](Self::check_steps) must agree with.
+    clocks: OnceLock<Clocks>,
+}
+
+/// One rank's file, or the union of its parts.
+#[derive(Default)]
+pub(super) struct RankFile {
+    parts: Vec<Span>,
+    slots: Vec<Slot>,
+    /// Indices of `slots`, in the order of their names.
+    by_name: Vec<u32>,
+    clocks: Clocks,
+    pub(super) texts: BTreeMap<String, String>,
+    pub(super) is_deduplicated: bool,
+    pub(super) has_crc: bool,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+struct Form {
+    name: String,
+    dtype: DType,
+    shape: Vec<u64>,
+}
+
+enum Slot {
+    Plain {
+        form: Arc<Form>,
+        part: u32,
+        bytes: Range<u64>,
+    },
+    /// It is in slices, or cannot be read.
+    Other(Arc<Form>, Tensor),
+}
+
+impl Slot {
+    fn name(&self) -> &str {
+        let (Self::Plain { form, .. } | Self::Other(form, _)) = self;
+        &form.name
+    }
+}
+
+impl Ranks {
+    pub(super) fn new(files: Files) -> Self {
+        let opened = files.by_rank.keys().map(|&rank| (rank, OnceLock::new())).collect();
+        Self { files, opened, forms: Mutex::default(), clocks: OnceLock::new() }
+    }
+
+    /// Those of `ranks` that have a file.
+    pub(super) fn present(&self, ranks: Range<Rank>) -> Vec<Rank> {
+        self.opened.range(ranks).map(|(&rank, _)| rank).collect()
+    }
+
+    pub(super) fn all(&self) -> Vec<Rank> {
+        self.opened.keys().copied().collect()
+    }
+
+    pub(super) fn is_present(&self, rank: Rank) -> bool {
+        self.opened.contains_key(&rank)
+    }
+
+    pub(super) fn is_opened(&self, rank: Rank) -> bool {
+        self.opened.get(&rank).is_some_and(|file| file.get().is_some())
+    }
+
+    /// That rank's file, if it has one.
+    pub(super) fn open(&self, rank: Rank) -> Result<Option<&RankFile>> {
+        let (Some(opened), Some(parts)) = (self.opened.get(&rank), self.files.by_rank.get(&rank)) else {
+            return Ok(None);
+        };
+        opened.get_or_init(|| RankFile::open(parts, &self.forms)).as_ref().map(Some).map_err(Error::clone)
+    }
+
+    /// Opens all of these at once. What fails is among the [`faults`](Self::faults).
+    pub(super) fn open_many(&self, ranks: &[Rank]) {
+        in_parallel(ranks, |&rank| self.open(rank).is_ok());
+    }
+
+    /// The sound files among those of `ranks` that have been opened.
+    pub(super) fn sound(&self, ranks: Range<Rank>) -> impl Iterator<Item = (Rank, &RankFile)> {
+        self.opened.range(ranks).filter_map(|(&rank, file)| Some((rank, file.get()?.as_ref().ok()?)))
+    }
+
+    /// Why files of `ranks` could not be opened.
+    pub(super) fn faults(&self, ranks: Range<Rank>) -> impl Iterator<Item = &Error> {
+        self.opened.range(ranks).filter_map(|(_, file)| file.get()?.as_ref().err())
+    }
+
+    /// Fails if the files that have been opened show different steps.
+    pub(super) fn check_steps(&self) -> Result<()> {
+        let mut clocks = Clocks::default();
+        self.sound(0..Rank::MAX).try_for_each(|(_, file)| join_clocks(&mut clocks, &file.clocks))?;
+        self.clocks.get_or_init(|| clocks);
+        Ok(())
+    }
+
+    /// Says why none of `holders` has a tensor.
+    pub(super) fn absent(&self, holders: &[Rank]) -> Error {
+        let (present, absent): (Vec<Rank>, Vec<Rank>) = holders.iter().partition(|&&rank| self.is_present(rank));
+        let files: Vec<_> = present.iter().filter_map(|rank| self.files.by_rank.get(rank)?.first()).collect();
+        let reasons = [
+            (!absent.is_empty())
+                .then(|| format!("{} has no file of this save for rank {}", self.files.root, some_of(&absent))),
+            (!files.is_empty()).then(|| format!("it is not in {}", some_of(&files))),
+        ];
+        let reasons = reasons.into_iter().flatten().collect::<Vec<_>>().join(", and ");
+        let which = if holders.len() == 1 { "rank" } else { "one of the ranks" };
+        Error::Incomplete(format!("it needs the piece of {which} {}, but {reasons}", some_of(holders)))
+    }
+}
+
+/// The pieces of one tensor.
+#[derive(Clone)]
+pub(super) struct Held {
+    pub(super) ranks: Arc<Ranks>,
+    pub(super) name: Arc<str>,
+    /// Its slot in the last file. Ranks list their tensors in one order, and a search of each misses the cache.
+    last_slot: Arc<AtomicUsize>,
+}
+
+impl Held {
+    pub(super) fn new(ranks: &Arc<Ranks>, name: &str) -> Self {
+        Self { ranks: ranks.clone(), name: name.into(), last_slot: Arc::default() }
+    }
+}
+
+impl Holdings for Held {
+    fn load(&self, rank: Rank) -> Result<Option<Tensor>> {
+        let Some(file) = self.ranks.open(rank)? else { return Ok(None) };
+        self.ranks.clocks.get().map_or(Ok(()), |clocks| check_clocks(clocks, &file.clocks))?;
+        let likely = Some(self.last_slot.load(Relaxed))
+            .filter(|&slot| file.slots.get(slot).is_some_and(|slot| slot.name() == &*self.name));
+        let slot = likely.or_else(|| file.slot(&self.name).inspect(|&slot| self.last_slot.store(slot, Relaxed)));
+        slot.map(|slot| file.tensor_in(slot)).transpose()
+    }
+
+    fn may_hold(&self, rank: Rank) -> bool {
+        self.ranks.is_present(rank)
+    }
+
+    fn absent(&self, holders: &[Rank]) -> Error {
+        self.ranks.absent(holders)
+    }
+}
+
+impl RankFile {
+    fn open(parts: &[Location], forms: &Mutex<HashSet<Arc<Form>>>) -> Result<Self> {
+        let (of_stages, whole): (Vec<_>, Vec<_>) = parts.iter().partition(|file| part_of(file).is_some());
+        if let (Some(part), Some(whole)) = (of_stages.first(), whole.first()) {
+            return Err(Error::Mismatch(format!("{whole} and {part} were written by two jobs; keep one job's files")));
+        }
+        let mut file = Self::default();
+        for part in parts {
+            let contents = Contents::open(part)?;
+            join_clocks(&mut file.clocks, &read_clocks(&contents)?)?;
+            file.add(contents, &mut forms.lock().unwrap_or_else(PoisonError::into_inner));
+        }
+        Ok(file)
+    }
+
+    /// Counters and shared embeddings are in several parts. The lowest stage's counts.
+    fn add(&mut self, contents: Contents, forms: &mut HashSet<Arc<Form>>) {
+        self.has_crc |= contents.has_crc();
+        self.is_deduplicated |= contents.is_deduplicated;
+        self.slots.reserve_exact(contents.tensors.len());
+        for (name, tensor) in contents.tensors {
+            if self.has(&name) {
+                continue;
+            }
+            let form = Form { name, dtype: tensor.dtype(), shape: tensor.shape().to_vec() };
+            let form = forms.get(&form).cloned().unwrap_or_else(|| {
+                let form = Arc::new(form);
+                forms.insert(form.clone());
+                form
+            });
+            self.slots.push(match tensor.op() {
+                Op::Stored(stored) if Arc::ptr_eq(stored.span.source(), contents.span.source()) => {
+                    let start = stored.span.start() - contents.span.start();
+                    Slot::Plain { form, part: self.parts.len() as u32, bytes: start..start + stored.span.len() }
+                }
+                _ => Slot::Other(form, tensor),
+            });
+        }
+        self.parts.push(contents.span);
+        for (key, text) in contents.texts {
+            self.texts.entry(key).or_insert(text);
+        }
+        self.by_name = (0..self.slots.len() as u32).collect();
+        self.by_name.sort_by_key(|&index| self.slots[index as usize].name());
+    }
+
+    /// In the file's order.
+    pub(super) fn names(&self) -> impl ExactSizeIterator<Item = &str> {
+        self.slots.iter().map(Slot::name)
+    }
+
+    pub(super) fn has(&self, name: &str) -> bool {
+        self.slot(name).is_some()
+    }
+
+    pub(super) fn tensor(&self, name: &str) -> Result<Option<Tensor>> {
+        self.slot(name).map(|slot| self.tensor_in(slot)).transpose()
+    }
+
+    fn tensor_in(&self, slot: usize) -> Result<Tensor> {
+        match &self.slots[slot] {
+            Slot::Plain { form, part, bytes } => {
+                let span = self.parts[*part as usize].slice(bytes.start, bytes.end - bytes.start)?;
+                Tensor::stored(span, form.dtype, form.shape.clone())
+            }
+            Slot::Other(_, tensor) => Ok(tensor.clone()),
+        }
+    }
+
+    fn slot(&self, name: &str) -> Option<usize> {
+        let place = self.by_name.binary_search_by_key(&name, |&index| self.slots[index as usize].name()).ok()?;
+        Some(self.by_name[place] as usize)
+    }
+}
+
+fn read_clocks(contents: &Contents) -> Result<Clocks> {
+    let mut clocks = Clocks::default();
+    for (name, tensor) in contents.tensors.iter().filter(|(_, tensor)| tensor.element_count() == 1) {
+        let Some(index) = CLOCKS.iter().position(|clock| clock == name) else { continue };
+        let value = match tensor.dtype() {
+            DType::I32 => reslice_exec::read(tensor)?.try_into().map(|bytes| i32::from_le_bytes(bytes).into()),
+            DType::I64 => reslice_exec::read(tensor)?.try_into().map(i64::from_le_bytes),
+            _ => continue,
+        };
+        clocks[index] = value.ok().map(|value| (value, contents.span.name().into()));
+    }
+    Ok(clocks)
+}
+
+fn check_clocks(ours: &Clocks, theirs: &Clocks) -> Result<()> {
+    for (clock, pair) in CLOCKS.iter().zip(ours.iter().zip(theirs)) {
+        if let (Some((a, first)), Some((b, second))) = pair
+            && a != b
+        {
+            let values = format!("{clock} is {a} in {first} and {b} in {second}");
+            return Err(Error::Mismatch(format!("the ranks' files are of different steps: {values}")));
+        }
+    }
+    Ok(())
+}
+
+fn join_clocks(ours: &mut Clocks, theirs: &Clocks) -> Result<()> {
+    check_clocks(ours, theirs)?;
+    ours.iter_mut().zip(theirs).filter(|(ours, _)| ours.is_none()).for_each(|(ours, theirs)| ours.clone_from(theirs));
+    Ok(())
+}

@@ -1,0 +1,139 @@
+//! Checks and reads a save of one file, or of one for each rank.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use reslice_core::{Checkpoint, Error, Notes, Piece, Pieces, Rank, Region, Result, Tensor};
+use reslice_discovery::{Need, Save};
+use reslice_plan::rules::UNKNOWN_CUT;
+
+use super::find::Files;
+use super::names::folder_rank;
+use super::ranks::{Held, RankFile, Ranks};
+use super::write::META;
+use super::{NAME, Native, by_strategy, roles, strategy};
+use crate::ReadOptions;
+use crate::tensor_parallel::of_rank;
+
+const EVERY_RANK: std::ops::Range<Rank> = 0..Rank::MAX;
+const ASK_FOR_STRATEGY: &str = "give the run's strategy with --strategy";
+
+pub(super) fn check(files: Files, need: Need) -> Vec<Error> {
+    let mut problems: Vec<_> = files.lacks().collect();
+    // A machine may keep only its own ranks, but those follow each other.
+    if need == Need::Resume {
+        let gaps = files.folders.iter().zip(files.folders.iter().skip(1)).filter(|&(low, high)| high - low > 1);
+        problems.extend(gaps.map(|(low, _)| files.lacking(low + 1)));
+        problems.extend(files.lacking_part());
+    }
+    let ranks = Ranks::new(files);
+    ranks.open_many(&ranks.all());
+    // An encrypted file is no reason to go back to an older step.
+    problems.extend(ranks.faults(EVERY_RANK).filter(|fault| !matches!(fault, Error::Unsupported(_))).cloned());
+    problems.extend(ranks.check_steps().err());
+    problems
+}
+
+pub(super) fn read(save: &Save, options: &ReadOptions, notes: &Notes) -> Result<Checkpoint> {
+    let strategy = options.strategy.as_ref().map(strategy::open).transpose()?;
+    let mut files = match &strategy {
+        _ if !options.source_files.is_empty() => Files::with_given(save, &options.source_files)?,
+        Some(_) => Files::of_whole_step(save)?,
+        None => Files::of(save)?,
+    };
+    if let Some(lack) = files.lacking_part() {
+        notes.warn(lack.to_string());
+    }
+    let mut native = Native { stem: files.stem(), ..Native::default() };
+    let mut checkpoint = Checkpoint::default();
+    let ranks = if let Some(strategy) = &strategy {
+        let stages = by_strategy::stages(&mut files, strategy, options)?;
+        let ranks = Arc::new(Ranks::new(files));
+        checkpoint.entries = by_strategy::read(&ranks, strategy, &stages, options, notes)?;
+        let names = checkpoint.entries.iter().map(|entry| &entry.name);
+        native.unlisted = Some(names.filter(|name| strategy.get(name).is_none()).cloned().collect());
+        checkpoint.extras.world_size = Some(strategy.world_size());
+        checkpoint.extras.layout = Some(strategy::summary(strategy));
+        ranks
+    } else {
+        if let Some(stage) = options.stage {
+            return Err(Error::Invalid(format!(
+                "only a strategy tells which ranks are --stage {stage}; {ASK_FOR_STRATEGY}"
+            )));
+        }
+        if files.folders.is_empty() && !options.per_file {
+            warn_of_other_ranks(save, notes);
+        }
+        let ranks = Arc::new(Ranks::new(files));
+        checkpoint.entries = roles::entries(equal_copies(&ranks)?, options.state, |_| false);
+        checkpoint.extras.world_size = Some(ranks.all().len() as Rank).filter(|_| !ranks.files.folders.is_empty());
+        checkpoint.extras.layout = (ranks.all().len() > 1).then(|| "no strategy, so ranks must be equal".into());
+        ranks
+    };
+    if let Some((rank, lowest)) = ranks.sound(EVERY_RANK).next() {
+        (checkpoint.extras.metadata, native.has_crc) = (lowest.texts.clone(), lowest.has_crc);
+        let folder = ranks.files.by_rank[&rank][0].parent();
+        native.has_meta = folder_rank(&folder.name()).is_some() && folder.join(META).is_file()?;
+    }
+    (checkpoint.extras.format, checkpoint.extras.step) = (NAME, save.step);
+    checkpoint.extras.asset_folders = vec![ranks.files.root.clone()];
+    checkpoint.extras.native = Some(Arc::new(native));
+    Ok(checkpoint)
+}
+
+fn warn_of_other_ranks(save: &Save, notes: &Notes) {
+    let Some(own) = folder_rank(&save.root.name()) else { return };
+    let siblings = save.root.parent().list().unwrap_or_default();
+    if siblings.iter().any(|entry| folder_rank(&entry.name).is_some_and(|rank| rank != own)) {
+        notes.warn(format!(
+            "{} is one rank's file, and is read alone; for whole tensors, {ASK_FOR_STRATEGY}",
+            save.path
+        ));
+    }
+}
+
+/// Without a strategy, every rank must hold every tensor whole.
+fn equal_copies(ranks: &Arc<Ranks>) -> Result<Vec<(String, Tensor)>> {
+    if let Some(lack) = ranks.files.lacks().next() {
+        return Err(lack);
+    }
+    let all = ranks.all();
+    ranks.open_many(&all);
+    if let Some(fault) = ranks.faults(EVERY_RANK).next() {
+        return Err(fault.clone());
+    }
+    ranks.check_steps()?;
+    let (mut seen, mut tensors) = (HashSet::new(), Vec::new());
+    for (rank, file) in ranks.sound(EVERY_RANK) {
+        for name in file.names().filter(|name| seen.insert(*name)) {
+            let Some(mut tensor) = file.tensor(name)? else { continue };
+            if all.len() > 1 && tensor.refusal().is_none() {
+                let copies = Copies { held: Held::new(ranks, name), first: rank };
+                tensor = Tensor::from_pieces(tensor.dtype(), tensor.shape().into(), copies)?;
+            }
+            tensors.push((name.to_owned(), tensor));
+        }
+    }
+    Ok(tensors)
+}
+
+/// One tensor of every rank, compared as it is read.
+struct Copies {
+    held: Held,
+    first: Rank,
+}
+
+impl Pieces for Copies {
+    fn within(&self, _: &Region) -> Result<Vec<Piece>> {
+        let complaint =
+            format!("the ranks of {} differ, and {UNKNOWN_CUT}; {ASK_FOR_STRATEGY}", self.held.ranks.files.root);
+        let copy = |(rank, file): (Rank, &RankFile)| {
+            let lacking =
+                || Error::Mismatch(format!("rank {} has it and rank {rank} does not: {complaint}", self.first));
+            of_rank(&file.tensor(&self.held.name)?.ok_or_else(lacking)?, rank)
+        };
+        let copies = self.held.ranks.sound(EVERY_RANK).map(copy).collect::<Result<_>>()?;
+        let data = Tensor::matching(copies, complaint.as_str())?;
+        Ok(vec![Piece { region: Region::whole(data.shape()), data, rank: None }])
+    }
+}

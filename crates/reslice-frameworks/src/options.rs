@@ -1,0 +1,78 @@
+//! What readers, writers and presets are told.
+
+use reslice_core::{Location, Rank, State};
+use reslice_plan::rules::Rules;
+
+/// What defines the whole tensors of a save.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ReadOptions {
+    /// The tensors wanted.
+    pub state: State,
+    /// The user did not ask for `state`: leave out with a warning what cannot be carried, instead of failing.
+    pub best_effort: bool,
+    /// The rules file, for its `[[split]]` and `[[layers]]`.
+    pub rules: Rules,
+    /// `--strategy`: a MindSpore strategy file, or a folder of them.
+    pub strategy: Option<Location>,
+    /// `--stage`: read only this pipeline stage.
+    pub stage: Option<u32>,
+    /// `--source-file`: these ranks' files, in place of the save's own.
+    pub source_files: Vec<(Rank, Location)>,
+    /// Leave out frozen parameters, as DeepSpeed's script can.
+    pub exclude_frozen: bool,
+    /// `--rank` and `--to-strategy`: only what this destination rank needs will be read.
+    pub for_rank: Option<(Rank, Option<Location>)>,
+    /// `--per-file`: a rank's file is meant to be read alone.
+    pub per_file: bool,
+}
+
+/// What shapes the files of an output.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct WriteOptions {
+    /// `--max-shard-size`, in bytes. Each writer has its own default.
+    pub max_shard_size: Option<u64>,
+    /// `--assets`: the folder with the model's config and tokenizer.
+    pub assets: Option<Location>,
+    /// `--name`: the stem of each rank's file, which may hold `{rank}`.
+    pub name: Option<String>,
+    /// `--wrap`: the keys that a DCP job nests its model under, outermost first.
+    pub wrap: Vec<String>,
+    /// Shards are `pytorch_model*.bin`, not safetensors.
+    pub bin_shards: bool,
+    /// Only the weights and their index, under the names as they are: no assets, and no checks of names.
+    pub weights_only: bool,
+    /// `--rank`. The caller keeps only that rank's files, so a writer may leave the others out.
+    pub rank: Option<Rank>,
+    /// `--stage`: the output holds only this source stage's tensors.
+    pub stage: Option<u32>,
+    /// `--to-strategy`.
+    pub to_strategy: Option<Location>,
+    /// `--world-size`.
+    pub world_size: Option<Rank>,
+    /// `--zero-stage`.
+    pub zero_stage: Option<u8>,
+    /// `--ds-config`.
+    pub ds_config: Option<Location>,
+    /// `--tp`.
+    pub tp: Option<u32>,
+    /// `--pp`.
+    pub pp: Option<u32>,
+    /// `--vocab-size`.
+    pub vocab_size: Option<u64>,
+    /// The rules file, for its `[[split]]` and `[[layers]]`.
+    pub rules: Rules,
+    /// The user did not give `--state`: warn about what cannot be carried, instead of failing.
+    pub best_effort: bool,
+}
+
+/// What a preset may need beside the checkpoint.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct PresetOptions {
+    /// `--assets`.
+    pub assets: Option<Location>,
+    /// `--vocab-size`.
+    pub vocab_size: Option<u64>,
+}

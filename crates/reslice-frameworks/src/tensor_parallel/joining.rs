@@ -1,0 +1,133 @@
+//! From each rank's tensors to whole ones.
+
+use std::collections::HashMap;
+
+use reslice_core::{Entry, Error, Rank, Result, Tensor};
+use reslice_layout::cut::Cut;
+use reslice_plan::edit::{derived, is_scalar_state, subject};
+use reslice_plan::rules::{Rules, UNKNOWN_CUT};
+
+use super::Loaded;
+use super::held::{in_a_row, of_rank};
+
+/// Joins the ranks of one tensor-parallel group. A tensor that cannot be joined fails only if it is selected.
+///
+/// `global` gives a weight's name in the whole model, and `built_in` the family's own cut for that name.
+pub(crate) fn join_ranks(
+    group: &[Loaded],
+    rules: &Rules,
+    global: impl Fn(&str) -> String,
+    built_in: impl Fn(&str, &Tensor) -> Option<Cut>,
+) -> Vec<Entry> {
+    let mut tied = HashMap::new();
+    let join_row = |(entry, held): (&Entry, Holders)| {
+        let name = global(subject(entry));
+        let whole = if is_scalar_state(entry) {
+            let copies = held.iter().map(|(index, tensor)| of_rank(tensor, group[*index].rank));
+            copies.collect::<Result<_>>().and_then(|copies| {
+                Tensor::matching(copies, format!("the ranks differ in optimizer state such as the step of {name}"))
+            })
+        } else {
+            let own_cut = built_in(&name, &entry.tensor);
+            rules.cut(&name, entry.tensor.ndim(), group.len() as Rank).and_then(|cut| {
+                let cut = cut.or(own_cut);
+                let key = (held.iter().map(|(_, tensor)| tensor.identity()).collect::<Vec<_>>(), cut.clone());
+                let join = || match cut.as_ref().and_then(|cut| plainly(group, &held, cut)) {
+                    Some(whole) => Ok(whole),
+                    None => rules.join_or(&name, &pieces(group, entry, &held, cut.is_some())?, cut),
+                };
+                tied.entry(key).or_insert_with(join).clone()
+            })
+        };
+        derived(entry, &name, whole.unwrap_or_else(|why| refusal(&entry.tensor, why)))
+    };
+    by_name(group).into_iter().map(join_row).collect()
+}
+
+/// The ranks that have a tensor, by their places in the group, each with its piece.
+type Holders<'a> = Vec<(usize, &'a Tensor)>;
+
+fn by_name(group: &[Loaded]) -> Vec<(&Entry, Holders<'_>)> {
+    let (mut rows, mut row_of) = (Vec::new(), HashMap::new());
+    for (index, rank) in group.iter().enumerate() {
+        for (entry, tensor) in rank.tensors(&group[0]) {
+            let row = *row_of.entry(entry.name.as_str()).or_insert(rows.len());
+            if row == rows.len() {
+                rows.push((entry, Vec::new()));
+            }
+            rows[row].1.push((index, tensor));
+        }
+    }
+    rows
+}
+
+/// The whole tensor, if every rank has one block of it along one dimension.
+fn plainly(group: &[Loaded], held: &Holders, cut: &Cut) -> Option<Tensor> {
+    let (dim, _) = cut.dims().first()?;
+    let is_plain = *cut == Cut::along(*dim, group.len() as Rank) && held.iter().map(|it| it.0).eq(0..group.len());
+    is_plain.then(|| in_a_row(held.iter().map(|it| it.1.clone()).collect(), *dim, group[0].rank))?
+}
+
+/// A piece for every rank. One that a rank lacks matters only if the cut reads that rank.
+fn pieces(group: &[Loaded], entry: &Entry, held: &Holders, is_cut_known: bool) -> Result<Vec<Tensor>> {
+    if let Some([(index, _), _]) = held.array_windows().find(|[a, b]| a.0 == b.0) {
+        return Err(Error::damaged(&group[*index].file, format!("two tensors are named {}", entry.name)));
+    }
+    // A rank whose copy is not trained has no state for it.
+    let lacking = |file: &str| match entry.role.is_model() || is_cut_known {
+        true => Error::Incomplete(format!("{file} lacks it")),
+        false => {
+            Error::Mismatch(format!("{file} lacks it, though other ranks have it, and {UNKNOWN_CUT}; see --rules"))
+        }
+    };
+    let mut held = held.iter().peekable();
+    let piece = |(index, rank): (usize, &Loaded)| match held.next_if(|(holder, _)| *holder == index) {
+        Some((_, tensor)) => of_rank(tensor, rank.rank),
+        None => Ok(refusal(&entry.tensor, lacking(&rank.file))),
+    };
+    group.iter().enumerate().map(piece).collect()
+}
+
+/// The entries of all stages, each with its stage. Those of one name are copies, which must match.
+pub(crate) fn join_stages(entries: Vec<(u32, Entry)>, advice: &str) -> Vec<Entry> {
+    let mut rows: Vec<(Entry, Vec<(u32, Tensor)>)> = Vec::with_capacity(entries.len());
+    let mut row_of = HashMap::new();
+    for (stage, entry) in entries {
+        let (row, tensor) = (*row_of.entry(entry.name.clone()).or_insert(rows.len()), entry.tensor.clone());
+        if row == rows.len() {
+            rows.push((entry, Vec::new()));
+        }
+        rows[row].1.push((stage, tensor));
+    }
+    let join_row = |(mut entry, copies): (Entry, Vec<(u32, Tensor)>)| {
+        if copies.len() > 1 {
+            let (mut stages, copies): (Vec<_>, Vec<_>) = copies.into_iter().unzip();
+            stages.dedup();
+            let complaint = format!("the copies of {} in the stages {stages:?} differ, {advice}", entry.name);
+            entry.tensor = Tensor::matching(copies, complaint).unwrap_or_else(|why| refusal(&entry.tensor, why));
+        }
+        entry
+    };
+    rows.into_iter().map(join_row).collect()
+}
+
+/// Undoes the interleaving of chunks. A tensor of no layer stays behind the one before it.
+pub(crate) fn sort_by_layer(entries: Vec<Entry>, layer_of: impl Fn(&str) -> Option<u64>) -> Vec<Entry> {
+    let mut layer = 0;
+    let with_layer = |entry: Entry| {
+        layer = layer_of(subject(&entry)).unwrap_or(layer);
+        (layer, entry)
+    };
+    let mut keyed: Vec<_> = entries.into_iter().map(with_layer).collect();
+    keyed.sort_by_key(|(layer, _)| *layer);
+    keyed.into_iter().map(|(_, entry)| entry).collect()
+}
+
+fn refusal(like: &Tensor, why: Error) -> Tensor {
+    // Whoever selects the tensor names it.
+    let why = match why {
+        Error::Within { subject, cause } if subject.starts_with("tensor ") => *cause,
+        other => other,
+    };
+    Tensor::refused(like.dtype(), like.shape().to_vec(), why)
+}

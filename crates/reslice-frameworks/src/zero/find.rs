@@ -1,0 +1,134 @@
+//! Finding tags: a folder is one, or holds some.
+
+use std::cmp::Reverse;
+
+use reslice_core::{Location, Result};
+use reslice_discovery::{Folder, Found, Save, Selection, Tracker};
+
+use super::ZERO;
+use super::files::{Files, Name, load};
+use crate::support::{decimal, in_parallel};
+
+pub(super) const LATEST: &str = "latest";
+pub(super) const LATEST_UNIVERSAL: &str = "latest_universal";
+pub(super) const UNIVERSAL_SUFFIX: &str = "_universal";
+/// A longer `latest` is no tracker, but perhaps a link to someone's weights.
+const TRACKER_BYTES: u64 = 4096;
+/// With a number after them, these name other families' folders, of which there may be thousands.
+const FOREIGN_PREFIXES: [&str; 4] = ["rank_", "checkpoint-", "iter_", "global_step_"];
+const WEIGHT_SUFFIXES: [&str; 6] = [".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".distcp"];
+
+pub(super) fn in_folder(folder: &Folder, selection: &Selection) -> Result<Option<Found>> {
+    if is_tag(folder) {
+        return Ok(Some(save_of(&folder.location.parent(), folder).into()));
+    }
+    let tracker = tracker(folder)?;
+    let named = [tracker.as_ref().map(|tracker| tracker.tag.as_str()), selection.tag.as_deref()];
+    let (numbered, others): (Vec<_>, Vec<_>) = folder.folders().partition(|name| step_in(name).is_some());
+    let mut others: Vec<_> = (others.into_iter())
+        .filter(|name| !is_aside(name) && (tracker.is_some() || !is_foreign(name)))
+        .chain(named.into_iter().flatten().filter(|tag| step_in(tag).is_none()))
+        .collect();
+    others.sort_unstable();
+    others.dedup();
+
+    // A folder that cannot be listed is no sign of a save.
+    let probe = |tag: &str| Folder::list(&folder.location.inside(tag).ok()?).ok().filter(is_tag);
+    let found = in_parallel(&others, |tag| {
+        let mut save = save_of(&folder.location, &probe(tag)?);
+        save.tag = (*tag).into();
+        Some(save)
+    });
+    let mut saves: Vec<_> = found.into_iter().flatten().collect();
+    let has_tag = !saves.is_empty() || numbered.iter().any(|tag| probe(tag).is_some());
+    if !(has_tag || has_lost_its_tags(folder, tracker.as_ref()) || has_only_begun_tags(folder, &numbered)?) {
+        return Ok(None);
+    }
+    saves.extend(numbered.iter().map(|tag| {
+        let mut save = Save::new(ZERO, &folder.location, folder.location.join(tag)).at_step(step_in(tag));
+        save.modified = folder.entry(tag).and_then(|entry| entry.stat.modified);
+        save
+    }));
+    // A save whose step cannot be read is damaged. It goes first, so that the user hears of it.
+    saves.sort_by_key(|save| {
+        (Reverse(save.step.unwrap_or(u64::MAX)), save.tag.ends_with(UNIVERSAL_SUFFIX), Reverse(save.modified))
+    });
+    Ok(Some(Found { saves, tracker }))
+}
+
+/// Users also delete the tag of a Trainer's save and keep its `model.safetensors`, which is another family's.
+fn has_lost_its_tags(root: &Folder, tracker: Option<&Tracker>) -> bool {
+    root.files().all(|name| name.starts_with(LATEST) || name.ends_with(".py"))
+        && tracker.is_some_and(|tracker| step_in(&tracker.tag).is_some())
+}
+
+/// Whether a job died early in its first save: it has made the folder, and at most written its layers or experts.
+/// Such a root is no fresh run. If there are weights of any other kind, it is left to their family.
+fn has_only_begun_tags(root: &Folder, tags: &[&str]) -> Result<bool> {
+    let is_ours = |name: &str| Name::parse(name).is_some();
+    let is_begun = |tag: &&str| {
+        Folder::list(&root.location.join(tag)).is_ok_and(|tag| tag.entries.iter().all(|entry| is_ours(&entry.name)))
+    };
+    if tags.is_empty() || !tags.iter().all(is_begun) {
+        return Ok(false);
+    }
+    let is_other_weights = |path: &str| {
+        WEIGHT_SUFFIXES.iter().any(|suffix| path.ends_with(suffix)) && !path.rsplit('/').next().is_some_and(is_ours)
+    };
+    Ok(!root.location.walk()?.iter().any(|file| is_other_weights(&file.name)))
+}
+
+/// One rank's file stands for its save. `mp_rank_00_model_states.pt` does not: it holds whole weights by itself.
+pub(super) fn by_file(file: &Location) -> Result<Option<Save>> {
+    if !matches!(Name::parse(&file.name()), Some(Name::RankModel { .. } | Name::Optimizer { .. })) {
+        return Ok(None);
+    }
+    let tag = file.parent();
+    Ok(Some(save_of(&tag.parent(), &Folder::list(&tag)?)))
+}
+
+pub(super) fn is_tag(folder: &Folder) -> bool {
+    folder.files().filter_map(Name::parse).any(Name::marks_a_tag)
+}
+
+/// The step of `global_step7` or `global_step7_universal`.
+pub(super) fn step_in(tag: &str) -> Option<u64> {
+    decimal(tag.strip_suffix(UNIVERSAL_SUFFIX).unwrap_or(tag).strip_prefix("global_step")?)
+}
+
+/// Hidden, unfinished or the file system's own.
+fn is_aside(name: &str) -> bool {
+    name.starts_with('.') || name.starts_with("tmp-") || name.ends_with(".tmp") || name == "lost+found"
+}
+
+fn is_foreign(name: &str) -> bool {
+    FOREIGN_PREFIXES.iter().any(|prefix| name.strip_prefix(prefix).and_then(decimal::<u64>).is_some())
+}
+
+fn save_of(root: &Location, tag: &Folder) -> Save {
+    let recorded = || load(&Files::of(tag.clone()).first_model_file()?).ok()?.get("global_steps")?.as_u64();
+    let mut save = Save::new(ZERO, root, tag.location.clone());
+    save.step = step_in(&save.tag).or_else(|| lightning_step(root, &save.tag)).or_else(recorded);
+    save.modified = tag.entries.iter().filter_map(|entry| entry.stat.modified).max();
+    save
+}
+
+/// The step of `epoch=1-step=4.ckpt/checkpoint`.
+fn lightning_step(root: &Location, tag: &str) -> Option<u64> {
+    let name = root.name();
+    decimal(name.strip_suffix(".ckpt").filter(|_| tag == "checkpoint")?.split_once("-step=")?.1)
+}
+
+fn tracker(folder: &Folder) -> Result<Option<Tracker>> {
+    let is_small_file =
+        |name: &&str| folder.entry(name).is_some_and(|entry| !entry.stat.is_folder && entry.stat.len <= TRACKER_BYTES);
+    let Some(name) = [LATEST, LATEST_UNIVERSAL].into_iter().find(is_small_file) else { return Ok(None) };
+    let file = folder.location.join(name);
+    let tag = match file.read_text() {
+        Ok(text) => text.trim().to_owned(),
+        // What is not text names no save, and neither does a broken link.
+        Err(reslice_store::Error::Refused { .. } | reslice_store::Error::NotFound { .. }) => String::new(),
+        Err(error) => return Err(error.into()),
+    };
+    Ok(Some(Tracker { file, tag }))
+}

@@ -1,0 +1,64 @@
+//! The files that a trainer keeps with DeepSpeed's.
+
+use reslice_core::{Result, SideFile};
+use reslice_discovery::{Folder, Save};
+
+use super::files::{Name, UNIVERSAL_FOLDER};
+use super::find::{LATEST, LATEST_UNIVERSAL, UNIVERSAL_SUFFIX, is_tag, step_in};
+use super::run::Run;
+use crate::support::in_parallel;
+
+pub(super) const TRAINER_STATE: &str = "trainer_state.json";
+
+/// The files that belong to the save but are not DeepSpeed's, by their paths from its root.
+pub(super) fn of(run: &Run, save: &Save) -> Result<Vec<SideFile>> {
+    let tag = save.path.name();
+    let mut paths = Vec::new();
+    for entry in &run.files.folder.entries {
+        if !entry.stat.is_folder {
+            paths.extend(Name::parse(&entry.name).is_none().then(|| format!("{tag}/{}", entry.name)));
+        } else if entry.name != UNIVERSAL_FOLDER {
+            let inner = save.path.join(&entry.name).walk()?;
+            paths.extend(inner.iter().map(|file| format!("{tag}/{}/{}", entry.name, file.name)));
+        }
+    }
+    let root = save.path.parent();
+    // A root that may not be listed shows no sign of belonging to this save.
+    if let Ok(folder) = Folder::list(&root) {
+        paths.extend(files_beside(&folder, &tag)?);
+    }
+    // What starts with a dot may be an unfinished output.
+    paths.retain(|path| !path.split('/').skip(usize::from(path.starts_with(&tag))).any(|part| part.starts_with('.')));
+    Ok(paths.into_iter().map(|path| SideFile { location: root.join(&path), path }).collect())
+}
+
+/// A trainer makes a root for each save, and keeps its own state there. A root of many tags belongs to none of them.
+fn files_beside(root: &Folder, tag: &str) -> Result<Vec<String>> {
+    let is_trainer = root.has_file(TRAINER_STATE);
+    let folders: Vec<_> = root.folders().filter(|name| *name != tag).collect();
+    if !(is_trainer || root.has_file(LATEST) || root.has_file(LATEST_UNIVERSAL)) {
+        return Ok(Vec::new());
+    }
+    let holds_tag = in_parallel(&folders, |name| {
+        step_in(name).is_some() || Folder::list(&root.location.join(name)).is_ok_and(|folder| is_tag(&folder))
+    });
+    if !is_trainer && folders.iter().zip(&holds_tag).any(|(name, &holds)| holds && !is_twin(name, tag)) {
+        return Ok(Vec::new());
+    }
+    let is_kept = |name: &&str| ![LATEST, LATEST_UNIVERSAL, "converted.ckpt"].contains(name);
+    let mut paths: Vec<_> = root.files().filter(is_kept).map(str::to_owned).collect();
+    for (name, _) in
+        folders.iter().zip(holds_tag).filter(|(name, holds)| is_trainer && !holds && !name.starts_with("checkpoint-"))
+    {
+        let inner = root.location.join(name).walk()?;
+        if !inner.iter().any(|file| file.name == LATEST) {
+            paths.extend(inner.iter().map(|file| format!("{name}/{}", file.name)));
+        }
+    }
+    Ok(paths)
+}
+
+/// Whether one tag is the other's Universal checkpoint.
+fn is_twin(a: &str, b: &str) -> bool {
+    a.trim_end_matches(UNIVERSAL_SUFFIX) == b.trim_end_matches(UNIVERSAL_SUFFIX)
+}
