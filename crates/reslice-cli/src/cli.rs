@@ -1,0 +1,139 @@
+//! The commands, and their help.
+
+use clap::{Parser, Subcommand};
+use reslice::{Options, Result};
+
+use crate::commands::{
+    Answer, convert, diff, inspect, latest, manual, plan, stats, strategy, verify, watch, zero_to_fp32,
+};
+use crate::flags::Manners;
+use crate::terminal::Terminal;
+
+/// Find, inspect, merge, reshard and convert training checkpoints
+///
+/// SRC is a file, one save, or a run's root, whose newest complete save is then taken. Paths may be s3:// or hdfs://
+/// URLs. Exit status: 0; 1 for "no" (they differ, it is damaged, there is no save yet); 2 if the command could not run.
+#[derive(Parser, Debug)]
+#[command(name = "reslice", bin_name = "reslice", version, max_term_width = 120)]
+pub(crate) struct Cli {
+    #[command(subcommand)]
+    pub(crate) command: Command,
+    #[command(flatten)]
+    pub(crate) manners: Manners,
+}
+
+#[derive(Subcommand, Debug)]
+pub(crate) enum Command {
+    /// Show a checkpoint's format, step, layout and tensors, from its headers alone
+    #[command(after_help = "Examples:
+  reslice inspect run/
+  reslice inspect run/ --step 2000 --state optimizer --json")]
+    Inspect(inspect::Inspect),
+
+    /// Write whole tensors in another format
+    ///
+    /// Without --to, DST's name decides: .safetensors; .pt, .pth or .bin for torch; .ckpt for MindSpore if the source is,
+    /// and else Lightning; anything else is a Hugging Face folder.
+    #[command(after_help = "Examples:
+  reslice convert run/ model/ --dtype bf16
+  reslice convert pytorch_model.bin model.safetensors
+  reslice convert ranks/ unified/ --strategy src.ckpt --to mindspore-unified")]
+    Convert(convert::Convert),
+
+    /// Write the files for another number of ranks, with all that the job needs to resume
+    #[command(after_help = "Examples:
+  reslice reshard run/ new/ --world-size 48 --zero-stage 3
+  reslice reshard megatron/ new/ --tp 4 --pp 2
+  reslice reshard ranks/ new/ --strategy src.ckpt --to-strategy dst.ckpt --rank 7")]
+    Reshard(convert::Reshard),
+
+    /// Show what convert or reshard would read and write, and write nothing
+    #[command(after_help = "Examples:
+  reslice plan run/ --world-size 48
+  reslice plan run/ --explain lm_head.weight")]
+    Plan(plan::Plan),
+
+    /// Print the save to resume from
+    ///
+    /// Exits with 1 if ROOT is absent or has no saves, which is a fresh run; and with 2 if all its saves are damaged.
+    #[command(after_help = "Examples:
+  reslice latest run/ --print step
+  reslice latest run/ --all")]
+    Latest(latest::Latest),
+
+    /// Read a whole save, and list every problem: absent or cut files, checksums, replicas, mixed steps
+    #[command(after_help = "Examples:
+  reslice verify run/global_step2000
+  reslice verify ranks/ --strategy src.ckpt --json")]
+    Verify(verify::Verify),
+
+    /// Compare two checkpoints of any formats and world sizes, the largest differences first
+    ///
+    /// The save options and the edits apply to A, so that a run can be held against its own export. Without a tolerance,
+    /// dtypes and bits must be equal.
+    #[command(after_help = "Examples:
+  reslice diff run/ model/ --dtype bf16
+  reslice diff run/ run/ --step 1000 --step-b 2000 --atol 1e-3")]
+    Diff(diff::Diff),
+
+    /// Show each tensor's NaNs, infinities, range, mean and norm, and the ranks that hold bad values
+    #[command(after_help = "Examples:
+  reslice stats run/
+  reslice stats run/ --state optimizer --include '*.exp_avg_sq'")]
+    Stats(stats::Stats),
+
+    /// Convert each save of a run once it is complete, until stopped
+    #[command(after_help = "Examples:
+  reslice watch run/ 'exports/step-{step}' --dtype bf16 --every 1000
+  reslice watch run/ newest.safetensors --once")]
+    Watch(watch::Watch),
+
+    /// Show, merge and make MindSpore strategies
+    #[command(
+        subcommand,
+        after_help = "Examples:
+  reslice strategy show src.ckpt layers.0.wq.weight
+  reslice strategy merge output/strategy/ merged.ckpt"
+    )]
+    Strategy(strategy::Strategy),
+
+    /// Stand in for DeepSpeed's zero_to_fp32.py or Lightning's converter; overwrites its output as they do
+    #[command(
+        name = "zero-to-fp32",
+        after_help = "Examples:
+  reslice zero-to-fp32 run/ model/ --safe_serialization
+  reslice zero-to-fp32 --input last.ckpt/ --output weights.ckpt"
+    )]
+    ZeroToFp32(zero_to_fp32::ZeroToFp32),
+
+    /// Print a completion script for a shell
+    #[command(after_help = "Examples:
+  reslice completions bash > ~/.local/share/bash-completion/completions/reslice")]
+    Completions(manual::Completions),
+
+    /// Print the man page, or write one for each command
+    #[command(after_help = "Examples:
+  reslice man | man -l -
+  reslice man ~/.local/share/man/man1")]
+    Man(manual::Man),
+}
+
+impl Command {
+    pub(crate) fn run(self, terminal: &Terminal, options: Options) -> Result<Answer> {
+        match self {
+            Self::Inspect(command) => command.run(terminal, options),
+            Self::Convert(command) => command.run(terminal, options),
+            Self::Reshard(command) => command.run(terminal, options),
+            Self::Plan(command) => command.run(terminal, options),
+            Self::Latest(command) => command.run(terminal, options),
+            Self::Verify(command) => command.run(terminal, options),
+            Self::Diff(command) => command.run(terminal, options),
+            Self::Stats(command) => command.run(terminal, options),
+            Self::Watch(command) => command.run(terminal, options),
+            Self::Strategy(command) => command.run(terminal, options),
+            Self::ZeroToFp32(command) => command.run(terminal, options),
+            Self::Completions(command) => command.run(terminal),
+            Self::Man(command) => command.run(terminal),
+        }
+    }
+}

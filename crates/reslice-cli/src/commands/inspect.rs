@@ -1,0 +1,52 @@
+//! `inspect`.
+
+use clap::Args;
+use reslice::{Inspection, Location, Options, Result};
+
+use super::Answer;
+use crate::flags::{Reading, place};
+use crate::table::{bytes, or_dash, table};
+use crate::terminal::Terminal;
+
+#[derive(Args, Debug)]
+pub(crate) struct Inspect {
+    /// A file, a save, or a run's root
+    #[arg(value_parser = place())]
+    src: Location,
+    #[command(flatten)]
+    reading: Reading,
+}
+
+impl Inspect {
+    pub(crate) fn run(self, terminal: &Terminal, mut options: Options) -> Result<Answer> {
+        self.reading.set(&mut options);
+        let inspection = reslice::inspect(&self.src, &options)?;
+        terminal.result(&inspection, || text(&inspection))?;
+        let unreadable =
+            inspection.tensors.iter().filter_map(|tensor| Some((&tensor.name, tensor.unreadable.as_ref()?)));
+        unreadable.for_each(|(name, why)| terminal.warn(format_args!("tensor {name}: {why}")));
+        inspection.problems.iter().for_each(|problem| terminal.warn(problem));
+        Ok(Answer::Yes)
+    }
+}
+
+fn text(inspection: &Inspection) -> Vec<String> {
+    let sizes: Vec<_> =
+        inspection.bytes_by_role.iter().rev().map(|(role, &count)| format!("{role} {}", bytes(count))).collect();
+    let mut lines = vec![
+        format!("save        {}", inspection.path),
+        format!("format      {}", inspection.format),
+        format!("step        {}", or_dash(inspection.step)),
+        format!("world size  {}", or_dash(inspection.world_size)),
+        format!("layout      {}", or_dash(inspection.layout.as_ref())),
+        format!("bytes       {}", sizes.join(", ")),
+        String::new(),
+    ];
+    let rows = inspection.tensors.iter().map(|tensor| {
+        let facts = [tensor.dtype.into(), format!("{:?}", tensor.shape), bytes(tensor.bytes)];
+        let [dtype, shape, size] = facts.map(|fact| if tensor.unreadable.is_some() { "?".into() } else { fact });
+        [tensor.name.clone(), dtype, shape, size, tensor.role.into()]
+    });
+    lines.extend(table(["tensor", "dtype", "shape", "bytes>", "role"], rows));
+    lines
+}

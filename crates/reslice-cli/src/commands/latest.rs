@@ -1,0 +1,97 @@
+//! `latest`.
+
+use clap::{Args, ValueEnum};
+use reslice::{Error, Location, Options, Rank, Result, SaveInfo};
+
+use super::Answer;
+use crate::flags::{WhichSave, place};
+use crate::table::{bytes, or_dash, table};
+use crate::terminal::{Terminal, printable};
+
+#[derive(Args, Debug)]
+pub(crate) struct Latest {
+    /// A run's root
+    #[arg(value_parser = place())]
+    root: Location,
+    /// List every save, and what is wrong with it
+    #[arg(long, conflicts_with_all = ["print", "rank", "step", "tag"])]
+    all: bool,
+    /// What to print of the save
+    #[arg(long, value_enum, default_value_t = Field::Path)]
+    print: Field,
+    /// Print this rank's file, where each rank loads one of its own
+    #[arg(long, value_name = "R")]
+    rank: Option<Rank>,
+    /// A save is complete only if something in it matches (repeatable)
+    #[arg(long, value_name = "GLOB")]
+    require: Vec<String>,
+    /// Believe the tracker about a folder in a format that reslice cannot read
+    #[arg(long)]
+    trust_tracker: bool,
+    #[command(flatten)]
+    save: WhichSave,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Field {
+    /// The save's folder, or its lowest rank's file
+    Path,
+    /// The folder that holds the save and its tracker
+    Root,
+    /// Its step
+    Step,
+    /// Its name within the root
+    Tag,
+}
+
+impl Latest {
+    pub(crate) fn run(self, terminal: &Terminal, mut options: Options) -> Result<Answer> {
+        self.save.set(&mut options);
+        (options.rank, options.require, options.trust_tracker) = (self.rank, self.require, self.trust_tracker);
+        let shown = if self.all {
+            list(terminal, &self.root, &options)
+        } else {
+            one(terminal, &self.root, self.print, &options)
+        };
+        match shown {
+            Err(fresh @ Error::NoSave(_)) => {
+                terminal.warn(fresh);
+                terminal.result(&self.all.then_some([(); 0]), Vec::new).map(|()| Answer::No)
+            }
+            shown => shown.map(|()| Answer::Yes),
+        }
+    }
+}
+
+fn one(terminal: &Terminal, root: &Location, field: Field, options: &Options) -> Result<()> {
+    let latest = reslice::latest(root, options)?;
+    let text = match field {
+        Field::Path => latest.path.clone(),
+        Field::Root => latest.root.clone(),
+        Field::Tag => latest.tag.clone(),
+        Field::Step => {
+            latest.step.ok_or_else(|| Error::Invalid(format!("{} records no step", latest.path)))?.to_string()
+        }
+    };
+    if text != printable(&text) || (root.path().to_str().is_none() && text.contains(char::REPLACEMENT_CHARACTER)) {
+        return Err(Error::Invalid(format!(
+            "{text} cannot be printed as it is; give a link to it that has a plain name"
+        )));
+    }
+    terminal.result(&latest, || vec![text])
+}
+
+fn list(terminal: &Terminal, root: &Location, options: &Options) -> Result<()> {
+    let saves = reslice::saves(root, options)?;
+    let row = |save: &SaveInfo| {
+        let condition = if save.complete { "complete".into() } else { save.problems.join("; ") };
+        let tag = format!("{}{}", save.tag, if save.tracked { " (tracked)" } else { "" });
+        [tag, or_dash(save.step), bytes(save.bytes), or_dash(save.world_size), condition]
+    };
+    terminal.result(&saves, || table(["save", "step>", "size>", "world size>", "condition"], saves.iter().map(row)))?;
+    if saves.iter().any(|save| save.complete) {
+        Ok(())
+    } else {
+        Err(Error::Incomplete(format!("{root} has no complete save")))
+    }
+}

@@ -1,0 +1,212 @@
+//! The groups of flags that commands share, and how each sets the options.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use clap::builder::{PathBufValueParser, PossibleValuesParser, TypedValueParser};
+use clap::{ArgAction, Args};
+use reslice::{ByteSize, DType, Location, Options, Part, Rank, State};
+
+/// Reads a path or a URL. An empty one is most likely an unset variable, and must not pass for a fresh run.
+pub(crate) fn place() -> impl TypedValueParser<Value = Location> {
+    PathBufValueParser::new().try_map(Location::parse)
+}
+
+/// Reads the name of an output format.
+pub(crate) fn format() -> PossibleValuesParser {
+    PossibleValuesParser::new(reslice::formats())
+}
+
+/// A group of flags that each set the option of the same name.
+macro_rules! flags {
+    ($group:ident, $heading:literal { $($(#[$meta:meta])* $field:ident: $type:ty,)* }) => {
+        #[derive(Args, Debug)]
+        #[command(next_help_heading = $heading)]
+        pub(crate) struct $group {
+            $($(#[$meta])* $field: $type,)*
+        }
+
+        impl $group {
+            pub(crate) fn set(self, options: &mut Options) {
+                $(options.$field = self.$field;)*
+            }
+        }
+    };
+}
+
+flags!(WhichSave, "Which save" {
+    /// The save of this step; never falls back to another
+    #[arg(long, value_name = "N")]
+    step: Option<u64>,
+    /// The save of this name, such as global_step20; never falls back to another
+    #[arg(long)]
+    tag: Option<String>,
+    /// The save whose file names end in TEXT (MindSpore, ColossalAI)
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    suffix: Option<String>,
+    /// The MindSpore strategy by which the source is cut
+    #[arg(long, value_name = "FILE_OR_FOLDER")]
+    strategy: Option<PathBuf>,
+    /// Read this rank from this file (repeatable)
+    #[arg(long = "source-file", value_name = "RANK=PATH", value_parser = rank_and_path)]
+    source_files: Vec<(Rank, PathBuf)>,
+});
+
+flags!(WhichTensors, "Which tensors" {
+    /// Weights and buffers, the optimizer's state, or every tensor
+    #[arg(long, value_parser = PossibleValuesParser::new(["model", "optimizer", "all"]).try_map(|text| reslice::parse_state(&text)))]
+    state: Option<State>,
+    /// Only tensors whose names match; `*` crosses dots (repeatable)
+    #[arg(long, value_name = "GLOB")]
+    include: Vec<String>,
+    /// No tensors whose names match (repeatable)
+    #[arg(long, value_name = "GLOB")]
+    exclude: Vec<String>,
+});
+
+flags!(Edits, "Edits" {
+    /// Take TEXT off the front of each name
+    #[arg(long, value_name = "TEXT")]
+    strip_prefix: Option<String>,
+    /// Rename by a regular expression; $1 is its first group (repeatable)
+    #[arg(long, value_name = "REGEX=REPLACEMENT")]
+    rename: Vec<String>,
+    /// Rename by a JSON object of old names to new ones
+    #[arg(long, value_name = "FILE.json")]
+    name_map: Option<PathBuf>,
+    /// A rules file, or a preset: megatron-to-hf, meta-to-hf, hf-to-megatron, hf-to-megatron-local
+    #[arg(long, value_name = "FILE|PRESET")]
+    rules: Option<PathBuf>,
+    /// Crop or pad to the names, shapes and dtypes of another checkpoint
+    #[arg(long, value_name = "TEMPLATE")]
+    like: Option<PathBuf>,
+    /// Fail if --like would crop, pad, skip or leave out anything
+    #[arg(long, requires = "like")]
+    strict: bool,
+    /// The true number of tokens, without Megatron's padding
+    #[arg(long, value_name = "N")]
+    vocab_size: Option<u64>,
+    /// Cast floats; other tensors stay as they are
+    #[arg(long, value_name = "fp32|bf16|fp16", value_parser = reslice::parse_dtype)]
+    dtype: Option<DType>,
+    /// Do not cast tensors whose names match (repeatable)
+    #[arg(long, value_name = "GLOB")]
+    keep_dtype: Vec<String>,
+    /// Where the model's config and tokenizer are
+    #[arg(long, value_name = "FOLDER")]
+    assets: Option<PathBuf>,
+});
+
+flags!(Output, "Output" {
+    /// The format to write
+    #[arg(long, value_name = "FORMAT", value_parser = format())]
+    to: Option<String>,
+    /// The most tensor bytes in one shard, such as 5GB or 2GiB
+    #[arg(long, value_name = "SIZE")]
+    max_shard_size: Option<ByteSize>,
+    /// The stem of each rank's file, such as 'net{rank}'
+    #[arg(long, value_name = "STEM")]
+    name: Option<String>,
+    /// Nest a DCP model under this key; repeat it, outermost first
+    #[arg(long, value_name = "KEY")]
+    wrap: Vec<String>,
+    /// Convert each file on its own, keeping its folder and stem
+    #[arg(long)]
+    per_file: bool,
+    /// With --per-file: only files in whose names REGEX is found
+    #[arg(long = "match", value_name = "REGEX", requires = "per_file")]
+    matching: Option<String>,
+    /// Replace an earlier checkpoint at DST
+    #[arg(long)]
+    force: bool,
+    /// Take up a job that was cut off: write only the files that are not there yet
+    #[arg(long)]
+    skip_existing: bool,
+    /// Do not wait for the output to reach the disk
+    #[arg(long)]
+    no_sync: bool,
+});
+
+flags!(NewLayout, "The new layout" {
+    /// Cut by this MindSpore strategy
+    #[arg(long, value_name = "FILE_OR_FOLDER")]
+    to_strategy: Option<PathBuf>,
+    /// The number of data-parallel ranks, not counting pipeline stages or tensor-parallel ranks (DeepSpeed, DCP)
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(Rank).range(1..))]
+    world_size: Option<Rank>,
+    /// The ZeRO stage; by default the source's
+    #[arg(long, value_name = "S", value_parser = clap::value_parser!(u8).range(1..=3))]
+    zero_stage: Option<u8>,
+    /// The DeepSpeed configuration of the job that will resume; by default the saved one
+    #[arg(long, value_name = "FILE")]
+    ds_config: Option<PathBuf>,
+    /// The number of tensor-parallel ranks
+    #[arg(long, value_name = "T", value_parser = clap::value_parser!(u32).range(1..))]
+    tp: Option<u32>,
+    /// The number of pipeline stages
+    #[arg(long, value_name = "P", value_parser = clap::value_parser!(u32).range(1..))]
+    pp: Option<u32>,
+});
+
+flags!(Share, "Part of the job" {
+    /// Write only this destination rank's files
+    #[arg(long, value_name = "R")]
+    rank: Option<Rank>,
+    /// Read only this pipeline stage of the source
+    #[arg(long, value_name = "S")]
+    stage: Option<u32>,
+    /// Write only share I of N, counted from 0; shares are about equal in size
+    #[arg(long, value_name = "I/N")]
+    part: Option<Part>,
+});
+
+/// All that decides which tensors a command sees.
+#[derive(Args, Debug)]
+pub(crate) struct Reading {
+    #[command(flatten)]
+    save: WhichSave,
+    #[command(flatten)]
+    tensors: WhichTensors,
+    #[command(flatten)]
+    edits: Edits,
+}
+
+impl Reading {
+    pub(crate) fn set(self, options: &mut Options) {
+        self.save.set(options);
+        self.tensors.set(options);
+        self.edits.set(options);
+    }
+}
+
+/// What every command takes.
+#[derive(Args, Debug)]
+#[command(next_help_heading = "Running", next_display_order = 900)]
+pub(crate) struct Manners {
+    /// Threads that copy and cast [default: one for each core, at most 8]
+    #[arg(long, global = true, value_name = "N")]
+    pub(crate) threads: Option<NonZeroUsize>,
+    /// Reads in flight [default: 32 on S3 and HDFS, else one for each thread]
+    #[arg(long, global = true, value_name = "N")]
+    pub(crate) reads: Option<NonZeroUsize>,
+    /// Bytes that a thread works on at a time [default: 1MiB, or 2MiB on S3 and HDFS]
+    #[arg(long, global = true, value_name = "SIZE", hide_short_help = true)]
+    pub(crate) block_size: Option<ByteSize>,
+    /// Read files, and never map them
+    #[arg(long, global = true)]
+    pub(crate) no_mmap: bool,
+    /// Print the result as JSON
+    #[arg(long, global = true)]
+    pub(crate) json: bool,
+    /// Show only results, warnings and errors
+    #[arg(short, long, global = true)]
+    pub(crate) quiet: bool,
+    /// Trace the work on stderr; twice for more
+    #[arg(short, long, global = true, action = ArgAction::Count)]
+    pub(crate) verbose: u8,
+}
+
+fn rank_and_path(text: &str) -> Result<(Rank, PathBuf), &'static str> {
+    let pair = text.split_once('=').and_then(|(rank, path)| Some((rank.parse().ok()?, path.into())));
+    pair.ok_or("expected a rank and a path, such as 3=run/rank_3/net.ckpt")
+}

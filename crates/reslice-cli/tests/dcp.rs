@@ -1,0 +1,267 @@
+//! DCP and per-rank FSDP files: what `reshard` keeps, and what damage is caught.
+#![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
+
+mod support;
+
+use std::fs;
+
+use support::{Scratch, copy};
+
+const STEP: &str = "input/global_step_10";
+
+/// Replaces each `old` in a file with `new`, which is as long, so that pickles and zips stay in shape.
+fn patch(scratch: &Scratch, file: &str, old: &[u8], new: &[u8]) {
+    let mut bytes = scratch.read(file);
+    let places: Vec<_> = bytes.windows(old.len()).enumerate().filter(|(_, it)| *it == old).map(|(at, _)| at).collect();
+    assert!(!places.is_empty(), "{file} has no {:?}", String::from_utf8_lossy(old));
+    places.into_iter().for_each(|at| bytes[at..at + old.len()].copy_from_slice(new));
+    scratch.write(file, bytes);
+}
+
+fn cut_last_byte(scratch: &Scratch, file: &str) {
+    scratch.write(file, scratch.read(file).split_last().unwrap().1);
+}
+
+fn files(scratch: &Scratch, folder: &str) -> Vec<String> {
+    scratch.snapshot(folder).into_keys().map(|path| path.display().to_string()).collect()
+}
+
+#[track_caller]
+fn assert_holds(scratch: &Scratch, source: &str, state: &str, expected: &str) {
+    scratch.ok(&format!("convert {source} check.safetensors --force --state {state}"));
+    assert_eq!(scratch.digests("check.safetensors"), scratch.expected(expected), "{source}");
+}
+
+fn has(scratch: &Scratch, file: &str, text: &str) -> bool {
+    scratch.read(file).windows(text.len()).any(|it| it == text.as_bytes())
+}
+
+#[test]
+fn resharding_keeps_tensors_and_other_keys_and_speaks_of_the_batch() {
+    let scratch = Scratch::of("dcp/fsdp2-adam");
+    scratch.exits(0, "reshard input out --world-size 3", &["global batch", "3/4"]);
+    assert_eq!(files(&scratch, "out"), [".metadata", "__0_0.distcp", "__1_0.distcp", "__2_0.distcp"]);
+    assert_holds(&scratch, "out", "model", "model.json");
+    assert_holds(&scratch, "out", "optimizer", "optimizer.json");
+    assert!(has(&scratch, "out/.metadata", "optimizer.param_groups.0.betas"));
+    assert_eq!(scratch.ok("latest out --print step").stdout.trim(), "2");
+
+    scratch.ok("reshard input weights --world-size 3 --state model");
+    assert!(!has(&scratch, "weights/.metadata", "optimizer"));
+}
+
+#[test]
+fn ranks_that_each_write_their_own_files_give_the_same_folder() {
+    let scratch = Scratch::of("dcp/fsdp2-adam");
+    scratch.ok("reshard input whole --world-size 2");
+    scratch.ok("reshard input shared --world-size 2 --rank 1");
+    assert_eq!(files(&scratch, "shared"), ["__1_0.distcp"]);
+    scratch.ok("reshard input shared --world-size 2 --rank 0");
+    assert_eq!(scratch.snapshot("shared"), scratch.snapshot("whole"));
+}
+
+#[test]
+fn a_renamed_parameter_keeps_its_wrapper_and_its_state() {
+    let scratch = Scratch::of("dcp/fsdp2-adam");
+    scratch.ok("reshard input out --world-size 2 --rename lm_head=output");
+    for (state, name) in [("model", "output.weight"), ("optimizer", "optimizer.output.weight.exp_avg")] {
+        scratch.ok(&format!("convert out {state}.safetensors --state {state}"));
+        let expected = scratch.expected(&format!("{state}.json"));
+        assert_eq!(scratch.digests(format!("{state}.safetensors"))[name], expected[&name.replace("output", "lm_head")]);
+    }
+}
+
+#[test]
+fn with_all_state_an_edit_of_a_weight_reaches_its_optimizer_state() {
+    let scratch = Scratch::of("dcp/fsdp2-adam");
+    let names = |source: &str, options: &str| {
+        scratch.ok(&format!("convert {source} all.safetensors --force --state all {options}"));
+        scratch.digests("all.safetensors").into_keys().collect::<Vec<_>>()
+    };
+    let state = ["exp_avg", "exp_avg_sq", "step"].map(|key| format!("optimizer.lm_head.weight.{key}"));
+    assert_eq!(names("input", "--include model.lm_head.weight")[1..], state);
+    let head = names("input", "--include model.lm_head.weight --rename lm_head=out");
+    assert_eq!(head[..2], ["model.out.weight", "optimizer.out.weight.exp_avg"]);
+    assert!(names("input", "--strip-prefix model.").contains(&"optimizer.model.embed.weight.step".into()));
+
+    scratch.ok(r"reshard input renamed --rename ^model\.lm_head=model.output");
+    let renamed = names("renamed", "");
+    assert!(renamed.contains(&"optimizer.output.weight.exp_avg".into()) && !renamed.concat().contains("lm_head"));
+
+    // Only the wrapper goes, though most parameters' own names start the same way.
+    scratch.ok("reshard input bare --strip-prefix model.");
+    assert_holds(&scratch, "bare", "model", "model.json");
+    assert_holds(&scratch, "bare", "optimizer", "optimizer.json");
+}
+
+#[test]
+fn ranks_that_stored_nothing_count_and_the_trainer_finds_its_random_state() {
+    let scratch = Scratch::empty();
+    scratch.write_tensors("m.safetensors", &[("w", &[2], &[1.0, 2.0])]);
+    scratch.ok("convert m.safetensors one --to dcp");
+    scratch.write("one/rng_state.pth", "a random state");
+    scratch.ok("reshard one four --world-size 4");
+    assert_eq!(scratch.read("four/rng_state_3.pth"), b"a random state");
+    assert_eq!(scratch.read("four/__3_0.distcp"), b"");
+    scratch.exits(0, "reshard four again --world-size 1", &["from 4 ranks to 1"]);
+    assert_eq!(scratch.snapshot("again"), scratch.snapshot("one"));
+}
+
+#[test]
+fn wrap_gives_the_keys_that_a_job_asks_for() {
+    let scratch = Scratch::empty();
+    scratch.write_tensors("m.safetensors", &[("model.w", &[2], &[1.0, 2.0])]);
+    scratch.ok("convert m.safetensors out --to dcp --wrap app --wrap model");
+    scratch.ok("convert out all.safetensors --state all");
+    assert_eq!(scratch.digests("all.safetensors").into_keys().collect::<Vec<_>>(), ["app.model.model.w"]);
+    scratch.ok("convert out back.safetensors");
+    assert_eq!(scratch.digests("back.safetensors"), scratch.digests("m.safetensors"));
+
+    scratch.refuses("reshard out again --world-size 2 --wrap model", &["keeps the keys"]);
+    scratch.refuses("reshard out again --tp 2", &["--tp", "--world-size"]);
+    scratch.refuses("reshard out again --world-size 4000000", &["--world-size"]);
+}
+
+#[test]
+fn megatron_gets_its_flattened_ranges_and_its_side_files_back() {
+    let scratch = Scratch::of("dcp/megatron-flattened");
+    scratch.exits(0, "reshard input out --world-size 3", &["rng_state/shard_"]);
+    assert!(has(&scratch, "out/.metadata", "nd_reformulated_orig_global_shape"));
+    assert_holds(&scratch, "out", "optimizer", "optimizer.json");
+    assert_eq!(scratch.read("out/common.pt"), scratch.read("input/iter_0000020/common.pt"));
+
+    fs::remove_file(scratch.path("input/iter_0000020/metadata.json")).unwrap();
+    assert_holds(&scratch, "input", "model", "model.json");
+    scratch.refuses("latest input", &["metadata.json"]);
+}
+
+#[test]
+fn rank_files_become_dcp_with_their_siblings_and_extra_state() {
+    let scratch = Scratch::of("fsdp/verl-run");
+    copy(&scratch.path("input/global_step_9/actor"), &scratch.path(format!("{STEP}/critic")));
+    scratch.write(&format!("{STEP}/data.pt"), "position");
+    scratch.exits(0, "reshard input out --world-size 3", &["must now load DCP", "ranks 2 and up get copies"]);
+    assert_holds(&scratch, "out", "model", "step10.json");
+    assert_holds(&scratch, "out/critic", "model", "step9.json");
+    assert_eq!(scratch.read("out/data.pt"), b"position");
+    assert_eq!(
+        scratch.read("out/actor/extra_state_world_size_3_rank_2.pt"),
+        scratch.read(&format!("{STEP}/actor/extra_state_world_size_2_rank_0.pt"))
+    );
+    assert!(has(&scratch, "out/actor/fsdp_config.json", "\"world_size\": 3"));
+    assert!(!files(&scratch, "out").iter().any(|file| file.contains("world_size_2")));
+    scratch.ok("latest out");
+}
+
+#[test]
+fn resuming_asks_for_more_than_converting() {
+    let parts = ["actor/optim_world_size_2_rank_1.pt", "actor/extra_state_world_size_2_rank_1.pt"];
+    for part in parts.into_iter().chain(["critic/model_world_size_2_rank_0.pt"]) {
+        for is_removed in [false, true] {
+            let (scratch, file) = (Scratch::of("fsdp/verl-run"), format!("{STEP}/{part}"));
+            copy(&scratch.path(format!("{STEP}/actor")), &scratch.path(format!("{STEP}/critic")));
+            if is_removed {
+                fs::remove_file(scratch.path(&file)).unwrap();
+            } else {
+                cut_last_byte(&scratch, &file);
+            }
+            assert!(scratch.exits(0, "latest input", &[part]).stdout.contains("global_step_9"));
+            assert_holds(&scratch, "input", "model", "step10.json");
+        }
+    }
+}
+
+#[test]
+fn rank_files_of_different_saves_are_refused() {
+    let scratch = Scratch::of("fsdp/verl-run");
+    let file = "actor/optim_world_size_2_rank_1.pt";
+    scratch.write(&format!("{STEP}/{file}"), scratch.read(&format!("input/global_step_9/{file}")));
+    scratch.refuses(&format!("convert {STEP} o.safetensors --state optimizer"), &["different steps"]);
+
+    let model = |size, rank| format!("{STEP}/actor/model_world_size_{size}_rank_{rank}.pt");
+    scratch.write(&model(2, 1), scratch.read(&model(2, 0)));
+    scratch.refuses(&format!("convert {STEP} m.safetensors"), &["rank_0.pt and", "rank_1.pt all claim"]);
+    scratch.write(&model(3, 2), "");
+    scratch.refuses(&format!("convert {STEP} m.safetensors"), &["world_size_2", "world_size_3"]);
+}
+
+#[test]
+fn separate_meshes_are_replicas_only_if_they_agree() {
+    let scratch = Scratch::of("fsdp/verl-run");
+    let place = |rank: u32, step| {
+        let source = format!("input/global_step_{step}/actor/model_world_size_2_rank_{}.pt", rank % 2);
+        scratch.write(&format!("two/model_world_size_4_rank_{rank}.pt"), scratch.read(&source));
+    };
+    (0..4).for_each(|rank| place(rank, 10));
+    assert_holds(&scratch, "two", "model", "step10.json");
+    (2..4).for_each(|rank| place(rank, 9));
+    scratch.refuses("convert two m.safetensors", &["separate meshes"]);
+    fs::remove_file(scratch.path("two/model_world_size_4_rank_3.pt")).unwrap();
+    scratch.refuses("convert two m.safetensors", &["rank 3"]);
+}
+
+#[test]
+fn an_unknown_placement_refuses_only_its_tensor() {
+    let scratch = Scratch::of("fsdp/packed-gate-up");
+    patch(&scratch, "input/model_world_size_3_rank_1.pt", b"_StridedShard", b"_MaskPartial_");
+    scratch.refuses("convert input m.safetensors", &["mlp.gate_up.weight", "_MaskPartial_"]);
+    scratch.ok("convert input m.safetensors --exclude *gate_up*");
+}
+
+#[test]
+fn metadata_that_leaves_the_folder_or_names_an_unknown_transform_is_refused() {
+    let scratch = Scratch::of("dcp/zstd");
+    patch(&scratch, "input/.metadata", b"stream.zstd/1", b"stream.lzma/1");
+    scratch.refuses("convert input m.safetensors", &["stream.lzma/1"]);
+    scratch.write("outside.bin", scratch.read("input/__1_0.distcp"));
+    patch(&scratch, "input/.metadata", b"__1_0.distcp", b"../outside.b");
+    scratch.refuses("convert input m.safetensors", &["../outside.b", "leaves the folder"]);
+}
+
+#[test]
+fn a_safetensors_blob_that_is_cut_or_of_another_rank_is_refused() {
+    let scratch = Scratch::of("dcp/safetensors-items");
+    cut_last_byte(&scratch, "input/__2_0.distcp");
+    scratch.refuses("latest input", &["__2_0.distcp", "cut short"]);
+    scratch.write("input/__2_0.distcp", scratch.read("input/__1_0.distcp"));
+    scratch.refuses("convert input m.safetensors", &["__2_0.distcp"]);
+}
+
+#[test]
+fn a_lost_last_file_of_hugging_face_shards_gets_a_warning() {
+    let scratch = Scratch::of("dcp/hf-sharded");
+    let name = "shard-00003-model-00001-of-00002.safetensors";
+    fs::remove_file(scratch.path(format!("input/sharded/{name}"))).unwrap();
+    scratch.exits(0, "convert input m.safetensors --include *layers*", &[name]);
+}
+
+#[test]
+fn verify_finds_a_changed_byte_in_a_chunk() {
+    let scratch = Scratch::empty();
+    scratch.write_tensors("m.safetensors", &[("w", &[2], &[1.5, 2.5])]);
+    scratch.ok("convert m.safetensors out --to dcp");
+    scratch.ok("verify out");
+    patch(&scratch, "out/__0_0.distcp", &2.5f32.to_le_bytes(), &3.5f32.to_le_bytes());
+    let outcome = scratch.exits(1, "verify out", &[]);
+    assert!((outcome.stdout + &outcome.stderr).contains("archive/data/0 of w"));
+}
+
+#[test]
+fn damaged_metadata_never_panics() {
+    let mut random = fastrand::Rng::with_seed(4);
+    for (case, folder) in
+        [("dcp/megatron-flattened", "iter_0000020"), ("dcp/bytecheckpoint-flat", "global_step_5/model")]
+    {
+        let (scratch, file) = (Scratch::of(case), format!("input/{folder}/.metadata"));
+        let sound = scratch.read(&file);
+        // The operands of BININT1 are the sizes, offsets and lengths.
+        let numbers: Vec<_> = (1..sound.len()).filter(|&at| sound[at - 1] == b'K').collect();
+        for _ in 0..40 {
+            let mut bytes = sound.clone();
+            bytes[numbers[random.usize(..numbers.len())]] = [0, 1, 2, 255][random.usize(..4)];
+            scratch.write(&file, bytes);
+            let outcome = scratch.run("reshard input out --world-size 2 --force --no-sync");
+            assert!(matches!(outcome.status, Some(0 | 2)), "{}", outcome.stderr);
+        }
+    }
+}

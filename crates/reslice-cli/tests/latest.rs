@@ -1,0 +1,163 @@
+//! `latest`, and `watch`, which asks the same of a run again and again.
+
+mod support;
+
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::os::unix::fs::symlink;
+use std::process::Stdio;
+
+use serde_json::json;
+use support::{Scratch, copy, outcome};
+
+const STEPS: &str = "dcp/find-newest";
+
+#[test]
+fn a_damaged_run_is_never_taken_for_a_fresh_one() {
+    let scratch = Scratch::of(STEPS);
+    fs::create_dir_all(scratch.path("fresh/logs")).unwrap();
+    for root in ["absent", "fresh"] {
+        assert_eq!(scratch.exits(1, &format!("latest {root}"), &[root]).stdout, "");
+    }
+    copy(&scratch.path("input/checkpoints/global_step_25"), &scratch.path("unfinished/global_step_25"));
+    fs::create_dir_all(scratch.path("begun/checkpoints/step_5")).unwrap();
+    scratch.write("tracked/latest_checkpointed_iteration.txt", "5");
+    scratch.write("tagged/latest", "global_step5");
+    scratch.write("cut/epoch=0-step=5.ckpt", "PK");
+    for root in ["unfinished", "begun", "tracked", "tagged", "cut"] {
+        assert_eq!(scratch.exits(2, &format!("latest {root}"), &[root]).stdout, "");
+        scratch.exits(2, &format!("latest {root} --all"), &[root]);
+    }
+}
+
+#[test]
+fn an_unset_variable_or_a_broken_link_is_no_fresh_run() {
+    let scratch = Scratch::of(STEPS);
+    assert_eq!(outcome(&mut scratch.command(["latest", ""])).status, Some(2));
+    symlink("unmounted/disk", scratch.path("disk")).unwrap();
+    for line in ["latest disk", "latest disk/run", "latest disk/run --all"] {
+        scratch.exits(2, line, &["disk is a link"]);
+    }
+    scratch.write("lone/ckpt_100.pt", "");
+    scratch.exits(1, "latest lone", &["ckpt_100.pt"]);
+    symlink("input", scratch.path("a\tb")).unwrap();
+    assert_eq!(outcome(&mut scratch.command(["latest", "a\tb"])).status, Some(2));
+}
+
+#[test]
+fn each_field_is_printed_alone() {
+    let scratch = Scratch::of(STEPS);
+    let printed = ["path", "root", "step", "tag"]
+        .map(|field| scratch.exits(0, &format!("latest input --print {field}"), &["global_step_25"]).stdout);
+    assert_eq!(printed, ["input/checkpoints/global_step_10\n", "input/checkpoints\n", "10\n", "global_step_10\n"]);
+    let all = scratch.ok("latest input --all --json").json();
+    let rows: Vec<_> = all.as_array().unwrap().iter().map(|save| [&save["step"], &save["complete"]]).collect();
+    assert_eq!(json!(rows), json!([[25, false], [10, true], [9, true], [0, true]]));
+}
+
+#[test]
+fn a_tracker_wins_as_editors_save_it() {
+    let scratch = Scratch::of(STEPS);
+    let utf16: Vec<u8> = "\u{feff}9\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for text in [b"9".as_slice(), b"\xEF\xBB\xBF9\r\n", b"  0009 \n\n", &utf16] {
+        scratch.write("input/latest_checkpointed_iteration.txt", text);
+        assert_eq!(scratch.exits(0, "latest input --print step", &["newer"]).stdout, "9\n");
+    }
+}
+
+#[test]
+fn resuming_asks_for_what_the_older_save_has() {
+    for (extra, hint) in [("trainer_state.json", "trainer_state.json"), ("critic/weights.npz", "critic")] {
+        let scratch = Scratch::of("fsdp/verl-run");
+        scratch.write(&format!("input/global_step_9/{extra}"), "1");
+        assert_eq!(scratch.exits(0, "latest input --print step", &[hint]).stdout, "9\n");
+        assert_eq!(scratch.ok("inspect input --json").json()["step"], 10);
+    }
+    let scratch = Scratch::of("dcp/fsdp2-adam");
+    copy(&scratch.path("input"), &scratch.path("run/step-1"));
+    scratch.ok("convert input run/step-2 --to dcp --wrap model");
+    assert_eq!(scratch.exits(0, "latest run --print step", &["no optimizer state"]).stdout, "1\n");
+}
+
+#[test]
+fn require_and_trust_tracker_change_what_is_complete() {
+    let scratch = Scratch::of(STEPS);
+    scratch.write("input/checkpoints/global_step_9/loader/state.json", "{}");
+    for glob in ["loader", "*.json"] {
+        assert_eq!(scratch.exits(0, &format!("latest input --require {glob} --print step"), &[glob]).stdout, "9\n");
+    }
+    scratch.write("input/checkpoints/global_step_30/store.omni", "?");
+    scratch.write("input/checkpoints/latest_checkpointed_iteration.txt", "30");
+    assert_eq!(scratch.ok("latest input --print step").stdout, "10\n");
+    assert_eq!(scratch.ok("latest input --print step --trust-tracker").stdout, "30\n");
+    scratch.write("input/checkpoints/latest_checkpointed_iteration.txt", "25");
+    assert_eq!(scratch.ok("latest input --print step --trust-tracker").stdout, "10\n");
+}
+
+#[test]
+fn a_trainer_resumes_from_its_step_folder_and_exports_its_final_weights() {
+    let scratch = Scratch::of("zero/trainer-stage3-w2");
+    scratch.write_tensors("input/model.safetensors", &[("w", &[1], &[1.0])]);
+    assert_eq!(scratch.ok("latest input").stdout, "input/checkpoint-2\n");
+    assert_eq!(scratch.ok("inspect input --json").json()["format"], "hf");
+    assert_eq!(scratch.ok("inspect input --step 2 --json").json()["format"], "zero");
+}
+
+#[test]
+fn lightnings_last_counts_by_the_step_in_it() {
+    let scratch = Scratch::of("zero/lightning-stage2-w2");
+    copy(&scratch.path("input/epoch=1-step=4.ckpt"), &scratch.path("input/last.ckpt"));
+    assert_eq!(scratch.ok("latest input").stdout, "input/last.ckpt\n");
+    copy(&scratch.path("input/last.ckpt"), &scratch.path("input/epoch=2-step=6.ckpt"));
+    assert_eq!(scratch.ok("latest input").stdout, "input/epoch=2-step=6.ckpt\n");
+}
+
+#[test]
+fn watch_converts_each_complete_save_once() {
+    let scratch = Scratch::of(STEPS);
+    assert_eq!(scratch.ok("watch input out/{step}.safetensors --once --every 5 --json").stdout.lines().count(), 2);
+    assert_eq!(scratch.ok("watch input out/{step}.safetensors --once --json").json()["step"], 9);
+    assert_eq!(scratch.snapshot("out").len(), 3);
+    for step in [0, 9, 10] {
+        assert_eq!(scratch.digests(format!("out/{step}.safetensors")), scratch.expected(&format!("step{step}.json")));
+    }
+    assert_eq!(scratch.ok("watch input newest.safetensors --once --json").json()["step"], 10);
+    assert_eq!(scratch.ok("watch input newest.safetensors --once --json").stdout, "");
+    scratch.exits(2, "watch input none/{step} --once --include nothing", &["3 conversions failed"]);
+}
+
+#[test]
+fn watch_replaces_its_own_export_and_no_other_model() {
+    let scratch = Scratch::of(STEPS);
+    scratch.ok("convert input ours --step 9");
+    scratch.exits(0, "watch input ours --once", &["passed over", "global_step_25"]);
+    assert_eq!(scratch.digests("ours/model.safetensors"), scratch.expected("step10.json"));
+    scratch.write_tensors("theirs/model.safetensors", &[("w", &[1], &[1.0])]);
+    scratch.refuses("watch input theirs --once", &["--force"]);
+    scratch.ok("watch input theirs --once --force");
+    scratch.exits(0, "watch absent out --once", &["absent does not exist"]);
+}
+
+#[test]
+fn watch_follows_a_run_outlives_a_failure_and_stops_on_sigterm() {
+    let scratch = Scratch::of(STEPS);
+    scratch.write("out/0", "a file where the folder should go");
+    let mut child = scratch.command("watch run out/{step} --interval 0.05 --json".split(' '));
+    let mut child = child.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    let mut events = BufReader::new(child.stdout.take().unwrap()).lines();
+    fs::create_dir(scratch.path("run")).unwrap();
+    for (step, expected) in [(0, "failed"), (9, "converted"), (10, "converted")] {
+        fs::rename(
+            scratch.path(format!("input/checkpoints/global_step_{step}")),
+            scratch.path(format!("run/step-{step}")),
+        )
+        .unwrap();
+        let event: serde_json::Value = serde_json::from_str(&events.next().unwrap().unwrap()).unwrap();
+        assert_eq!(event["event"], expected, "{event}");
+        fs::remove_dir_all(scratch.path(format!("run/step-{step}"))).unwrap();
+    }
+    // SAFETY: the id is that of our own child, which has not been waited for.
+    assert_eq!(unsafe { libc::kill(child.id() as i32, libc::SIGTERM) }, 0);
+    assert_eq!(child.wait().unwrap().code(), Some(0));
+    assert_eq!(scratch.digests("out/10/model.safetensors"), scratch.expected("step10.json"));
+}

@@ -1,0 +1,268 @@
+//! The command line on real MinIO and HDFS servers, which `cargo xtask servers` starts.
+
+mod support;
+
+use std::collections::BTreeMap;
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::path::{Path, PathBuf};
+use std::sync::mpsc;
+use std::{fs, thread};
+
+use reslice_store::{Destination, Layout, Location, Staging, StagingOptions};
+use support::{Outcome, Scratch, corpus, outcome};
+
+const ZERO: &str = "zero/stage3-bf16-w4";
+
+type Files = BTreeMap<String, Vec<u8>>;
+
+fn variable(name: &str) -> String {
+    std::env::var(name).expect("the servers are missing: run `cargo xtask servers`")
+}
+
+/// A new folder in the store that `RESLICE_TEST_{store}` names.
+fn folder_in(store: &str) -> Location {
+    assert!(variable("AWS_ENDPOINT_URL").starts_with("http://127.0.0.1:") && !variable("AWS_ACCESS_KEY_ID").is_empty());
+    Location::parse(format!("{}/cli/{:x}", variable(&format!("RESLICE_TEST_{store}")), fastrand::u64(..)))
+        .expect("a URL")
+}
+
+fn files_of(folder: &Location) -> Files {
+    let read = |name: String| (name.clone(), folder.join(name).open().and_then(|file| file.read_all()).expect("read"));
+    folder.walk().expect("walk").into_iter().map(|entry| read(entry.name)).collect()
+}
+
+fn local_files(path: PathBuf) -> Files {
+    files_of(&Location::local(path))
+}
+
+fn upload(files: &Files, folder: &Location) -> reslice_store::Result<()> {
+    let sizes: Vec<_> = files.iter().map(|(name, bytes)| (name.clone(), bytes.len() as u64)).collect();
+    let options = StagingOptions { force: true, sync: false, is_replaceable: |_| false };
+    let staging = Staging::begin(folder, Layout::SharedFolder, &sizes, options)?;
+    for (name, bytes) in files {
+        let sink = staging.create(name, bytes.len() as u64)?;
+        sink.write_at(0, bytes)?;
+        sink.finish()?;
+    }
+    staging.commit(&[])
+}
+
+/// A scratch copy of `case`, and a remote folder with its `input`.
+fn uploaded(case: &str, store: &str) -> (Scratch, Location) {
+    let (scratch, remote) = (Scratch::of(case), folder_in(store));
+    upload(&local_files(scratch.path("input")), &remote.join("input")).expect("upload");
+    (scratch, remote)
+}
+
+fn sorted_children(folder: &Path) -> Vec<String> {
+    let entries = Location::local(folder).list().expect("list").into_iter();
+    entries.filter(|entry| entry.stat.is_folder).map(|entry| entry.name).collect()
+}
+
+/// The first call of `command` in the case's checks that takes its input to an output and succeeds.
+fn first_call(case: &str, command: &str) -> Option<Vec<String>> {
+    let description: serde_json::Value =
+        serde_json::from_slice(&fs::read(corpus(case).join("case.json")).ok()?).ok()?;
+    let is_plain = |check: &&serde_json::Value| check["tensors"].is_object() && corpus(case).join("input").is_dir();
+    let calls = description["checks"]
+        .as_array()?
+        .iter()
+        .filter(is_plain)
+        .flat_map(|check| [&check["first"][0], &check["args"]]);
+    let mut calls = calls.filter_map(|call| serde_json::from_value::<Vec<String>>(call.clone()).ok());
+    calls.find(|call| {
+        matches!(&call[..], [first, source, target, ..] if first == command && source.starts_with("input") && target.starts_with("out/"))
+            && outcome(&mut Scratch::of(case).command(call)).status == Some(0)
+    })
+}
+
+fn assert_same_as_locally(case: &str, call: &[String], store: &str) {
+    let (scratch, remote) = uploaded(case, store);
+    let place = |word: &String| {
+        let is_path = matches!(word.split('/').next(), Some("input" | "out"));
+        if is_path { remote.join(word).to_string() } else { word.clone() }
+    };
+    let mut command = scratch.command(call.iter().map(place));
+    let result = outcome(command.env("AWS_ENDPOINT_URL", variable("RESLICE_TEST_FLAKY_ENDPOINT")));
+    assert_eq!(result.status, Some(0), "{case} {call:?}: {}", result.stderr);
+    outcome(&mut scratch.command(call));
+    assert!(files_of(&remote.join("out")) == local_files(scratch.path("out")), "{case} {call:?}");
+}
+
+#[test]
+#[ignore = "needs MinIO: run `cargo xtask servers`"]
+fn each_family_converts_from_and_to_s3_over_a_link_that_drops_requests() {
+    let mut converted = Vec::new();
+    for family in sorted_children(&corpus("")) {
+        let cases: Vec<_> = sorted_children(&corpus(&family)).iter().map(|case| format!("{family}/{case}")).collect();
+        for command in ["convert", "reshard"] {
+            // The choice among saves can rest on times of change, which an upload does not keep.
+            let calls = cases
+                .iter()
+                .filter(|case| !case.contains("mtime"))
+                .filter_map(|case| Some((case, first_call(case, command)?)));
+            for (case, call) in calls.take(3) {
+                assert_same_as_locally(case, &call, "S3");
+                converted.push(family.clone());
+            }
+        }
+    }
+    for family in ["colossalai", "dcp", "fsdp", "hf", "megatron", "mindspore", "torch", "zero"] {
+        assert!(converted.iter().any(|name| name == family), "no case of {family} among {converted:?}");
+    }
+}
+
+#[test]
+#[ignore = "needs HDFS: run `cargo xtask servers`"]
+fn a_run_on_hdfs_is_found_converted_and_resharded() {
+    let (scratch, remote) = uploaded(ZERO, "HDFS");
+    let mut files = local_files(scratch.path("input"));
+    files.retain(|name, _| name.contains("pp_rank_0"));
+    let unfinished = files.into_iter().map(|(name, bytes)| (name.replace("step2", "step10"), bytes)).collect();
+    upload(&unfinished, &remote.join("input")).unwrap();
+    remote.join("input/latest").remove_file().unwrap();
+    assert_eq!(scratch.ok(&format!("latest {remote}/input")).stdout.trim(), format!("{remote}/input/global_step2"));
+    let on_default = format!("hdfs://{}/input", remote.path().display());
+    assert_eq!(scratch.ok(&format!("latest {on_default} --print step")).stdout.trim(), "2");
+    for command in ["convert", "reshard"] {
+        assert_same_as_locally(ZERO, &first_call(ZERO, command).unwrap(), "HDFS");
+    }
+}
+
+#[test]
+#[ignore = "needs MinIO and HDFS: run `cargo xtask servers`"]
+fn parts_add_up_and_a_job_that_was_cut_off_is_taken_up() {
+    for store in ["S3", "HDFS"] {
+        let (scratch, remote) = uploaded(ZERO, store);
+        scratch.ok("reshard input out --world-size 3");
+        let expected = local_files(scratch.path("out"));
+        let job = |target: &str, flags: &str| {
+            scratch.ok(&format!("reshard {remote}/input {remote}/{target} --step 2 --world-size 3 {flags}"))
+        };
+
+        thread::scope(|scope| {
+            ["--part 0/3", "--part 1/3", "--part 2/3"].map(|part| scope.spawn(move || job("parts", part))).len()
+        });
+        assert!(files_of(&remote.join("parts")) == expected, "{store}");
+
+        job("resumed", "--part 0/2");
+        let before = remote.join("resumed").walk().unwrap();
+        assert!(!before.is_empty() && before.iter().all(|file| file.name != "latest"), "{store}");
+        job("resumed", "--skip-existing");
+        let after = remote.join("resumed").walk().unwrap();
+        assert!(
+            before.iter().all(|file| after.contains(file)) && files_of(&remote.join("resumed")) == expected,
+            "{store}"
+        );
+    }
+}
+
+/// An endpoint that passes all on to MinIO, but holds back the first request that has `trigger` in it.
+/// That request goes on when the sender that comes through the channel is dropped.
+fn gate(trigger: &'static str) -> (String, mpsc::Receiver<mpsc::Sender<()>>) {
+    let (listener, (reached, receiver)) = (TcpListener::bind("127.0.0.1:0").expect("listen"), mpsc::channel());
+    let endpoint = format!("http://{}", listener.local_addr().expect("an address"));
+    thread::spawn(move || -> std::io::Result<()> {
+        loop {
+            let (mut client, _) = listener.accept()?;
+            let mut server = TcpStream::connect(variable("AWS_ENDPOINT_URL").trim_start_matches("http://"))?;
+            let (mut from_server, mut to_client, reached) = (server.try_clone()?, client.try_clone()?, reached.clone());
+            thread::spawn(move || std::io::copy(&mut from_server, &mut to_client));
+            thread::spawn(move || {
+                let mut buffer = vec![0; 1 << 16];
+                while let Ok(len @ 1..) = client.read(&mut buffer) {
+                    if String::from_utf8_lossy(&buffer[..len.min(2000)]).contains(trigger) {
+                        let (go_on, wait) = mpsc::channel();
+                        drop(reached.send(go_on));
+                        let _ = wait.recv();
+                    }
+                    server.write_all(&buffer[..len])?;
+                }
+                server.shutdown(Shutdown::Both)
+            });
+        }
+    });
+    (endpoint, receiver)
+}
+
+/// Runs `line`, and calls `meanwhile` with its process's number when it makes a request that has `trigger` in it.
+fn run_with_pause(
+    scratch: &Scratch,
+    line: &str,
+    trigger: &'static str,
+    meanwhile: impl FnOnce(u32),
+) -> (Option<i32>, String) {
+    let (endpoint, reached) = gate(trigger);
+    let mut command = scratch.command(line.split(' '));
+    let job = command.env("AWS_ENDPOINT_URL", endpoint).stderr(std::process::Stdio::piped()).spawn().expect("run");
+    let go_on = reached.recv_timeout(std::time::Duration::from_secs(120)).expect("the request never came");
+    meanwhile(job.id());
+    drop((reached, go_on));
+    let output = job.wait_with_output().expect("wait");
+    (output.status.code(), String::from_utf8_lossy(&output.stderr).into_owned())
+}
+
+fn write_large(scratch: &Scratch, value: f32) {
+    scratch.write_tensors("input/large.safetensors", &[("w", &[4 << 20], &vec![value; 4 << 20])]);
+}
+
+#[test]
+#[ignore = "needs MinIO: run `cargo xtask servers`"]
+fn an_object_that_changes_midway_is_an_error() {
+    let (scratch, remote) = (Scratch::empty(), folder_in("S3"));
+    let put = |value| {
+        write_large(&scratch, value);
+        upload(&local_files(scratch.path("input")), &remote).unwrap();
+    };
+    put(1.0);
+    let line = format!("convert {remote}/large.safetensors out.safetensors");
+    let (status, said) = run_with_pause(&scratch, &line, "if-match", |_| put(2.0));
+    assert!(status == Some(2) && said.contains(&format!("{remote}/large.safetensors changed")), "{said}");
+    assert_eq!(scratch.snapshot("").len(), 1);
+}
+
+#[test]
+#[ignore = "needs MinIO: run `cargo xtask servers`"]
+fn an_interrupted_upload_is_aborted() {
+    use sha2::{Digest, Sha256};
+
+    let (scratch, target) = (Scratch::empty(), folder_in("S3").join("out.safetensors"));
+    write_large(&scratch, 1.0);
+    // MinIO keeps an object's unfinished uploads under the hash of its name.
+    let hash = Sha256::digest(target.to_string().trim_start_matches("s3://"));
+    let folder = Path::new(&variable("RESLICE_TEST_S3_UPLOADS"))
+        .join(hash.iter().map(|byte| format!("{byte:02x}")).collect::<String>());
+    let uploads = || fs::read_dir(&folder).map_or(0, Iterator::count);
+    let line = format!("convert input/large.safetensors {target} --reads 1 --threads 1");
+    let (status, said) = run_with_pause(&scratch, &line, "partNumber=1&", |process| {
+        assert_eq!(uploads(), 1);
+        // SAFETY: it takes no pointer, and the number is that of a child that has not been waited for.
+        unsafe { libc::kill(process as libc::pid_t, libc::SIGTERM) };
+    });
+    assert_eq!((status, uploads(), target.stat().unwrap()), (Some(128 + libc::SIGTERM), 0, None), "{said}");
+}
+
+#[test]
+#[ignore = "needs MinIO and HDFS: run `cargo xtask servers`"]
+fn a_wrong_key_an_absent_bucket_and_an_unreachable_server_each_get_one_line() {
+    let (scratch, url) = (Scratch::of(ZERO), folder_in("S3").to_string());
+    let closed = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let (closed_endpoint, closed_hdfs) = (format!("http://{closed}"), format!("hdfs://{closed}/run"));
+    let cases = [
+        (url.as_str(), Some(("AWS_ACCESS_KEY_ID", "a-mistaken-key")), "the access key is unknown"),
+        (&url, Some(("AWS_SECRET_ACCESS_KEY", "a-mistaken-secret")), "the secret key is wrong"),
+        ("s3://absent/run", None, "the bucket absent does not exist"),
+        (&url, Some(("AWS_ENDPOINT_URL", &closed_endpoint)), "Connection refused"),
+        (&closed_hdfs, None, "Connection refused"),
+    ];
+    for (url, setting, cause) in cases {
+        // `latest` must not take any of these for a run with no saves yet.
+        for arguments in [&["inspect", url][..], &["latest", url], &["convert", "input", url, "--to", "torch"]] {
+            let Outcome { status, stderr, .. } = outcome(scratch.command(arguments).arg("-q").envs(setting));
+            assert!(status == Some(2) && stderr.lines().count() == 1, "{arguments:?}: {status:?} {stderr}");
+            assert!(stderr.contains(url) && stderr.contains(cause), "{stderr}");
+            assert!(!stderr.contains("a-mistaken") && !stderr.contains(&variable("AWS_SECRET_ACCESS_KEY")));
+        }
+    }
+}

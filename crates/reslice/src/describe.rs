@@ -1,0 +1,148 @@
+//! From a source and the options to a description of the output.
+
+use reslice_core::{Checkpoint, Error, Location, Output, Result, State};
+use reslice_discovery::Save;
+use reslice_frameworks::{Describe, Framework, WriteOptions, Writer, writers};
+use reslice_plan::edit::nearest;
+
+use crate::job::{Job, framework_named, framework_of};
+use crate::options::located;
+use crate::{Options, formats};
+
+/// Whole tensors, or files for another layout.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Verb {
+    Convert,
+    Reshard,
+}
+
+/// An output that has not been planned yet.
+pub(crate) struct Described {
+    pub(crate) output: Output,
+    pub(crate) format: &'static str,
+    /// What it is made from: nothing for tensors in memory, and many with `--per-file`.
+    pub(crate) saves: Vec<Save>,
+    pub(crate) step: Option<u64>,
+    pub(crate) tensors: usize,
+}
+
+/// A way to describe one format's files.
+#[derive(Clone, Copy)]
+pub(crate) struct Format {
+    pub(crate) writer: &'static Writer,
+    describe: Describe,
+}
+
+impl Format {
+    pub(crate) fn named(name: &str, verb: Verb) -> Result<Self> {
+        let format = |writer: &'static Writer| {
+            Some(Self { writer, describe: if verb == Verb::Convert { writer.convert } else { writer.reshard }? })
+        };
+        writers().filter(|writer| writer.name == name).find_map(format).ok_or_else(|| {
+            let (known, other) = (formats(), if verb == Verb::Convert { "reshard" } else { "convert" });
+            Error::Invalid(match nearest(name, known.iter().copied()) {
+                _ if known.contains(&name) => format!("the format {name} is written by `{other}`"),
+                Some(near) => format!("there is no format {name:?}; did you mean {near}?"),
+                None => format!("there is no format {name:?}; the choices are {}", known.join(", ")),
+            })
+        })
+    }
+}
+
+impl Job<'_> {
+    /// Chooses the save under `source`, reads it, edits it and describes the files.
+    pub(crate) fn describe(&self, source: &Location, target: Option<&Location>, verb: Verb) -> Result<Described> {
+        let chosen = self.finder().for_reading(source, self.wanted(self.usual_state(verb)?).state)?;
+        if self.options.part.is_some() && !chosen.is_pinned {
+            let advice = format!(
+                "--part needs --step or --tag, so that all workers take the same: --tag {}",
+                chosen.candidate.tag
+            );
+            return Err(Error::Invalid(format!("{source} holds several saves; {advice}")));
+        }
+        self.describe_save(chosen.save, target, verb)
+    }
+
+    pub(crate) fn describe_save(&self, save: Save, target: Option<&Location>, verb: Verb) -> Result<Described> {
+        let own_format = framework_of(&save)?.reshards_to(&save);
+        let format = match (self.options.to.as_deref(), verb) {
+            (Some(name), _) => name,
+            (None, Verb::Convert) => format_by_name(target, save.family),
+            (None, Verb::Reshard) => format_by_layout(self.options, own_format, &save)?,
+        };
+        // A save that is no job's ranks has nothing to resume from but its weights.
+        let state = if verb == Verb::Reshard && own_format.is_none() { State::Model } else { self.usual_state(verb)? };
+        let checkpoint = self.read(&save, self.wanted(state))?;
+        let described =
+            self.describe_checkpoint(checkpoint, Format::named(format, verb)?, &save.path, &self.write_options()?)?;
+        Ok(Described { saves: vec![save], ..described })
+    }
+
+    /// The tensors that are taken when there is no `--state`.
+    pub(crate) fn usual_state(&self, verb: Verb) -> Result<State> {
+        let asked = self.options.to.as_deref().map(|name| Format::named(name, verb)).transpose()?;
+        Ok(if verb == Verb::Reshard {
+            State::All
+        } else {
+            asked.map_or(State::Model, |format| format.writer.default_state)
+        })
+    }
+
+    /// Edits `checkpoint`, which errors call `name`, and describes its files.
+    pub(crate) fn describe_checkpoint(
+        &self,
+        checkpoint: Checkpoint,
+        format: Format,
+        name: &dyn std::fmt::Display,
+        options: &WriteOptions,
+    ) -> Result<Described> {
+        let had_tensors = !checkpoint.entries.is_empty();
+        let checkpoint = self.edit(checkpoint, Some(format.writer.name).filter(|_| !options.weights_only))?;
+        if checkpoint.entries.is_empty() {
+            let why = if had_tensors {
+                "the patterns and rules leave no tensor of"
+            } else {
+                "there is no tensor of that --state in"
+            };
+            return Err(Error::Invalid(format!("the output would be empty: {why} {name}")));
+        }
+        let output = (format.describe)(&checkpoint, options, self.notes())?;
+        self.warn_of_output_options(format.writer.name, &output);
+        let (step, tensors) = (checkpoint.extras.step, checkpoint.entries.len());
+        Ok(Described { output, format: format.writer.name, saves: Vec::new(), step, tensors })
+    }
+
+    pub(crate) fn write_options(&self) -> Result<WriteOptions> {
+        let (options, mut write) = (self.options, WriteOptions::default());
+        write.max_shard_size = options.max_shard_size.map(|size| size.0);
+        (write.assets, write.name, write.wrap) =
+            (located(&options.assets)?, options.name.clone(), options.wrap.clone());
+        (write.rank, write.stage) = (options.rank, options.stage);
+        (write.to_strategy, write.ds_config) = (located(&options.to_strategy)?, located(&options.ds_config)?);
+        (write.world_size, write.zero_stage, write.tp, write.pp) =
+            (options.world_size, options.zero_stage, options.tp, options.pp);
+        (write.vocab_size, write.rules, write.best_effort) =
+            (options.vocab_size, self.edits.rules().clone(), options.state.is_none());
+        Ok(write)
+    }
+}
+
+/// The format that the name of `target` implies for a source of `family`.
+pub(crate) fn format_by_name(target: Option<&Location>, family: &str) -> &'static str {
+    let framework = framework_named(family);
+    let Some(target) = target else {
+        return if framework.is_some_and(Framework::reads_fp32_masters) { "lightning" } else { "hf" };
+    };
+    match target.name().rsplit_once('.').map(|(_, extension)| extension) {
+        Some("safetensors") => "safetensors",
+        Some("pt" | "pth" | "bin") => "torch",
+        Some("ckpt") => framework.and_then(Framework::ckpt_format).unwrap_or("lightning"),
+        _ => "hf",
+    }
+}
+
+fn format_by_layout(options: &Options, own: Option<&'static str>, save: &Save) -> Result<&'static str> {
+    let unknown =
+        || Error::Invalid(format!("{} has no ranks of its own, so --to must say which format to write", save.path));
+    if options.to_strategy.is_some() { Ok("safetensors") } else { own.ok_or_else(unknown) }
+}

@@ -1,0 +1,174 @@
+//! The edits that the options ask for, in their order.
+
+use reslice_core::{Checkpoint, DType, Error, Location, Notes, Result, State};
+use reslice_frameworks::{Preset, PresetOptions, presets};
+use reslice_plan::edit::{self, Globs, NameMap, Substitution, nearest, subject};
+use reslice_plan::rules::Rules;
+
+use crate::Options;
+use crate::job::Job;
+use crate::options::located;
+
+pub(crate) struct Edits {
+    include: Globs,
+    exclude: Globs,
+    strip_prefix: Option<String>,
+    substitutions: Vec<Substitution>,
+    name_map: Option<NameMap>,
+    rules: Rules,
+    preset: Option<&'static Preset>,
+    for_presets: PresetOptions,
+    template: Option<Template>,
+    dtype: Option<DType>,
+    keep_dtype: Globs,
+    stage: Option<u32>,
+}
+
+/// What `--like` names.
+struct Template {
+    location: Location,
+    checkpoint: Checkpoint,
+    is_strict: bool,
+}
+
+impl Edits {
+    /// Reads the files that the options name, so that a bad one fails before any save is opened.
+    pub(crate) fn load(options: &Options) -> Result<Self> {
+        if options.strict && options.like.is_none() {
+            return Err(Error::Invalid("--strict needs --like TEMPLATE".into()));
+        }
+        if options.dtype.is_none() && !options.keep_dtype.is_empty() {
+            return Err(Error::Invalid("--keep-dtype needs --dtype".into()));
+        }
+        let preset = presets().find(|preset| options.rules.as_ref().is_some_and(|it| it.as_os_str() == preset.name));
+        let rules_file = located(&options.rules)?.filter(|_| preset.is_none());
+        let mut for_presets = PresetOptions::default();
+        (for_presets.assets, for_presets.vocab_size) = (located(&options.assets)?, options.vocab_size);
+        Ok(Self {
+            include: Globs::new("--include", &options.include)?,
+            exclude: Globs::new("--exclude", &options.exclude)?,
+            strip_prefix: options.strip_prefix.clone(),
+            substitutions: options.rename.iter().map(|text| Substitution::parse(text)).collect::<Result<_>>()?,
+            name_map: located(&options.name_map)?.as_ref().map(NameMap::load).transpose()?,
+            rules: rules_file.as_ref().map(load_rules).transpose()?.unwrap_or_default(),
+            preset,
+            for_presets,
+            template: located(&options.like)?.map(|location| Template::open(location, options)).transpose()?,
+            dtype: options.dtype,
+            keep_dtype: Globs::new("--keep-dtype", &options.keep_dtype)?,
+            stage: options.stage,
+        })
+    }
+
+    /// The rules file, whose cuts readers and writers take.
+    pub(crate) fn rules(&self) -> &Rules {
+        &self.rules
+    }
+
+    /// `writer` is the name of the output format, if there is one.
+    pub(crate) fn apply(&self, mut checkpoint: Checkpoint, writer: Option<&str>, notes: &Notes) -> Result<Checkpoint> {
+        let has_cuts = self.rules.has_splits() || self.rules.has_layers();
+        let as_read: Vec<String> =
+            checkpoint.entries.iter().filter(|_| has_cuts).map(|it| subject(it).into()).collect();
+        edit::select(&mut checkpoint, &self.include, &self.exclude, notes);
+        // Megatron's writer pads anew, and keeps the rows that its padding covers.
+        let vocab_size = self.for_presets.vocab_size.filter(|_| writer != Some("megatron"));
+        let crop = |it: &mut Checkpoint| vocab_size.map_or(Ok(true), |size| edit::crop_vocabulary(it, size));
+        let was_cropped = crop(&mut checkpoint)?;
+        self.rename(&mut checkpoint, notes)?;
+        edit::apply_rules(&mut checkpoint, &self.rules, notes)?;
+        if !crop(&mut checkpoint)? && !was_cropped {
+            notes.warn("--vocab-size finds no embedding or output layer of a name that it knows; --like crops any");
+        }
+        checkpoint = self.apply_preset(checkpoint, writer == Some("hf"), notes)?;
+        if let Some(template) = &self.template {
+            template.fit(&mut checkpoint, notes)?;
+        }
+        if let Some(dtype) = self.dtype {
+            edit::cast(&mut checkpoint, dtype, &self.keep_dtype, notes)?;
+        }
+        if has_cuts {
+            // A cut may be meant for the reader or for the writer.
+            let names: Vec<_> =
+                as_read.iter().map(String::as_str).chain(checkpoint.entries.iter().map(subject)).collect();
+            self.rules.warn_about_idle_cuts(&names, notes);
+        }
+        Ok(checkpoint)
+    }
+
+    fn rename(&self, checkpoint: &mut Checkpoint, notes: &Notes) -> Result<()> {
+        if let Some(prefix) = &self.strip_prefix {
+            edit::strip_prefix(checkpoint, prefix, notes);
+        }
+        self.substitutions.iter().for_each(|substitution| substitution.apply(checkpoint, notes));
+        if let Some(name_map) = &self.name_map {
+            name_map.apply(checkpoint, notes);
+        }
+        checkpoint.check_names()
+    }
+
+    /// The preset that was asked for; or for a Hugging Face folder, the one whose names the tensors still have.
+    fn apply_preset(&self, mut checkpoint: Checkpoint, is_for_hf: bool, notes: &Notes) -> Result<Checkpoint> {
+        if !is_for_hf && self.preset.is_none() {
+            return Ok(checkpoint);
+        }
+        edit::drop_wrappers(&mut checkpoint);
+        checkpoint.check_names()?;
+        if let Some(preset) = self.preset.or_else(|| presets().find(|preset| (preset.implied_by_hf)(&checkpoint))) {
+            checkpoint.entries.iter().filter(|entry| entry.role.is_model()).try_for_each(edit::check_readable)?;
+            checkpoint = (preset.apply)(checkpoint, &self.for_presets, notes)?;
+        }
+        if let Some(stage) = self.stage.filter(|_| is_for_hf) {
+            notes.warn(format!(
+                "the folder will hold only the tensors of stage {stage}, and no other stage can add to it"
+            ));
+        }
+        if is_for_hf && checkpoint.extras.derived_config.is_some() {
+            notes.warn(
+                "config.json is worked out from the source, which has no token ids; --assets gives the model's own",
+            );
+        }
+        Ok(checkpoint)
+    }
+}
+
+fn load_rules(file: &Location) -> Result<Rules> {
+    if file.stat()?.is_some() {
+        return Rules::load(file);
+    }
+    let known: Vec<_> = presets().map(|preset| preset.name).collect();
+    let typed = file.name().replace('_', "-").to_lowercase();
+    Err(Error::Invalid(match nearest(&typed, known.iter().copied()).filter(|_| !typed.ends_with(".toml")) {
+        Some(near) => format!("--rules {file} is neither a file nor a preset; did you mean {near}?"),
+        None => format!("--rules {file} is neither a file nor a preset; the presets are {}", known.join(", ")),
+    }))
+}
+
+impl Template {
+    fn open(location: Location, options: &Options) -> Result<Self> {
+        let (state, no_mmap, control) = (options.state, options.no_mmap, options.control.clone());
+        let plain = Options { state, no_mmap, control, ..Options::default() };
+        let opened = Job::run(&plain, &[&location], |job| job.open(&location, State::Model));
+        // An absent template must not read as a run that has no saves yet.
+        let (_, checkpoint) = opened.map_err(|error| Error::Invalid(format!("--like: {error}")))?;
+        Ok(Self { location, checkpoint, is_strict: options.strict })
+    }
+
+    fn fit(&self, checkpoint: &mut Checkpoint, notes: &Notes) -> Result<()> {
+        let (template, fit) = (&self.location, edit::fit(checkpoint, &self.checkpoint)?);
+        let report = fit.report();
+        if self.is_strict && !report.is_empty() {
+            let report = report.join("\n  ");
+            return Err(Error::Mismatch(format!(
+                "--strict: the tensors do not fit {template} as they are:\n  {report}"
+            )));
+        }
+        report.into_iter().for_each(|paragraph| notes.warn(format!("--like: {paragraph}")));
+        if fit.absent.len() == self.checkpoint.entries.len() {
+            notes.warn(format!(
+                "no name of the source is in {template}, so the output is a copy of it; see --strip-prefix and --rename"
+            ));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,78 @@
+//! Tensors on their way into the caller's memory.
+//!
+//! ```
+//! use reslice::memory::{every, read_into};
+//! use reslice::{DType, Options, Span, Tensor};
+//!
+//! let digits = Tensor::stored(Span::memory("digits", *b"0123456"), DType::U8, vec![7])?;
+//! let mut buffer = [0; 3];
+//! read_into(vec![("digits", &every(&digits, 0, 3)?, &mut buffer[..])], None, &Options::default())?;
+//! assert_eq!(&buffer, b"036");
+//! # Ok::<(), reslice::Error>(())
+//! ```
+
+use std::sync::atomic::Ordering;
+
+use rayon::prelude::*;
+use reslice_core::{Checkpoint, Error, Location, Result, Tensor};
+pub use reslice_plan::edit::Fit;
+use reslice_plan::edit::{self, Globs};
+
+use crate::Options;
+use crate::job::Job;
+
+/// Tensors up to this size are one block of work, so threads share them out whole.
+const SMALL_BYTES: u64 = 1 << 20;
+
+/// Fills each buffer with its tensor's elements, row-major, on threads that last only as long as the call.
+///
+/// Errors call a tensor by the name before it. `source` is where the tensors lie, which decides how many reads
+/// are in flight.
+pub fn read_into(reads: Vec<(&str, &Tensor, &mut [u8])>, source: Option<&Location>, options: &Options) -> Result<()> {
+    let Options { threads, reads: in_flight, block_size, no_mmap, .. } = *options;
+    let control = options.control.clone();
+    let running = Options { threads, reads: in_flight, block_size, no_mmap, control, ..Options::default() };
+    let job = Job::new(&running, source.as_slice())?;
+    let small_bytes = block_size.map_or(SMALL_BYTES, |size| size.0.min(SMALL_BYTES));
+    let read = |(name, tensor, buffer): (&str, &Tensor, &mut [u8])| match options.control.stop.load(Ordering::Relaxed) {
+        true => Err(Error::Interrupted),
+        false => job.executor.read_into(tensor, buffer).map_err(|error| error.in_tensor(name)),
+    };
+    let (small, large): (Vec<_>, Vec<_>) =
+        reads.into_iter().partition(|(_, tensor, _)| tensor.byte_len() <= small_bytes);
+    job.executor.install(|| small.into_par_iter().try_for_each(read))?;
+    large.into_iter().try_for_each(read)
+}
+
+/// The elements whose index along `dim` is a multiple of `step`.
+///
+/// Every third of 7 is the first column of the first 6 as `[2, 3]`, and then the last one.
+pub fn every(tensor: &Tensor, dim: usize, step: u64) -> Result<Tensor> {
+    let len = tensor.len_of(dim)?;
+    if step <= 1 || len <= 1 {
+        return Ok(tensor.clone());
+    }
+    let groups = (len - 1) / step;
+    let last = tensor.narrow(dim, groups * step..groups * step + 1)?;
+    if groups == 0 {
+        return Ok(last);
+    }
+    let with_lengths = |lengths: &[u64]| [&tensor.shape()[..dim], lengths, &tensor.shape()[dim + 1..]].concat();
+    let grouped = tensor.narrow(dim, 0..groups * step)?.reshape(with_lengths(&[groups, step]))?;
+    Tensor::concat(vec![grouped.narrow(dim + 1, 0..1)?.reshape(with_lengths(&[groups]))?, last], dim)
+}
+
+/// [`Options::like`] for a template that the caller holds, followed by [`Options::dtype`]. Reads nothing.
+pub fn fit(checkpoint: &mut Checkpoint, template: &Checkpoint, options: &Options) -> Result<Fit> {
+    let (fit, notes) = (edit::fit(checkpoint, template)?, &options.control.notes);
+    let report = fit.report();
+    if options.strict && !report.is_empty() {
+        let report = report.join("\n  ");
+        return Err(Error::Mismatch(format!("--strict: the tensors do not fit the template as they are:\n  {report}")));
+    }
+    report.into_iter().for_each(|paragraph| notes.warn(format!("--like: {paragraph}")));
+    if let Some(dtype) = options.dtype {
+        edit::cast(checkpoint, dtype, &Globs::new("--keep-dtype", &options.keep_dtype)?, notes)?;
+    }
+    Ok(fit)
+}

@@ -1,0 +1,243 @@
+//! Converts the saves of a run while it trains.
+
+use std::collections::HashMap;
+use std::num::NonZeroU64;
+use std::path::PathBuf;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant, SystemTime};
+
+use reslice_core::{Error, Location, Notes, OutputFile, Result, State};
+use reslice_discovery::{Candidate, Contents, Need, Selection};
+use reslice_frameworks::is_checkpoint_file;
+use serde::Serialize;
+
+use crate::describe::{Format, Verb};
+use crate::existing::{Existing, Thoroughness};
+use crate::job::Job;
+use crate::{Options, Report};
+
+const STEP: &str = "{step}";
+const DEFAULT_INTERVAL: Duration = Duration::from_secs(2);
+/// How soon a wait notices that it should stop.
+const TICK: Duration = Duration::from_millis(20);
+/// How long after a failure a save that has not changed is tried again.
+const RETRY_AFTER: Duration = Duration::from_secs(60);
+
+/// What `watch` did with one save.
+#[derive(Clone, Debug, Serialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Watched {
+    /// It was converted.
+    Converted(Report),
+    /// It could not be converted, or the run could not be listed. Watching goes on.
+    Failed {
+        /// The save, or the run.
+        source: String,
+        /// Why.
+        error: String,
+    },
+}
+
+/// Converts each save under `root` once it is complete, until [`Control::stop`](crate::Control::stop) is set or, with
+/// `options.once`, for one round. What an earlier call converted is not converted again.
+///
+/// If `target` holds `{step}`, each save goes to a place of its own. Otherwise it always holds the newest.
+pub fn watch(
+    root: &Location,
+    target: &Location,
+    options: &Options,
+    mut tell: impl FnMut(&Watched) + Send,
+) -> Result<()> {
+    let interval = options.interval.map_or(Ok(DEFAULT_INTERVAL), Duration::try_from_secs_f64);
+    let interval = interval.map_err(|_| Error::Invalid("--interval must be a number of seconds".into()))?;
+    if options.step.is_some() || options.tag.is_some() || options.shares_the_output() {
+        return Err(Error::Invalid(
+            "watch takes every save whole: --step, --tag, --rank, --part and the like do not apply".into(),
+        ));
+    }
+    options.to.as_deref().map(|name| Format::named(name, Verb::Convert)).transpose()?;
+    // A trainer may cut or replace a file at any time, and a mapping would not take that well.
+    let options = Options { no_mmap: true, ..options.clone() };
+    let (mut watcher, stop) = (
+        Watcher { root, target, options: &options, seen: HashMap::new(), newest: None, last_failure: None },
+        &options.control.stop,
+    );
+    loop {
+        let next_round = Instant::now().checked_add(interval);
+        match Job::run(&options, &[root, target], |job| watcher.round(job, &mut tell)) {
+            Err(Error::Interrupted) => return Ok(()),
+            result if options.once || result.is_err() => return result,
+            _ => {}
+        }
+        while !stop.load(Ordering::Relaxed) && next_round.is_none_or(|next| Instant::now() < next) {
+            std::thread::sleep(TICK);
+        }
+        if stop.load(Ordering::Relaxed) {
+            return Ok(());
+        }
+    }
+}
+
+struct Watcher<'a> {
+    root: &'a Location,
+    target: &'a Location,
+    options: &'a Options,
+    seen: HashMap<String, Seen>,
+    /// The save that a fixed target is known to hold.
+    newest: Option<Candidate>,
+    last_failure: Option<String>,
+}
+
+/// What is known of a save, for as long as its files stay as they are.
+struct Seen {
+    extent: (u64, Option<SystemTime>),
+    outcome: Outcome,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Outcome {
+    /// Its files changed since the last round.
+    Growing,
+    /// Incomplete, or of a step that is not wanted.
+    Passed,
+    Done,
+    Failed(Instant),
+}
+
+impl Watcher<'_> {
+    fn round(&mut self, job: &Job, tell: &mut impl FnMut(&Watched)) -> Result<()> {
+        let selection = Selection { suffix: self.options.suffix.clone(), ..Selection::default() };
+        let mut candidates = match job.finder_for(selection, Notes::default()).list(self.root, true) {
+            Ok(run) => run.candidates,
+            Err(nothing @ Error::NoSave(_)) => {
+                if self.options.once {
+                    job.notes().warn(nothing.to_string());
+                }
+                Vec::new()
+            }
+            Err(error) => {
+                if self.last_failure.replace(error.to_string()) != Some(error.to_string()) {
+                    tell(&Watched::Failed { source: self.root.to_string(), error: error.to_string() });
+                }
+                return Ok(());
+            }
+        };
+        // An export may lie among the saves, and must not be taken for one.
+        let exports = self.target.canonical();
+        candidates.retain(|candidate| !is_instance(&exports, &candidate.path.canonical()));
+        let mut before = std::mem::take(&mut self.seen);
+        let is_each = self.target.to_string().contains(STEP);
+        if is_each {
+            candidates.reverse();
+        }
+        for candidate in &candidates {
+            // While the newest save changes, or once it is deleted, a fixed target must not go back to an older one.
+            let is_later = |newest: &Candidate| match newest.position().zip(candidate.position()) {
+                Some((theirs, ours)) => theirs > ours,
+                None => candidate.step.is_some() && newest.step > candidate.step,
+            };
+            if self.newest.as_ref().is_some_and(is_later) {
+                continue;
+            }
+            let (key, Ok(extent)) = (candidate.path.to_string(), job.finder().extent(candidate)) else { continue };
+            let known = before.remove(&key).filter(|seen| seen.extent == extent).map(|seen| seen.outcome);
+            let outcome = match known {
+                None if !self.options.once => Outcome::Growing,
+                Some(Outcome::Failed(when)) if when.elapsed() < RETRY_AFTER => Outcome::Failed(when),
+                Some(settled @ (Outcome::Passed | Outcome::Done)) => settled,
+                _ => self.attempt(job, candidate, tell)?,
+            };
+            self.seen.insert(key, Seen { extent, outcome });
+            if outcome == Outcome::Done && !is_each {
+                self.newest = Some(candidate.clone());
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn attempt(&self, job: &Job, candidate: &Candidate, tell: &mut impl FnMut(&Watched)) -> Result<Outcome> {
+        match self.convert(job, candidate) {
+            Ok(Err(outcome)) => Ok(outcome),
+            Ok(Ok(report)) => {
+                tell(&Watched::Converted(report));
+                Ok(Outcome::Done)
+            }
+            Err(Error::Interrupted) => Err(Error::Interrupted),
+            Err(error) => {
+                tell(&Watched::Failed { source: candidate.path.to_string(), error: error.to_string() });
+                Ok(Outcome::Failed(Instant::now()))
+            }
+        }
+    }
+
+    /// The report, or why there was nothing to do.
+    fn convert(&self, job: &Job, candidate: &Candidate) -> Result<Result<Report, Outcome>> {
+        let save = match job.finder().complete(candidate, Need::Tensors(self.options.state.unwrap_or(State::Model))) {
+            Ok(save) => save,
+            Err(problems) => {
+                if let Some(problem) = problems.first().filter(|_| self.options.once) {
+                    job.notes().warn(format!("passed over {}: {problem}", candidate.path));
+                }
+                return problems.into_iter().find(Error::is_transient).map_or(Ok(Err(Outcome::Passed)), Err);
+            }
+        };
+        let step = save.step.or_else(|| job.step(&save));
+        if step.is_some_and(|step| !step.is_multiple_of(self.options.every.map_or(1, NonZeroU64::get))) {
+            return Ok(Err(Outcome::Passed));
+        }
+        let is_told_by_step = save.position.is_none() || save.step_folder.is_some();
+        let label = step.filter(|_| is_told_by_step).map_or(save.tag.clone(), |step| step.to_string());
+        let target = instance(self.target, &label);
+        // An export of another step is meant to be replaced. Any other checkpoint needs `--force`.
+        let options = Options { force: true, ..self.options.clone() };
+        Job::run(&options, &[self.root, &target], |job| {
+            let described = job.describe_save(save, Some(&target), Verb::Convert)?;
+            let is_done = |thoroughness| {
+                let files = job.existing(&described.output.files, &target, thoroughness)?;
+                Ok::<_, Error>(files.iter().all(|file| *file == Existing::Same))
+            };
+            // Under a step's own name samples are proof enough; a fixed name may hold a step that differs in little.
+            if is_done(Thoroughness::Samples)? && (target.path() != self.target.path() || is_done(Thoroughness::Whole)?)
+            {
+                return Ok(Err(Outcome::Done));
+            }
+            let is_an_export = self.newest.is_some() || is_of_same_size(&described.output.files, &target)?;
+            if !self.options.force && !is_an_export && is_taken(&target)? {
+                return Err(Error::Invalid(format!(
+                    "{target} exists, and is no export of this model; use --force to replace it"
+                )));
+            }
+            job.deliver(described, &target).map(Ok)
+        })
+    }
+}
+
+fn is_taken(target: &Location) -> Result<bool> {
+    Ok(target.is_file()? || (target.is_folder()? && target.list()?.iter().any(|it| is_checkpoint_file(&it.name))))
+}
+
+/// Whether `target` looks like an export of this model: it has the largest file, at about its size.
+fn is_of_same_size(files: &[OutputFile], target: &Location) -> Result<bool> {
+    let Some(largest) = files.iter().max_by_key(|file| file.byte_len()) else { return Ok(false) };
+    // What is not a tensor, such as Lightning's loop state, grows a little from step to step.
+    let is_near = |len: u64| len.abs_diff(largest.byte_len()) <= largest.byte_len() / 8;
+    Ok(target.join(&largest.path).stat()?.is_some_and(|stat| !stat.is_folder && is_near(stat.len)))
+}
+
+/// `pattern` with `label` in the place of its `{step}`.
+fn instance(pattern: &Location, label: &str) -> Location {
+    let parts = pattern.path().iter().map(|part| match part.to_string_lossy() {
+        text if text.contains(STEP) => text.replace(STEP, label).into(),
+        _ => part.to_owned(),
+    });
+    Location::new(pattern.store().clone(), parts.collect::<PathBuf>())
+}
+
+/// Whether `path` is `pattern`, with anything in the place of its `{step}`.
+fn is_instance(pattern: &Location, path: &Location) -> bool {
+    let (pattern, path) = (pattern.to_string(), path.to_string());
+    let Some((before, after)) = pattern.split_once(STEP) else { return pattern == path };
+    path.strip_prefix(before).and_then(|rest| rest.strip_suffix(after)).is_some_and(|label| !label.contains('/'))
+}

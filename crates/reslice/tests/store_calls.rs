@@ -1,0 +1,105 @@
+//! Counts what is asked of the store, to show that large runs are not opened whole.
+#![allow(clippy::unwrap_used, reason = "a test's helpers may panic")]
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use reslice::{Checkpoint, DType, Entry, Location, Options, Role, Tensor};
+use reslice_store::{Result, Source, Stat, Store};
+use serde_json::json;
+
+/// The local store, with a list of its calls.
+#[derive(Debug)]
+struct Logged {
+    local: Arc<dyn Store>,
+    calls: Mutex<Vec<(&'static str, PathBuf)>>,
+}
+
+impl Logged {
+    fn new() -> Arc<Self> {
+        Arc::new(Self { local: Location::local("").store().clone(), calls: Mutex::default() })
+    }
+
+    fn log(&self, call: &'static str, path: &Path) -> &dyn Store {
+        self.calls.lock().unwrap().push((call, path.into()));
+        self.local.as_ref()
+    }
+
+    /// The entries of `root` in or under which one of `calls` was made.
+    fn touched(&self, root: &Path, calls: &[&str]) -> Vec<String> {
+        let entry = |path: &Path| Some(path.strip_prefix(root).ok()?.iter().next()?.to_str()?.to_owned());
+        let log = self.calls.lock().unwrap();
+        Vec::from_iter(
+            log.iter()
+                .filter(|(call, _)| calls.contains(call))
+                .filter_map(|(_, path)| entry(path))
+                .collect::<BTreeSet<_>>(),
+        )
+    }
+}
+
+impl Store for Logged {
+    fn display(&self, path: &Path) -> String {
+        self.local.display(path)
+    }
+
+    fn stat(&self, path: &Path) -> Result<Option<Stat>> {
+        self.log("stat", path).stat(path)
+    }
+
+    fn list(&self, path: &Path) -> Result<Vec<reslice_store::Entry>> {
+        self.log("list", path).list(path)
+    }
+
+    fn open(&self, path: &Path) -> Result<Arc<dyn Source>> {
+        self.log("open", path).open(path)
+    }
+}
+
+#[test]
+fn latest_of_a_thousand_steps_looks_into_the_newest_few() {
+    let corpus = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/corpus");
+    for (save, prefix) in
+        [("dcp/fsdp2-adam/input", "global_step_"), ("zero/stage3-bf16-w4/input/global_step2", "global_step")]
+    {
+        let (root, store) = (tempfile::tempdir().unwrap(), Logged::new());
+        for step in 0..999 {
+            std::os::unix::fs::symlink(corpus.join(save), root.path().join(format!("{prefix}{step}"))).unwrap();
+        }
+        fs::create_dir(root.path().join(format!("{prefix}999"))).unwrap();
+        let latest = reslice::latest(&Location::new(store.clone(), root.path()), &Options::default()).unwrap();
+        assert_eq!(latest.step, Some(998));
+        // Beside the newest three, a family may look into one more to learn whose run this is.
+        let touched = store.touched(root.path(), &["stat", "list", "open"]);
+        assert!(
+            touched.len() <= 4 && touched.ends_with(&[997, 998, 999].map(|step| format!("{prefix}{step}"))),
+            "{touched:?}"
+        );
+        assert!(store.calls.lock().unwrap().len() < 60, "{:#?}", store.calls);
+    }
+}
+
+#[test]
+fn one_rank_of_a_reshard_opens_only_the_files_that_it_needs() {
+    let (folder, store) = (tempfile::tempdir().unwrap(), Logged::new());
+    let (root, strategy) = (folder.path().join("run"), |ranks: u64| {
+        let (file, layout) =
+            (folder.path().join(format!("{ranks}.json")), json!({ "dev_matrix": [ranks], "tensor_map": [0] }));
+        fs::write(&file, json!({ "parallel_strategy_item": {}, "parallel_layout_item": { "w": layout } }).to_string())
+            .unwrap();
+        Some(file)
+    });
+    let entries = vec![Entry::new("w", Tensor::zeros(DType::F32, vec![64]).unwrap(), Role::Weight)];
+    let mut options = Options::default();
+    options.to_strategy = strategy(64);
+    reslice::write(Checkpoint { entries, ..Checkpoint::default() }, &Location::local(&root), &options).unwrap();
+
+    (options.strategy, options.to_strategy, options.rank) = (strategy(64), strategy(32), Some(5));
+    let report =
+        reslice::reshard(&Location::new(store.clone(), &root), &Location::local(folder.path().join("new")), &options)
+            .unwrap();
+    assert_eq!(report.files[0].source_ranks, [10, 11]);
+    assert_eq!(store.touched(&root, &["open"]), ["rank_10", "rank_11"]);
+}
