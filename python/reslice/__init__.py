@@ -1,0 +1,64 @@
+"""Find, inspect, merge, reshard and convert training checkpoints, without their frameworks.
+
+Keywords are the command line's options, and results have the fields of its `--json`.
+"""
+
+from ._calls import convert, diff, explain, inspect, latest, plan, reshard, saves, stats, verify, watch
+from ._checkpoint import Checkpoint, LazyTensor, StateDict, load, load_tree, open
+from ._errors import (
+    CheckpointError,
+    DamagedError,
+    Error,
+    ExistsError,
+    IncompleteError,
+    MismatchError,
+    NotFoundError,
+    OptionError,
+    StorageError,
+    UnsupportedError,
+)
+from ._native import __version__
+from ._records import Global, Record
+from ._reports import Diff, Inspection, Latest, Report, SaveInfo, Stats, Verification
+from ._saving import save
+
+__all__ = [
+    "Checkpoint",
+    "CheckpointError",
+    "DamagedError",
+    "Diff",
+    "Error",
+    "ExistsError",
+    "Global",
+    "IncompleteError",
+    "Inspection",
+    "Latest",
+    "LazyTensor",
+    "MismatchError",
+    "NotFoundError",
+    "OptionError",
+    "Record",
+    "Report",
+    "SaveInfo",
+    "StateDict",
+    "Stats",
+    "StorageError",
+    "UnsupportedError",
+    "Verification",
+    "__version__",
+    "convert",
+    "diff",
+    "explain",
+    "inspect",
+    "latest",
+    "load",
+    "load_tree",
+    "open",
+    "plan",
+    "reshard",
+    "save",
+    "saves",
+    "stats",
+    "verify",
+    "watch",
+]

@@ -1,0 +1,115 @@
+"""The calls that are also commands."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, cast
+
+from . import _native
+from ._options import Comparing, Converting, Path, Reading, Resharding, Resuming, Watching, calling, logger
+from ._reports import Diff, Inspection, Latest, Report, SaveInfo, Stats, Verification
+
+if TYPE_CHECKING:
+    from threading import Event
+
+    from typing_extensions import Unpack
+
+
+def convert(src: Path, dst: Path | None = None, **options: Unpack[Converting]) -> Report:
+    """Write the whole tensors of `src` in another format: `to`, or else the one that the name of `dst` implies."""
+    with calling(options, Converting) as call:
+        return written(_native.convert(call, src, dst))
+
+
+def reshard(src: Path, dst: Path, **options: Unpack[Resharding]) -> Report:
+    """Write the files of `src` for another layout, with all that its job needs to resume."""
+    with calling(options, Resharding) as call:
+        return written(_native.reshard(call, src, dst))
+
+
+def plan(src: Path, dst: Path | None = None, **options: Unpack[Resharding]) -> Report:
+    """Say what `reshard` would write if the options name a layout, and else what `convert` would."""
+    with calling(options, Resharding) as call:
+        return cast(Report, json.loads(_native.plan(call, src, dst)))
+
+
+def explain(src: Path, name: str, /, **options: Unpack[Reading]) -> list[str]:
+    """Say how the tensor `name` comes from stored bytes: a line for each operator."""
+    with calling(options, Reading) as call:
+        return _native.explain(call, src, name)
+
+
+def inspect(src: Path, **options: Unpack[Reading]) -> Inspection:
+    """Say what `src` holds, from headers alone."""
+    with calling(options, Reading) as call:
+        return cast(Inspection, json.loads(_native.inspect(call, src)))
+
+
+def latest(root: Path, **options: Unpack[Resuming]) -> Latest | None:
+    """Find the save to resume from.
+
+    None means a fresh run: `root` is absent or has no saves. Saves that are all damaged raise IncompleteError.
+    """
+    with calling(options, Resuming) as call:
+        return cast(Latest | None, json.loads(_native.latest(call, root)))
+
+
+def saves(root: Path, **options: Unpack[Resuming]) -> list[SaveInfo]:
+    """List every save under `root`, newest first, with what is wrong with it."""
+    with calling(options, Resuming) as call:
+        return cast(list[SaveInfo], json.loads(_native.saves(call, root)))
+
+
+def verify(src: Path, **options: Unpack[Reading]) -> Verification:
+    """Read all of `src`. Damage is no exception: see the result's `ok` and `problems`."""
+    with calling(options, Reading) as call:
+        return cast(Verification, json.loads(_native.verify(call, src)))
+
+
+def diff(a: Path, b: Path, **options: Unpack[Comparing]) -> Diff:
+    """Compare two checkpoints, of any formats and world sizes."""
+    with calling(options, Comparing) as call:
+        return cast(Diff, json.loads(_native.diff(call, a, b)))
+
+
+def stats(src: Path, **options: Unpack[Reading]) -> Stats:
+    """Count each tensor's NaN and Inf, and take its minimum, maximum, mean and norm."""
+    with calling(options, Reading) as call:
+        return cast(Stats, json.loads(_native.stats(call, src)))
+
+
+def watch(
+    root: Path,
+    dst: Path,
+    *,
+    on_event: Callable[[dict[str, Any]], object] | None = None,
+    stop: Event | None = None,
+    **options: Unpack[Watching],
+) -> list[Report]:
+    """Convert each save under `root` once it is complete, until `stop` is set or, with `once`, for one round.
+
+    `dst` is fixed or holds `{step}`. A conversion that fails is logged, and watching goes on. `on_event` gets each
+    line that `reslice watch --json` would print. Returns the reports of the conversions.
+    """
+    reports = []
+
+    def tell(line: str) -> None:
+        event = json.loads(line)
+        if event["event"] == "converted":
+            reports.append(written(line))
+        else:
+            logger.error("cannot convert %s: %s", event["source"], event["error"])
+        if on_event is not None:
+            on_event(event)
+
+    with calling(options, Watching) as call:
+        _native.watch(call._replace(tell=tell, should_stop=None if stop is None else stop.is_set), root, dst)
+    return reports
+
+
+def written(text: str) -> Report:
+    """The report of a call that wrote something, which is also logged."""
+    report = cast(Report, json.loads(text))
+    logger.info("wrote %d bytes to %s", report["bytes_written"], report["destination"])
+    return report

@@ -1,0 +1,141 @@
+"""The results of the calls: dicts with the fields of the command line's `--json`."""
+
+from typing import TypedDict
+
+
+class FileReport(TypedDict):
+    path: str
+    bytes: int
+    rank: int | None
+    source_ranks: list[int]
+    bytes_read: int
+
+
+class Report(TypedDict):
+    """What was written, or would be."""
+
+    source: str | None
+    source_format: str | None
+    step: int | None
+    destination: str | None
+    format: str
+    tensors: int
+    files: list[FileReport]
+    skipped: list[str]
+    complete: bool
+    bytes_read: int
+    bytes_written: int
+    warnings: list[str]
+
+
+class TensorInfo(TypedDict):
+    name: str
+    dtype: str
+    shape: list[int]
+    bytes: int
+    role: str
+    unreadable: str | None
+
+
+class Inspection(TypedDict):
+    """What the headers of a save say."""
+
+    path: str
+    format: str
+    step: int | None
+    world_size: int | None
+    layout: str | None
+    bytes_by_role: dict[str, int]
+    tensors: list[TensorInfo]
+    problems: list[str]
+
+
+class Latest(TypedDict):
+    """The save to resume from."""
+
+    path: str
+    root: str
+    tag: str
+    step: int | None
+    format: str
+    warnings: list[str]
+
+
+class SaveInfo(TypedDict):
+    """One save of a run."""
+
+    path: str
+    tag: str
+    step: int | None
+    format: str | None
+    bytes: int
+    world_size: int | None
+    complete: bool
+    problems: list[str]
+    tracked: bool
+
+
+class Verification(TypedDict):
+    """What reading all of a save has shown."""
+
+    path: str
+    format: str | None
+    ok: bool
+    tensors: int
+    bytes: int
+    checksums: int
+    problems: list[str]
+    warnings: list[str]
+
+
+class Difference(TypedDict):
+    name: str
+    kind: str
+    dtypes: list[str]
+    shapes: list[list[int]]
+    count: int
+    max_abs: float | None
+    at: list[int] | None
+
+
+class Diff(TypedDict):
+    """How two checkpoints differ."""
+
+    a: str
+    b: str
+    equal: bool
+    compared: int
+    only_in_a: list[str]
+    only_in_b: list[str]
+    differences: list[Difference]
+    warnings: list[str]
+
+
+class Holder(TypedDict):
+    rank: int | None
+    file: str
+    nan: int
+    inf: int
+
+
+class TensorStats(TypedDict):
+    name: str
+    dtype: str
+    shape: list[int]
+    nan: int
+    inf: int
+    all_zero: bool
+    min: float | None
+    max: float | None
+    mean: float | None
+    norm: float | None
+    holders: list[Holder]
+
+
+class Stats(TypedDict):
+    """The values of each tensor, in a few numbers."""
+
+    path: str
+    ok: bool
+    tensors: list[TensorStats]
+    warnings: list[str]

@@ -1,0 +1,132 @@
+"""The calls that are also commands."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+import uuid
+from pathlib import Path
+
+import numpy as np
+import pytest
+import reslice
+import safetensors.torch
+from support import MP4, TAGS, cut_short, digests, expected
+
+COMMAND = Path(sys.executable).with_name("reslice")
+
+
+def command(*args):
+    return subprocess.run([COMMAND, *args], capture_output=True, text=True, timeout=300)
+
+
+def test_convert(tmp_path):
+    seen = []
+    report = reslice.convert(TAGS / "input", tmp_path / "a.safetensors", step=2, progress=lambda *it: seen.append(it))
+    assert digests(safetensors.torch.load_file(tmp_path / "a.safetensors")) == expected(TAGS / "model-step2.json")
+    assert (report["step"], report["bytes_written"]) == (2, (tmp_path / "a.safetensors").stat().st_size)
+    assert seen[-1][0] == seen[-1][1] > 0
+
+
+def test_reshard_in_parts_and_plan(tmp_path):
+    options = {"strategy": MP4 / "src.ckpt", "to_strategy": MP4 / "dst.ckpt", "name": "net"}
+    planned = reslice.plan(MP4 / "input", tmp_path / "out", **options)
+    assert [file["source_ranks"] for file in planned["files"]] == [[0, 1], [0, 2, 3]]
+    assert not (tmp_path / "out").exists()
+    reports = [reslice.reshard(MP4 / "input", tmp_path / "out", part=part, **options) for part in [(0, 2), "1/2"]]
+    assert [report["complete"] for report in reports] == [False, True]
+    rank_1 = safetensors.torch.load_file(tmp_path / "out/rank_1/net.safetensors")
+    assert digests(rank_1) == expected(MP4 / "expected/rank_1.json")
+    assert "rank_3" in "".join(reslice.explain(MP4 / "input", "embed.weight", strategy=MP4 / "src.ckpt"))
+
+
+@pytest.mark.parametrize(
+    ("name", "result_type", "sources"),
+    [
+        ("inspect", reslice.Inspection, ["input"]),
+        ("plan", reslice.Report, ["input"]),
+        ("latest", reslice.Latest, ["input"]),
+        ("verify", reslice.Verification, ["input"]),
+        ("stats", reslice.Stats, ["input"]),
+        ("diff", reslice.Diff, ["input", "input/global_step2"]),
+    ],
+)
+def test_results_are_the_commands_json_and_have_the_declared_fields(name, result_type, sources):
+    paths = [TAGS / source for source in sources]
+    result = getattr(reslice, name)(*paths)
+    assert result == json.loads(command(name, *paths, "--json").stdout)
+    assert set(result) == set(result_type.__annotations__)
+    for field, declared in result_type.__annotations__.items():
+        item_type = getattr(declared, "__args__", [None])[0]
+        if hasattr(item_type, "__required_keys__"):
+            assert set(result[field][0]) == item_type.__required_keys__
+
+
+def test_latest_tells_a_fresh_run_from_a_damaged_one(copy, tmp_path, caplog):
+    assert (reslice.latest(tmp_path / "absent"), reslice.saves(tmp_path / "absent")) == (None, [])
+    root = copy("zero/stage2-tags/input")
+    cut_short(root / "global_step10/mp_rank_00_model_states.pt")
+    assert reslice.latest(root)["step"] == 2
+    assert [(it.name, it.levelname) for it in caplog.records if "passed over" in it.message] == [("reslice", "WARNING")]
+    assert [(save["step"], save["complete"]) for save in reslice.saves(root)] == [(10, False), (2, True)]
+    assert not reslice.verify(root)["ok"]
+    cut_short(root / "global_step2/mp_rank_00_model_states.pt")
+    with pytest.raises(reslice.IncompleteError, match="no complete save"):
+        reslice.latest(root)
+
+
+def test_diff_and_stats(tmp_path):
+    a, b = tmp_path / "a.pt", tmp_path / "b.safetensors"
+    reslice.save({"w": np.array([1.0, 2.0]), "n": np.array([np.nan])}, a)
+    reslice.save({"w": np.array([1.0, 2.5])}, b)
+    assert reslice.diff(a, b)["differences"][0]["max_abs"] == 0.5
+    assert reslice.diff(a, b, atol=0.6, include="w")["equal"]
+    assert {it["name"]: it["nan"] for it in reslice.stats(a)["tensors"]} == {"w": 0, "n": 1}
+
+
+def test_watch(tmp_path):
+    assert [it["step"] for it in reslice.watch(TAGS / "input", tmp_path / "{step}.pt", once=True, every=5)] == [10]
+    stop = threading.Event()
+    reports = reslice.watch(
+        TAGS / "input", tmp_path / "{step}.pt", interval=0.01, stop=stop, on_event=lambda _: stop.set()
+    )
+    assert [report["step"] for report in reports] == [2]
+    assert digests(reslice.load(tmp_path / "2.pt")) == expected(TAGS / "model-step2.json")
+
+
+def test_errors(tmp_path):
+    (tmp_path / "bad.pt").write_text("no checkpoint at all")
+    for call, error, words in [
+        (lambda: reslice.open(tmp_path / "absent"), FileNotFoundError, "absent"),
+        (lambda: reslice.open(tmp_path / "bad.pt"), reslice.DamagedError, "bad.pt"),
+        (lambda: reslice.open(TAGS / "input", step=3), reslice.IncompleteError, "step 3"),
+        (lambda: reslice.open(TAGS / "input", step=-1), reslice.OptionError, "step: "),
+        (lambda: reslice.open(TAGS / "input", dtype="int8"), reslice.OptionError, "int8"),
+        (lambda: reslice.open(TAGS / "input", framework="jax"), reslice.OptionError, "jax"),
+        (lambda: reslice.convert(TAGS / "input", tmp_path / "bad.pt"), reslice.ExistsError, "bad.pt"),
+        (lambda: reslice.load(TAGS / "input", tp=2), TypeError, "'tp'"),
+        (lambda: reslice.load(TAGS / "input", includes="*"), TypeError, "did you mean 'include'"),
+    ]:
+        with pytest.raises(error, match=words):
+            call()
+
+
+def test_the_command_has_its_exit_statuses(tmp_path):
+    assert command("--version").stdout.split() == ["reslice", reslice.__version__]
+    assert command("latest", tmp_path).returncode == 1
+    failed = command("inspect", tmp_path / "absent")
+    assert (failed.returncode, "Traceback" in failed.stderr) == (2, False)
+
+
+@pytest.mark.parametrize("variable", ["RESLICE_TEST_S3", "RESLICE_TEST_HDFS"])
+def test_remote_stores(variable):
+    # Without its own endpoint and keys, the S3 client would look for a cloud's.
+    needed = {variable, "AWS_ENDPOINT_URL", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"}
+    assert needed <= set(os.environ), "run this under `cargo xtask servers --`"
+    root = f"{os.environ[variable]}/python-{uuid.uuid4().hex}"
+    reslice.convert(TAGS / "input", f"{root}/a.safetensors")
+    ckpt = reslice.open(f"{root}/a.safetensors")
+    assert np.array_equal(ckpt["embed.weight"][1:4, ::2], reslice.load(TAGS / "input")["embed.weight"][1:4, ::2])
+    reslice.save({"model": reslice.load(f"{root}/a.safetensors"), "step": 10}, f"{root}/b.pt")
+    assert digests(reslice.load(f"{root}/b.pt")) == expected(TAGS / "model.json")
