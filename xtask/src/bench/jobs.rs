@@ -1,0 +1,51 @@
+//! What is timed against `cp`. Jobs on one input stand together, since only one input is kept at a time.
+
+pub(super) struct Job {
+    pub(super) name: &'static str,
+    /// The kind that `make-input` puts in `src`.
+    pub(super) input: &'static str,
+    pub(super) arguments: &'static str,
+    /// The environment in which `benches/peers.py` does the same job.
+    pub(super) peer: Option<&'static str>,
+}
+
+impl Job {
+    /// Whether `cp` copies as much as it writes, or else as much as it reads.
+    pub(super) fn writes(&self) -> bool {
+        self.arguments.contains(" out/")
+    }
+}
+
+const fn job(name: &'static str, input: &'static str, peer: Option<&'static str>, arguments: &'static str) -> Job {
+    Job { name, input, arguments, peer }
+}
+
+const TORCH: Option<&str> = Some("torch");
+const MINDSPORE: Option<&str> = Some("ms");
+
+pub(super) const JOBS: &[Job] = &[
+    job("zero-merge", "zero", TORCH, "convert src out/model"),
+    job("zero-reshard", "zero", TORCH, "reshard src out/run --world-size 3"),
+    job("verify", "zero", None, "verify src"),
+    job("stats", "zero", None, "stats src"),
+    job("dcp-merge", "dcp", TORCH, "convert src out/model.pt"),
+    job(
+        "ms-reshard",
+        "mindspore",
+        MINDSPORE,
+        "reshard src/safetensors out/run --strategy src/mp4.json --to-strategy src/mp2pp2.json",
+    ),
+    job(
+        "ms-unify",
+        "mindspore",
+        MINDSPORE,
+        "convert src/safetensors out/run --strategy src/mp4.json --to mindspore-unified",
+    ),
+    job("ms-ckpt", "mindspore", MINDSPORE, "convert src/ckpt out/run --per-file --to safetensors"),
+    job("torch-copy", "torch", TORCH, "convert src out/model.safetensors"),
+    job("torch-bf16", "torch", TORCH, "convert src out/model.safetensors --dtype bf16"),
+    job("columns-to-8", "torch", None, "reshard src out/run --to colossalai --tp 8 --rules src/columns.toml"),
+    job("narrow-columns", "narrow", None, "convert src/ranks out/model.safetensors --strategy src/columns.json"),
+    job("transposed", "transposed", None, "convert src/model.pt out/model.safetensors --exclude flat"),
+    job("tiny-tensors", "tiny", None, "convert src/model.pt out/model.safetensors"),
+];

@@ -1,0 +1,59 @@
+//! The project's chores: `cargo xtask --help`.
+#![allow(clippy::print_stdout, clippy::print_stderr, reason = "this is a program for a terminal")]
+
+mod bench;
+mod checks;
+mod measure;
+mod peers;
+mod servers;
+mod shell;
+mod ship;
+
+use std::ffi::OsString;
+
+use anyhow::Result;
+use clap::Parser;
+
+/// Each task installs what it needs under ~/.cache, with micromamba and pip.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Everything that CI runs: lint, the Rust tests, servers, python and interop
+    Test,
+    /// rustfmt, clippy, rustdoc, ruff and mypy
+    Lint,
+    /// The tests of the Python package, from an installed wheel
+    Python {
+        /// Passed on to pytest
+        #[arg(last = true)]
+        pytest: Vec<OsString>,
+    },
+    /// The checks with real frameworks
+    Interop {
+        /// Passed on to pytest
+        #[arg(last = true)]
+        pytest: Vec<OsString>,
+    },
+    /// The tests with a real MinIO and a real HDFS, or any command while both are up
+    Servers {
+        #[arg(last = true)]
+        command: Vec<OsString>,
+    },
+    /// Time jobs against cp, and against the frameworks' own tools where those are installed
+    Bench(bench::Bench),
+    /// Install the last commit in each way that users do, and run a merge with each
+    Ship,
+}
+
+fn main() -> Result<()> {
+    match Task::parse() {
+        Task::Test => checks::all(),
+        Task::Lint => checks::lint(),
+        Task::Python { pytest } => checks::python(&checks::install_wheel()?, &pytest),
+        Task::Interop { pytest } => checks::interop(&checks::install_wheel()?, &pytest),
+        Task::Servers { command } if command.is_empty() => servers::run(),
+        Task::Servers { command } => servers::hold(&command),
+        Task::Bench(bench) => bench.run(),
+        Task::Ship => ship::run(),
+    }
+}

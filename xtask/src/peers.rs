@@ -1,0 +1,77 @@
+//! The Python environments: CPU builds of the real frameworks, and the linters.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use crate::shell::{command, repository, succeed};
+
+/// The environments are kept from run to run, in `$PEERS` or else under the home folder.
+pub(crate) struct Peers {
+    root: PathBuf,
+}
+
+impl Peers {
+    pub(crate) fn locate() -> Result<Self> {
+        let usual = || std::env::home_dir().map(|home| home.join(".cache/reslice-peers"));
+        Ok(Self {
+            root: std::env::var_os("PEERS").map(PathBuf::from).or_else(usual).context("there is no home folder")?,
+        })
+    }
+
+    /// The path of `program` in the environment `name`, which need not exist.
+    pub(crate) fn program(&self, name: &str, program: &str) -> PathBuf {
+        self.root.join(name).join("bin").join(program)
+    }
+
+    /// ruff, mypy and maturin.
+    pub(crate) fn tool(&self, program: &str) -> Result<PathBuf> {
+        self.venv("tools", Path::new("python3"))?;
+        self.pip("tools", "xtask/requirements.txt", "")?;
+        Ok(self.program("tools", program))
+    }
+
+    /// The interpreter with torch, DeepSpeed, Lightning, transformers, megatron-core and Ray.
+    pub(crate) fn torch(&self) -> Result<PathBuf> {
+        let python = self.program("torch", "python");
+        if !python.exists() {
+            // PyPI's torch for Linux brings gigabytes of CUDA; conda-forge has a build without.
+            let mut create = command("micromamba", "create --yes --quiet --channel conda-forge --prefix");
+            create.arg(self.root.join("torch")).args(["python=3.11", "pytorch-cpu=2.13", "pip", "numpy"]);
+            succeed(&mut create).context("the frameworks are installed with micromamba, which must be on PATH")?;
+        }
+        self.pip("torch", "tests/interop/requirements-torch.txt", "--no-build-isolation")?;
+        self.pip("torch", "tests/interop/requirements-megatron.txt", "--no-build-isolation --no-deps")?;
+        self.pip("torch", "tests/interop/requirements-python.txt", "")?;
+        Ok(python)
+    }
+
+    /// The interpreter with MindSpore, which needs an older numpy than torch's.
+    pub(crate) fn mindspore(&self) -> Result<PathBuf> {
+        self.venv("ms", &self.torch()?)?;
+        self.pip("ms", "tests/interop/requirements-mindspore.txt", "")?;
+        Ok(self.program("ms", "python"))
+    }
+
+    fn venv(&self, name: &str, python: &Path) -> Result<()> {
+        if self.program(name, "pip").exists() {
+            Ok(())
+        } else {
+            succeed(command(python, "-m venv").arg(self.root.join(name)))
+        }
+    }
+
+    /// Installs a requirements file, unless this very text was installed before.
+    fn pip(&self, name: &str, requirements: &str, flags: &str) -> Result<()> {
+        let wanted =
+            fs::read(repository().join(requirements)).with_context(|| format!("cannot read {requirements}"))?;
+        let stamp = self.root.join(name).join(format!("installed-{}", requirements.replace('/', "-")));
+        if fs::read(&stamp).is_ok_and(|installed| installed == wanted) {
+            return Ok(());
+        }
+        let arguments = format!("-m pip install --quiet {flags} --requirement {requirements}");
+        succeed(command(self.program(name, "python"), &arguments).env("DS_BUILD_OPS", "0"))?;
+        Ok(fs::write(stamp, wanted)?)
+    }
+}
