@@ -21,7 +21,10 @@ impl Executor {
     /// Writes every file of `plan`, and then makes sure that no source changed meanwhile.
     pub fn write(&self, plan: &Plan, destination: &dyn Destination) -> Result<()> {
         let files_at_once = destination.files_at_once().clamp(1, FILES_AT_ONCE);
-        let sizes = Sizes { block: self.settings.block_size, large_block: self.large_block(), files_at_once };
+        let mut sizes = Sizes::of_block(self.settings.block_size);
+        (sizes.large_block, sizes.files_at_once) = (self.large_block(), files_at_once);
+        // An upload holds buffers while it is open, and gains nothing from taking turns.
+        sizes.lanes = if destination.in_order() { 1 } else { self.settings.threads };
         let job = Job::new(&plan.files, destination, files_at_once)?;
         let meter = self.meter(plan.files.iter().map(FilePlan::byte_len).sum());
         let written = self.run(

@@ -10,7 +10,7 @@ use reslice_core::{
     CrcEncoding, DType, ElementOp, OutputFile, Region, Segment, Span, Tensor, Tiles, row_major_strides,
 };
 use reslice_exec::{Executor, Settings};
-use reslice_plan::Plan;
+use reslice_plan::{Plan, Schedule, Sizes};
 use reslice_store::{Destination, Location, Sink, Source};
 
 /// A tensor, and the values that it must have.
@@ -296,4 +296,13 @@ fn copies_are_compared_before_a_cast_could_hide_their_difference() {
     let error =
         write(&executor(2, 2), files, Memory { files_at_once: 1, ..Memory::default() }).unwrap_err().to_string();
     assert!(error.starts_with("tensor norm: ") && error.ends_with("they drifted"), "{error}");
+}
+
+#[test]
+fn tasks_in_a_row_go_to_different_files() {
+    let file = |len: usize| OutputFile::literal(len.to_string(), vec![0; len]);
+    let (plan, mut sizes) = (Plan::new([8, 16, 4].map(file).into(), &false.into()).unwrap(), Sizes::of_block(4));
+    (sizes.files_at_once, sizes.lanes) = (3, 2);
+    let files: Vec<_> = Schedule::new(&plan.files, sizes).map(|blocks| blocks[0].file).collect();
+    assert_eq!(files, [0, 1, 0, 2, 1, 1, 1]);
 }

@@ -3,7 +3,7 @@
 //! The eight column cuts of a tensor go to eight files. Filled one after another, each would read the whole tensor
 //! for an eighth of it. So such *siblings* advance together: a task holds the same rows of all eight.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 
 use reslice_core::Segment;
@@ -20,8 +20,9 @@ pub struct Block {
     pub range: Range<u64>,
 }
 
-/// How large tasks are.
+/// How large tasks are, and how many files they go to at a time.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct Sizes {
     /// Bytes in a plain task.
     pub block: u64,
@@ -29,6 +30,16 @@ pub struct Sizes {
     pub large_block: u64,
     /// The most files that advance together.
     pub files_at_once: usize,
+    /// How many tasks in a row go to different files, where there are so many. A kernel lets one thread at a time
+    /// write to a file.
+    pub lanes: usize,
+}
+
+impl Sizes {
+    /// Tasks of `block` bytes, for one file after another.
+    pub fn of_block(block: u64) -> Self {
+        Self { block, large_block: block, files_at_once: 1, lanes: 1 }
+    }
 }
 
 /// The tasks of a plan, each a few blocks that are filled together. Each file's blocks come from first to last.
@@ -39,8 +50,10 @@ pub struct Schedule<'a> {
     sizes: Sizes,
     /// The first file that has no stretches yet.
     next_file: usize,
-    stretches: std::vec::IntoIter<Stretch>,
-    current: Option<Stretch>,
+    /// The stretches of this wave that have not begun.
+    waiting: VecDeque<Stretch>,
+    /// Those that have, and take turns. No two share a file.
+    lanes: VecDeque<Stretch>,
 }
 
 enum Stretch {
@@ -50,22 +63,39 @@ enum Stretch {
     Together { members: Vec<Place>, parts: Range<u64>, of: u64 },
 }
 
+impl Stretch {
+    fn files(&self) -> impl Iterator<Item = usize> {
+        let (alone, members) = match self {
+            Self::Alone(block) => (Some(block.file), &[][..]),
+            Self::Together { members, .. } => (None, &members[..]),
+        };
+        alone.into_iter().chain(members.iter().map(|&(file, _)| file))
+    }
+
+    fn shares_a_file_with(&self, other: &Self) -> bool {
+        self.files().any(|file| other.files().any(|theirs| theirs == file))
+    }
+}
+
 impl<'a> Schedule<'a> {
     /// The tasks that write `files`.
     pub fn new(files: &'a [FilePlan], sizes: Sizes) -> Self {
+        let [files_at_once, lanes] = [sizes.files_at_once, sizes.lanes].map(|count| count.max(1));
         let block = sizes.block.max(1);
-        let sizes =
-            Sizes { block, large_block: sizes.large_block.max(block), files_at_once: sizes.files_at_once.max(1) };
-        Self { files, sizes, next_file: 0, stretches: Vec::new().into_iter(), current: None }
+        let sizes = Sizes { block, large_block: sizes.large_block.max(block), files_at_once, lanes };
+        Self { files, sizes, next_file: 0, waiting: VecDeque::new(), lanes: VecDeque::new() }
     }
 
     fn next_stretch(&mut self) -> Option<Stretch> {
-        if self.stretches.len() == 0 && self.next_file < self.files.len() {
+        if self.lanes.is_empty() && self.waiting.is_empty() && self.next_file < self.files.len() {
             let wave = self.next_file..self.next_file.saturating_add(self.sizes.files_at_once).min(self.files.len());
             self.next_file = wave.end;
-            self.stretches = Wave::stretches(self.files, wave, self.sizes).into_iter();
+            self.waiting = Wave::stretches(self.files, wave, self.sizes).into();
         }
-        self.stretches.next()
+        let has_room = |next: &mut Stretch| {
+            self.lanes.len() < self.sizes.lanes && !self.lanes.iter().any(|lane| lane.shares_a_file_with(next))
+        };
+        self.waiting.pop_front_if(has_room).or_else(|| self.lanes.pop_front())
     }
 }
 
@@ -73,12 +103,12 @@ impl Iterator for Schedule<'_> {
     type Item = Vec<Block>;
 
     fn next(&mut self) -> Option<Vec<Block>> {
-        match self.current.take().or_else(|| self.next_stretch())? {
+        match self.next_stretch()? {
             Stretch::Alone(Block { file, range }) => {
                 // Blocks end on multiples of their size, which suits the page cache.
                 let wish = (range.start / self.sizes.block + 1) * self.sizes.block;
                 let end = if wish < range.end { cut_at(&self.files[file], wish) } else { range.end };
-                self.current = (end < range.end).then_some(Stretch::Alone(Block { file, range: end..range.end }));
+                self.lanes.extend((end < range.end).then_some(Stretch::Alone(Block { file, range: end..range.end })));
                 Some(vec![Block { file, range: range.start..end }])
             }
             Stretch::Together { members, parts, of } => {
@@ -88,7 +118,7 @@ impl Iterator for Schedule<'_> {
                 };
                 let blocks = members.iter().map(block).filter(|block| !block.range.is_empty()).collect();
                 let parts = parts.start + 1..parts.end;
-                self.current = (!parts.is_empty()).then_some(Stretch::Together { members, parts, of });
+                self.lanes.extend((!parts.is_empty()).then_some(Stretch::Together { members, parts, of }));
                 Some(blocks)
             }
         }
