@@ -181,11 +181,17 @@ def _open(src: Path, options: Mapping[str, Any]) -> _native.Checkpoint:
     with calling({name: value for name, value in options.items() if name not in ("like", *later)}) as call:
         opened = _native.Checkpoint(call, src)
     shapes, borrower = {name: tensor.shape for name, tensor in opened.tensors()}, _frameworks.Borrower()
-    # A tensor that is replaced whole need not be fetched from its device.
+    tensors = {
+        name: it for name, it in like.items() if _frameworks.framework_of(it) or not name.endswith("_extra_state")
+    }
+    # A tensor that is replaced whole, under any of its names, need not be fetched from its device.
+    fits: dict[object, bool] = {}
+    for name, tensor in tensors.items():
+        if name in shapes:
+            view = _frameworks.view(tensor)
+            fits[view] = fits.get(view, True) and shapes[name] == list(tensor.shape)
     template = [
-        (name, borrower.borrow(tensor, with_data=shapes.get(name) != list(tensor.shape)))
-        for name, tensor in like.items()
-        if _frameworks.framework_of(tensor) or not name.endswith("_extra_state")
+        (name, borrower.borrow(it, with_data=not fits.get(_frameworks.view(it)))) for name, it in tensors.items()
     ]
     with calling(later) as call:
         return opened.fitted(call, template)

@@ -82,7 +82,7 @@ class Borrower:
         framework = framework_of(tensor)
         if framework is None:
             raise TypeError(f"expected a tensor of numpy, torch or MindSpore, but got a {type(tensor).__name__}")
-        key = (_view(framework, tensor), with_data)
+        key = (view(tensor), with_data)
         if key not in self._known:
             data = _bytes(framework, tensor) if with_data else None
             # The tensor is kept, or another could take its address.
@@ -90,8 +90,9 @@ class Borrower:
         return self._known[key][1]
 
 
-def _view(framework: Framework, tensor: Any) -> object:
-    if framework != "torch" or not _is_dense(tensor):
+def view(tensor: Any) -> object:
+    """What tied tensors have in common."""
+    if framework_of(tensor) != "torch" or not _is_dense(tensor):
         return id(tensor)
     flags = tensor.is_conj(), tensor.is_neg()
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), flags

@@ -192,3 +192,13 @@ def test_a_file_that_is_cut_after_it_was_opened_is_an_error(tmp_path):
         file.truncate(4096)
     with pytest.raises(reslice.Error, match="a.safetensors"):
         lazy.read()
+
+
+def test_like_a_model_with_tied_weights(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Embedding(5, 3), torch.nn.Linear(3, 5, bias=False))
+    model[1].weight = model[0].weight
+    for rows in (5, 4):
+        saved, before = torch.rand(rows, 3), model[0].weight.detach().clone()
+        torch.save({"0.weight": saved}, tmp_path / "a.pt")
+        model.load_state_dict(reslice.load(tmp_path / "a.pt", framework="torch", like=model.state_dict()))
+        assert torch.equal(model[0].weight, torch.cat([saved, before[rows:]]))

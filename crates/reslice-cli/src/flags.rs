@@ -190,7 +190,7 @@ pub(crate) struct Manners {
     #[arg(long, global = true, value_name = "N")]
     pub(crate) reads: Option<NonZeroUsize>,
     /// Bytes that a thread works on at a time [default: 1MiB, or 2MiB on S3 and HDFS]
-    #[arg(long, global = true, value_name = "SIZE", hide_short_help = true)]
+    #[arg(long, global = true, value_name = "SIZE")]
     pub(crate) block_size: Option<ByteSize>,
     /// Read files, and never map them
     #[arg(long, global = true)]

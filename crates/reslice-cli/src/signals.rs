@@ -26,7 +26,7 @@ impl Signals {
         }
         // With any handler, a write past the file size limit fails like one to a full disk, and does not kill.
         let _ = flag::register(SIGXFSZ, Arc::default());
-        reslice_store::guard_mappings();
+        reslice::guard_mappings();
         signals
     }
 

@@ -115,7 +115,7 @@ impl Terminal {
 fn finish(written: io::Result<()>) -> Result<()> {
     match written {
         Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
-            Err(Error::Store(reslice_store::Error::io("write to", "standard output", cause)))
+            Err(Error::Store(reslice::StoreError::io("write to", "standard output", cause)))
         }
         _ => Ok(()),
     }

@@ -265,3 +265,28 @@ fn damaged_metadata_never_panics() {
         }
     }
 }
+
+#[test]
+fn wrap_replaces_the_wrapper_of_a_dcp_source() {
+    let scratch = Scratch::of("dcp/fsdp2-adam");
+    scratch.ok("convert input out --to dcp --state all --wrap app --wrap net");
+    assert!(has(&scratch, "out/.metadata", "app.net.model.embed.weight"));
+    assert!(!has(&scratch, "out/.metadata", "net.model.model."));
+}
+
+#[test]
+fn edits_that_leave_the_optimizer_behind_are_told() {
+    let scratch = Scratch::of("dcp/fsdp2-adam");
+    scratch.exits(0, "reshard input renamed --world-size 2 --rename embed=tokens", &["param_groups", "old names"]);
+    scratch.exits(0, "reshard input cast --world-size 2 --dtype bf16", &["rounds the optimizer's state"]);
+    assert!(!scratch.ok("reshard input plain --world-size 2").stderr.contains("old names"));
+}
+
+#[test]
+fn a_critics_weights_travel_with_the_model_alone() {
+    let scratch = Scratch::of("fsdp/verl-run");
+    copy(&scratch.path(format!("{STEP}/actor")), &scratch.path(format!("{STEP}/critic")));
+    scratch.ok(&format!("reshard {STEP} out --world-size 3 --state model"));
+    assert_holds(&scratch, "out/critic", "model", "step10.json");
+    scratch.exits(0, &format!("reshard {STEP} cast --world-size 3 --dtype bf16"), &["critic/ is resharded as it is"]);
+}

@@ -126,3 +126,16 @@ fn strict_makes_each_misfit_an_error() {
     scratch.ok(line);
     assert_eq!(scratch.digests("out.safetensors"), scratch.digests("in.safetensors"));
 }
+
+#[test]
+fn like_keeps_a_tie_of_which_the_source_has_one_side() {
+    let scratch = Scratch::of("torch/views");
+    let template = std::fs::read_dir(scratch.path("input")).unwrap().next().unwrap().unwrap().path();
+    let template = template.display();
+    scratch.write_tensors("half.safetensors", &[("flat", &[2], &[7.0, 7.0])]);
+    scratch.ok(&format!("convert {template} before.safetensors"));
+    scratch.ok(&format!("convert half.safetensors after.safetensors --like {template}"));
+    let [before, after] = ["before.safetensors", "after.safetensors"].map(|file| scratch.digests(file));
+    assert_ne!(after["flat"], before["flat"]);
+    assert_eq!(after["tied"], after["flat"]);
+}

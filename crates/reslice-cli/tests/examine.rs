@@ -199,3 +199,25 @@ fn diff_goes_across_world_sizes_and_steps() {
     scratch.exits(1, "diff input new --step 2", &[]);
     scratch.ok("diff input input --step 2 --step-b 2");
 }
+
+#[test]
+fn a_mistyped_option_is_neither_equality_nor_damage() {
+    let scratch = Scratch::of("mindspore/mp4-to-mp2");
+    scratch.exits(2, "verify input --strategy absent.ckpt", &["--strategy absent.ckpt"]);
+    scratch.write_tensors("a.safetensors", &[("w", &[1], &[1.0])]);
+    scratch.write_tensors("b.safetensors", &[("w", &[1], &[2.0])]);
+    scratch.exits(2, "diff a.safetensors b.safetensors --include v", &["to compare"]);
+}
+
+#[test]
+fn explain_gives_the_place_in_the_file_and_the_names_of_the_target() {
+    let scratch = Scratch::of("megatron/llama-tp2-pp2-bf16");
+    scratch.ok("plan input out --explain lm_head.weight");
+    let values: Vec<f32> = (0..4096).map(|index| index as f32).collect();
+    scratch.write_tensors("in.safetensors", &[("a", &[4096], &values), ("b", &[4096], &values)]);
+    scratch.ok("convert in.safetensors in.pt");
+    let line = scratch.ok("plan in.pt --explain b").stdout;
+    let start: usize = line.trim().rsplit(' ').next().unwrap().parse().unwrap();
+    assert!(start > 4 * values.len(), "{line}");
+    assert_eq!(scratch.read("in.pt")[start + 4..start + 8], 1f32.to_le_bytes());
+}

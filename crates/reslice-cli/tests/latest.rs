@@ -8,7 +8,7 @@ use std::os::unix::fs::symlink;
 use std::process::Stdio;
 
 use serde_json::json;
-use support::{Scratch, copy, outcome};
+use support::{Scratch, copy, corpus, outcome};
 
 const STEPS: &str = "dcp/find-newest";
 
@@ -160,4 +160,86 @@ fn watch_follows_a_run_outlives_a_failure_and_stops_on_sigterm() {
     assert_eq!(unsafe { libc::kill(child.id() as i32, libc::SIGTERM) }, 0);
     assert_eq!(child.wait().unwrap().code(), Some(0));
     assert_eq!(scratch.digests("out/10/model.safetensors"), scratch.expected("step10.json"));
+}
+
+#[test]
+fn a_tag_tracker_may_name_a_step_folder() {
+    let scratch = Scratch::of(STEPS);
+    scratch.write("input/checkpoints/latest", "global_step_9");
+    scratch.write_tensors("input/checkpoints/model.safetensors", &[("w", &[1], &[1.0])]);
+    assert_eq!(scratch.exits(0, "latest input/checkpoints --print step", &["newer"]).stdout, "9\n");
+    assert_eq!(scratch.ok("inspect input/checkpoints --step 10 --json").json()["step"], 10);
+    assert_eq!(scratch.ok("inspect input/checkpoints --json").json()["format"], "hf");
+}
+
+#[test]
+fn an_export_among_untracked_tags_hides_none_of_them() {
+    let scratch = Scratch::of("zero/stage2-tags");
+    fs::remove_file(scratch.path("input/latest")).unwrap();
+    scratch.write_tensors("input/checkpoint-1/model.safetensors", &[("w", &[1], &[1.0])]);
+    assert_eq!(scratch.ok("latest input").stdout, "input/global_step10\n");
+    assert_eq!(scratch.ok("inspect input --tag global_step2 --json").json()["format"], "zero");
+}
+
+#[test]
+fn a_folders_own_weights_win_over_a_save_kept_aside_in_it() {
+    let scratch = Scratch::of("zero/stage2-tags");
+    copy(&scratch.path("input/global_step2"), &scratch.path("model/backup"));
+    scratch.write_tensors("model/model.safetensors", &[("w", &[1], &[1.0])]);
+    assert_eq!(scratch.ok("inspect model --json").json()["format"], "hf");
+    assert_eq!(scratch.ok("inspect model --tag backup --json").json()["format"], "zero");
+    assert_eq!(scratch.ok("latest model").stdout, "model/backup\n");
+    scratch.refuses("convert input model --force", &["model/backup", "of its own"]);
+}
+
+#[test]
+fn what_a_crash_left_is_not_the_save_to_compare_with() {
+    let scratch = Scratch::of("dcp/fsdp2-adam");
+    copy(&scratch.path("input"), &scratch.path("run/step-1"));
+    fs::create_dir(scratch.path("run/step-2")).unwrap();
+    scratch.ok("convert input run/step-3 --to dcp --wrap model");
+    assert_eq!(scratch.exits(0, "latest run --print step", &["no optimizer state"]).stdout, "1\n");
+}
+
+#[test]
+fn a_trainers_own_files_must_be_whole_beside_deepspeeds() {
+    for name in ["trainer_state.json", "scheduler.pt"] {
+        let (scratch, file) = (Scratch::of("zero/trainer-stage3-w2"), format!("input/checkpoint-2/{name}"));
+        scratch.write(&file, &scratch.read(&file)[..100]);
+        scratch.exits(2, "latest input", &[name]);
+        scratch.exits(1, "verify input", &[name]);
+        scratch.ok("convert input model");
+    }
+    let scratch = Scratch::of("zero/trainer-stage3-w2");
+    fs::remove_file(scratch.path("input/checkpoint-2/trainer_state.json")).unwrap();
+    scratch.exits(2, "latest input", &["trainer_state.json"]);
+    // `save_model` writes a tag and the arguments, and no state.
+    fs::rename(scratch.path("input/checkpoint-2"), scratch.path("final")).unwrap();
+    scratch.ok("verify final");
+}
+
+#[test]
+fn lightnings_folders_count_without_a_step_in_their_name() {
+    let scratch = Scratch::of("zero/lightning-stage2-w2");
+    fs::rename(scratch.path("input/epoch=1-step=4.ckpt"), scratch.path("input/epoch=1-loss=0.2.ckpt")).unwrap();
+    fs::create_dir(scratch.path("input/last.ckpt")).unwrap();
+    assert_eq!(scratch.exits(0, "latest input", &["last.ckpt"]).stdout, "input/epoch=1-loss=0.2.ckpt\n");
+}
+
+#[test]
+fn watch_spares_a_checkpoint_in_subfolders_and_another_runs_export() {
+    let scratch = Scratch::of(STEPS);
+    copy(&corpus("mindspore/mp4-to-mp2/input"), &scratch.path("ranks"));
+    scratch.refuses("watch input ranks --once", &["--force"]);
+    scratch.ok("convert input out/10.safetensors --step 9");
+    scratch.exits(2, "watch input out/{step}.safetensors --once", &["10.safetensors", "--force"]);
+    assert_eq!(scratch.digests("out/10.safetensors"), scratch.expected("step9.json"));
+}
+
+#[test]
+fn watch_can_export_among_the_saves() {
+    let scratch = Scratch::of(STEPS);
+    scratch.ok("watch input input/checkpoints/{step} --once");
+    assert_eq!(scratch.digests("input/checkpoints/9/model.safetensors"), scratch.expected("step9.json"));
+    scratch.exits(0, "watch input input/checkpoints/global_step_{step} --once", &["taken for an export"]);
 }

@@ -382,3 +382,10 @@ fn a_ckpt_from_a_unified_folder_is_mindspores() {
     scratch.ok("convert input net.ckpt");
     assert_eq!(scratch.ok("inspect net.ckpt --json").json()["format"], "mindspore");
 }
+
+#[test]
+fn a_strategy_that_cuts_a_weight_but_not_its_moments_is_told() {
+    let scratch = Scratch::of("mindspore/trained-adam");
+    scratch.write("s.json", strategy(0, &[7], &[("0.weight", &[0, -1])]));
+    scratch.exits(0, "reshard input out --to-strategy s.json", &["taken as whole", "moment1.0.weight"]);
+}

@@ -332,3 +332,27 @@ fn a_tensor_larger_than_the_memory_limit_converts() {
     assert_eq!(outcome.status, Some(0), "{}", outcome.stderr);
     assert!(fs::metadata(scratch.path("large.pt")).unwrap().len() > LEN);
 }
+
+#[test]
+fn force_tells_of_a_config_that_it_keeps() {
+    let scratch = Scratch::of(ZERO);
+    scratch.write("model/config.json", "{}");
+    scratch.exits(0, "convert input model --force", &["model/config.json is kept"]);
+}
+
+#[test]
+fn a_name_meant_for_a_file_does_not_become_a_folder() {
+    let scratch = Scratch::of(ZERO);
+    scratch.refuses("convert input m.safetensor", &["did you mean .safetensors"]);
+    scratch.refuses("convert input m.gguf", &["--to hf"]);
+    scratch.ok("convert input m.gguf --to hf");
+}
+
+#[test]
+fn weights_named_like_a_tokenizer_are_not_carried_as_one() {
+    let scratch = Scratch::empty();
+    scratch.write_tensors("run/best.model", &[("w", &[1], &[1.0])]);
+    scratch.write("run/spiece.model", "pieces");
+    scratch.ok("convert run/best.model out");
+    assert!(scratch.path("out/spiece.model").exists() && !scratch.path("out/best.model").exists());
+}

@@ -148,3 +148,19 @@ fn assets_of_another_model_change_no_values_unnoticed() {
     scratch.write("tied/config.json", r#"{"model_type": "llama", "tie_word_embeddings": true}"#);
     scratch.exits(0, "convert input hf --assets tied", &["tie_word_embeddings to be false"]);
 }
+
+#[test]
+fn the_settings_beside_the_weights_follow_the_edits() {
+    let scratch = Scratch::of("megatron/meta-llama3-mp2");
+    scratch.ok("reshard input cropped --tp 2 --vocab-size 30");
+    let params: serde_json::Value = serde_json::from_slice(&scratch.read("cropped/params.json")).unwrap();
+    assert_eq!(params["vocab_size"], 30);
+
+    let scratch = Scratch::of("megatron/llama-tp2-pp2-bf16");
+    scratch.ok("convert input hf");
+    scratch.ok("convert hf half --to megatron --rules hf-to-megatron --dtype fp16");
+    let file = scratch.read("half/release/mp_rank_00/model_optim_rng.pt");
+    let has = |text: &str| file.windows(text.len()).any(|it| it == text.as_bytes());
+    assert!(has("float16") && !has("bfloat16"));
+    scratch.refuses("reshard input wide --tp 1 --dtype fp32", &["16 bits", "--state model"]);
+}

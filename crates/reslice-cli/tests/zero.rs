@@ -226,3 +226,17 @@ fn a_pipelines_universal_checkpoint_without_its_layers_gets_a_warning() {
     scratch.exits(0, "convert universal theirs.safetensors", &["buffers and frozen weights"]);
     assert_eq!(scratch.digests("theirs.safetensors"), scratch.expected("model.json"));
 }
+
+#[test]
+fn no_rank_gets_anothers_random_state_in_place_of_a_lost_one() {
+    let scratch = Scratch::of("zero/trainer-stage3-w2");
+    std::fs::remove_file(scratch.path("input/checkpoint-2/rng_state_0.pth")).unwrap();
+    scratch.refuses("reshard input four --world-size 4", &["rng_state_0.pth"]);
+}
+
+#[test]
+fn a_slice_never_stands_in_for_a_tensor_that_cannot_be_joined() {
+    let scratch = Scratch::of("zero/autotp-stage2-tp2-dp2");
+    scratch.write("bad.toml", "[[split]]\nname = \"lm_head.weight\"\ndim = 0\n");
+    scratch.refuses("convert input out --to deepspeed-universal --rules bad.toml --exclude *lm_head*", &["lm_head"]);
+}

@@ -6,6 +6,7 @@ macro_rules! dtypes {
     ($($(#[$doc:meta])* $variant:ident = $name:literal, $size:literal;)*) => {
         /// The type of a tensor's elements. All are little-endian, and a whole number of bytes.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
         pub enum DType {
             $(#[doc = concat!("`", $name, "`.")] $(#[$doc])* $variant,)*
         }

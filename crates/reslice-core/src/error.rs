@@ -26,6 +26,9 @@ pub enum Error {
     /// Parts that must fit together do not: steps, shapes, copies, a strategy and its files.
     #[error("{0}")]
     Mismatch(String),
+    /// Pieces differ that were taken for copies only because no rule or strategy says how to join them.
+    #[error("{0}")]
+    UnknownCut(String),
     /// Sound input that cannot be handled.
     #[error("{0}")]
     Unsupported(String),

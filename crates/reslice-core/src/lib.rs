@@ -21,12 +21,13 @@ mod output;
 mod region;
 mod tensor;
 mod tiles;
+mod widen;
 
 pub use checkpoint::{Checkpoint, Checksum, Entry, Extras, Key, Role, SideFile, State};
 pub use dtype::DType;
 pub use error::{Error, Result};
 pub use notes::Notes;
-pub use op::{ElementOp, Op, Piece, Pieces, Rank, Replicas, Stored};
+pub use op::{Complaint, ElementOp, Op, Piece, Pieces, Rank, Replicas, Stored};
 pub use output::{CrcEncoding, Output, OutputFile, Segment};
 pub use region::{Region, element_count, row_major_strides};
 pub use reslice_pickle::Value;

@@ -1,5 +1,6 @@
 //! The operators that a tensor's stack is made of.
 
+use std::fmt::Display;
 use std::sync::Arc;
 
 use crate::{Error, Region, Result, Span, Tensor};
@@ -22,7 +23,7 @@ pub enum Op {
         /// The first is the one read.
         copies: Vec<Tensor>,
         /// What to tell the user if they differ.
-        complaint: Arc<str>,
+        complaint: Complaint,
     },
     /// A box of `input`.
     Slice {
@@ -58,6 +59,36 @@ pub enum Op {
     },
     /// They cannot be had. This is an error only if the tensor is selected.
     Refused(Box<Error>),
+}
+
+/// What to tell the user if copies that must match do not.
+#[derive(Clone, Debug)]
+pub struct Complaint {
+    text: Arc<str>,
+    error: fn(String) -> Error,
+}
+
+impl Complaint {
+    /// About pieces that are compared only for want of a rule. That they differ is no sign of damage.
+    pub fn unknown_cut(text: impl Into<Arc<str>>) -> Self {
+        Self { text: text.into(), error: Error::UnknownCut }
+    }
+
+    /// The same kind of complaint, with `text` in front.
+    pub fn after(&self, text: impl Display) -> Self {
+        Self { text: format!("{text}{}", self.text).into(), error: self.error }
+    }
+
+    /// The error for a difference, which `found` describes.
+    pub fn error(&self, found: impl Display) -> Error {
+        (self.error)(format!("{found}: {}", self.text))
+    }
+}
+
+impl<T: Into<Arc<str>>> From<T> for Complaint {
+    fn from(text: T) -> Self {
+        Self { text: text.into(), error: Error::Mismatch }
+    }
 }
 
 /// Elements in a span: element `(i0, i1, ...)` is the span's element `sum(i_k * strides[k])`.

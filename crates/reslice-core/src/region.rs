@@ -50,7 +50,7 @@ impl Region {
     }
 
     /// The elements in both, if there are any.
-    pub fn intersect(&self, other: &Self) -> Option<Self> {
+    pub(crate) fn intersect(&self, other: &Self) -> Option<Self> {
         let common = self.iter().zip(other.iter()).map(|(a, b)| a.start.max(b.start)..a.end.min(b.end));
         self.overlaps(other).then(|| common.collect())
     }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::{DType, ElementOp, Error, Op, Pieces, Region, Replicas, Result, Span, Stored};
+use crate::{Complaint, DType, ElementOp, Error, Op, Pieces, Region, Replicas, Result, Span, Stored};
 use crate::{element_count, row_major_strides};
 
 /// The most dimensions that a tensor may have; torch's own limit.
@@ -83,11 +83,11 @@ impl Tensor {
     }
 
     /// Copies that must be equal byte for byte. Whoever reads the result compares them, and fails with `complaint`.
-    pub fn matching(copies: Vec<Tensor>, complaint: impl Into<Arc<str>>) -> Result<Self> {
+    pub fn matching(copies: Vec<Tensor>, complaint: impl Into<Complaint>) -> Result<Self> {
         let complaint = complaint.into();
         let first = copies.first().ok_or_else(|| Error::Incomplete("no rank holds a copy".into()))?.clone();
         if let Some(other) = copies.iter().find(|copy| copy.dtype() != first.dtype() || copy.shape() != first.shape()) {
-            return Err(Error::Mismatch(format!("one copy is {first} and another {other}: {complaint}")));
+            return Err(complaint.error(format_args!("one copy is {first} and another {other}")));
         }
         if copies.len() == 1 {
             return Ok(first);

@@ -5,6 +5,8 @@ use std::time::SystemTime;
 use reslice_core::{Error, Location, Rank, Result, State};
 use reslice_store::Entry;
 
+use crate::Tracker;
+
 /// One framework's way of laying saves out in folders.
 ///
 /// A family looks at one folder at a time. Folders that are named for a step (`global_step_5`, `checkpoint-5`,
@@ -79,6 +81,12 @@ impl Folder {
     pub fn folders(&self) -> impl Iterator<Item = &str> {
         self.entries.iter().filter(|entry| entry.stat.is_folder).map(|entry| entry.name.as_str())
     }
+
+    /// Those of its folders that may be saves: not hidden ones, nor those that a trainer is still writing.
+    pub fn visible_folders(&self) -> impl Iterator<Item = &str> {
+        let is_unfinished = |name: &str| name.starts_with("tmp-") || name.ends_with(".tmp");
+        self.folders().filter(move |name| !(name.starts_with('.') || is_unfinished(name) || *name == "lost+found"))
+    }
 }
 
 /// The files that a job wrote at one step. It may be incomplete.
@@ -144,17 +152,9 @@ impl From<Save> for Found {
     }
 }
 
-/// A file that names the save to resume from.
-#[derive(Clone, Debug)]
-pub struct Tracker {
-    /// The file.
-    pub file: Location,
-    /// The [tag](Save::tag) that it names, trimmed. That save may be absent.
-    pub tag: String,
-}
-
 /// Which save the user asked for. With none of these, the newest complete one.
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct Selection {
     /// `--step`.
     pub step: Option<u64>,
@@ -162,6 +162,13 @@ pub struct Selection {
     pub tag: Option<String>,
     /// `--suffix`: plain text, which the family matches.
     pub suffix: Option<String>,
+}
+
+impl Selection {
+    /// Any save with this suffix.
+    pub fn with_suffix(suffix: Option<String>) -> Self {
+        Self { suffix, ..Self::default() }
+    }
 }
 
 /// What a save must have to count as complete.

@@ -35,10 +35,12 @@ mod finder;
 mod resume;
 mod run;
 mod steps;
+mod tracker;
 
 pub use choose::Chosen;
-pub use family::{Family, Folder, Found, Need, Save, Selection, Tracker};
+pub use family::{Family, Folder, Found, Need, Save, Selection};
 pub use finder::{Contents, Finder};
 pub use resume::{Demands, Status};
 pub use run::{Candidate, Run};
 pub use steps::StepName;
+pub use tracker::Tracker;

@@ -27,9 +27,12 @@ const PARTS: &[&str] = &[
     "trainer_state",
 ];
 const OPTIMIZER: &str = "optim";
+/// How many unfinished saves in a row are looked past for one to compare with.
+const OLDER_TRIED: usize = 4;
 
 /// What the user asks of a save beyond the usual.
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct Demands {
     /// Globs that must each match a file or folder in it.
     pub require: Vec<String>,
@@ -95,7 +98,7 @@ impl Finder<'_> {
         } else {
             self.complete(candidate, Need::Resume)?
         };
-        match self.lacks(&save, candidate, run.candidates.get(index + 1), required) {
+        match self.lacks(&save, candidate, &run.candidates[index + 1..], required) {
             Ok(problems) if problems.is_empty() => Ok(save),
             Ok(problems) => Err(problems.into_iter().map(Error::Incomplete).collect()),
             Err(problem) => Err(vec![problem]),
@@ -107,7 +110,7 @@ impl Finder<'_> {
         &self,
         save: &Save,
         candidate: &Candidate,
-        older: Option<&Candidate>,
+        older: &[Candidate],
         required: &[GlobMatcher],
     ) -> Result<Vec<String>> {
         let (files, mut problems) = (files_of(candidate)?, Vec::new());
@@ -118,9 +121,8 @@ impl Finder<'_> {
         for glob in required.iter().filter(|glob| !paths().any(|path| glob.is_match(path))) {
             problems.push(format!("nothing in it matches --require {}", glob.glob()));
         }
-        let Some(older) = older else { return Ok(problems) };
-        // The trainer may be deleting the older save at this very moment.
-        let (own, theirs) = (parts(&files), parts(&files_of(older).unwrap_or_default()));
+        let Some((older, their_files)) = self.yardstick(older, files.len()) else { return Ok(problems) };
+        let (own, theirs) = (parts(&files), parts(&their_files));
         for (_, file) in theirs.iter().filter(|(part, _)| !own.contains_key(part)) {
             problems.push(format!("it has nothing like {file}, which {} has", older.tag));
         }
@@ -132,6 +134,17 @@ impl Finder<'_> {
             problems.push(format!("it has no optimizer state, which {} has", older.tag));
         }
         Ok(problems)
+    }
+
+    /// The older save to hold one of `file_count` files against, and its files. What a crash left would ask too little.
+    fn yardstick<'a>(&self, older: &'a [Candidate], file_count: usize) -> Option<(&'a Candidate, Vec<Entry>)> {
+        // The trainer may be deleting an older save at this very moment.
+        let mut listed = older.iter().take(OLDER_TRIED).map(|older| (older, files_of(older).unwrap_or_default()));
+        let is_fit = |(older, files): &(&Candidate, Vec<Entry>)| {
+            files.len() >= file_count || self.complete(older, Need::Resume).is_ok()
+        };
+        let next = listed.next()?;
+        Some(if is_fit(&next) { next } else { listed.find(is_fit).unwrap_or(next) })
     }
 }
 

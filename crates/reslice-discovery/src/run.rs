@@ -2,18 +2,17 @@
 
 use std::cmp::Reverse;
 
-use reslice_core::{Error, Location, Result};
+use reslice_core::{Error, Location, Result, State};
 
 use crate::steps::{StepName, decimal};
-use crate::{Finder, Folder, Found, Save, Tracker};
+use crate::{Finder, Folder, Found, Need, Save, Tracker};
 
-const STEP_TRACKER: &str = "latest_checkpointed_iteration.txt";
-const TAG_TRACKERS: &[&str] = &["latest", "latest_universal"];
 const LONE_FILES: &[&str] = &[".pt", ".pth", ".bin", ".ckpt", ".safetensors"];
 const NESTS: &[&str] = &["checkpoints", "checkpoint"];
 
 /// The saves under a path, none of them checked yet.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Run {
     /// The path as given.
     pub path: Location,
@@ -114,62 +113,74 @@ impl Finder<'_> {
     }
 
     fn list_folder(&self, folder: &Folder, prefer_steps: bool) -> Result<Option<Run>> {
-        let steps = self.step_folders(folder)?;
-        let offer = |folder: &Folder| Ok(self.offer(folder)?.map(|found| Run::of(&folder.location, found)));
-        let own = if steps.is_empty() || TAG_TRACKERS.iter().any(|name| folder.has_file(name)) {
-            offer(folder)
-        } else if prefer_steps {
-            Ok(None)
-        } else {
-            // Without its folders, or a family would look into a thousand steps.
+        let offer = |folder: &Folder| Ok::<_, Error>(self.offer(folder)?.map(|found| Run::of(&folder.location, found)));
+        // Without its folders, or a family would look into a thousand steps.
+        let own_weights = || {
             let entries = folder.entries.iter().filter(|entry| !entry.stat.is_folder).cloned().collect();
-            offer(&Folder { location: folder.location.clone(), entries })
+            let own = offer(&Folder { location: folder.location.clone(), entries })?;
+            Ok::<_, Error>(own.filter(|own| !own.candidates.is_empty()))
         };
-        match own {
-            Ok(own) if !steps.is_empty() && own.as_ref().is_none_or(|own| own.candidates.is_empty()) => {
-                Ok(Some(Run { path: folder.location.clone(), candidates: steps, tracker: step_tracker(folder)? }))
+        if !folder.folders().any(|name| StepName::parse(name).is_some()) {
+            let run = offer(folder)?;
+            if !prefer_steps && run.as_ref().is_some_and(|run| is_kept_aside(run, folder)) {
+                let is_sound = |own: &Run| self.complete(&own.candidates[0], Need::Tensors(State::Model)).is_ok();
+                return Ok(own_weights()?.filter(is_sound).or(run));
             }
-            own => own,
+            return Ok(run);
         }
+        let tag_tracker = Tracker::of_tag(folder)?;
+        if tag_tracker.is_some()
+            && let Some(tags) = offer(folder)?.filter(|run| run.tracker.is_some() && !run.candidates.is_empty())
+        {
+            return Ok(Some(tags));
+        }
+        if !prefer_steps && let Some(own) = own_weights()? {
+            return Ok(Some(own));
+        }
+        let tracker = Tracker::of_step(folder)?.or(tag_tracker);
+        Ok(Some(Run { path: folder.location.clone(), candidates: self.step_folders(folder), tracker }))
     }
 
-    fn step_folders(&self, folder: &Folder) -> Result<Vec<Candidate>> {
+    /// Tags count among them, or one export in `checkpoint-1` would hide a whole run.
+    fn step_folders(&self, folder: &Folder) -> Vec<Candidate> {
         let mut steps = Vec::new();
-        for (tag, name) in folder.folders().filter_map(|tag| Some((tag, StepName::parse(tag)?))) {
+        for (tag, name) in folder.folders().filter_map(|tag| Some((tag, step_or_tag(tag)?))) {
             let (path, root) = (folder.location.join(tag), folder.location.clone());
             let mut candidate = Candidate { path, root, tag: tag.into(), step: name.step(), save: None };
-            if name == StepName::Last {
+            let is_unnumbered = name == StepName::Unnumbered;
+            if is_unnumbered {
                 candidate.step = self.open(&candidate).ok().and_then(|save| self.step_of(&save));
             }
-            let newness = if name == StepName::Last { candidate.step.or(Some(u64::MAX)) } else { candidate.step };
-            steps.push((
-                (newness, name == StepName::Last, folder.entry(tag).and_then(|entry| entry.stat.modified)),
-                candidate,
-            ));
+            let newness = if is_unnumbered { candidate.step.or(Some(u64::MAX)) } else { candidate.step };
+            let modified = folder.entry(tag).and_then(|entry| entry.stat.modified);
+            steps.push(((newness, tag.starts_with("last"), modified), candidate));
         }
         steps.sort_by_key(|(newness, _)| Reverse(*newness));
-        Ok(steps.into_iter().map(|(_, candidate)| candidate).collect())
+        steps.into_iter().map(|(_, candidate)| candidate).collect()
     }
 
     /// The saves one level down: in `checkpoints/`, or else in folders of any name.
     fn list_nested(&self, folder: &Folder) -> Result<Run> {
         let nest = NESTS.iter().find_map(|name| folder.subfolder(name).transpose()).transpose()?;
         if let Some(run) = nest.as_ref().map(|nest| self.list_folder(nest, true)).transpose()?.flatten() {
-            return Ok(Run { tracker: run.tracker.map_or_else(|| step_tracker(folder), |own| Ok(Some(own)))?, ..run });
+            return Ok(Run {
+                tracker: run.tracker.map_or_else(|| Tracker::of_step(folder), |own| Ok(Some(own)))?,
+                ..run
+            });
         }
         let mut candidates = self.any_folders(folder)?;
         if let Some(nest) = nest.as_ref().filter(|_| candidates.is_empty()) {
             candidates = self.any_folders(nest)?;
         }
-        let tracker =
-            step_tracker(folder)?.map_or_else(|| nest.as_ref().map_or(Ok(None), step_tracker), |own| Ok(Some(own)))?;
+        let tracker = Tracker::of_step(folder)?
+            .map_or_else(|| nest.as_ref().map_or(Ok(None), Tracker::of_step), |own| Ok(Some(own)))?;
         Ok(Run { path: folder.location.clone(), candidates, tracker })
     }
 
     /// Folders whose names say nothing go by the step that they record, and then by their time.
     fn any_folders(&self, folder: &Folder) -> Result<Vec<Candidate>> {
         let mut found = Vec::new();
-        for entry in folder.entries.iter().filter(|entry| entry.stat.is_folder && !is_aside(&entry.name)) {
+        for entry in folder.visible_folders().filter_map(|name| folder.entry(name)) {
             let path = folder.location.join(&entry.name);
             let Some(inner) = self.offer(&Folder::list(&path)?)? else { continue };
             let step = inner.saves.first().and_then(|save| self.step_of(save));
@@ -203,15 +214,16 @@ impl Finder<'_> {
     }
 }
 
-/// Hidden folders, and those that a trainer is still writing, are never saves.
-fn is_aside(name: &str) -> bool {
-    name.starts_with('.') || name.starts_with("tmp-") || name.ends_with(".tmp") || name == "lost+found"
+fn step_or_tag(name: &str) -> Option<StepName> {
+    StepName::parse(name).or_else(|| StepName::of_tag(name))
 }
 
-fn step_tracker(folder: &Folder) -> Result<Option<Tracker>> {
-    if !folder.has_file(STEP_TRACKER) {
-        return Ok(None);
-    }
-    let file = folder.location.join(STEP_TRACKER);
-    Ok(Some(Tracker { tag: file.read_text()?.trim().into(), file }))
+/// Whether the saves lie in folders such as `backup/`, which neither a tracker nor a step marks as the run of `folder`.
+fn is_kept_aside(run: &Run, folder: &Folder) -> bool {
+    let is_aside = |save: &Candidate| {
+        save.path.path() == folder.location.join(&save.tag).path()
+            && folder.entry(&save.tag).is_some_and(|entry| entry.stat.is_folder)
+            && step_or_tag(&save.tag).is_none()
+    };
+    run.tracker.is_none() && !run.candidates.is_empty() && run.candidates.iter().all(is_aside)
 }

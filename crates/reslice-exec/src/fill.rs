@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use reslice_core::{Error, Result};
+use reslice_core::Result;
 use reslice_plan::{Extent, StridedCopy, Work};
 
 use crate::elementwise::transform;
@@ -60,7 +60,7 @@ impl Filler {
                 if found != expected {
                     let [a, b] =
                         [first, other].map(|version| version.copies.first().map_or("", |copy| copy.source.name()));
-                    return Err(Error::Mismatch(format!("{a} and {b} disagree: {}", comparison.complaint)));
+                    return Err(comparison.complaint.error(format_args!("{a} and {b} disagree")));
                 }
             }
         }

@@ -21,5 +21,5 @@ mod scan;
 mod write;
 
 pub use executor::{Executor, Progress, Settings, read};
-pub use numbers::{Moments, widen};
+pub use numbers::Moments;
 pub use scan::Summary;

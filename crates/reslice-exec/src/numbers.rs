@@ -1,6 +1,5 @@
 //! Elements as numbers, for statistics and comparisons.
 
-use half::{bf16, f16};
 use reslice_core::DType;
 
 use crate::cast::cast;
@@ -8,53 +7,10 @@ use crate::cast::cast;
 /// Elements that are widened at a time, few enough to stay in the first cache.
 const CHUNK: usize = 2048;
 
-/// Appends the numbers in `bytes`: one for each element, and two for a complex or a packed one.
-pub fn widen(dtype: DType, bytes: &[u8], numbers: &mut Vec<f64>) {
-    fn each<const N: usize>(bytes: &[u8], numbers: &mut Vec<f64>, number: impl Fn([u8; N]) -> f64) {
-        numbers.extend(bytes.as_chunks().0.iter().map(|&element| number(element)));
-    }
-    let nibbles = bytes.iter().flat_map(|byte| [byte & 0xF, byte >> 4]);
-    match dtype {
-        DType::Bool | DType::U8 => each(bytes, numbers, |x| u8::from_le_bytes(x).into()),
-        DType::I8 => each(bytes, numbers, |x| i8::from_le_bytes(x).into()),
-        DType::U16 => each(bytes, numbers, |x| u16::from_le_bytes(x).into()),
-        DType::I16 => each(bytes, numbers, |x| i16::from_le_bytes(x).into()),
-        DType::U32 => each(bytes, numbers, |x| u32::from_le_bytes(x).into()),
-        DType::I32 => each(bytes, numbers, |x| i32::from_le_bytes(x).into()),
-        DType::U64 => each(bytes, numbers, |x| u64::from_le_bytes(x) as f64),
-        DType::I64 => each(bytes, numbers, |x| i64::from_le_bytes(x) as f64),
-        DType::F16 | DType::C32 => each(bytes, numbers, |x| f16::from_le_bytes(x).to_f64()),
-        DType::BF16 => each(bytes, numbers, |x| bf16::from_le_bytes(x).to_f32().into()),
-        DType::F32 | DType::C64 => each(bytes, numbers, |x| f32::from_le_bytes(x).into()),
-        DType::F64 | DType::C128 => each(bytes, numbers, f64::from_le_bytes),
-        DType::F8E5M2 => each(bytes, numbers, |[x]| f16::from_le_bytes([0, x]).to_f64()),
-        DType::F8E4M3 => each(bytes, numbers, |[x]| if x & 0x7F == 0x7F { f64::NAN } else { small_float(x, 4, 3, 7) }),
-        DType::F8E4M3Fnuz => each(bytes, numbers, |[x]| if x == 0x80 { f64::NAN } else { small_float(x, 4, 3, 8) }),
-        DType::F8E5M2Fnuz => each(bytes, numbers, |[x]| if x == 0x80 { f64::NAN } else { small_float(x, 5, 2, 16) }),
-        DType::F8E8M0 => {
-            each(bytes, numbers, |[x]| if x == 0xFF { f64::NAN } else { power_of_two(i32::from(x) - 127) })
-        }
-        DType::F4x2 => numbers.extend(nibbles.map(|x| small_float(x, 2, 1, 1))),
-        DType::I4x2 => numbers.extend(nibbles.map(|x| f64::from((x << 4).cast_signed() >> 4))),
-    }
-}
-
-/// A sign bit, then an exponent and a mantissa of these widths.
-fn small_float(bits: u8, exponent_bits: u32, mantissa_bits: u32, bias: i32) -> f64 {
-    let (exponent, mantissa) =
-        (i32::from(bits >> mantissa_bits) & ((1 << exponent_bits) - 1), bits & ((1 << mantissa_bits) - 1));
-    let significand = f64::from(mantissa) + if exponent == 0 { 0.0 } else { f64::from(1 << mantissa_bits) };
-    let size = significand * power_of_two(exponent.max(1) - bias - mantissa_bits as i32);
-    if bits >> (exponent_bits + mantissa_bits) & 1 == 1 { -size } else { size }
-}
-
-fn power_of_two(exponent: i32) -> f64 {
-    f64::from_bits(((exponent + 1023) as u64) << 52)
-}
-
 /// Counts, and sums over the finite numbers.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[allow(missing_docs, reason = "the names say it all")]
+#[non_exhaustive]
 pub struct Moments {
     pub finite: u64,
     pub nan: u64,
@@ -94,7 +50,7 @@ impl Moments {
             };
             all = all.join(quick.unwrap_or_else(|| {
                 numbers.clear();
-                widen(dtype, chunk, &mut numbers);
+                dtype.widen(chunk, &mut numbers);
                 numbers.iter().map(|&number| Self::of_one(number)).fold(Self::default(), Self::join)
             }));
         }
@@ -174,23 +130,6 @@ fn of_finite_singles(_bytes: &[u8]) -> Option<Moments> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    fn numbers(dtype: DType, bytes: &[u8]) -> String {
-        let mut numbers = Vec::new();
-        widen(dtype, bytes, &mut numbers);
-        format!("{numbers:?}")
-    }
-
-    #[test]
-    fn narrow_floats_have_their_published_extremes() {
-        assert_eq!(numbers(DType::F8E4M3, &[0x7E, 0x01, 0xB8, 0xFF]), "[448.0, 0.001953125, -1.0, NaN]");
-        assert_eq!(numbers(DType::F8E5M2, &[0x7B, 0x7C]), "[57344.0, inf]");
-        assert_eq!(numbers(DType::F8E4M3Fnuz, &[0x7F, 0x80]), "[240.0, NaN]");
-        assert_eq!(numbers(DType::F8E5M2Fnuz, &[0x7F, 0x80]), "[57344.0, NaN]");
-        assert_eq!(numbers(DType::F8E8M0, &[127, 130, 255]), "[1.0, 8.0, NaN]");
-        assert_eq!(numbers(DType::F4x2, &[0xF1]), "[0.5, -6.0]");
-        assert_eq!(numbers(DType::I4x2, &[0x87]), "[7.0, -8.0]");
-    }
 
     #[test]
     fn one_bad_number_among_thousands_is_counted_and_left_out_of_the_sums() {

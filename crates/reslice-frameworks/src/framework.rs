@@ -1,7 +1,7 @@
 //! What each framework's module provides.
 
 use reslice_core::{Checkpoint, Checksum, Error, Location, Notes, Output, Result, State};
-use reslice_discovery::{Family, Save};
+use reslice_discovery::{Family, Folder, Save};
 
 use crate::{PresetOptions, ReadOptions, WriteOptions};
 
@@ -15,6 +15,17 @@ pub trait Framework: Family {
 
     /// The checksums that `save` records, for `verify`.
     fn audit(&self, save: &Save) -> Audit;
+
+    /// Regular expressions for the whole paths of a save's files, relative to an output folder: what `--force` may
+    /// delete. `{parts}` stands for the folders that one save spreads over, such as `actor/`.
+    fn file_patterns(&self) -> &'static [&'static str] {
+        &[]
+    }
+
+    /// How many saves have files right in `folder`, if a search would not list them all.
+    fn saves_among(&self, _folder: &Folder) -> usize {
+        0
+    }
 
     /// The [name](Writer::name) of the writer that `reshard` uses for this save when there is no `--to`.
     fn reshards_to(&self, _save: &Save) -> Option<&'static str> {
@@ -49,6 +60,7 @@ pub trait Framework: Family {
 
 /// What `verify` can check of a save beyond its completeness.
 #[derive(Debug, Default)]
+#[non_exhaustive]
 pub struct Audit {
     /// To be held against the bytes.
     pub checksums: Vec<Checksum>,
@@ -75,6 +87,7 @@ pub type Describe = fn(&Checkpoint, &WriteOptions, &Notes) -> Result<Output>;
 
 /// An output format.
 #[derive(Debug)]
+#[non_exhaustive]
 pub struct Writer {
     /// What `--to` calls it. Two modules may use one name, if one has `convert` and the other `reshard`.
     pub name: &'static str,
@@ -84,10 +97,47 @@ pub struct Writer {
     pub convert: Option<Describe>,
     /// For `reshard`: files for the layout that the options give. It refuses layout options that it cannot follow.
     pub reshard: Option<Describe>,
+    /// If `convert` gives one file: the extensions of such files, the usual one first.
+    pub extensions: &'static [&'static str],
+    /// The flags that have an effect on it.
+    pub heeds: &'static [Flag],
+    /// Whether it applies `--vocab-size` itself, so that no edit should.
+    pub pads_vocabulary: bool,
+    /// Whether it wants Hugging Face's names, so that wrappers are dropped and the source's preset applied unasked.
+    pub wants_hf_names: bool,
+}
+
+impl Writer {
+    /// The start of a description: a folder format of the model that heeds no flag, and has no way to write yet.
+    pub(crate) const fn named(name: &'static str) -> Self {
+        Self {
+            name,
+            default_state: State::Model,
+            convert: None,
+            reshard: None,
+            extensions: &[],
+            heeds: &[],
+            pads_vocabulary: false,
+            wants_hf_names: false,
+        }
+    }
+}
+
+/// An option that only some output formats have a use for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Flag {
+    /// `--max-shard-size`.
+    MaxShardSize,
+    /// `--wrap`.
+    Wrap,
+    /// `--name`.
+    Name,
 }
 
 /// Built-in edits between one framework's names and another's.
 #[derive(Debug)]
+#[non_exhaustive]
 pub struct Preset {
     /// What `--rules` calls it.
     pub name: &'static str,

@@ -16,13 +16,14 @@ mod meta;
 pub mod mindspore;
 mod options;
 mod owned;
+mod per_rank;
 mod support;
 mod tensor_parallel;
 mod zero;
 
-pub use framework::{Audit, Describe, Framework, Preset, Writer};
+pub use framework::{Audit, Describe, Flag, Framework, Preset, Writer};
 pub use options::{PresetOptions, ReadOptions, WriteOptions};
-pub use owned::{is_checkpoint_file, saves_among};
+pub use owned::{CONFIG_FILES, is_checkpoint_file};
 
 /// The most particular signs come first.
 static FRAMEWORKS: &[&[&dyn Framework]] = &[

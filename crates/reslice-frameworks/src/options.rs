@@ -1,6 +1,8 @@
 //! What readers, writers and presets are told.
 
-use reslice_core::{Location, Rank, State};
+use std::fmt::Display;
+
+use reslice_core::{Error, Location, Notes, Rank, Result, State};
 use reslice_plan::rules::Rules;
 
 /// What defines the whole tensors of a save.
@@ -21,8 +23,10 @@ pub struct ReadOptions {
     pub source_files: Vec<(Rank, Location)>,
     /// Leave out frozen parameters, as DeepSpeed's script can.
     pub exclude_frozen: bool,
-    /// `--rank` and `--to-strategy`: only what this destination rank needs will be read.
-    pub for_rank: Option<(Rank, Option<Location>)>,
+    /// `--rank`: only what this destination rank needs will be read.
+    pub rank: Option<Rank>,
+    /// `--to-strategy`, which says what that is.
+    pub to_strategy: Option<Location>,
     /// `--per-file`: a rank's file is meant to be read alone.
     pub per_file: bool,
 }
@@ -63,8 +67,36 @@ pub struct WriteOptions {
     pub vocab_size: Option<u64>,
     /// The rules file, for its `[[split]]` and `[[layers]]`.
     pub rules: Rules,
+    /// Whether the user asked for any selection or edit of the tensors.
+    pub has_edits: bool,
     /// The user did not give `--state`: warn about what cannot be carried, instead of failing.
     pub best_effort: bool,
+}
+
+impl WriteOptions {
+    /// Fails if one of the flags in `foreign` was given. `why` follows "FLAG does not apply to".
+    pub(crate) fn refuse(&self, foreign: &[&str], why: impl Display) -> Result<()> {
+        let flags = [
+            ("--world-size", self.world_size.is_some()),
+            ("--zero-stage", self.zero_stage.is_some()),
+            ("--ds-config", self.ds_config.is_some()),
+            ("--tp", self.tp.is_some()),
+            ("--pp", self.pp.is_some()),
+            ("--to-strategy", self.to_strategy.is_some()),
+            ("--name", self.name.is_some()),
+        ];
+        let given = flags.into_iter().find(|(flag, is_given)| *is_given && foreign.contains(flag));
+        given.map_or(Ok(()), |(flag, _)| Err(Error::Invalid(format!("{flag} does not apply to {why}"))))
+    }
+
+    /// Part of the save has no place in the output: an error if `--state` asked for it, and else a warning.
+    pub(crate) fn lose(&self, what: Error, notes: &Notes) -> Result<()> {
+        if !self.best_effort {
+            return Err(what.within("cannot carry all that --state asks for"));
+        }
+        notes.warn(format!("not carried: {what}"));
+        Ok(())
+    }
 }
 
 /// What a preset may need beside the checkpoint.

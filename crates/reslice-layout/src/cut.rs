@@ -1,11 +1,11 @@
 //! Even cuts over tensor-parallel ranks.
 
-use reslice_core::{Error, Rank, Region, Result, Tensor};
+use reslice_core::{Complaint, Error, Rank, Region, Result, Tensor};
 
 /// How the ranks of a tensor-parallel group share one tensor: each holds one of several equal blocks.
 ///
 /// ```
-/// use reslice_core::{DType, Tensor};
+/// use reslice_core::{Complaint, DType, Tensor};
 /// use reslice_layout::cut::Cut;
 ///
 /// let cut = Cut::along(1, 4);
@@ -115,7 +115,7 @@ impl Cut {
 
     /// The whole tensor, from each rank's piece. Where ranks hold copies, reading it fails with `complaint` if
     /// they differ.
-    pub fn join(&self, pieces: &[Tensor], complaint: impl Fn() -> String) -> Result<Tensor> {
+    pub fn join(&self, pieces: &[Tensor], complaint: impl Fn() -> Complaint) -> Result<Tensor> {
         if pieces.len() != self.rank_count() as usize {
             return Err(Error::Mismatch(format!("{} pieces for {} ranks", pieces.len(), self.rank_count())));
         }

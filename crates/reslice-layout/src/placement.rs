@@ -21,6 +21,7 @@ const BLOCK_LIMIT: u64 = 1 << 14;
 
 /// What one axis of a mesh does to a tensor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Placement {
     /// Every rank along the axis holds the same elements.
     Replicate,

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use reslice_core::{DType, ElementOp, Rank};
+use reslice_core::{Complaint, DType, ElementOp, Rank};
 use reslice_store::Source;
 use smallvec::SmallVec;
 
@@ -23,7 +23,7 @@ pub struct Comparison {
     /// The ways.
     pub versions: Vec<Work>,
     /// What to say if they differ.
-    pub complaint: Arc<str>,
+    pub complaint: Complaint,
 }
 
 /// Elements of one source that go to a buffer. Offsets and strides count bytes.
@@ -89,11 +89,11 @@ impl StridedCopy {
 
     /// Equal for copies from the same source.
     pub fn source_id(&self) -> usize {
-        Arc::as_ptr(&self.source).cast::<()>() as usize
+        source_id(&self.source)
     }
 
     /// Whether the elements follow each other on both sides.
-    pub fn is_run(&self) -> bool {
+    pub(crate) fn is_run(&self) -> bool {
         match self.extents.as_slice() {
             [] => true,
             [only] => (only.from, only.to) == (self.dtype.size(), self.out_dtype().size()),
@@ -137,6 +137,10 @@ impl StridedCopy {
         }
         follows
     }
+}
+
+pub(crate) fn source_id(source: &Arc<dyn Source>) -> usize {
+    Arc::as_ptr(source).cast::<()>() as usize
 }
 
 impl Work {

@@ -33,7 +33,8 @@ fn operator(tensor: &Tensor) -> reslice_core::Result<(String, Vec<(String, Tenso
             let mut dims = stored.strides.iter().zip(row_major_strides(tensor.shape())).zip(tensor.shape());
             let dense = dims.all(|((&stride, dense), &len)| stride == dense || len == 1);
             let strides = if dense { String::new() } else { format!(", strides {:?}", stored.strides) };
-            format!("{} from byte {}{strides}", stored.span.name(), stored.span.start())
+            let start = stored.span.source().start()? + stored.span.start();
+            format!("{} from byte {start}{strides}", stored.span.name())
         }
         Op::Zeros => "zeros".into(),
         Op::Pieces(pieces) => {

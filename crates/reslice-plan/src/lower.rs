@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 use std::ops::Range;
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
 
-use reslice_core::{Error, Op, Pieces, Rank, Replicas, Result, Span, Tensor};
+use reslice_core::{Complaint, Error, Op, Pieces, Rank, Replicas, Result, Span, Tensor};
 use smallvec::SmallVec;
 
 use crate::lattice::Lattice;
@@ -154,7 +154,7 @@ impl<'a> Lowering<'a> {
         self.matching(&copies, "its replicas differ".into(), wanted)
     }
 
-    fn matching(&mut self, copies: &[(Tensor, Option<Rank>)], complaint: Arc<str>, wanted: Lattice) -> Result<()> {
+    fn matching(&mut self, copies: &[(Tensor, Option<Rank>)], complaint: Complaint, wanted: Lattice) -> Result<()> {
         let Some((first, rank)) = copies.first() else { return Err(Error::Incomplete("it has no copy".into())) };
         if copies.len() > 1 {
             let packed = wanted.clone().packed();

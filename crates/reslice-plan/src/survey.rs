@@ -9,6 +9,7 @@ use rayon::prelude::*;
 use reslice_core::{Error, OutputFile, Rank, Result, Segment};
 use reslice_store::Source;
 
+use crate::copy::source_id;
 use crate::lower::lower_up_to_replicas;
 use crate::siblings::siblings;
 use crate::{Choice, StridedCopy, Work, in_parallel, lower};
@@ -169,7 +170,9 @@ impl Reads {
     }
 
     fn add_source(&mut self, source: &Arc<dyn Source>, bytes: u64) {
-        let id = Arc::as_ptr(source).cast::<()>() as usize;
+        // A file is checked once, however many records it has.
+        let source = source.whole().unwrap_or(source);
+        let id = source_id(source);
         if self.sources.contains_key(&id) || source.location().is_some() {
             self.sources.entry(id).or_insert_with(|| source.clone());
             self.bytes = self.bytes.saturating_add(bytes);

@@ -33,7 +33,7 @@ pub(crate) fn plan(call: Call<'_>, src: PathBuf, dst: Option<PathBuf>) -> PyResu
 
 #[pyfunction]
 pub(crate) fn explain(call: Call<'_>, src: PathBuf, name: String) -> PyResult<Vec<String>> {
-    call.run(|options| reslice::explain(&place(src)?, &name, options))
+    call.run(|options| reslice::explain(&place(src)?, None, &name, options))
 }
 
 #[pyfunction]

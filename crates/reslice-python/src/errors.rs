@@ -2,8 +2,7 @@
 
 use pyo3::exceptions::PyKeyboardInterrupt;
 use pyo3::prelude::*;
-use reslice::Error;
-use reslice_store::Error as StoreError;
+use reslice::{Error, StoreError};
 
 pub(crate) trait OrRaise<T> {
     fn or_raise(self, py: Python<'_>) -> PyResult<T>;
@@ -23,7 +22,7 @@ pub(crate) fn exception(py: Python<'_>, error: &Error) -> PyErr {
         Error::Damaged { .. } | Error::Store(StoreError::Short { .. } | StoreError::Escapes { .. }) => "DamagedError",
         Error::Store(_) => "StorageError",
         Error::Incomplete(_) => "IncompleteError",
-        Error::Mismatch(_) => "MismatchError",
+        Error::Mismatch(_) | Error::UnknownCut(_) => "MismatchError",
         Error::Unsupported(_) | Error::Limit(_) => "UnsupportedError",
         Error::Invalid(_) => "OptionError",
         _ => "Error",

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
-use reslice::{Error, Value, tree};
-use reslice_pickle::CallForm;
+use reslice::tree::{self, CallForm};
+use reslice::{Error, Value};
 
 use crate::errors::exception;
 use crate::tensor::Tensor;

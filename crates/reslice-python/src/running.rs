@@ -66,7 +66,7 @@ impl Call<'_> {
             // A mapped file that shrinks raises SIGBUS, and a handler for that does not last in another's process:
             // Lightning, for one, resets every signal after `fit`.
             if all.entry("no_mmap").or_insert(true.into()) == false {
-                reslice_store::guard_mappings();
+                reslice::guard_mappings();
             }
             let read = |map| serde_json::from_value::<Options>(serde_json::Value::Object(map));
             read(all.clone()).map_err(|cause| {

@@ -7,8 +7,8 @@ use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyBytes, PyDict, PyFrozenSet, PyList, PySet, PyTuple};
+use reslice::tree::{CallForm, Identity, Kind};
 use reslice::{Error, Value, tree};
-use reslice_pickle::{CallForm, Identity, Kind};
 
 use crate::errors::exception;
 use crate::tensor::{Origin, Tensor};

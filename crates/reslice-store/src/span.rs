@@ -37,6 +37,14 @@ pub trait Source: Send + Sync {
     fn is_remote(&self) -> bool {
         false
     }
+    /// The source that this is a range of, if it is one.
+    fn whole(&self) -> Option<&Arc<dyn Source>> {
+        None
+    }
+    /// Where in the [`whole`](Self::whole) it starts. Finding that out may take a read.
+    fn start(&self) -> Result<u64> {
+        Ok(0)
+    }
     /// The file behind it, if there is one.
     fn location(&self) -> Option<Location> {
         None

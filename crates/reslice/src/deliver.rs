@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use reslice_core::{Error, Location, OutputFile, Result};
-use reslice_frameworks::is_checkpoint_file;
+use reslice_frameworks::{CONFIG_FILES, is_checkpoint_file};
 use reslice_plan::Plan;
 use reslice_store::{Layout, Staging, StagingOptions};
 
@@ -43,10 +43,14 @@ impl Job<'_> {
             own = self.without_existing(own, target, &mut report.skipped)?;
         }
         let plan = self.plan(own)?;
-        self.guard_sources(&described, &plan, target)?;
+        self.guard_sources(&described, &plan, target, self.options.per_file)?;
         let stale = stale?;
         self.guard_other_saves(&described, target, &tops, layout == Layout::Folder || !stale.is_empty())?;
         report.add(&plan.files);
+        let [config, _] = CONFIG_FILES;
+        if layout == Layout::Folder && self.options.force && !tops.contains(config) && target.join(config).is_file()? {
+            self.notes().warn(format!("{} is kept, and may describe the model that was there", target.join(config)));
+        }
         if layout == Layout::SharedFolder {
             self.add_to_folder(plan, target, &markers)?;
             stale.iter().try_for_each(Location::remove_file)?;
@@ -63,15 +67,14 @@ impl Job<'_> {
     }
 
     /// Adds files to a folder that may hold the source, and replaces only their namesakes.
-    pub(crate) fn add_beside_source(&self, mut described: Described, target: &Location) -> Result<Report> {
-        let mut report = Report::new(&described, Some(target));
-        let plan = self.plan(std::mem::take(&mut described.output.files))?;
-        self.commit(&plan, target, Layout::SharedFolder, self.options.force)?;
+    pub(crate) fn add_beside_source(&self, described: &Described, plan: &Plan, target: &Location) -> Result<Report> {
+        let mut report = Report::new(described, Some(target));
+        self.commit(plan, target, Layout::SharedFolder, self.options.force)?;
         report.add(&plan.files);
         Ok(Report { complete: true, warnings: self.notes().warnings(), ..report })
     }
 
-    fn plan(&self, files: Vec<OutputFile>) -> Result<Plan> {
+    pub(crate) fn plan(&self, files: Vec<OutputFile>) -> Result<Plan> {
         let plan = Plan::new(files, &self.options.control.stop)?;
         tracing::debug!(files = plan.files.len(), "planned");
         Ok(plan)

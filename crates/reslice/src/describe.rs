@@ -1,6 +1,6 @@
 //! From a source and the options to a description of the output.
 
-use reslice_core::{Checkpoint, Error, Location, Output, Result, State};
+use reslice_core::{Checkpoint, DType, Error, Location, Output, Result, State};
 use reslice_discovery::Save;
 use reslice_frameworks::{Describe, Framework, WriteOptions, Writer, writers};
 use reslice_plan::edit::nearest;
@@ -67,15 +67,30 @@ impl Job<'_> {
         let own_format = framework_of(&save)?.reshards_to(&save);
         let format = match (self.options.to.as_deref(), verb) {
             (Some(name), _) => name,
-            (None, Verb::Convert) => format_by_name(target, save.family),
+            (None, Verb::Convert) => {
+                target.map_or(Ok(()), check_extension)?;
+                format_by_name(target, save.family)
+            }
             (None, Verb::Reshard) => format_by_layout(self.options, own_format, &save)?,
         };
         // A save that is no job's ranks has nothing to resume from but its weights.
         let state = if verb == Verb::Reshard && own_format.is_none() { State::Model } else { self.usual_state(verb)? };
         let checkpoint = self.read(&save, self.wanted(state))?;
+        if verb == Verb::Reshard {
+            self.warn_of_cast_state(&checkpoint);
+        }
         let described =
             self.describe_checkpoint(checkpoint, Format::named(format, verb)?, &save.path, &self.write_options()?)?;
         Ok(Described { saves: vec![save], ..described })
+    }
+
+    /// A job that resumes from rounded masters and moments trains on, but not as it would have.
+    fn warn_of_cast_state(&self, checkpoint: &Checkpoint) {
+        let Some(dtype) = self.options.dtype.filter(|_| self.options.keep_dtype.is_empty()) else { return };
+        let loses_bits = |own: DType| own.is_wide_float() && own.size() > dtype.size();
+        if checkpoint.entries.iter().any(|entry| entry.role.is_optimizer() && loses_bits(entry.tensor.dtype())) {
+            self.notes().warn(format!("--dtype rounds the optimizer's state to {dtype} too; see --keep-dtype"));
+        }
     }
 
     /// The tensors that are taken when there is no `--state`.
@@ -97,7 +112,7 @@ impl Job<'_> {
         options: &WriteOptions,
     ) -> Result<Described> {
         let had_tensors = !checkpoint.entries.is_empty();
-        let checkpoint = self.edit(checkpoint, Some(format.writer.name).filter(|_| !options.weights_only))?;
+        let checkpoint = self.edit(checkpoint, Some(format.writer).filter(|_| !options.weights_only))?;
         if checkpoint.entries.is_empty() {
             let why = if had_tensors {
                 "the patterns and rules leave no tensor of"
@@ -107,7 +122,7 @@ impl Job<'_> {
             return Err(Error::Invalid(format!("the output would be empty: {why} {name}")));
         }
         let output = (format.describe)(&checkpoint, options, self.notes())?;
-        self.warn_of_output_options(format.writer.name, &output);
+        self.warn_of_output_options(format.writer, &output);
         let (step, tensors) = (checkpoint.extras.step, checkpoint.entries.len());
         Ok(Described { output, format: format.writer.name, saves: Vec::new(), step, tensors })
     }
@@ -123,6 +138,7 @@ impl Job<'_> {
             (options.world_size, options.zero_stage, options.tp, options.pp);
         (write.vocab_size, write.rules, write.best_effort) =
             (options.vocab_size, self.edits.rules().clone(), options.state.is_none());
+        write.has_edits = self.edits.has_any();
         Ok(write)
     }
 }
@@ -133,12 +149,24 @@ pub(crate) fn format_by_name(target: Option<&Location>, family: &str) -> &'stati
     let Some(target) = target else {
         return if framework.is_some_and(Framework::reads_fp32_masters) { "lightning" } else { "hf" };
     };
-    match target.name().rsplit_once('.').map(|(_, extension)| extension) {
-        Some("safetensors") => "safetensors",
-        Some("pt" | "pth" | "bin") => "torch",
-        Some("ckpt") => framework.and_then(Framework::ckpt_format).unwrap_or("lightning"),
-        _ => "hf",
-    }
+    let (name, own) = (target.name(), framework.and_then(Framework::ckpt_format));
+    let fitting = writers().filter(|writer| extension(&name).is_some_and(|it| writer.extensions.contains(&it)));
+    // Of the formats that share an extension, the source's own wins, and else the last, which is the most general.
+    fitting.map(|writer| writer.name).max_by_key(|&name| Some(name) == own).unwrap_or("hf")
+}
+
+/// A name that is plainly meant for a file must not become a folder.
+fn check_extension(target: &Location) -> Result<()> {
+    let advice = match extension(&target.name()) {
+        Some("safetensor") => "did you mean .safetensors?",
+        Some("gguf" | "onnx" | "npz" | "h5") => "reslice does not write such files.",
+        _ => return Ok(()),
+    };
+    Err(Error::Invalid(format!("{target} names no format; {advice} With --to hf, it becomes a folder of that name")))
+}
+
+fn extension(name: &str) -> Option<&str> {
+    name.rsplit_once('.').map(|(_, extension)| extension)
 }
 
 fn format_by_layout(options: &Options, own: Option<&'static str>, save: &Save) -> Result<&'static str> {

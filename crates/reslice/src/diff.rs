@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use reslice_core::{Checkpoint, DType, Entry, Error, Location, Notes, Result, State, Tensor, row_major_strides};
-use reslice_exec::{Summary, widen};
+use reslice_exec::Summary;
 use reslice_plan::Choice;
 use reslice_plan::edit::{Globs, select};
 use serde::Serialize;
@@ -65,9 +65,6 @@ pub fn diff(a: &Location, b: &Location, options: &Options) -> Result<Diff> {
     Job::run(options, &[a, b], |job| {
         let (save_a, ours) = job.open(a, State::Model)?;
         let (path_b, theirs) = other_side(job, b)?;
-        if ours.entries.is_empty() && theirs.entries.is_empty() {
-            return Err(Error::Invalid(format!("neither {a} nor {b} has a tensor to compare")));
-        }
         let by_name: HashMap<_, _> = theirs.entries.iter().map(|entry| (entry.name.as_str(), &entry.tensor)).collect();
         let (common, only_in_a): (Vec<_>, Vec<_>) =
             ours.entries.iter().partition(|entry| by_name.contains_key(entry.name.as_str()));
@@ -75,6 +72,9 @@ pub fn diff(a: &Location, b: &Location, options: &Options) -> Result<Diff> {
             common.iter().map(|entry| (&entry.name, [&entry.tensor, by_name[entry.name.as_str()]])).collect();
         let differences = compare(job, &pairs, tolerance)?;
         let (only_in_a, only_in_b) = (names(only_in_a), unmatched(&theirs, &ours, options)?);
+        if ours.entries.is_empty() && only_in_b.is_empty() {
+            return Err(Error::Invalid(format!("neither {a} nor {b} has a tensor to compare")));
+        }
         Ok(Diff {
             a: save_a.path.to_string(),
             b: path_b.to_string(),
@@ -212,7 +212,7 @@ impl Summary for Comparing<'_> {
         for ((a, b), first) in chunks.filter(|((a, b), _)| dtypes[0] != dtypes[1] || a != b) {
             for (side, bytes) in [a, b].into_iter().enumerate() {
                 numbers[side].clear();
-                widen(dtypes[side], bytes, &mut numbers[side]);
+                dtypes[side].widen(bytes, &mut numbers[side]);
             }
             for (index, (x, y)) in numbers[0].chunks(width).zip(numbers[1].chunks(width)).enumerate() {
                 // Doubles hide the sign of a zero, and the last bits of a large integer.

@@ -1,8 +1,10 @@
 //! The edits that the options ask for, in their order.
 
+use std::fmt::Display;
+
 use reslice_core::{Checkpoint, DType, Error, Location, Notes, Result, State};
-use reslice_frameworks::{Preset, PresetOptions, presets};
-use reslice_plan::edit::{self, Globs, NameMap, Substitution, nearest, subject};
+use reslice_frameworks::{Preset, PresetOptions, Writer, presets};
+use reslice_plan::edit::{self, Fit, Globs, NameMap, Substitution, nearest, subject};
 use reslice_plan::rules::Rules;
 
 use crate::Options;
@@ -22,6 +24,7 @@ pub(crate) struct Edits {
     dtype: Option<DType>,
     keep_dtype: Globs,
     stage: Option<u32>,
+    has_any: bool,
 }
 
 /// What `--like` names.
@@ -57,7 +60,16 @@ impl Edits {
             dtype: options.dtype,
             keep_dtype: Globs::new("--keep-dtype", &options.keep_dtype)?,
             stage: options.stage,
+            has_any: [&options.include, &options.exclude, &options.rename].iter().any(|list| !list.is_empty())
+                || [&options.name_map, &options.rules, &options.like].iter().any(|file| file.is_some())
+                || options.strip_prefix.is_some()
+                || options.dtype.is_some()
+                || options.vocab_size.is_some(),
         })
+    }
+
+    pub(crate) fn has_any(&self) -> bool {
+        self.has_any
     }
 
     /// The rules file, whose cuts readers and writers take.
@@ -65,14 +77,19 @@ impl Edits {
         &self.rules
     }
 
-    /// `writer` is the name of the output format, if there is one.
-    pub(crate) fn apply(&self, mut checkpoint: Checkpoint, writer: Option<&str>, notes: &Notes) -> Result<Checkpoint> {
+    /// `writer` is the output format, if there is one.
+    pub(crate) fn apply(
+        &self,
+        mut checkpoint: Checkpoint,
+        writer: Option<&Writer>,
+        notes: &Notes,
+    ) -> Result<Checkpoint> {
         let has_cuts = self.rules.has_splits() || self.rules.has_layers();
         let as_read: Vec<String> =
             checkpoint.entries.iter().filter(|_| has_cuts).map(|it| subject(it).into()).collect();
         edit::select(&mut checkpoint, &self.include, &self.exclude, notes);
-        // Megatron's writer pads anew, and keeps the rows that its padding covers.
-        let vocab_size = self.for_presets.vocab_size.filter(|_| writer != Some("megatron"));
+        // A writer that pads anew keeps the rows that its padding covers.
+        let vocab_size = self.for_presets.vocab_size.filter(|_| !writer.is_some_and(|it| it.pads_vocabulary));
         let crop = |it: &mut Checkpoint| vocab_size.map_or(Ok(true), |size| edit::crop_vocabulary(it, size));
         let was_cropped = crop(&mut checkpoint)?;
         self.rename(&mut checkpoint, notes)?;
@@ -80,9 +97,9 @@ impl Edits {
         if !crop(&mut checkpoint)? && !was_cropped {
             notes.warn("--vocab-size finds no embedding or output layer of a name that it knows; --like crops any");
         }
-        checkpoint = self.apply_preset(checkpoint, writer == Some("hf"), notes)?;
+        checkpoint = self.apply_preset(checkpoint, writer.is_some_and(|it| it.wants_hf_names), notes)?;
         if let Some(template) = &self.template {
-            template.fit(&mut checkpoint, notes)?;
+            fit(&mut checkpoint, &template.checkpoint, &template.location, template.is_strict, notes)?;
         }
         if let Some(dtype) = self.dtype {
             edit::cast(&mut checkpoint, dtype, &self.keep_dtype, notes)?;
@@ -153,22 +170,27 @@ impl Template {
         let (_, checkpoint) = opened.map_err(|error| Error::Invalid(format!("--like: {error}")))?;
         Ok(Self { location, checkpoint, is_strict: options.strict })
     }
+}
 
-    fn fit(&self, checkpoint: &mut Checkpoint, notes: &Notes) -> Result<()> {
-        let (template, fit) = (&self.location, edit::fit(checkpoint, &self.checkpoint)?);
-        let report = fit.report();
-        if self.is_strict && !report.is_empty() {
-            let report = report.join("\n  ");
-            return Err(Error::Mismatch(format!(
-                "--strict: the tensors do not fit {template} as they are:\n  {report}"
-            )));
-        }
-        report.into_iter().for_each(|paragraph| notes.warn(format!("--like: {paragraph}")));
-        if fit.absent.len() == self.checkpoint.entries.len() {
-            notes.warn(format!(
-                "no name of the source is in {template}, so the output is a copy of it; see --strip-prefix and --rename"
-            ));
-        }
-        Ok(())
+/// `--like` with a template that messages call `name`.
+pub(crate) fn fit(
+    checkpoint: &mut Checkpoint,
+    template: &Checkpoint,
+    name: impl Display,
+    is_strict: bool,
+    notes: &Notes,
+) -> Result<Fit> {
+    let fit = edit::fit(checkpoint, template)?;
+    let report = fit.report();
+    if is_strict && !report.is_empty() {
+        let report = report.join("\n  ");
+        return Err(Error::Mismatch(format!("--strict: the tensors do not fit {name} as they are:\n  {report}")));
     }
+    report.into_iter().for_each(|paragraph| notes.warn(format!("--like: {paragraph}")));
+    if fit.absent.len() == template.entries.len() {
+        notes.warn(format!(
+            "no name of the source is in {name}, so the output is a copy of it; see --strip-prefix and --rename"
+        ));
+    }
+    Ok(fit)
 }

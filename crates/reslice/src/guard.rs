@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 
 use reslice_core::{Error, Location, Notes, Result, State};
-use reslice_discovery::{Candidate, Contents, Save, Selection};
-use reslice_frameworks::{is_checkpoint_file, saves_among};
+use reslice_discovery::{Candidate, Contents, Folder, Save, Selection, StepName, Tracker};
+use reslice_frameworks::{CONFIG_FILES, frameworks, is_checkpoint_file};
 use reslice_plan::Plan;
 
 use crate::Options;
@@ -12,19 +12,23 @@ use crate::describe::Described;
 use crate::job::Job;
 use crate::options::located;
 
-const CONFIGS: [&str; 2] = ["config.json", "huggingface/config.json"];
-
 impl Job<'_> {
-    pub(crate) fn guard_sources(&self, described: &Described, plan: &Plan, target: &Location) -> Result<()> {
+    /// A job that is meant to write `among_sources` is refused only if one of its files is one of them.
+    pub(crate) fn guard_sources(
+        &self,
+        described: &Described,
+        plan: &Plan,
+        target: &Location,
+        among_sources: bool,
+    ) -> Result<()> {
         if target.stat()?.is_none() {
             return Ok(());
         }
         let real_target = target.canonical();
         let written: HashSet<_> =
             plan.files.iter().map(|plan| real_target.join(&plan.file.path).canonical().to_string()).collect();
-        // Only `--per-file` is meant to write among its inputs.
         let is_hit = |file: &Location| {
-            if self.options.per_file { written.contains(&file.to_string()) } else { real_target.contains(file) }
+            if among_sources { written.contains(&file.to_string()) } else { real_target.contains(file) }
         };
         for file in self.source_files(described, plan, &real_target) {
             if is_hit(&file.canonical()) || is_hit(&file.parent().canonical().join(file.name())) {
@@ -68,11 +72,11 @@ impl Job<'_> {
         let beside = extras.side_files.into_iter().map(|file| (file.path, file.location));
         let within =
             save.path.walk().unwrap_or_default().into_iter().map(|file| (file.name.clone(), save.path.join(file.name)));
-        let top = save.root.list().unwrap_or_default().into_iter().filter(|file| file.name.starts_with("latest"));
+        let top = save.root.list().unwrap_or_default().into_iter().filter(|file| Tracker::is_name(&file.name));
         let trackers = top.map(|file| (file.name.clone(), save.root.join(file.name)));
         let named = beside.chain(within).chain(trackers).filter(|(path, _)| is_checkpoint_file(path));
         // The config is edited in memory, so no plan shows that it is read.
-        let configs = extras.asset_folders.iter().flat_map(|folder| CONFIGS.map(|name| folder.join(name)));
+        let configs = extras.asset_folders.iter().flat_map(|folder| CONFIG_FILES.map(|name| folder.join(name)));
         let configs = configs.filter(|file| file.is_file().unwrap_or(false));
         named.map(|(_, file)| file).chain(configs).collect()
     }
@@ -87,19 +91,14 @@ impl Job<'_> {
     ) -> Result<()> {
         let force = self.options.force;
         // Workers replace a tracker even without `--force`.
-        let moves_tracker = self.options.shares_the_output() && tops.iter().any(|top| top.starts_with("latest"));
+        let moves_tracker = self.options.shares_the_output() && tops.iter().any(|top| Tracker::is_name(top));
         if self.options.per_file || !(force || moves_tracker) {
             return Ok(());
         }
         if clears && target.is_folder()? {
-            let count = saves_among(target.list()?.iter().map(|entry| entry.name.as_str()));
-            if count > 1 {
-                return Err(Error::Invalid(format!(
-                    "{target} holds the files of {count} saves; --force replaces only one"
-                )));
-            }
+            check_is_one_checkpoint(&Folder::list(target)?, tops)?;
         }
-        let selection = Selection { suffix: self.options.suffix.clone(), ..Selection::default() };
+        let selection = Selection::with_suffix(self.options.suffix.clone());
         let finder = self.finder_for(selection, Notes::default());
         let Ok(run) = finder.list(target, true) else { return Ok(()) };
         let saves = run.candidates.iter().filter(|candidate| force || !tops.contains(&candidate.tag));
@@ -118,6 +117,27 @@ impl Job<'_> {
         }
         Ok(())
     }
+}
+
+/// Fails if clearing `target` would take the files of a save that a search does not list, or that is kept aside.
+fn check_is_one_checkpoint(target: &Folder, tops: &HashSet<String>) -> Result<()> {
+    let place = &target.location;
+    let count: usize = frameworks().map(|framework| framework.saves_among(target)).sum();
+    if count > 1 {
+        return Err(Error::Invalid(format!("{place} holds the files of {count} saves; --force replaces only one")));
+    }
+    let tracked = Tracker::of_tag(target)?.map(|tracker| tracker.tag);
+    let is_its_own =
+        |name: &str| tops.contains(name) || tracked.as_deref() == Some(name) || StepName::of_tag(name).is_some();
+    for name in target.folders().filter(|name| !is_its_own(name)) {
+        // Only a tag's files count as a checkpoint's under a folder of any name.
+        let is_a_tags = |file: &str| is_checkpoint_file(&format!("any/{file}"));
+        if Folder::list(&place.join(name)).is_ok_and(|inner| inner.files().any(is_a_tags)) {
+            let advice = "which --force does not replace; move it, or choose another place";
+            return Err(Error::Invalid(format!("{} is a save of its own, {advice}", place.join(name))));
+        }
+    }
+    Ok(())
 }
 
 /// The newest step among `saves` and that of the output, if the first is later. `recorded` tells one that no name does.

@@ -3,7 +3,7 @@
 use reslice_core::{Checkpoint, Error, Location, Notes, Result, State};
 use reslice_discovery::{Contents, Family, Finder, Save, Selection};
 use reslice_exec::{Executor, Settings};
-use reslice_frameworks::{Framework, ReadOptions, frameworks};
+use reslice_frameworks::{Framework, ReadOptions, Writer, frameworks};
 
 use crate::Options;
 use crate::edit::Edits;
@@ -33,11 +33,14 @@ pub(crate) struct Wanted {
 impl<'a> Job<'a> {
     /// Runs `work` on threads that suit `places`.
     pub(crate) fn run<R: Send>(
-        options: &'a Options,
+        options: &Options,
         places: &[&Location],
-        work: impl FnOnce(&Self) -> Result<R> + Send,
+        work: impl FnOnce(&Job) -> Result<R> + Send,
     ) -> Result<R> {
-        let job = Self::new(options, places)?;
+        // A report lists the warnings of its own job, also where the caller uses one `Options` for many.
+        let (mut own, callers) = (options.clone(), options.control.notes.clone());
+        own.control.notes = Notes::with_listener(move |warning| callers.warn(warning));
+        let job = Job::new(&own, places)?;
         job.executor.install(|| work(&job))
     }
 
@@ -71,7 +74,9 @@ impl<'a> Job<'a> {
     /// Finds the save that the options ask for.
     pub(crate) fn finder(&self) -> Finder<'_> {
         let Options { step, tag, suffix, .. } = self.options;
-        self.finder_for(Selection { step: *step, tag: tag.clone(), suffix: suffix.clone() }, self.notes().clone())
+        let mut selection = Selection::with_suffix(suffix.clone());
+        (selection.step, selection.tag) = (*step, tag.clone());
+        self.finder_for(selection, self.notes().clone())
     }
 
     pub(crate) fn finder_for(&self, selection: Selection, notes: Notes) -> Finder<'_> {
@@ -90,7 +95,7 @@ impl<'a> Job<'a> {
         (read.state, read.best_effort) = (wanted.state, wanted.best_effort);
         (read.rules, read.strategy) = (self.edits.rules().clone(), located(&options.strategy)?);
         (read.stage, read.exclude_frozen, read.per_file) = (options.stage, options.exclude_frozen, options.per_file);
-        read.for_rank = options.rank.map(|rank| located(&options.to_strategy).map(|to| (rank, to))).transpose()?;
+        (read.rank, read.to_strategy) = (options.rank, located(&options.to_strategy)?);
         for (rank, path) in &options.source_files {
             read.source_files.push((*rank, Location::parse(path)?));
         }
@@ -102,7 +107,7 @@ impl<'a> Job<'a> {
     }
 
     /// `checkpoint` after the edits, for the output format `writer`.
-    pub(crate) fn edit(&self, checkpoint: Checkpoint, writer: Option<&str>) -> Result<Checkpoint> {
+    pub(crate) fn edit(&self, checkpoint: Checkpoint, writer: Option<&Writer>) -> Result<Checkpoint> {
         let checkpoint = self.edits.apply(checkpoint, writer, self.notes())?;
         checkpoint.check_names()?;
         Ok(checkpoint)

@@ -110,7 +110,9 @@ fn check_links(root: &Location) -> Result<()> {
 }
 
 fn demands(options: &Options) -> Demands {
-    Demands { require: options.require.clone(), trust_tracker: options.trust_tracker }
+    let mut demands = Demands::default();
+    (demands.require, demands.trust_tracker) = (options.require.clone(), options.trust_tracker);
+    demands
 }
 
 /// The folder, if `path` is a file in a folder that is one save; else `path`.

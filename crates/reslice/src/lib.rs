@@ -56,9 +56,12 @@ pub use open::{Opened, explain, open};
 pub use options::{Control, Options};
 pub use report::{FileReport, Report};
 pub use reslice_core::{
-    Checkpoint, DType, Entry, Error, Extras, Key, Location, Notes, Rank, Region, Result, Role, Span, State, Tensor,
-    Value,
+    Checkpoint, DType, Entry, Error, Extras, Key, Location, Notes, Rank, Region, Result, Role, SideFile, Span, State,
+    Tensor, Value,
 };
+pub use reslice_exec::Progress;
+pub use reslice_plan::edit::nearest;
+pub use reslice_store::{Error as StoreError, guard_mappings};
 pub use stats::{Holder, Stats, TensorStats, stats};
 pub use values::{ByteSize, Part, parse_dtype, parse_state};
 pub use verify::{Verification, verify};

@@ -64,13 +64,8 @@ pub fn every(tensor: &Tensor, dim: usize, step: u64) -> Result<Tensor> {
 
 /// [`Options::like`] for a template that the caller holds, followed by [`Options::dtype`]. Reads nothing.
 pub fn fit(checkpoint: &mut Checkpoint, template: &Checkpoint, options: &Options) -> Result<Fit> {
-    let (fit, notes) = (edit::fit(checkpoint, template)?, &options.control.notes);
-    let report = fit.report();
-    if options.strict && !report.is_empty() {
-        let report = report.join("\n  ");
-        return Err(Error::Mismatch(format!("--strict: the tensors do not fit the template as they are:\n  {report}")));
-    }
-    report.into_iter().for_each(|paragraph| notes.warn(format!("--like: {paragraph}")));
+    let notes = &options.control.notes;
+    let fit = crate::edit::fit(checkpoint, template, "the template", options.strict, notes)?;
     if let Some(dtype) = options.dtype {
         edit::cast(checkpoint, dtype, &Globs::new("--keep-dtype", &options.keep_dtype)?, notes)?;
     }

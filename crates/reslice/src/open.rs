@@ -5,9 +5,11 @@ use std::fmt;
 use reslice_core::{Checkpoint, Entry, Error, Location, Result, State, Tensor};
 use reslice_discovery::Save;
 use reslice_exec::Executor;
+use reslice_frameworks::writers;
 use reslice_plan::edit::nearest;
 
 use crate::Options;
+use crate::describe::format_by_name;
 use crate::job::Job;
 
 /// A checkpoint whose tensors can be read.
@@ -49,9 +51,14 @@ pub fn open(source: &Location, options: &Options) -> Result<Opened> {
 }
 
 /// How the tensor `name` comes from stored bytes: a line for each operator.
-pub fn explain(source: &Location, name: &str, options: &Options) -> Result<Vec<String>> {
+///
+/// The name of `target` can imply a format, and with that other names for the tensors.
+pub fn explain(source: &Location, target: Option<&Location>, name: &str, options: &Options) -> Result<Vec<String>> {
     let is_state = options.state.is_none() && name.starts_with("optimizer.");
-    let opened = open(source, &Options { state: options.state.or(is_state.then_some(State::All)), ..options.clone() })?;
+    let implied = target.filter(|_| !options.names_a_layout() && !options.per_file);
+    let to = options.to.clone().or_else(|| implied.map(|target| format_by_name(Some(target), "").into()));
+    let state = options.state.or(is_state.then_some(State::All));
+    let opened = open(source, &Options { state, to, ..options.clone() })?;
     Ok(reslice_plan::explain(&opened.entry(name)?.tensor))
 }
 
@@ -60,7 +67,8 @@ impl Job<'_> {
     pub(crate) fn open(&self, source: &Location, default: State) -> Result<(Save, Checkpoint)> {
         let wanted = self.wanted(default);
         let save = self.finder().for_reading(source, wanted.state)?.save;
-        let checkpoint = self.edit(self.read(&save, wanted)?, self.options.to.as_deref())?;
+        let writer = writers().find(|writer| Some(writer.name) == self.options.to.as_deref());
+        let checkpoint = self.edit(self.read(&save, wanted)?, writer)?;
         self.check_stores()?;
         Ok((save, checkpoint))
     }

@@ -3,19 +3,11 @@
 use regex::Regex;
 use reslice_core::{Error, Location, Output, OutputFile, Result, State};
 use reslice_discovery::Folder;
-use reslice_frameworks::frameworks;
+use reslice_frameworks::{frameworks, writers};
 use reslice_plan::in_parallel;
 
 use crate::describe::{Described, Format, Verb};
 use crate::job::Job;
-
-/// The formats that are one file, and the extensions of their files. The first is the one written.
-const EXTENSIONS: &[(&str, &[&str])] = &[
-    ("safetensors", &["safetensors"]),
-    ("mindspore", &["ckpt"]),
-    ("torch", &["pt", "pth", "bin"]),
-    ("lightning", &["ckpt"]),
-];
 
 impl Job<'_> {
     /// The outputs as one, and the folder that they go to.
@@ -27,9 +19,10 @@ impl Job<'_> {
         self.check_per_file_options(source)?;
         let name = self.options.to.as_deref().unwrap_or("safetensors");
         let (format, options) = (Format::named(name, Verb::Convert)?, self.write_options()?);
-        let Some(&(_, own)) = EXTENSIONS.iter().find(|(format, _)| *format == name) else {
+        let own = format.writer.extensions;
+        if own.is_empty() {
             return Err(Error::Invalid(format!("--per-file needs a format that is one file, and {name} is a folder")));
-        };
+        }
         let (folder, inputs) = self.inputs(source, own)?;
         let describe = |path: &String| {
             let file = folder.join(path);
@@ -94,7 +87,7 @@ fn weight_files(source: &Location) -> Result<Vec<String>> {
     if paths.is_empty() {
         paths.extend(top.files().map(String::from));
     }
-    paths.retain(|path| EXTENSIONS.iter().any(|(_, known)| known.contains(&split_extension(path).1)));
+    paths.retain(|path| writers().any(|writer| writer.extensions.contains(&split_extension(path).1)));
     Ok(paths)
 }
 

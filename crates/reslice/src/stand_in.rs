@@ -1,19 +1,17 @@
-//! What stand-ins for the frameworks' own helpers need beyond the usual calls.
-
-use std::collections::HashSet;
+//! What the Python package's stand-ins for the frameworks' own helpers need beyond the usual calls.
 
 use reslice_core::{Error, Location, Notes, Output, Result};
-use reslice_discovery::Folder;
+use reslice_discovery::{Folder, Tracker};
 
-use crate::describe::{Described, Verb};
+use crate::describe::Verb;
 use crate::job::Job;
 use crate::{Options, Report, latest};
 
 const STEP_FOLDER: &str = "global_step_";
-const TRACKER: &str = "latest_checkpointed_iteration.txt";
 
 /// What [`overwrite`] writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Files {
     /// Those of [`convert`](crate::convert).
     Converted,
@@ -36,33 +34,20 @@ pub fn overwrite(source: &Location, target: &Location, files: Files, options: &O
             described.output = Output::single(own.segments);
         }
         if !described.output.is_single_file() {
-            spare_the_source(&described, target)?;
-            return job.add_beside_source(described, target);
+            let plan = job.plan(std::mem::take(&mut described.output.files))?;
+            job.guard_sources(&described, &plan, target, true)?;
+            return job.add_beside_source(&described, &plan, target);
         }
         // With no step of its own, the output is not held against that of the file that it replaces.
         let (step, whole) = (described.step.take(), Options { rank: None, ..job.options.clone() });
-        Ok(Report { step, ..Job::run(&whole, &[source, target], |job| job.deliver(described, target))? })
+        let report = Job::run(&whole, &[source, target], |job| job.deliver(described, target))?;
+        Ok(Report { step, warnings: job.notes().warnings(), ..report })
     })
-}
-
-fn spare_the_source(described: &Described, target: &Location) -> Result<()> {
-    let real = |file: &Location| file.canonical().to_string();
-    let written: HashSet<_> = described.output.files.iter().map(|file| real(&target.join(&file.path))).collect();
-    for save in &described.saves {
-        let mut files = save.files.clone();
-        if save.path.is_folder()? {
-            files.extend(save.path.walk()?.into_iter().map(|file| save.path.join(file.name)));
-        }
-        if let Some(file) = files.iter().chain([&save.path]).find(|file| written.contains(&real(file))) {
-            return Err(Error::Invalid(format!("writing {target} would replace the source's {file}")));
-        }
-    }
-    Ok(())
 }
 
 /// The number in `root`'s `latest_checkpointed_iteration.txt`; `None` if there is no such file.
 pub fn tracked_step(root: &Location) -> Result<Option<u64>> {
-    let file = root.join(TRACKER);
+    let file = root.join(Tracker::STEP_FILE);
     if !file.is_file()? {
         return Ok(None);
     }

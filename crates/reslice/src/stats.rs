@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use reslice_core::{Entry, Error, Location, Rank, Result, State, Tensor};
-use reslice_exec::{Moments, Summary, widen};
+use reslice_exec::{Moments, Summary};
 use reslice_plan::{Choice, StridedCopy, lower};
 use serde::Serialize;
 
@@ -124,7 +124,7 @@ fn blame(tensor: &Tensor, first: u64, block: &[u8], moments: &Moments) -> Blame 
     if let [only] = copies.as_slice() {
         return [(holder(only), (moments.nan, moments.infinite))].into();
     }
-    widen(tensor.dtype(), block, &mut numbers);
+    tensor.dtype().widen(block, &mut numbers);
     let (mut counts, mut last) = (vec![(0, 0); copies.len()], 0);
     for (index, number) in numbers.iter().enumerate().filter(|(_, number)| !number.is_finite()) {
         let offset = index as u64 / (numbers.len() as u64 / count) * size;

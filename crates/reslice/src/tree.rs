@@ -12,6 +12,7 @@
 //! ```
 
 use reslice_core::{Checkpoint, Entry, Error, Location, Output, Result, Role, Value};
+pub use reslice_pickle::{CallForm, Identity, Kind};
 use reslice_torch_zip::{Archive, named_tensors};
 pub use reslice_torch_zip::{tensor_of, tensor_value};
 

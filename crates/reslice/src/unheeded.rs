@@ -2,13 +2,9 @@
 
 use reslice_core::{Error, Location, Output, Result};
 use reslice_discovery::Save;
+use reslice_frameworks::{Flag, Writer};
 
 use crate::job::{Job, framework_of};
-
-/// The output formats that heed each flag.
-const SHARDED: &[&str] = &["hf", "dcp", "mindspore-unified"];
-const WRAPPED: &[&str] = &["dcp"];
-const NAMED: &[&str] = &["mindspore", "safetensors"];
 
 impl Job<'_> {
     pub(crate) fn check_source_options(&self, save: &Save) -> Result<()> {
@@ -41,18 +37,22 @@ impl Job<'_> {
         })
     }
 
-    pub(crate) fn warn_of_output_options(&self, format: &str, output: &Output) {
+    pub(crate) fn warn_of_output_options(&self, writer: &Writer, output: &Output) {
         let (options, is_file) = (self.options, output.is_single_file());
+        let ignores = |flag| !writer.heeds.contains(&flag);
         let unheeded = [
-            ("--max-shard-size", options.max_shard_size.is_some() && !SHARDED.contains(&format)),
-            ("--wrap", !options.wrap.is_empty() && !WRAPPED.contains(&format)),
-            ("--name", options.name.is_some() && (is_file || !NAMED.contains(&format))),
+            ("--max-shard-size", options.max_shard_size.is_some() && ignores(Flag::MaxShardSize)),
+            ("--wrap", !options.wrap.is_empty() && ignores(Flag::Wrap)),
+            ("--name", options.name.is_some() && (is_file || ignores(Flag::Name))),
             // A preset reads the model's config.
             ("--assets", options.assets.is_some() && is_file && options.rules.is_none()),
         ];
         for flag in given_flags(unheeded) {
-            self.notes()
-                .warn(format!("{flag} has no effect on {format} {}", if is_file { "files" } else { "folders" }));
+            self.notes().warn(format!(
+                "{flag} has no effect on {} {}",
+                writer.name,
+                if is_file { "files" } else { "folders" }
+            ));
         }
     }
 }

@@ -7,7 +7,6 @@ use reslice_core::{Entry, Error, Location, Result, State};
 use reslice_discovery::{Need, Save};
 use reslice_exec::Summary;
 use reslice_plan::Choice;
-use reslice_plan::rules::UNKNOWN_CUT;
 use serde::Serialize;
 
 use crate::Options;
@@ -38,6 +37,7 @@ pub struct Verification {
 /// Checks completeness, steps, checksums and replicas. Under a root it takes the tracked save or else the newest,
 /// and never falls back: that one's damage is the answer.
 pub fn verify(source: &Location, options: &Options) -> Result<Verification> {
+    check_named_files(options)?;
     Job::run(options, &[source], |job| {
         let (mut found, mut problems) =
             (Verification { path: source.to_string(), ..Verification::default() }, Vec::new());
@@ -63,15 +63,22 @@ pub fn verify(source: &Location, options: &Options) -> Result<Verification> {
     })
 }
 
+/// A mistyped path must not pass for a file that the save has lost.
+fn check_named_files(options: &Options) -> Result<()> {
+    let rank_files = options.source_files.iter().map(|(_, file)| ("--source-file", file));
+    for (flag, file) in options.strategy.iter().map(|file| ("--strategy", file)).chain(rank_files) {
+        let file = Location::parse(file)?;
+        if file.stat()?.is_none() {
+            return Err(Error::Invalid(format!("{flag} {file} does not exist")));
+        }
+    }
+    Ok(())
+}
+
 /// Whether the error tells of the save, and not of the options or of the store.
 fn is_damage(error: &Error) -> bool {
     !error.is_transient()
         && !matches!(error.root_cause(), Error::NoSave(_) | Error::Invalid(_) | Error::Unsupported(_) | Error::Limit(_))
-}
-
-/// Whether the error tells of pieces that a strategy or a rule might well join.
-fn lacks_a_cut(error: &Error) -> bool {
-    matches!(error.root_cause(), Error::Mismatch(why) if why.contains(UNKNOWN_CUT))
 }
 
 impl Job<'_> {
@@ -112,7 +119,9 @@ impl Job<'_> {
         for (entry, read) in entries.iter().zip(self.executor.scan(&rows, &Choice::compare_all(), &Touch)?) {
             match read {
                 Ok(_) => (found.tensors, found.bytes) = (found.tensors + 1, found.bytes + entry.tensor.byte_len()),
-                Err(why) if has_no_cuts && lacks_a_cut(&why) => unjoined.push(why.in_tensor(&entry.name)),
+                Err(why) if has_no_cuts && matches!(why.root_cause(), Error::UnknownCut(_)) => {
+                    unjoined.push(why.in_tensor(&entry.name))
+                }
                 Err(problem) if is_damage(&problem) || problem.is_transient() => {
                     problems.push(problem.in_tensor(&entry.name))
                 }

@@ -1,6 +1,6 @@
 //! Converts the saves of a run while it trains.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::num::NonZeroU64;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering;
@@ -31,6 +31,7 @@ pub enum Watched {
     /// It was converted.
     Converted(Report),
     /// It could not be converted, or the run could not be listed. Watching goes on.
+    #[non_exhaustive]
     Failed {
         /// The save, or the run.
         source: String,
@@ -60,7 +61,15 @@ pub fn watch(
     // A trainer may cut or replace a file at any time, and a mapping would not take that well.
     let options = Options { no_mmap: true, ..options.clone() };
     let (mut watcher, stop) = (
-        Watcher { root, target, options: &options, seen: HashMap::new(), newest: None, last_failure: None },
+        Watcher {
+            root,
+            target,
+            options: &options,
+            seen: HashMap::new(),
+            exported: HashSet::new(),
+            newest: None,
+            last_failure: None,
+        },
         &options.control.stop,
     );
     loop {
@@ -84,6 +93,8 @@ struct Watcher<'a> {
     target: &'a Location,
     options: &'a Options,
     seen: HashMap<String, Seen>,
+    /// The saves that were exported at some time, whose exports may be replaced if they change.
+    exported: HashSet<String>,
     /// The save that a fixed target is known to hold.
     newest: Option<Candidate>,
     last_failure: Option<String>,
@@ -107,7 +118,7 @@ enum Outcome {
 
 impl Watcher<'_> {
     fn round(&mut self, job: &Job, tell: &mut impl FnMut(&Watched)) -> Result<()> {
-        let selection = Selection { suffix: self.options.suffix.clone(), ..Selection::default() };
+        let selection = Selection::with_suffix(self.options.suffix.clone());
         let mut candidates = match job.finder_for(selection, Notes::default()).list(self.root, true) {
             Ok(run) => run.candidates,
             Err(nothing @ Error::NoSave(_)) => {
@@ -125,7 +136,12 @@ impl Watcher<'_> {
         };
         // An export may lie among the saves, and must not be taken for one.
         let exports = self.target.canonical();
+        let had_saves = !candidates.is_empty();
         candidates.retain(|candidate| !is_instance(&exports, &candidate.path.canonical()));
+        if had_saves && candidates.is_empty() {
+            let (root, target) = (self.root, self.target);
+            job.notes().warn(format!("every save in {root} has the form of {target}, and is taken for an export"));
+        }
         let mut before = std::mem::take(&mut self.seen);
         let is_each = self.target.to_string().contains(STEP);
         if is_each {
@@ -148,6 +164,7 @@ impl Watcher<'_> {
                 Some(settled @ (Outcome::Passed | Outcome::Done)) => settled,
                 _ => self.attempt(job, candidate, tell)?,
             };
+            self.exported.extend((outcome == Outcome::Done).then(|| key.clone()));
             self.seen.insert(key, Seen { extent, outcome });
             if outcome == Outcome::Done && !is_each {
                 self.newest = Some(candidate.clone());
@@ -203,10 +220,13 @@ impl Watcher<'_> {
             {
                 return Ok(Err(Outcome::Done));
             }
-            let is_an_export = self.newest.is_some() || is_of_same_size(&described.output.files, &target)?;
+            let is_an_export = match target.path() == self.target.path() {
+                true => self.newest.is_some() || is_of_same_size(&described.output.files, &target)?,
+                false => self.exported.contains(&candidate.path.to_string()),
+            };
             if !self.options.force && !is_an_export && is_taken(&target)? {
                 return Err(Error::Invalid(format!(
-                    "{target} exists, and is no export of this model; use --force to replace it"
+                    "{target} exists, and is no export of this run; use --force to replace it"
                 )));
             }
             job.deliver(described, &target).map(Ok)
@@ -215,7 +235,7 @@ impl Watcher<'_> {
 }
 
 fn is_taken(target: &Location) -> Result<bool> {
-    Ok(target.is_file()? || (target.is_folder()? && target.list()?.iter().any(|it| is_checkpoint_file(&it.name))))
+    Ok(target.is_file()? || (target.is_folder()? && target.walk()?.iter().any(|it| is_checkpoint_file(&it.name))))
 }
 
 /// Whether `target` looks like an export of this model: it has the largest file, at about its size.
@@ -239,5 +259,8 @@ fn instance(pattern: &Location, label: &str) -> Location {
 fn is_instance(pattern: &Location, path: &Location) -> bool {
     let (pattern, path) = (pattern.to_string(), path.to_string());
     let Some((before, after)) = pattern.split_once(STEP) else { return pattern == path };
-    path.strip_prefix(before).and_then(|rest| rest.strip_suffix(after)).is_some_and(|label| !label.contains('/'))
+    // `run/{step}` would else stand for every save of the run.
+    let is_bare = before.ends_with('/') && after.is_empty();
+    let fits = |c: char| if is_bare { c.is_ascii_digit() || c == '_' } else { c != '/' };
+    path.strip_prefix(before).and_then(|rest| rest.strip_suffix(after)).is_some_and(|label| label.chars().all(fits))
 }

@@ -1,9 +1,6 @@
 //! What a driver settles before it hands out the [parts](crate::Options::part) of a job.
 
-use std::collections::HashSet;
-
-use reslice_core::{Error, Location, Result};
-use reslice_frameworks::is_checkpoint_file;
+use reslice_core::{Location, Result};
 use serde::Serialize;
 
 use crate::describe::Verb;
@@ -40,25 +37,17 @@ fn prepare(source: &Location, target: &Location, verb: Verb, options: &Options) 
     let is_the_save = chosen.save.path.path() == source.path() || source.is_file()?;
     let tag = options.tag.clone().or((!is_the_save).then_some(chosen.candidate.tag));
     let pinned = Options { tag: tag.clone(), ..options.clone() };
-    let plan = Job::run(&pinned, &places, |job| job.preview(job.describe(source, Some(target), verb)?, Some(target)))?;
-    if target.is_folder()? && options.rank.is_none() && options.stage.is_none() {
-        check_folder(target, &plan, options)?;
-    }
+    let is_whole_job = options.rank.is_none() && options.stage.is_none();
+    let plan = Job::run(&pinned, &places, |job| {
+        let described = job.describe(source, Some(target), verb)?;
+        if is_whole_job && target.is_folder()? {
+            // No worker can tell an earlier output from what the others have just written.
+            if !(options.force || options.skip_existing || target.walk()?.is_empty()) {
+                return Err(reslice_store::Error::Exists { path: target.to_string() }.into());
+            }
+            job.stale_files(&described.output.files, target)?;
+        }
+        job.preview(described, Some(target))
+    })?;
     Ok(Prepared { tag, plan })
-}
-
-/// Workers only add files, so nobody would remove those of an earlier checkpoint.
-fn check_folder(target: &Location, plan: &Report, options: &Options) -> Result<()> {
-    let found = target.walk()?;
-    if !(found.is_empty() || options.force || options.skip_existing) {
-        return Err(reslice_store::Error::Exists { path: target.to_string() }.into());
-    }
-    let planned: HashSet<_> = plan.files.iter().map(|file| file.path.as_str()).collect();
-    match found.iter().find(|file| is_checkpoint_file(&file.name) && !planned.contains(file.name.as_str())) {
-        Some(stale) => Err(Error::Invalid(format!(
-            "{} is part of another checkpoint, and workers would leave it among their files; remove it first",
-            target.join(&stale.name)
-        ))),
-        None => Ok(()),
-    }
 }

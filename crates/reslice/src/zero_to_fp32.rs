@@ -29,7 +29,7 @@ pub fn zero_to_fp32(
     options: &Options,
 ) -> Result<Report> {
     Job::run(&overwriting(options), &[source, target], |job| {
-        let described =
+        let mut described =
             describe(job, source, "hf", |write| (write.weights_only, write.bin_shards) = (true, !safe_serialization))?;
         let extension = if safe_serialization { ".safetensors" } else { ".bin" };
         let found = if target.is_folder()? { target.list()? } else { Vec::new() };
@@ -43,7 +43,8 @@ pub fn zero_to_fp32(
             let rival = target.join(rival);
             job.notes().warn(format!("{rival} is left as it is, and from_pretrained prefers it to the new weights"));
         }
-        let report = job.add_beside_source(described, target)?;
+        let plan = job.plan(std::mem::take(&mut described.output.files))?;
+        let report = job.add_beside_source(&described, &plan, target)?;
         // An earlier index, or a single file, would be loaded in place of the new weights.
         for name in earlier.into_iter().filter(|name| report.files.iter().all(|file| file.path != *name)) {
             target.join(name).remove_file()?;

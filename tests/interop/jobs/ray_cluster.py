@@ -52,12 +52,8 @@ def main():
 
         one_at_a_time = {"parts": 3, "remote_args": {"num_cpus": 2}, "progress": add_a_save}
         assert reslice.ray.convert("run", "hf_by_ray", max_shard_size=1, **one_at_a_time)["step"] == 1
-        try:
-            reslice.ray.convert("run", "hf_by_ray", force=True)
-        except reslice.OptionError as error:
-            assert "another checkpoint" in str(error)
-        else:
-            raise AssertionError("shards of another size were left among the new files")
+        reslice.ray.convert("run", "hf_by_ray", force=True)
+        assert [name for name in os.listdir("hf_by_ray") if "safetensors" in name] == ["model.safetensors"]
     finally:
         ray.shutdown()
 

@@ -40,7 +40,7 @@ impl Man {
             None => clap_mangen::Man::new(Cli::command()).render(&mut page),
         };
         made.map_err(|cause| {
-            reslice_store::Error::io("write man pages to", self.folder.unwrap_or_default().display(), cause)
+            reslice::StoreError::io("write man pages to", self.folder.unwrap_or_default().display(), cause)
         })?;
         terminal.verbatim(&page).map(|()| Answer::Yes)
     }

@@ -31,7 +31,7 @@ impl Plan {
         self.layout.set(&mut options);
         self.writing.set(&mut options);
         if let Some(name) = self.explain {
-            let stack = reslice::explain(&self.src, &name, &options)?;
+            let stack = reslice::explain(&self.src, self.dst.as_ref(), &name, &options)?;
             terminal.result(&serde_json::json!({ "name": name, "stack": stack }), || {
                 [vec![name.clone()], stack.clone()].concat()
             })?;

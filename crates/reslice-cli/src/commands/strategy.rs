@@ -20,8 +20,12 @@ const SHOWN_RANKS: usize = 4;
 #[derive(Subcommand, Debug)]
 pub(crate) enum Strategy {
     /// Show how each tensor is cut, and which ranks hold each block
+    #[command(after_help = "Example:
+  reslice strategy show src.ckpt layers.0.wq.weight")]
     Show(Show),
     /// Merge the strategy files of a pipeline's ranks into one
+    #[command(after_help = "Example:
+  reslice strategy merge output/strategy/ merged.ckpt")]
     Merge(Merge),
     /// Write the strategy that cuts a checkpoint as a rules file says
     #[command(after_help = "Example:
@@ -90,7 +94,7 @@ impl Strategy {
                 let Make { src, out: Out { out, force }, tp, pp, dp, reading } = *make;
                 reading.set(&mut options);
                 options.force = force;
-                (strategy::make(&src, &out, Parallelism { data: dp, tensor: tp, pipeline: pp }, &options)?, out)
+                (strategy::make(&src, &out, Parallelism::new(dp, tp, pp), &options)?, out)
             }
         };
         terminal.status(format_args!("wrote {out}: {}", headline(&written)));
@@ -102,7 +106,9 @@ impl Show {
     fn run(self, terminal: &Terminal) -> Result<Answer> {
         let strategy = strategy::open(&self.file)?;
         if let Some(name) = self.names.iter().find(|name| strategy.get(name).is_none()) {
-            return Err(Error::Invalid(format!("{} does not list {name}, so every rank holds it whole", self.file)));
+            let near = reslice::nearest(name, strategy.tensors().iter().map(|listed| listed.name.as_str()));
+            let hint = near.map_or(", so every rank holds it whole".into(), |near| format!("; did you mean {near}?"));
+            return Err(Error::Invalid(format!("{} does not list {name}{hint}", self.file)));
         }
         let shown = Shown::of(&strategy, &self.names);
         terminal

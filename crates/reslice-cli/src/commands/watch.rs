@@ -45,7 +45,7 @@ impl Watch {
             let _ = terminal.result(event, Vec::new);
             match event {
                 Watched::Converted(report) => terminal.status(summary(report)),
-                Watched::Failed { source, error } => {
+                Watched::Failed { source, error, .. } => {
                     terminal.warn(format_args!("{source} was not converted: {error}"));
                     failures += 1;
                 }

@@ -98,6 +98,15 @@ impl Family for ColossalAi {
 }
 
 impl Framework for ColossalAi {
+    fn file_patterns(&self) -> &'static [&'static str] {
+        &[r"epoch\d+-tp\d+-pp\d+[^/]*\.pt"]
+    }
+
+    fn saves_among(&self, folder: &Folder) -> usize {
+        let saves = folder.files().filter_map(FileName::parse).map(|name| (name.epoch, name.suffix));
+        saves.collect::<std::collections::HashSet<_>>().len()
+    }
+
     fn read(&self, save: &Save, options: &ReadOptions, notes: &Notes) -> Result<Checkpoint> {
         read::read(save, options, notes)
     }

@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use reslice_core::{Checkpoint, Error, Notes, Result, Value};
+use reslice_core::{Checkpoint, Complaint, Error, Notes, Result, Value};
 use reslice_discovery::Save;
-use reslice_plan::rules::{StageNames, UNKNOWN_CUT};
+use reslice_plan::rules::StageNames;
 
 use super::files::Epoch;
 use super::{NAME, Native, only_group};
@@ -47,7 +47,7 @@ pub(super) fn read(save: &Save, options: &ReadOptions, notes: &Notes) -> Result<
         optimizers.extend(group[0].optimizer().map(|optimizer| (optimizer.clone(), global)));
         merged.tensors.iter().for_each(|name| stages.entry(name.clone()).or_insert((stage, stage)).1 = stage);
     }
-    let advice = format!("and {UNKNOWN_CUT}. {STAGE_ADVICE}");
+    let advice = Complaint::unknown_cut(format!("and nothing says how they fit together. {STAGE_ADVICE}"));
     let mut checkpoint = Checkpoint { entries: common::join_stages(entries, &advice), ..Checkpoint::default() };
     if chunks > 1 {
         checkpoint.entries = common::sort_by_layer(checkpoint.entries, |name| rules.layer_of(name));

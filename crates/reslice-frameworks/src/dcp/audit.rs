@@ -7,8 +7,8 @@ use super::check::{check_length, open_if_torch, saved_by_torch};
 use super::data::Expected;
 use super::index::Index;
 use super::metadata::{Content, Item};
-use super::per_rank::Sorted;
 use super::survey::{Form, Part, Survey};
+use crate::per_rank::Sorted;
 use crate::support::in_parallel;
 use crate::{Audit, fsdp};
 

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use reslice_core::{Error, Key, Result, Segment, Value};
+use reslice_core::{Error, Key, Result, Segment, State, Value};
 
 use super::data::DataFiles;
 use super::megatron::Flattening;
@@ -22,6 +22,8 @@ pub(crate) struct Blueprint {
     pub(crate) optimizer_wrapper: Vec<Key>,
     /// Whether the names of the model's entries start with the wrapper.
     pub(super) names_are_fqns: bool,
+    /// The tensors that were asked for.
+    pub(super) state: State,
     /// By the entry's name: whether it lies in the optimizer's folder, and its fqn.
     pub(super) exceptions: HashMap<String, (bool, String)>,
     /// By fqn.

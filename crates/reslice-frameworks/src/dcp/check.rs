@@ -9,10 +9,10 @@ use super::extras::LIGHTNING_FILE;
 use super::index::{Index, Variant};
 use super::metadata::{Content, Item};
 use super::names::{Names, text};
-use super::per_rank::{Sorted, missing_ranks};
 use super::survey::{Form, Part, Rest, Survey};
 use super::{chunks, megatron};
 use crate::fsdp;
+use crate::per_rank::{Sorted, missing_ranks};
 use crate::support::in_parallel;
 
 /// Folders that a job makes before it writes into them.

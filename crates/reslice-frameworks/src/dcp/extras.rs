@@ -94,7 +94,7 @@ pub(super) fn step_item(index: &Index) -> Option<u64> {
 /// The step in the job's settings, or in the Hugging Face Trainer's side file.
 pub(super) fn step_in(extras: &Extras) -> Option<u64> {
     let trainer_state = || {
-        let file = extras.side_files.iter().find(|file| file.path == "trainer_state.json")?;
+        let file = extras.side_files.iter().find(|file| file.path == crate::hf::TRAINER_STATE)?;
         read_json::<serde_json::Value>(&file.location).ok()?.get("global_step")?.as_u64()
     };
     STEP_KEYS.iter().find_map(|key| extras.entry(key)?.as_u64()).or_else(trainer_state)

@@ -10,7 +10,7 @@ use super::data::DataFiles;
 use super::hf_shards::{self, ShardName};
 use super::megatron;
 use super::metadata::{Content, Item, Metadata};
-use super::per_rank::missing_ranks;
+use crate::per_rank::missing_ranks;
 use crate::support::{decimal, in_parallel};
 
 pub(super) const METADATA_FILE: &str = ".metadata";

@@ -11,6 +11,11 @@ use super::pickled::{Budget, field};
 use crate::support::{decimal, read_json};
 
 pub(super) const BACKEND: &str = "torch_dist";
+
+/// Whether megatron-core wrote the save that these were read from.
+pub(crate) fn is_torch_dist(extras: &reslice_core::Extras) -> bool {
+    extras.layout.as_deref() == Some(BACKEND)
+}
 pub(super) const CONFIG_FILE: &str = "metadata.json";
 /// All of the state dict that is not sharded.
 pub(super) const COMMON_FILE: &str = "common.pt";

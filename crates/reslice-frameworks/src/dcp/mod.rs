@@ -15,22 +15,21 @@ mod index;
 mod megatron;
 mod metadata;
 mod names;
-mod per_rank;
 mod pickled;
 mod read;
 mod survey;
 mod write;
 
-use reslice_core::{Checkpoint, Error, Location, Notes, Rank, Result, State};
+use reslice_core::{Checkpoint, Error, Location, Notes, Rank, Result};
 use reslice_discovery::{Family, Folder, Found, Need, Save, Selection};
 
-use crate::{Audit, Framework, ReadOptions, Writer};
+use crate::{Audit, Flag, Framework, ReadOptions, Writer};
 pub(crate) use audit::audit;
 pub(crate) use blueprint::{Blueprint, FolderKeys};
 pub(crate) use check::check;
 pub(crate) use flatten::bytes_items;
+pub(crate) use megatron::is_torch_dist;
 pub(crate) use names::{join, state_entry};
-pub(crate) use per_rank::missing_ranks;
 pub(crate) use pickled::{Budget, field};
 pub(crate) use read::read;
 pub(crate) use survey::{Form, Part, Survey};
@@ -68,6 +67,13 @@ fn save_in(folder: &Location) -> Save {
 }
 
 impl Framework for Dcp {
+    fn file_patterns(&self) -> &'static [&'static str] {
+        &[
+            r"{parts}(__\d+_\d+\.distcp|(__\d+)?\.metadata|shard-\d+-model-\d+-of-\d+\.safetensors)",
+            r"meta\.pt|(iter_\d+|release)/(common\.pt|metadata\.json)",
+        ]
+    }
+
     fn read(&self, save: &Save, options: &ReadOptions, notes: &Notes) -> Result<Checkpoint> {
         read(save, options, notes)
     }
@@ -81,11 +87,12 @@ impl Framework for Dcp {
     }
 
     fn writers(&self) -> &'static [Writer] {
-        &[Writer {
-            name: NAME,
-            default_state: State::Model,
+        const WRITER: Writer = Writer {
             convert: Some(write::convert),
             reshard: Some(write::reshard),
-        }]
+            heeds: &[Flag::MaxShardSize, Flag::Wrap],
+            ..Writer::named(NAME)
+        };
+        &[WRITER]
     }
 }

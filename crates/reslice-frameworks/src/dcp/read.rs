@@ -32,7 +32,7 @@ pub(crate) fn read(save: &Save, options: &ReadOptions, notes: &Notes) -> Result<
     match survey.rest() {
         Ok(rest) => {
             checkpoint.extras.side_files = rest.side_files;
-            blueprint.siblings = if options.state == State::All { rest.siblings } else { Vec::new() };
+            (blueprint.siblings, blueprint.state) = (rest.siblings, options.state);
         }
         Err(why) => blueprint.losses.push(why.within("the save's other files")),
     }

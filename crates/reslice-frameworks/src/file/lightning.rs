@@ -3,39 +3,28 @@
 use std::cmp::Reverse;
 use std::collections::HashSet;
 
-use reslice_core::{Checkpoint, Entry, Error, Key, Notes, Output, Result, State, Value};
+use reslice_core::{Checkpoint, Entry, Error, Key, Notes, Output, Result, Value};
 use reslice_discovery::{Folder, Found, Save, StepName};
 use reslice_torch_zip::tensor_value;
 
 use super::Contents;
 use crate::support::in_parallel;
+use crate::zero::ENGINE_KEYS;
 use crate::{WriteOptions, Writer};
 
 pub(super) const WRITER: Writer =
-    Writer { name: "lightning", default_state: State::Model, convert: Some(describe), reshard: None };
+    Writer { convert: Some(describe), extensions: &["ckpt"], ..Writer::named("lightning") };
 
-const VERSION_KEY: &str = "pytorch-lightning_version";
+pub(crate) const VERSION_KEY: &str = "pytorch-lightning_version";
 /// `load_from_checkpoint` demands a version, and rewrites the entries of files older than this.
 const DEFAULT_VERSION: &str = "2.0.0";
 
-/// What DeepSpeed's engine adds to Lightning's entries, and what this writer makes anew.
-const LEFT_OUT: [&str; 11] = [
-    "module",
-    "optimizer",
-    "lr_scheduler",
-    "csr_tensor_module_names",
-    "skipped_steps",
-    "global_steps",
-    "dp_world_size",
-    "mp_world_size",
-    "frozen_param_fragments",
-    "param_groups",
-    "state_dict",
-];
+/// What this writer makes anew, or has no use for. DeepSpeed's engine adds more.
+const LEFT_OUT: [&str; 3] = ["frozen_param_fragments", "param_groups", "state_dict"];
 
 /// The files that `ModelCheckpoint` names: `epoch=1-step=4.ckpt`, perhaps with metrics or `-v1`, and `last.ckpt`.
 pub(super) fn find(family: &'static str, folder: &Folder) -> Option<Found> {
-    let is_save = |name: &str| name.ends_with(".ckpt") && (StepName::parse(name).is_some() || name.contains("epoch="));
+    let is_save = |name: &str| name.ends_with(".ckpt") && StepName::parse(name).is_some();
     let files = folder.entries.iter().filter(|entry| !entry.stat.is_folder && !entry.name.starts_with('.'));
     let files: Vec<_> = files.filter(|entry| is_save(&entry.name)).collect();
     let mut saves = in_parallel(&files, |entry| {
@@ -56,7 +45,8 @@ fn describe(checkpoint: &Checkpoint, _: &WriteOptions, notes: &Notes) -> Result<
     let is_lightnings = extras.entry(VERSION_KEY).is_some();
     let mut root = extras.entries.clone();
     // Another framework's objects mean nothing to Lightning, and would stop `weights_only=True`.
-    root.retain(|(key, value)| !LEFT_OUT.contains(&key.as_str()) && (is_lightnings || is_plain_data(value)));
+    let is_left_out = |key: &str| LEFT_OUT.contains(&key) || ENGINE_KEYS.contains(&key);
+    root.retain(|(key, value)| !is_left_out(key) && (is_lightnings || is_plain_data(value)));
     let state_dict = state_dict(&checkpoint.entries, &root, notes)?;
     if !is_lightnings {
         root.push((VERSION_KEY.into(), DEFAULT_VERSION.into()));

@@ -10,6 +10,7 @@ use reslice_discovery::{Family, Folder, Found, Need, Save, Selection};
 
 use crate::{Audit, Framework, ReadOptions, Writer};
 pub(crate) use contents::Contents;
+pub(crate) use lightning::VERSION_KEY as LIGHTNING_VERSION;
 pub(crate) use write::{safetensors_segments, torch_segments};
 
 pub(crate) const FRAMEWORKS: &[&dyn Framework] = &[&File::Safetensors, &File::Torch];
@@ -50,14 +51,12 @@ impl Framework for File {
         checkpoint.extras.step = checkpoint.extras.step.or(save.step);
         checkpoint.extras.asset_folders = vec![save.path.parent()];
         let name = save.path.name();
-        let is_megatrons = matches!(name.as_str(), "model_optim_rng.pt" | "model_rng.pt");
+        let is_megatrons = crate::megatron::is_rank_file(&name);
         if is_megatrons && options.state == State::Model {
             // Transformer Engine keeps pickled settings there, as bytes.
             checkpoint.entries.retain(|entry| !entry.name.ends_with("_extra_state"));
         }
-        let is_metas = name.starts_with("consolidated.") && name.ends_with(".pth");
-        let has_siblings = is_metas && save.path.parent().join("consolidated.01.pth").is_file()?;
-        if is_megatrons || has_siblings || crate::hf::is_shard(&name) {
+        if is_megatrons || crate::meta::has_siblings(&save.path)? || crate::hf::is_shard(&name) {
             notes.warn(format!(
                 "{} is one piece of a save, and is read alone; give the save's folder for all",
                 save.path

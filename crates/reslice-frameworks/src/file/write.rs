@@ -2,16 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use reslice_core::{Checkpoint, Entry, Notes, Output, Result, Segment, State, Value};
+use reslice_core::{Checkpoint, Entry, Notes, Output, Result, Segment, Value};
 use reslice_torch_zip::tensor_value;
 
 use crate::{WriteOptions, Writer};
 
 pub(super) const SAFETENSORS: Writer =
-    Writer { name: "safetensors", default_state: State::Model, convert: Some(safetensors), reshard: None };
+    Writer { convert: Some(safetensors), extensions: &["safetensors"], ..Writer::named("safetensors") };
 
 pub(super) const TORCH: Writer =
-    Writer { name: "torch", default_state: State::Model, convert: Some(torch), reshard: None };
+    Writer { convert: Some(torch), extensions: &["pt", "pth", "bin"], ..Writer::named("torch") };
 
 /// Metadata that describes the source's bytes, and would be untrue of the output's.
 const STALE_METADATA: [&str; 4] = ["format", "crc_num", "DCP_SHARDING_INFO", "DCP_VERSION"];

@@ -5,7 +5,8 @@ use reslice_discovery::{Folder, Need};
 use reslice_torch_zip::Archive;
 
 use super::holding::RankState;
-use crate::dcp::{Part, missing_ranks};
+use crate::dcp::Part;
+use crate::per_rank::missing_ranks;
 use crate::support::{decimal, in_parallel};
 
 #[derive(Clone, Copy, PartialEq, Eq)]

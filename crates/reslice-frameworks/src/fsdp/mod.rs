@@ -62,6 +62,13 @@ fn rank_files(save: &Save) -> Result<RankFiles> {
 }
 
 impl Framework for Fsdp {
+    fn file_patterns(&self) -> &'static [&'static str] {
+        &[
+            r"{parts}(model|optim)_world_size_\d+_rank_\d+\.pt",
+            r"{parts}(pytorch_model_fsdp|optimizer)(_\d+)?_rank\d+\.bin",
+        ]
+    }
+
     fn read(&self, save: &Save, options: &ReadOptions, notes: &Notes) -> Result<Checkpoint> {
         dcp::read(save, options, notes)
     }

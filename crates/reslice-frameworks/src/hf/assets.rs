@@ -8,6 +8,7 @@ use reslice_discovery::Folder;
 use super::config::{setting, with_dtype};
 use super::weights::Weights;
 use crate::WriteOptions;
+use crate::file::Contents;
 use crate::support::carry;
 
 const CONFIG: &str = "config.json";
@@ -83,10 +84,10 @@ impl Assets {
     }
 
     pub(super) fn tokenizer_files(&self) -> Result<Vec<OutputFile>> {
-        let Some(folder) = self.folders.iter().find(|folder| folder.files().any(is_tokenizer_file)) else {
+        let Some(folder) = self.folders.iter().find(|folder| tokenizer_names(folder).next().is_some()) else {
             return Ok(Vec::new());
         };
-        let mut files = copies(folder, "", folder.files().filter(|name| is_tokenizer_file(name)))?;
+        let mut files = copies(folder, "", tokenizer_names(folder))?;
         if let Some(templates) = folder.subfolder(TEMPLATES)? {
             let names = templates.files().filter(|name| name.ends_with(".jinja"));
             files.extend(copies(&templates, &format!("{TEMPLATES}/"), names)?);
@@ -125,6 +126,12 @@ fn is_model_file(name: &str, has_own_code: bool) -> bool {
         Some(module) => has_own_code || module.starts_with("modeling_") || module.starts_with("configuration_"),
         None => matches!(name, "generation_config.json" | "quantize_config.json" | "hf_quant_config.json"),
     }
+}
+
+/// SentencePiece's files end in `.model`, and so do some people's weights.
+fn tokenizer_names(folder: &Folder) -> impl Iterator<Item = &str> {
+    let is_weights = |name: &str| name.ends_with(".model") && Contents::open(&folder.location.join(name)).is_ok();
+    folder.files().filter(move |name| is_tokenizer_file(name) && !is_weights(name))
 }
 
 fn is_tokenizer_file(name: &str) -> bool {

@@ -14,6 +14,7 @@ use reslice_discovery::{Family, Folder, Found, Need, Save, Selection};
 
 use crate::file::Contents;
 use crate::{Audit, Framework, ReadOptions, Writer};
+pub(crate) use trainer::{TRAINER_ARGUMENTS, TRAINER_STATE, check_progress};
 use weights::Weights;
 pub(crate) use weights::is_shard;
 
@@ -48,6 +49,14 @@ impl Family for Hf {
 }
 
 impl Framework for Hf {
+    fn file_patterns(&self) -> &'static [&'static str] {
+        &[
+            r"(model|pytorch_model|adapter_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?",
+            r"pytorch_model_fsdp\.bin|adapter_config\.json",
+            r"(optimizer|scheduler|scaler)\.(pt|bin)|trainer_state\.json|training_args\.bin|global_step\.pth",
+        ]
+    }
+
     fn read(&self, save: &Save, options: &ReadOptions, notes: &Notes) -> Result<Checkpoint> {
         let folder = Folder::list(&save.path)?;
         let mut checkpoint = Weights::of(save, &folder)?.read(options.state, notes)?;
@@ -59,7 +68,10 @@ impl Framework for Hf {
             checkpoint.extras.side_files = trainer::side_files(&folder);
         }
         checkpoint.extras.format = NAME;
-        checkpoint.extras.step = save.step.or_else(|| trainer::step(&folder)).or(checkpoint.extras.step);
+        // An export may lie in another step's folder, whose name then says nothing of it.
+        let is_nested = save.step_folder.as_ref().is_some_and(|step| step.path() != save.path.path());
+        let named = save.step.filter(|_| !is_nested);
+        checkpoint.extras.step = named.or_else(|| trainer::step(&folder)).or(save.step).or(checkpoint.extras.step);
         checkpoint.extras.asset_folders = vec![save.path.clone()];
         Ok(checkpoint)
     }

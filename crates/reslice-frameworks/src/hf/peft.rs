@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use reslice_core::{Checkpoint, Entry, Error, Notes, Output, OutputFile, Result, State};
+use reslice_core::{Checkpoint, Entry, Error, Notes, Output, OutputFile, Result};
 
 use super::assets::Assets;
 use super::config::setting;
@@ -13,8 +13,7 @@ use super::names;
 use crate::file::safetensors_segments;
 use crate::{WriteOptions, Writer};
 
-pub(super) const WRITER: Writer =
-    Writer { name: "peft", default_state: State::Model, convert: Some(describe), reshard: None };
+pub(super) const WRITER: Writer = Writer { convert: Some(describe), ..Writer::named("peft") };
 
 const CONFIG: &str = "adapter_config.json";
 /// Where a `PeftModel` holds the model.

@@ -8,7 +8,8 @@ use super::config::scalars;
 use crate::file::Contents;
 
 const STEP_FILE: &str = "global_step.pth";
-const STATE_FILE: &str = "trainer_state.json";
+pub(crate) const TRAINER_STATE: &str = "trainer_state.json";
+pub(crate) const TRAINER_ARGUMENTS: &str = "training_args.bin";
 /// Trainer's, and the one that it leaves to Accelerate under FSDP.
 const OPTIMIZER_FILES: [&str; 2] = ["optimizer.pt", "optimizer.bin"];
 
@@ -26,7 +27,7 @@ pub(super) fn recorded_step(folder: &Folder) -> Result<Option<u64>> {
 /// The step that either file gives.
 pub(super) fn step(folder: &Folder) -> Option<u64> {
     recorded_step(folder).ok().flatten().or_else(|| {
-        let text = folder.has_file(STATE_FILE).then(|| folder.location.join(STATE_FILE).read_text().ok())??;
+        let text = folder.has_file(TRAINER_STATE).then(|| folder.location.join(TRAINER_STATE).read_text().ok())??;
         let step = scalars(&text, |path| path == ["global_step"])?.pop()?;
         text[step].parse().ok()
     })
@@ -34,7 +35,7 @@ pub(super) fn step(folder: &Folder) -> Option<u64> {
 
 fn is_progress_file(name: &str) -> bool {
     let is_rng_state = name.starts_with("rng_state") && name.ends_with(".pth");
-    is_rng_state || matches!(name, STEP_FILE | "scheduler.pt" | "scaler.pt" | "training_args.bin")
+    is_rng_state || matches!(name, STEP_FILE | "scheduler.pt" | "scaler.pt" | TRAINER_ARGUMENTS)
 }
 
 fn optimizer_file(folder: &Folder) -> Option<Location> {
@@ -48,29 +49,35 @@ pub(super) fn torch_files(folder: &Folder) -> impl Iterator<Item = Location> {
 }
 
 pub(super) fn side_files(folder: &Folder) -> Vec<SideFile> {
-    let names = folder.files().filter(|name| is_progress_file(name) || *name == STATE_FILE);
+    let names = folder.files().filter(|name| is_progress_file(name) || *name == TRAINER_STATE);
     names.map(|name| SideFile { path: name.into(), location: folder.location.join(name) }).collect()
 }
 
 /// What is wrong beside the weights. Nothing is if the save is one file, and not `is_whole_folder`.
 pub(super) fn check(folder: &Folder, need: Need, is_whole_folder: bool) -> Vec<Error> {
-    let lacking = |name: &str| Error::Incomplete(format!("{} has no {name}", folder.location));
     match (need, optimizer_file(folder)) {
         _ if !is_whole_folder => Vec::new(),
         (Need::Tensors(State::Model), _) | (Need::Tensors(State::All), None) => Vec::new(),
-        (Need::Tensors(State::Optimizer), None) => vec![lacking(OPTIMIZER_FILES[0])],
+        (Need::Tensors(State::Optimizer), None) => vec![lacking(folder, OPTIMIZER_FILES[0])],
         (Need::Tensors(_), Some(optimizer)) => Contents::check(&optimizer),
-        (Need::Resume, optimizer) => {
-            let mut problems: Vec<Error> = torch_files(folder).flat_map(|file| Contents::check(&file)).collect();
-            if folder.has_file(STATE_FILE) {
-                problems.extend(check_state(&folder.location.join(STATE_FILE)).err());
-            } else if optimizer.is_some() && folder.has_file("training_args.bin") {
-                // Trainer writes it last.
-                problems.push(lacking(STATE_FILE));
-            }
-            problems
-        }
+        (Need::Resume, optimizer) => check_progress(folder, optimizer.is_some()),
     }
+}
+
+/// What is wrong with the files that Trainer resumes from. `is_mid_run` is false for the final weights, which have few.
+pub(crate) fn check_progress(folder: &Folder, is_mid_run: bool) -> Vec<Error> {
+    let mut problems: Vec<Error> = torch_files(folder).flat_map(|file| Contents::check(&file)).collect();
+    if folder.has_file(TRAINER_STATE) {
+        problems.extend(check_state(&folder.location.join(TRAINER_STATE)).err());
+    } else if is_mid_run && folder.has_file(TRAINER_ARGUMENTS) {
+        // Trainer writes it last.
+        problems.push(lacking(folder, TRAINER_STATE));
+    }
+    problems
+}
+
+fn lacking(folder: &Folder, name: &str) -> Error {
+    Error::Incomplete(format!("{} has no {name}", folder.location))
 }
 
 fn check_state(file: &Location) -> Result<()> {

@@ -2,15 +2,15 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use reslice_core::{Checkpoint, Entry, Notes, Output, OutputFile, Result, State};
+use reslice_core::{Checkpoint, Entry, Notes, Output, OutputFile, Result};
 
 use super::assets::Assets;
 use super::names;
 use crate::file::{safetensors_segments, torch_segments};
-use crate::{WriteOptions, Writer};
+use crate::{Flag, WriteOptions, Writer};
 
 pub(super) const WRITER: Writer =
-    Writer { name: "hf", default_state: State::Model, convert: Some(describe), reshard: None };
+    Writer { convert: Some(describe), heeds: &[Flag::MaxShardSize], wants_hf_names: true, ..Writer::named("hf") };
 
 const DEFAULT_SHARD_BYTES: u64 = 5_000_000_000;
 

@@ -1,6 +1,6 @@
 //! The job's arguments, as a save records them.
 
-use reslice_core::{Error, Extras, Result, Value};
+use reslice_core::{DType, Error, Extras, Result, Value};
 
 /// An `argparse.Namespace`, or nothing. Old saves lack some settings.
 #[derive(Clone, Default)]
@@ -74,6 +74,12 @@ impl Args {
         if self.get(name).is_some() {
             self.set(name, value);
         }
+    }
+
+    pub(super) fn set_dtype(&mut self, dtype: DType) {
+        self.set("params_dtype", reslice_torch_zip::dtype_value(dtype));
+        self.set("bf16", dtype == DType::BF16);
+        self.set("fp16", dtype == DType::F16);
     }
 
     pub(super) fn layer_count(&self) -> Option<u64> {

@@ -11,6 +11,10 @@ pub(super) const MODEL_FILE: &str = "model_optim_rng.pt";
 /// Release 23.04's name, when the optimizer had a file of its own.
 const OLD_MODEL_FILE: &str = "model_rng.pt";
 
+pub(crate) fn is_rank_file(name: &str) -> bool {
+    matches!(name, MODEL_FILE | OLD_MODEL_FILE)
+}
+
 /// A rank, by its place in each kind of parallelism.
 #[derive(Clone, Copy)]
 pub(super) struct Place {

@@ -3,7 +3,6 @@
 use reslice_core::{Checkpoint, DType, Error, Notes, Result, Tensor, Value};
 use reslice_plan::edit::{self, is_scalar_state, subject};
 use reslice_plan::rules::Rules;
-use reslice_torch_zip::dtype_value;
 
 use super::args::{Args, Heads};
 use super::names::{EMBEDDING, ENGINE_NORMS, Numbered, OUTPUT};
@@ -152,10 +151,8 @@ fn args(config: &Config, heads: Heads, has_engine: bool, checkpoint: &Checkpoint
         ("vocab_size", config.count("vocab_size").into()),
         ("make_vocab_size_divisible_by", 128.into()),
         ("transformer_impl", if has_engine { "transformer_engine" } else { "local" }.into()),
-        ("params_dtype", dtype_value(dtype)),
-        ("bf16", (dtype == DType::BF16).into()),
-        ("fp16", (dtype == DType::F16).into()),
     ]);
+    args.set_dtype(dtype);
     if has("o_proj.bias") != has("down_proj.bias") {
         notes.warn("Megatron gives biases to all linear layers or none; set those that this model lacks to zero");
     }

@@ -20,6 +20,8 @@ use crate::tensor_parallel::{self, Grid, Optimizer};
 use crate::{Audit, Framework, Preset, ReadOptions, Writer};
 use files::Iteration;
 
+pub(crate) use files::is_rank_file;
+
 pub(crate) const FRAMEWORKS: &[&dyn Framework] = &[&Megatron];
 const NAME: &str = "megatron";
 /// Two groups hold parameters, and a few may be empty. Each is looked at for every tensor.
@@ -90,6 +92,10 @@ impl Family for Megatron {
 }
 
 impl Framework for Megatron {
+    fn file_patterns(&self) -> &'static [&'static str] {
+        &[r"{parts}mp_rank_[\d_]+/(model_optim_rng|model_rng|distrib_optim)\.pt"]
+    }
+
     fn read(&self, save: &Save, options: &ReadOptions, notes: &Notes) -> Result<Checkpoint> {
         read::read(save, options, notes)
     }

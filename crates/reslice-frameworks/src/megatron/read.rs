@@ -41,7 +41,8 @@ pub(super) fn read(save: &Save, options: &ReadOptions, notes: &Notes) -> Result<
         entries.extend(joined.into_iter().map(|entry| (place.stage, entry)));
         optimizers.extend(group[0].optimizer().map(|optimizer| (optimizer.clone(), global)));
     }
-    let mut checkpoint = Checkpoint { entries: common::join_stages(entries, STAGE_ADVICE), ..Checkpoint::default() };
+    let mut checkpoint =
+        Checkpoint { entries: common::join_stages(entries, &STAGE_ADVICE.into()), ..Checkpoint::default() };
     if numbering.is_interleaved || iteration.ep > 1 {
         checkpoint.entries = common::sort_by_layer(checkpoint.entries, |name| Some(Numbered::layer(name)?.number));
     }

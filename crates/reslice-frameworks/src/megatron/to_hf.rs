@@ -36,7 +36,7 @@ const REFUSED: [&str; 4] =
 pub(super) fn is_implied(checkpoint: &Checkpoint) -> bool {
     let extras = &checkpoint.extras;
     let is_megatrons = extras.format == NAME
-        || extras.layout.as_deref() == Some("torch_dist")
+        || crate::dcp::is_torch_dist(extras)
         || Args::of(extras).count("tensor_model_parallel_size").is_some();
     let is_native = |name: &str| {
         let stems = ["decoder.layers.", "decoder.final_layernorm.", "embedding.word_embeddings.", "output_layer."];

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 
 use reslice_core::{Checkpoint, Entry, Error, Notes, Output, OutputFile, Result, Tensor, Value};
+use reslice_discovery::Tracker;
 use reslice_layout::cut::Cut;
 use reslice_plan::edit::{self, has_token_rows, is_scalar_state, subject};
 use reslice_torch_zip::describe;
@@ -11,13 +12,14 @@ use super::args::Args;
 use super::files::{MODEL_FILE, Place};
 use super::names::{EMBEDDING, ENGINE_NORMS, Gates, LEGACY_EMBEDDING, LEGACY_HEAD, Numbered, OUTPUT};
 use super::{NAME, Native, by_weight_decay, stacked};
+use crate::dcp::is_torch_dist;
 use crate::tensor_parallel::{self as common, Grid, Param};
 use crate::{WriteOptions, Writer};
 
 /// The most rows that padding may add to a vocabulary.
 const PADDING_LIMIT: u64 = 1 << 16;
 
-pub(super) const WRITER: Writer = common::writer(NAME, convert, reshard);
+pub(super) const WRITER: Writer = Writer { pads_vocabulary: true, ..common::writer(NAME, convert, reshard) };
 
 fn convert(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> Result<Output> {
     write(checkpoint.clone(), Grid::ONE, options, notes)
@@ -35,6 +37,13 @@ fn write(mut checkpoint: Checkpoint, grid: Grid, options: &WriteOptions, notes: 
     if args.is_known() && !args.is_tied() && !checkpoint.entries.iter().any(|entry| entry.name.ends_with(OUTPUT)) {
         notes.warn(format!("the embeddings are not tied, but there is no {OUTPUT}; Megatron would load it untrained"));
     }
+    // `--dtype` may have cast the weights since the arguments were made.
+    if let Some(matrix) = checkpoint.entries.iter().find(|entry| entry.role.is_model() && entry.tensor.ndim() == 2)
+        && options.has_edits
+        && args.is_known()
+    {
+        args.set_dtype(matrix.tensor.dtype());
+    }
     pad_vocabulary(&mut checkpoint, &mut args, grid, options, notes)?;
     let (extras, native) = (&checkpoint.extras, checkpoint.extras.native::<Native>());
     let gates = Gates::new(&checkpoint.entries, str::to_owned, args.is_gated());
@@ -50,7 +59,7 @@ fn write(mut checkpoint: Checkpoint, grid: Grid, options: &WriteOptions, notes: 
     let stages = stages(params, grid, &args)?;
 
     // Megatron takes `release` for weights to start from, and loads no optimizer from it.
-    let is_resumable = native.map_or(extras.layout.as_deref() == Some("torch_dist"), |native| !native.is_release);
+    let is_resumable = native.map_or(is_torch_dist(extras), |native| !native.is_release);
     let step = extras.step.filter(|&step| is_resumable && step > 0);
     if step.is_some() {
         let flags = if optimizer.is_some() { "--no-load-rng" } else { "--no-load-rng --no-load-optim" };
@@ -75,14 +84,14 @@ fn write(mut checkpoint: Checkpoint, grid: Grid, options: &WriteOptions, notes: 
         output.files.push(OutputFile::new(path, describe(&Value::dict(root))?).of_rank(grid.rank(column, stage)));
     }
     let tracker = step.map_or(folder, |step| step.to_string());
-    output.files.push(OutputFile::literal("latest_checkpointed_iteration.txt", tracker).marker());
+    output.files.push(OutputFile::literal(Tracker::STEP_FILE, tracker).marker());
     Ok(output)
 }
 
 /// Megatron's loader passes over names that it does not know, so they are checked here.
 fn prepare_names(checkpoint: &mut Checkpoint, args: &Args) -> Result<()> {
     stacked::unstack(checkpoint)?;
-    if checkpoint.extras.layout.as_deref() == Some("torch_dist") {
+    if is_torch_dist(&checkpoint.extras) {
         // `torch_dist` has Transformer Engine's names for every model, also before experts, where no model does.
         let is_local = args.text("transformer_impl").is_some_and(|it| it == "local");
         let routers = checkpoint.entries.iter().filter_map(|entry| entry.name.strip_suffix(".mlp.router.weight"));

@@ -18,6 +18,11 @@ pub(super) fn rank_of(name: &str) -> Option<Rank> {
     decimal(name.strip_prefix("consolidated.")?.strip_suffix(".pth")?).filter(|&rank| file_name(rank) == name)
 }
 
+/// Whether `file` is one rank's of several.
+pub(crate) fn has_siblings(file: &Location) -> Result<bool> {
+    Ok(rank_of(&file.name()).is_some() && file.parent().join(file_name(1)).is_file()?)
+}
+
 pub(super) fn present_ranks(folder: &Folder) -> Vec<Rank> {
     let mut ranks: Vec<_> = folder.files().filter_map(rank_of).collect();
     ranks.sort_unstable();

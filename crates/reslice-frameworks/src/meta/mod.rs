@@ -14,6 +14,8 @@ use crate::tensor_parallel as common;
 use crate::{Audit, Framework, Preset, ReadOptions, Writer};
 use files::{Release, file_name, present_ranks, rank_of};
 
+pub(crate) use files::has_siblings;
+
 pub(crate) const FRAMEWORKS: &[&dyn Framework] = &[&Meta];
 const NAME: &str = "meta";
 const EMBEDDING: &str = "tok_embeddings.weight";
@@ -58,6 +60,10 @@ impl Family for Meta {
 }
 
 impl Framework for Meta {
+    fn file_patterns(&self) -> &'static [&'static str] {
+        &[r"consolidated\.\d+\.pth"]
+    }
+
     fn read(&self, save: &Save, options: &ReadOptions, _: &Notes) -> Result<Checkpoint> {
         common::check_read_options(options, 1)?;
         if options.state == State::Optimizer {

@@ -62,8 +62,20 @@ fn write(checkpoint: &Checkpoint, tp: u32, options: &WriteOptions, notes: &Notes
     for file in checkpoint.extras.side_files.iter().filter(|file| native.is_some() && file.path != PARAMS) {
         output.files.push(carry(file)?);
     }
-    output.files.push(carry(&SideFile { path: PARAMS.into(), location: config.file })?.marker());
+    output.files.push(params_file(config, checkpoint)?.marker());
     Ok(output)
+}
+
+/// A copy of `params.json`, unless an edit has changed the vocabulary that it gives.
+fn params_file(mut config: Config, checkpoint: &Checkpoint) -> Result<OutputFile> {
+    let rows = checkpoint.get(EMBEDDING).and_then(|embedding| embedding.tensor.shape().first().copied());
+    match rows.zip(config.count("vocab_size")) {
+        Some((rows, stated)) if rows != stated => {
+            config.json["vocab_size"] = rows.into();
+            Ok(OutputFile::literal(PARAMS, format!("{:#}\n", config.json)))
+        }
+        _ => carry(&SideFile { path: PARAMS.into(), location: config.file }),
+    }
 }
 
 /// A source of one rank does not show how its loader cuts the embedding, but its vocabulary shows the generation.

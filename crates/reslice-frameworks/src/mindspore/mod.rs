@@ -82,6 +82,10 @@ impl Family for MindSpore {
 }
 
 impl Framework for MindSpore {
+    fn file_patterns(&self) -> &'static [&'static str] {
+        &[r"rank_?\d+/([^/]+\.(safetensors|ckpt)|meta\.json)"]
+    }
+
     fn read(&self, save: &Save, options: &ReadOptions, notes: &Notes) -> Result<Checkpoint> {
         read::read(save, options, notes)
     }

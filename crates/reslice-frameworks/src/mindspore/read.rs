@@ -3,9 +3,8 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use reslice_core::{Checkpoint, Error, Notes, Piece, Pieces, Rank, Region, Result, Tensor};
+use reslice_core::{Checkpoint, Complaint, Error, Notes, Piece, Pieces, Rank, Region, Result, Tensor};
 use reslice_discovery::{Need, Save};
-use reslice_plan::rules::UNKNOWN_CUT;
 
 use super::find::Files;
 use super::names::folder_rank;
@@ -125,15 +124,16 @@ struct Copies {
 
 impl Pieces for Copies {
     fn within(&self, _: &Region) -> Result<Vec<Piece>> {
-        let complaint =
-            format!("the ranks of {} differ, and {UNKNOWN_CUT}; {ASK_FOR_STRATEGY}", self.held.ranks.files.root);
+        let complaint = Complaint::unknown_cut(format!(
+            "the ranks of {} differ, and nothing says how they fit together; {ASK_FOR_STRATEGY}",
+            self.held.ranks.files.root
+        ));
         let copy = |(rank, file): (Rank, &RankFile)| {
-            let lacking =
-                || Error::Mismatch(format!("rank {} has it and rank {rank} does not: {complaint}", self.first));
+            let lacking = || complaint.error(format_args!("rank {} has it and rank {rank} does not", self.first));
             of_rank(&file.tensor(&self.held.name)?.ok_or_else(lacking)?, rank)
         };
         let copies = self.held.ranks.sound(EVERY_RANK).map(copy).collect::<Result<_>>()?;
-        let data = Tensor::matching(copies, complaint.as_str())?;
+        let data = Tensor::matching(copies, complaint)?;
         Ok(vec![Piece { region: Region::whole(data.shape()), data, rank: None }])
     }
 }

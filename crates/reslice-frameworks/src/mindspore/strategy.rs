@@ -78,6 +78,7 @@ pub fn ranks_among(
 
 /// How many ranks a job has along each way of sharing its work.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct Parallelism {
     /// Replicas of the model.
     pub data: Rank,
@@ -85,6 +86,13 @@ pub struct Parallelism {
     pub tensor: Rank,
     /// Pipeline stages.
     pub pipeline: u32,
+}
+
+impl Parallelism {
+    /// A job of `data` x `tensor` x `pipeline` ranks.
+    pub fn new(data: Rank, tensor: Rank, pipeline: u32) -> Self {
+        Self { data, tensor, pipeline }
+    }
 }
 
 /// The strategy that cuts `checkpoint` as the `[[split]]` rules say, in the stages that `[[layers]]` gives.

@@ -13,7 +13,7 @@ use super::names::Format;
 use super::roles::{self, COUNTERS, GRADIENTS, some_of};
 use super::write::{Encoder, SAFETENSORS};
 use crate::support::{in_parallel, read_json};
-use crate::{Audit, Framework, ReadOptions, WriteOptions, Writer};
+use crate::{Audit, Flag, Framework, ReadOptions, WriteOptions, Writer};
 
 const NAME: &str = "mindspore-unified";
 const MAP: &str = "param_name_map.json";
@@ -47,6 +47,10 @@ impl Family for Unified {
 }
 
 impl Framework for Unified {
+    fn file_patterns(&self) -> &'static [&'static str] {
+        &[r"(part\d+|hyper_param)\.safetensors|param_name_map\.json"]
+    }
+
     fn read(&self, save: &Save, options: &ReadOptions, notes: &Notes) -> Result<Checkpoint> {
         if options.strategy.is_some() || options.stage.is_some() || !options.source_files.is_empty() {
             let advice = "--strategy, --stage and --source-file do not apply; --to-strategy cuts it";
@@ -100,7 +104,13 @@ impl Framework for Unified {
     }
 
     fn writers(&self) -> &'static [Writer] {
-        &[Writer { name: NAME, default_state: State::All, convert: Some(describe), reshard: None }]
+        const WRITER: Writer = Writer {
+            default_state: State::All,
+            convert: Some(describe),
+            heeds: &[Flag::MaxShardSize],
+            ..Writer::named(NAME)
+        };
+        &[WRITER]
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use reslice_core::{Checkpoint, Error, Notes, Output, OutputFile, Rank, Result, Segment, Span, State, Tensor};
+use reslice_core::{Checkpoint, Error, Notes, Output, OutputFile, Rank, Result, Segment, Span, Tensor};
 use reslice_layout::Strategy;
 use reslice_mindspore_ckpt::{Options, type_name};
 
@@ -10,7 +10,7 @@ use super::contents::{FORMAT, FORMAT_KEY, OWN_KEYS};
 use super::names::{Format, RANK, split_position};
 use super::roles::{self, some_of};
 use super::{NAME, Native, strategy};
-use crate::{WriteOptions, Writer};
+use crate::{Flag, WriteOptions, Writer};
 
 /// MindFormers' note, in each rank folder, of the file to resume from.
 pub(super) const META: &str = "meta.json";
@@ -18,21 +18,21 @@ pub(super) const META: &str = "meta.json";
 const PIECE_LIMIT: u64 = 1 << 24;
 
 pub(super) const CKPT: Writer = Writer {
-    name: NAME,
-    default_state: State::Model,
+    extensions: &["ckpt"],
+    heeds: &[Flag::Name],
     convert: Some(|checkpoint, _, _| {
         let tensors: Vec<_> =
             checkpoint.entries.iter().map(|entry| (entry.name.as_str(), entry.tensor.clone())).collect();
         Ok(Output::single(Encoder::new(checkpoint, Format::Ckpt).segments(&tensors)?))
     }),
     reshard: Some(|checkpoint, options, notes| rank_files(checkpoint, Format::Ckpt, options, notes)),
+    ..Writer::named(NAME)
 };
 
 pub(super) const SAFETENSORS: Writer = Writer {
-    name: "safetensors",
-    default_state: State::Model,
-    convert: None,
+    heeds: &[Flag::Name],
     reshard: Some(|checkpoint, options, notes| rank_files(checkpoint, Format::Safetensors, options, notes)),
+    ..Writer::named("safetensors")
 };
 
 /// Describes files of one format that carry a checkpoint's strings.
@@ -93,6 +93,7 @@ fn rank_files(checkpoint: &Checkpoint, format: Format, options: &WriteOptions, n
     warn_of_losses(checkpoint, format, notes);
     if let Some(strategy) = strategy.as_ref().filter(|_| options.stage.is_none()) {
         warn_of_misfit(checkpoint, strategy, notes);
+        super::by_strategy::warn_of_unlisted_state(&checkpoint.entries, strategy, notes);
     }
     let (naming, mut encoder) = (Naming::new(checkpoint, format, options)?, Encoder::new(checkpoint, format));
     let (mut files, mut idle) = (Vec::new(), Vec::new());
@@ -122,17 +123,10 @@ fn rank_files(checkpoint: &Checkpoint, format: Format, options: &WriteOptions, n
 }
 
 fn refuse_other_layouts(options: &WriteOptions) -> Result<()> {
-    let given = [
-        ("--world-size", options.world_size.is_some()),
-        ("--zero-stage", options.zero_stage.is_some()),
-        ("--ds-config", options.ds_config.is_some()),
-        ("--tp", options.tp.is_some()),
-        ("--pp", options.pp.is_some()),
-    ];
-    given.iter().find(|(_, is_given)| *is_given).map_or(Ok(()), |(option, _)| {
-        let advice = "they are cut by --to-strategy, and `reslice strategy make` writes a strategy for --tp and --pp";
-        Err(Error::Invalid(format!("{option} does not apply to MindSpore ranks: {advice}")))
-    })
+    options.refuse(
+        &["--world-size", "--zero-stage", "--ds-config", "--tp", "--pp"],
+        "MindSpore ranks: they are cut by --to-strategy, and `reslice strategy make` writes a strategy for --tp and --pp",
+    )
 }
 
 fn warn_of_losses(checkpoint: &Checkpoint, format: Format, notes: &Notes) {

@@ -22,15 +22,10 @@ impl Grid {
 
     /// The sizes that `reshard` is asked for. One that is not given stays as in `source`.
     pub(crate) fn asked(options: &WriteOptions, source: Option<Self>, format: &str) -> Result<Self> {
-        let foreign = [
-            ("--world-size", options.world_size.is_some()),
-            ("--zero-stage", options.zero_stage.is_some()),
-            ("--ds-config", options.ds_config.is_some()),
-            ("--to-strategy", options.to_strategy.is_some()),
-        ];
-        if let Some((option, _)) = foreign.iter().find(|(_, is_given)| *is_given) {
-            return Err(Error::Invalid(format!("{option} does not apply to {format} files; give --tp T and --pp P")));
-        }
+        options.refuse(
+            &["--world-size", "--zero-stage", "--ds-config", "--to-strategy"],
+            format_args!("{format} files; give --tp T and --pp P"),
+        )?;
         if options.tp.or(options.pp).is_none() {
             return Err(Error::Invalid(format!("give the layout of the {format} files with --tp T and --pp P")));
         }
@@ -142,11 +137,7 @@ pub(crate) fn check_state_has_a_place(
 
 /// `what` has no place in the output: an error if it was asked for, and else a warning.
 pub(crate) fn cannot_carry(what: &str, options: &WriteOptions, notes: &Notes) -> Result<()> {
-    if !options.best_effort {
-        return Err(Error::Unsupported(format!("cannot carry {what}; use --state model")));
-    }
-    notes.warn(format!("not carried: {what}"));
-    Ok(())
+    options.lose(Error::Unsupported(format!("{what}; --state model leaves it out")), notes)
 }
 
 /// The refusal to guess how a family would cut a tensor that it is not known to have.

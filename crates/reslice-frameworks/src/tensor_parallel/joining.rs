@@ -2,10 +2,10 @@
 
 use std::collections::HashMap;
 
-use reslice_core::{Entry, Error, Rank, Result, Tensor};
+use reslice_core::{Complaint, Entry, Error, Rank, Result, Tensor};
 use reslice_layout::cut::Cut;
 use reslice_plan::edit::{derived, is_scalar_state, subject};
-use reslice_plan::rules::{Rules, UNKNOWN_CUT};
+use reslice_plan::rules::Rules;
 
 use super::Loaded;
 use super::held::{in_a_row, of_rank};
@@ -77,7 +77,7 @@ fn pieces(group: &[Loaded], entry: &Entry, held: &Holders, is_cut_known: bool) -
     let lacking = |file: &str| match entry.role.is_model() || is_cut_known {
         true => Error::Incomplete(format!("{file} lacks it")),
         false => {
-            Error::Mismatch(format!("{file} lacks it, though other ranks have it, and {UNKNOWN_CUT}; see --rules"))
+            Error::UnknownCut(format!("{file} lacks it, though other ranks have it, and no rule says why; see --rules"))
         }
     };
     let mut held = held.iter().peekable();
@@ -89,7 +89,7 @@ fn pieces(group: &[Loaded], entry: &Entry, held: &Holders, is_cut_known: bool) -
 }
 
 /// The entries of all stages, each with its stage. Those of one name are copies, which must match.
-pub(crate) fn join_stages(entries: Vec<(u32, Entry)>, advice: &str) -> Vec<Entry> {
+pub(crate) fn join_stages(entries: Vec<(u32, Entry)>, advice: &Complaint) -> Vec<Entry> {
     let mut rows: Vec<(Entry, Vec<(u32, Tensor)>)> = Vec::with_capacity(entries.len());
     let mut row_of = HashMap::new();
     for (stage, entry) in entries {
@@ -103,7 +103,8 @@ pub(crate) fn join_stages(entries: Vec<(u32, Entry)>, advice: &str) -> Vec<Entry
         if copies.len() > 1 {
             let (mut stages, copies): (Vec<_>, Vec<_>) = copies.into_iter().unzip();
             stages.dedup();
-            let complaint = format!("the copies of {} in the stages {stages:?} differ, {advice}", entry.name);
+            let complaint =
+                advice.after(format_args!("the copies of {} in the stages {stages:?} differ, ", entry.name));
             entry.tensor = Tensor::matching(copies, complaint).unwrap_or_else(|why| refusal(&entry.tensor, why));
         }
         entry

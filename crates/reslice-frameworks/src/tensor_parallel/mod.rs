@@ -7,7 +7,7 @@ mod joining;
 mod loaded;
 mod optimizer;
 
-use reslice_core::{Entry, Error, Location, Result, Role, State, Value};
+use reslice_core::{Entry, Error, Location, Result, Role, Value};
 use reslice_torch_zip::{Archive, named_tensors};
 
 use crate::{Audit, Describe, ReadOptions, Writer};
@@ -24,7 +24,7 @@ pub(crate) const ABSENT_NAMED: usize = 16;
 
 /// The writer of a family, whose `convert` gives the files of one rank.
 pub(crate) const fn writer(name: &'static str, convert: Describe, reshard: Describe) -> Writer {
-    Writer { name, default_state: State::Model, convert: Some(convert), reshard: Some(reshard) }
+    Writer { convert: Some(convert), reshard: Some(reshard), ..Writer::named(name) }
 }
 
 /// The object in one rank's file.

@@ -118,6 +118,10 @@ impl Optimizer {
                 let mut own = Vec::new();
                 for entry in &param.state {
                     match &entry.role {
+                        Role::State { key, .. } if key == MASTER_KEY && !has_master(&param.weight) => {
+                            let (name, dtype) = (&param.weight.name, param.weight.tensor.dtype());
+                            return Err(lost(format!("{name} would be {dtype}, but the optimizer is one for 16 bits")));
+                        }
                         Role::State { key, .. } if key == MASTER_KEY => own_masters.push(param.piece(entry, column)?),
                         Role::State { key, .. } => own.push((key.into(), param.piece(entry, column)?)),
                         _ => {}
@@ -158,8 +162,12 @@ fn members<'a, T>(
     Some(members)
 }
 
+fn has_master(weight: &Entry) -> bool {
+    matches!(weight.tensor.dtype(), DType::F16 | DType::BF16)
+}
+
 fn name_masters(masters: &[Value], members: &[&Entry]) -> Result<Vec<Entry>, String> {
-    let halves: Vec<_> = members.iter().filter(|it| matches!(it.tensor.dtype(), DType::F16 | DType::BF16)).collect();
+    let halves: Vec<_> = members.iter().filter(|it| has_master(it)).collect();
     if halves.len() != masters.len() {
         return Err(format!("a group has {} fp32 masters for {} 16-bit tensors", masters.len(), halves.len()));
     }

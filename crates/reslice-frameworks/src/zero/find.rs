@@ -3,17 +3,15 @@
 use std::cmp::Reverse;
 
 use reslice_core::{Location, Result};
-use reslice_discovery::{Folder, Found, Save, Selection, Tracker};
+use reslice_discovery::{Folder, Found, Save, Selection, StepName, Tracker};
 
 use super::ZERO;
 use super::files::{Files, Name, load};
 use crate::support::{decimal, in_parallel};
 
-pub(super) const LATEST: &str = "latest";
-pub(super) const LATEST_UNIVERSAL: &str = "latest_universal";
+pub(super) const LATEST: &str = Tracker::TAG_FILES[0];
+pub(super) const LATEST_UNIVERSAL: &str = Tracker::TAG_FILES[1];
 pub(super) const UNIVERSAL_SUFFIX: &str = "_universal";
-/// A longer `latest` is no tracker, but perhaps a link to someone's weights.
-const TRACKER_BYTES: u64 = 4096;
 /// With a number after them, these name other families' folders, of which there may be thousands.
 const FOREIGN_PREFIXES: [&str; 4] = ["rank_", "checkpoint-", "iter_", "global_step_"];
 const WEIGHT_SUFFIXES: [&str; 6] = [".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".distcp"];
@@ -22,11 +20,11 @@ pub(super) fn in_folder(folder: &Folder, selection: &Selection) -> Result<Option
     if is_tag(folder) {
         return Ok(Some(save_of(&folder.location.parent(), folder).into()));
     }
-    let tracker = tracker(folder)?;
+    let tracker = Tracker::of_tag(folder)?;
     let named = [tracker.as_ref().map(|tracker| tracker.tag.as_str()), selection.tag.as_deref()];
-    let (numbered, others): (Vec<_>, Vec<_>) = folder.folders().partition(|name| step_in(name).is_some());
+    let (numbered, others): (Vec<_>, Vec<_>) = folder.visible_folders().partition(|name| step_in(name).is_some());
     let mut others: Vec<_> = (others.into_iter())
-        .filter(|name| !is_aside(name) && (tracker.is_some() || !is_foreign(name)))
+        .filter(|name| tracker.is_some() || !is_foreign(name))
         .chain(named.into_iter().flatten().filter(|tag| step_in(tag).is_none()))
         .collect();
     others.sort_unstable();
@@ -93,12 +91,7 @@ pub(super) fn is_tag(folder: &Folder) -> bool {
 
 /// The step of `global_step7` or `global_step7_universal`.
 pub(super) fn step_in(tag: &str) -> Option<u64> {
-    decimal(tag.strip_suffix(UNIVERSAL_SUFFIX).unwrap_or(tag).strip_prefix("global_step")?)
-}
-
-/// Hidden, unfinished or the file system's own.
-fn is_aside(name: &str) -> bool {
-    name.starts_with('.') || name.starts_with("tmp-") || name.ends_with(".tmp") || name == "lost+found"
+    StepName::of_tag(tag)?.step()
 }
 
 fn is_foreign(name: &str) -> bool {
@@ -108,27 +101,9 @@ fn is_foreign(name: &str) -> bool {
 fn save_of(root: &Location, tag: &Folder) -> Save {
     let recorded = || load(&Files::of(tag.clone()).first_model_file()?).ok()?.get("global_steps")?.as_u64();
     let mut save = Save::new(ZERO, root, tag.location.clone());
-    save.step = step_in(&save.tag).or_else(|| lightning_step(root, &save.tag)).or_else(recorded);
+    // As in `epoch=1-step=4.ckpt/checkpoint`.
+    let lightnings = StepName::parse(&root.name()).filter(|_| save.tag == "checkpoint").and_then(StepName::step);
+    save.step = step_in(&save.tag).or(lightnings).or_else(recorded);
     save.modified = tag.entries.iter().filter_map(|entry| entry.stat.modified).max();
     save
-}
-
-/// The step of `epoch=1-step=4.ckpt/checkpoint`.
-fn lightning_step(root: &Location, tag: &str) -> Option<u64> {
-    let name = root.name();
-    decimal(name.strip_suffix(".ckpt").filter(|_| tag == "checkpoint")?.split_once("-step=")?.1)
-}
-
-fn tracker(folder: &Folder) -> Result<Option<Tracker>> {
-    let is_small_file =
-        |name: &&str| folder.entry(name).is_some_and(|entry| !entry.stat.is_folder && entry.stat.len <= TRACKER_BYTES);
-    let Some(name) = [LATEST, LATEST_UNIVERSAL].into_iter().find(is_small_file) else { return Ok(None) };
-    let file = folder.location.join(name);
-    let tag = match file.read_text() {
-        Ok(text) => text.trim().to_owned(),
-        // What is not text names no save, and neither does a broken link.
-        Err(reslice_store::Error::Refused { .. } | reslice_store::Error::NotFound { .. }) => String::new(),
-        Err(error) => return Err(error.into()),
-    };
-    Ok(Some(Tracker { file, tag }))
 }

@@ -1,6 +1,6 @@
 //! DeepSpeed: ZeRO saves of every stage, and Universal checkpoints.
 //!
-//! A *shard* is what one model-parallel rank (`mp_rank_MM`) saved over all its data-parallel ranks. `run` opens and
+//! A *shard* is what one model-parallel rank (`mp_rank_MM`) saved over all its data-parallel ranks. `opened` opens and
 //! checks the shards, `state_dict` names their tensors, `read` joins them, and `write` cuts them anew.
 
 mod affine;
@@ -13,12 +13,12 @@ mod frozen;
 mod grid;
 mod groups;
 mod model_file;
+mod opened;
 mod optimizer_file;
 mod pieces;
 mod pipeline;
 mod problems;
 mod read;
-mod run;
 mod side_files;
 mod slices;
 mod state_dict;
@@ -30,7 +30,8 @@ use reslice_discovery::{Family, Folder, Found, Need, Save, Selection};
 use reslice_torch_zip::Archive;
 
 use crate::{Audit, Framework, ReadOptions, Writer};
-use run::Run;
+use opened::Opened;
+pub(crate) use read::ENGINE_KEYS;
 
 pub(crate) const FRAMEWORKS: &[&dyn Framework] = &[&Zero];
 
@@ -38,12 +39,12 @@ const ZERO: &str = "zero";
 const UNIVERSAL: &str = "deepspeed-universal";
 
 static WRITERS: &[Writer] = &[
-    Writer { name: ZERO, default_state: State::All, convert: None, reshard: Some(write::zero) },
+    Writer { default_state: State::All, reshard: Some(write::zero), ..Writer::named(ZERO) },
     Writer {
-        name: UNIVERSAL,
         default_state: State::All,
         convert: Some(write::universal),
         reshard: Some(write::universal),
+        ..Writer::named(UNIVERSAL)
     },
 ];
 
@@ -63,7 +64,11 @@ impl Family for Zero {
     }
 
     fn check(&self, save: &Save, need: Need) -> Vec<Error> {
-        Run::open(&save.path, need).map_or_else(|problems| problems.0, |run| run.damaged_tensors(need))
+        let mut problems = Opened::open(&save.path, need).map_or_else(|all| all.0, |run| run.damaged_tensors(need));
+        if need == Need::Resume {
+            problems.extend(side_files::check(save));
+        }
+        problems
     }
 
     fn world_size(&self, save: &Save) -> Option<Rank> {
@@ -74,6 +79,14 @@ impl Family for Zero {
 }
 
 impl Framework for Zero {
+    /// A tag may have any name.
+    fn file_patterns(&self) -> &'static [&'static str] {
+        &[
+            r"([^/]+/)?((bf16_)?zero_pp_rank_\d+_|expp_rank_\d+_|(layer_\d+_)?expert_\d+_)?mp_rank_\d+_?(model|optim)_states\.pt",
+            r"([^/]+/)?(layer_\d+(-model_\d+)?-model_states|zero/optimizer_state|zero/[^/]+/[^/]+)\.pt",
+        ]
+    }
+
     fn read(&self, save: &Save, options: &ReadOptions, notes: &Notes) -> Result<Checkpoint> {
         read::read(save, options, notes)
     }

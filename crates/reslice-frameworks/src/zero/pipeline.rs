@@ -7,8 +7,8 @@ use reslice_torch_zip::tensor_of;
 
 use super::files::{Name, load};
 use super::model_file::named;
+use super::opened::Opened;
 use super::problems::{Checked, all};
-use super::run::Run;
 use crate::support::{decimal, in_parallel};
 
 const TIED: &str = "tied_modules.";
@@ -20,7 +20,7 @@ const TIED_LIMIT: usize = 64;
 type Module = Vec<(String, Value)>;
 
 /// For each tensor-parallel rank, the state dict of all its layers.
-pub(super) fn open_layers(run: &Run) -> Checked<Vec<Module>> {
+pub(super) fn open_layers(run: &Opened) -> Checked<Vec<Module>> {
     let layers: HashSet<_> = run.files.names().filter_map(layer_of).map(|(layer, _)| layer).collect();
     if layers.is_empty() {
         let folder = &run.files.folder.location;
@@ -53,13 +53,13 @@ fn layer_of(name: Name) -> Option<(u32, Rank)> {
     if let Name::Layer { layer, tp } = name { Some((layer, tp)) } else { None }
 }
 
-fn masters(run: &Run, tp: Rank) -> impl Iterator<Item = (&str, &Tensor)> {
+fn masters(run: &Opened, tp: Rank) -> impl Iterator<Item = (&str, &Tensor)> {
     let optimizers = run.stages_of(tp).filter_map(|shard| shard.optimizer.as_ref());
     optimizers.flat_map(|optimizer| optimizer.params()).map(|(_, param)| (param.name.as_str(), &param.master))
 }
 
 /// The layers that the model files name a parameter or a buffer of.
-fn layers_with_tensors(run: &Run, tp: Rank) -> HashSet<u32> {
+fn layers_with_tensors(run: &Opened, tp: Rank) -> HashSet<u32> {
     let number = |name: &str| decimal(name.split_once('.')?.0);
     let buffers = run.stages_of(tp).flat_map(|shard| shard.model.buffer_names());
     masters(run, tp).filter_map(|(name, _)| number(name)).chain(buffers.filter_map(|name| number(&name))).collect()
@@ -68,7 +68,7 @@ fn layers_with_tensors(run: &Run, tp: Rank) -> HashSet<u32> {
 /// For each tied module, one parameter's name within it, and that parameter's master in each stage that uses it.
 type Tied<'a> = BTreeMap<&'a str, (&'a str, Vec<&'a Tensor>)>;
 
-fn tied_modules(run: &Run, tp: Rank) -> Result<Tied<'_>> {
+fn tied_modules(run: &Opened, tp: Rank) -> Result<Tied<'_>> {
     let mut tied = Tied::new();
     for (name, master) in masters(run, tp) {
         let Some((key, param)) = name.strip_prefix(TIED).and_then(|rest| rest.split_once('.')) else { continue };

@@ -9,14 +9,14 @@ use reslice_torch_zip::named_tensors;
 
 use super::files::Name;
 use super::groups::{Group, Param};
-use super::run::Run;
+use super::opened::Opened;
 use super::slices::Slices;
 use super::state_dict::{Origin, Slot, slots};
 use super::{ZERO, side_files};
 use crate::ReadOptions;
 
 /// The entries of a model file that only DeepSpeed's engine can use.
-const ENGINE_KEYS: [&str; 8] = [
+pub(crate) const ENGINE_KEYS: [&str; 8] = [
     "module",
     "optimizer",
     "lr_scheduler",
@@ -29,7 +29,7 @@ const ENGINE_KEYS: [&str; 8] = [
 
 /// What the writers need of the save that a checkpoint was read from.
 pub(super) struct Native {
-    pub(super) run: Run,
+    pub(super) run: Opened,
     pub(super) tag: String,
     /// The state dict of each tensor-parallel rank.
     pub(super) slots: Vec<Vec<Slot>>,
@@ -42,7 +42,7 @@ pub(super) fn read(save: &Save, options: &ReadOptions, notes: &Notes) -> Result<
     if options.stage.is_some() || !options.source_files.is_empty() {
         return Err(Error::Invalid("--stage and --source-file do not apply to DeepSpeed saves".into()));
     }
-    let run = Run::open(&save.path, Need::Tensors(options.state))?;
+    let run = Opened::open(&save.path, Need::Tensors(options.state))?;
     if run.files.is_universal() {
         warn_of_converter(&run, notes);
     }
@@ -62,7 +62,7 @@ pub(super) fn read(save: &Save, options: &ReadOptions, notes: &Notes) -> Result<
 }
 
 /// What `ds_to_universal.py` does wrong, and leaves no trace of.
-fn warn_of_converter(run: &Run, notes: &Notes) {
+fn warn_of_converter(run: &Opened, notes: &Notes) {
     // Stage 3 has such a file, and so does all that reslice writes.
     if run.files.has(|name| matches!(name, Name::RankModel { .. })) {
         return;
@@ -84,7 +84,7 @@ fn warn_of_converter(run: &Run, notes: &Notes) {
 }
 
 fn model_entries(
-    run: &Run,
+    run: &Opened,
     ranks: &[Vec<Slot>],
     slices: &Slices,
     exclude_frozen: bool,
@@ -139,7 +139,7 @@ fn unknown_to<'a>(first: &[Slot], slots: &'a [Slot]) -> Option<&'a str> {
         .find(|name| !known.contains(name))
 }
 
-fn lost(run: &Run, slot: &Slot) -> Tensor {
+fn lost(run: &Opened, slot: &Slot) -> Tensor {
     let why = Error::Unsupported(format!(
         "{} has only a placeholder for it: the optimizer lacks it, and DeepSpeed saves such frozen weights only \
          since 0.9.1; leave it out with --exclude",
@@ -149,13 +149,13 @@ fn lost(run: &Run, slot: &Slot) -> Tensor {
 }
 
 /// The parameters of tensor-parallel rank `tp`. One that is tied across pipeline stages comes once.
-pub(super) fn params_of(run: &Run, tp: u32) -> impl Iterator<Item = (&Group, &Param)> {
+pub(super) fn params_of(run: &Opened, tp: u32) -> impl Iterator<Item = (&Group, &Param)> {
     let mut seen = HashSet::new();
     let optimizers = run.stages_of(tp).filter_map(|shard| shard.optimizer.as_ref());
     optimizers.flat_map(|optimizer| optimizer.params()).filter(move |(_, param)| seen.insert(param.name.as_str()))
 }
 
-fn optimizer_entries(run: &Run, slices: &Slices) -> Result<Vec<Entry>> {
+fn optimizer_entries(run: &Opened, slices: &Slices) -> Result<Vec<Entry>> {
     if run.first().optimizer.is_none() {
         return unnamed_optimizer_entries(run);
     }
@@ -179,7 +179,7 @@ fn optimizer_entries(run: &Run, slices: &Slices) -> Result<Vec<Entry>> {
 }
 
 /// Without ZeRO the optimizer only numbers its parameters, so its tensors keep their paths.
-fn unnamed_optimizer_entries(run: &Run) -> Result<Vec<Entry>> {
+fn unnamed_optimizer_entries(run: &Opened) -> Result<Vec<Entry>> {
     let mut entries = Vec::new();
     for (mp, shard) in run.shards.iter().enumerate() {
         let prefix = if run.shards.len() == 1 { "optimizer".into() } else { format!("optimizer.mp_rank_{mp:02}") };
@@ -190,7 +190,7 @@ fn unnamed_optimizer_entries(run: &Run) -> Result<Vec<Entry>> {
     Ok(entries)
 }
 
-fn extras(run: &Run, save: &Save, state: State) -> Result<Extras> {
+fn extras(run: &Opened, save: &Save, state: State) -> Result<Extras> {
     let model = &run.first().model;
     let mut extras = Extras::default();
     extras.format = ZERO;
@@ -210,7 +210,7 @@ fn extras(run: &Run, save: &Save, state: State) -> Result<Extras> {
     Ok(extras)
 }
 
-fn layout(run: &Run) -> String {
+fn layout(run: &Opened) -> String {
     let mut words = vec![if run.files.is_universal() { "universal".into() } else { format!("stage {}", run.stage()) }];
     let groups = run.shards.iter().filter_map(|shard| shard.optimizer.as_ref()).flat_map(|optimizer| &optimizer.groups);
     let ep = groups.map(|group| group.parts.len() as u32).max().unwrap_or(1);
@@ -223,7 +223,7 @@ fn layout(run: &Run) -> String {
 }
 
 /// The optimizer's groups, with their parameters by name.
-fn param_groups(run: &Run) -> Option<Value> {
+fn param_groups(run: &Opened) -> Option<Value> {
     let mut seen = HashSet::new();
     let groups = run.stages_of(0).filter_map(|shard| shard.optimizer.as_ref()).flat_map(|optimizer| &optimizer.groups);
     let named = groups.map(|group| {

@@ -1,17 +1,16 @@
 //! The files that a trainer keeps with DeepSpeed's.
 
-use reslice_core::{Result, SideFile};
-use reslice_discovery::{Folder, Save};
+use reslice_core::{Error, Result, SideFile};
+use reslice_discovery::{Folder, Save, StepName};
 
 use super::files::{Name, UNIVERSAL_FOLDER};
 use super::find::{LATEST, LATEST_UNIVERSAL, UNIVERSAL_SUFFIX, is_tag, step_in};
-use super::run::Run;
+use super::opened::Opened;
+use crate::hf::{TRAINER_ARGUMENTS, TRAINER_STATE, check_progress};
 use crate::support::in_parallel;
 
-pub(super) const TRAINER_STATE: &str = "trainer_state.json";
-
 /// The files that belong to the save but are not DeepSpeed's, by their paths from its root.
-pub(super) fn of(run: &Run, save: &Save) -> Result<Vec<SideFile>> {
+pub(super) fn of(run: &Opened, save: &Save) -> Result<Vec<SideFile>> {
     let tag = save.path.name();
     let mut paths = Vec::new();
     for entry in &run.files.folder.entries {
@@ -30,6 +29,12 @@ pub(super) fn of(run: &Run, save: &Save) -> Result<Vec<SideFile>> {
     // What starts with a dot may be an unfinished output.
     paths.retain(|path| !path.split('/').skip(usize::from(path.starts_with(&tag))).any(|part| part.starts_with('.')));
     Ok(paths.into_iter().map(|path| SideFile { location: root.join(&path), path }).collect())
+}
+
+/// What keeps Hugging Face's Trainer from resuming, if it made this save.
+pub(super) fn check(save: &Save) -> Vec<Error> {
+    let root = Folder::list(&save.path.parent()).ok().filter(|root| root.has_file(TRAINER_ARGUMENTS));
+    root.map_or_else(Vec::new, |root| check_progress(&root, StepName::parse(&root.location.name()).is_some()))
 }
 
 /// A trainer makes a root for each save, and keeps its own state there. A root of many tags belongs to none of them.

@@ -3,11 +3,11 @@
 use std::collections::HashMap;
 
 use regex::{Regex, RegexBuilder};
-use reslice_core::{DType, Error, Location, Rank, Result, Tensor, Value};
+use reslice_core::{Complaint, DType, Error, Location, Rank, Result, Tensor, Value};
 use reslice_plan::rules::Rules;
 
 use super::affine;
-use super::run::Run;
+use super::opened::Opened;
 
 pub(super) const INFO: &str = "universal_checkpoint_info";
 /// The most patterns that are true regular expressions, each of which is tried on every name.
@@ -24,7 +24,7 @@ pub(super) struct Slices<'a> {
 }
 
 impl<'a> Slices<'a> {
-    pub(super) fn new(run: &'a Run, rules: &'a Rules) -> Result<Self> {
+    pub(super) fn new(run: &'a Opened, rules: &'a Rules) -> Result<Self> {
         let model = &run.first().model;
         let info = model.get(INFO).filter(|info| run.grid.tp > 1 && describes_slices(info));
         let recorded =
@@ -134,7 +134,8 @@ impl Recorded {
             Some(Kind::TwoParts) => join_halves(&slices)?,
             Some(Kind::Columns) => Tensor::concat(slices, 1)?,
             None if is_buffer || slices[0].ndim() == 0 => {
-                Tensor::matching(slices, "the tensor-parallel ranks differ in it; give a [[split]] rule with --rules")?
+                let complaint = "the tensor-parallel ranks differ in it; give a [[split]] rule with --rules";
+                Tensor::matching(slices, Complaint::unknown_cut(complaint))?
             }
             None => Tensor::concat(slices, 0)?,
         };

@@ -7,7 +7,7 @@ use reslice_torch_zip::tensor_of;
 
 use super::frozen;
 use super::model_file::name_of;
-use super::run::Run;
+use super::opened::Opened;
 
 /// One name of a tensor-parallel rank's state dict.
 pub(super) struct Slot {
@@ -51,7 +51,7 @@ impl Slot {
 }
 
 /// The state dict of tensor-parallel rank `tp`, over all pipeline stages, in the model's order.
-pub(super) fn slots(run: &Run, tp: Rank) -> Result<Vec<Slot>> {
+pub(super) fn slots(run: &Opened, tp: Rank) -> Result<Vec<Slot>> {
     let mut names = Names::default();
     for (name, value) in run.layers.get(tp as usize).into_iter().flatten() {
         names.slot(name).saved.get_or_insert_with(|| value.clone());
@@ -80,7 +80,7 @@ pub(super) fn slots(run: &Run, tp: Rank) -> Result<Vec<Slot>> {
 }
 
 /// A master and its working copy that differ in shape come from two models.
-fn shape_fault<'a>(run: &Run, slot: &'a Slot) -> Option<(&'a str, Error)> {
+fn shape_fault<'a>(run: &Opened, slot: &'a Slot) -> Option<(&'a str, Error)> {
     let (whole, saved) = (slot.tensor()?, slot.saved_tensor()?);
     let comparable = !run.has_placeholders() && saved.element_count() > 0 && !run.files.is_universal();
     (comparable && saved.element_count() != whole.element_count()).then(|| {
@@ -130,7 +130,7 @@ struct Rest {
 }
 
 impl Rest {
-    fn new(run: &Run, tp: Rank, names: &Names) -> Result<Self> {
+    fn new(run: &Opened, tp: Rank, names: &Names) -> Result<Self> {
         let model = &run.first().model;
         let mut views = HashMap::new();
         for (index, slot) in names.slots.iter().enumerate().filter(|(_, slot)| slot.tensor().is_some()) {

@@ -13,10 +13,10 @@ use super::files::{Files, UNIVERSAL_FOLDER, load};
 use super::grid::Grid;
 use super::groups::{Group, Optimizer, Param};
 use super::model_file::{Declared, ModelFile, param_shapes};
+use super::opened::Shard;
 use super::optimizer_file::{
     FlatState, Membership, STATE_DICT, STATE_LIMIT, STEP, Scalar, memberships, numbered_states,
 };
-use super::run::Shard;
 use crate::support::in_parallel;
 
 pub(super) const OPTIMIZER_FILE: &str = "optimizer_state.pt";

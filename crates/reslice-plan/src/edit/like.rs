@@ -42,12 +42,17 @@ impl Fit {
 ///
 /// The leading block that both shapes have comes from the source, and the rest from the template: a `[2, 3]` source in
 /// a `[3, 2]` template fills rows 0 and 1. A weight's optimizer state that the template lacks is padded with zeros.
+///
+/// Weights that the template ties stay tied if the source has only one of them, or loading the other would undo it.
 pub fn fit(checkpoint: &mut Checkpoint, template: &Checkpoint) -> Result<Fit> {
     let sources: HashMap<&str, &Entry> = checkpoint.entries.iter().map(|entry| (entry.name.as_str(), entry)).collect();
     let (mut fit, mut ties, mut entries) = (Fit::default(), Ties::new(), Vec::new());
     let mut fitted = HashMap::new();
+    let in_source = |wanted: &Entry| sources.get(wanted.name.as_str()).copied();
+    let of_ties: HashMap<_, _> =
+        template.entries.iter().rev().filter_map(|it| Some((it.tensor.identity(), in_source(it)?))).collect();
     for wanted in &template.entries {
-        let Some(&source) = sources.get(wanted.name.as_str()) else {
+        let Some(source) = in_source(wanted).or(of_ties.get(&wanted.tensor.identity()).copied()) else {
             fit.absent.push(wanted.name.clone());
             entries.push(Entry::new(&wanted.name, wanted.tensor.clone(), wanted.role.clone()));
             continue;
@@ -56,6 +61,9 @@ pub fn fit(checkpoint: &mut Checkpoint, template: &Checkpoint) -> Result<Fit> {
         let (have, want) = (source.tensor.shape(), wanted.tensor.shape());
         let line = || format!("{}: {have:?} to {want:?}", wanted.name);
         let mut entry = source.clone();
+        if entry.name != wanted.name {
+            entry = Entry::new(&wanted.name, entry.tensor, wanted.role.clone());
+        }
         if have.len() == want.len() {
             fit.cropped.extend(have.iter().zip(want).any(|(have, want)| have > want).then(line));
             fit.padded.extend(have.iter().zip(want).any(|(have, want)| have < want).then(line));

@@ -1,7 +1,7 @@
 //! Rules files: how tensors are cut over ranks and stages, and how to rename, fuse and unfuse them.
 //!
 //! ```
-//! use reslice_core::{DType, Tensor};
+//! use reslice_core::{Complaint, DType, Tensor};
 //! use reslice_plan::rules::Rules;
 //!
 //! let rules = Rules::parse("[[split]]\nname = '*.down.weight'\ndim = 1", "rules.toml")?;
@@ -16,16 +16,12 @@ mod pattern;
 
 use std::sync::Arc;
 
-use reslice_core::{Error, Location, Notes, Rank, Result, Tensor};
+use reslice_core::{Complaint, Error, Location, Notes, Rank, Result, Tensor};
 use reslice_layout::cut::Cut;
 
 use crate::edit::Unmatched;
 pub use layers::{Placed, StageNames};
 pub(crate) use pattern::{Fields, Pattern};
-
-/// What a complaint says of pieces that were compared only because no rule or strategy told how to join them.
-/// That they differ is then no sign of damage.
-pub const UNKNOWN_CUT: &str = "nothing says how they fit together";
 
 /// The content of a rules file. The default has no rules. Cheap to clone.
 #[derive(Clone, Debug, Default)]
@@ -151,12 +147,13 @@ impl Rules {
                      rule for it has\n    {rule}\n    ranks = {:?}{}",
                     cut.first_holders(),
                     if cut.dims().is_empty() { "" } else { "\n  beside its `axes`" }
-                ),
-                None => format!(
-                    "the ranks' copies of {name} differ, and {UNKNOWN_CUT}. Give --rules a file \
+                )
+                .into(),
+                None => Complaint::unknown_cut(format!(
+                    "the ranks' copies of {name} differ, and nothing says how they fit together. Give --rules a file \
                      with\n    {rule}\n    dim = D\n  where D is the dimension that is cut, or with `ranks = [0]` \
                      in place of `dim` to take the first copy"
-                ),
+                )),
             }
         };
         let whole = Cut::whole(ranks);

@@ -98,6 +98,14 @@ impl Source for Record {
         self.room.source().is_remote()
     }
 
+    fn whole(&self) -> Option<&Arc<dyn Source>> {
+        Some(self.room.source())
+    }
+
+    fn start(&self) -> Result<u64> {
+        Ok(self.data()?.start())
+    }
+
     fn location(&self) -> Option<Location> {
         self.room.source().location()
     }

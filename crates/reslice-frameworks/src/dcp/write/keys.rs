@@ -1,5 +1,7 @@
 //! The folder and the key that each entry is written under.
 
+use std::collections::HashSet;
+
 use reslice_core::{Checkpoint, Entry, Key, Result, Role, Value};
 use reslice_plan::edit::subject;
 
@@ -28,6 +30,9 @@ pub(super) fn wrapped(checkpoint: &Checkpoint, wrap: &[String]) -> Result<Conten
     let model = keys(&[], wrap.iter().map(String::as_str));
     let outer = &model[..model.len().saturating_sub(1)];
     let optimizer = keys(outer, ["optimizer"]);
+    // With the whole state, the names of a DCP source's weights start with its own wrapper.
+    let old_wrapper = checkpoint.extras.native::<Blueprint>().map(Blueprint::name_prefix);
+    let old_wrapper = old_wrapper.filter(|old| !old.is_empty() && !wrap.is_empty());
     let mut contents = Contents::default();
     for entry in &checkpoint.entries {
         // Where the name spells out the source's nesting, that is kept. torch makes a dict's keys strings.
@@ -39,7 +44,10 @@ pub(super) fn wrapped(checkpoint: &Checkpoint, wrap: &[String]) -> Result<Conten
         };
         let path = match named_state(entry) {
             Some((of, key)) => keys(&optimizer, ["state", of, key]),
-            None if entry.role.is_model() => under(&model),
+            None if entry.role.is_model() => match old_wrapper.as_ref().and_then(|old| entry.name.strip_prefix(old)) {
+                Some(parameter) => keys(&model, [parameter]),
+                None => under(&model),
+            },
             None if !entry.role.is_optimizer() || optimizer_depth(&under(&[])).is_some() => under(outer),
             None => keys(&optimizer, [inside_optimizer(entry).as_str()]),
         };
@@ -72,6 +80,15 @@ fn param_groups(checkpoint: &Checkpoint, optimizer: &[Key]) -> Result<Vec<BytesI
     };
     let allowance = (checkpoint.entries.len() * size_of::<Entry>()) as u64;
     bytes_items(&keys(optimizer, ["param_groups"]), groups, &mut Budget::new("param_groups", allowance))
+}
+
+/// A parameter whose state an edit has renamed, while the optimizer's groups still list its old name.
+pub(super) fn renamed_within_groups(checkpoint: &Checkpoint) -> Option<&str> {
+    let groups = checkpoint.extras.entry("param_groups")?.items()?;
+    let params: Vec<Value> = groups.iter().filter_map(|group| group.get("params")?.items()).flatten().collect();
+    let listed: HashSet<&str> = params.iter().filter_map(Value::as_str).collect();
+    let renamed = checkpoint.entries.iter().filter(|entry| entry.path.is_none()).filter_map(named_state);
+    renamed.map(|(parameter, _)| parameter).find(|parameter| !listed.is_empty() && !listed.contains(parameter))
 }
 
 /// For a DCP or FSDP source: each entry where it was.

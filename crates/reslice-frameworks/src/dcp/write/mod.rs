@@ -6,11 +6,11 @@ mod keys;
 mod metadata;
 mod side_files;
 
-use reslice_core::{Checkpoint, Error, Notes, Output, OutputFile, Rank, Result, State};
+use reslice_core::{Checkpoint, Error, Notes, Output, OutputFile, Rank, Result};
 
 use super::blueprint::{Blueprint, BytesItem};
-use super::per_rank::mentions_rank;
 use super::read::read_parts;
+use crate::per_rank::mentions_rank;
 use crate::{ReadOptions, WriteOptions};
 use folder::{Contents, Shares};
 
@@ -25,6 +25,7 @@ pub(super) fn convert(checkpoint: &Checkpoint, options: &WriteOptions, notes: &N
     if let Some(why) = lost_groups(checkpoint, &contents) {
         notes.warn(why.to_string());
     }
+    warn_of_renamed_state(checkpoint, notes);
     Ok(Output { files: contents.describe(shares)? })
 }
 
@@ -46,10 +47,11 @@ pub(super) fn reshard(checkpoint: &Checkpoint, options: &WriteOptions, notes: &N
         None => {
             report_foreign_losses(checkpoint, options, notes)?;
             let contents = keys::wrapped(checkpoint, &options.wrap)?;
-            lost_groups(checkpoint, &contents).map_or(Ok(()), |why| lose(why, options, notes))?;
+            lost_groups(checkpoint, &contents).map_or(Ok(()), |why| options.lose(why, notes))?;
             contents.describe(shares)?
         }
     };
+    warn_of_renamed_state(checkpoint, notes);
     if let Some(old) = old_size.filter(|&old| old != shares.ranks) {
         let new = shares.ranks;
         notes.warn(format!(
@@ -62,18 +64,10 @@ pub(super) fn reshard(checkpoint: &Checkpoint, options: &WriteOptions, notes: &N
 }
 
 fn shares(options: &WriteOptions, ranks: Rank) -> Result<Shares> {
-    let foreign = [
-        ("--tp", options.tp.is_some()),
-        ("--pp", options.pp.is_some()),
-        ("--zero-stage", options.zero_stage.is_some()),
-        ("--ds-config", options.ds_config.is_some()),
-        ("--to-strategy", options.to_strategy.is_some()),
-        ("--name", options.name.is_some()),
-    ];
-    if let Some((option, _)) = foreign.iter().find(|(_, is_given)| *is_given) {
-        let advice = "give --world-size N, or choose another format with --to";
-        return Err(Error::Invalid(format!("{option} does not apply to DCP, which loads into any mesh; {advice}")));
-    }
+    options.refuse(
+        &["--tp", "--pp", "--zero-stage", "--ds-config", "--to-strategy", "--name"],
+        "DCP, which loads into any mesh; give --world-size N, or choose another format with --to",
+    )?;
     if !(1..=WORLD_SIZE_LIMIT).contains(&ranks) {
         return Err(Error::Invalid(format!("--world-size must be from 1 to {WORLD_SIZE_LIMIT}, not {ranks}")));
     }
@@ -90,7 +84,7 @@ fn restore(
     options: &WriteOptions,
     notes: &Notes,
 ) -> Result<Vec<OutputFile>> {
-    blueprint.losses.iter().try_for_each(|why| lose(why.clone(), options, notes))?;
+    blueprint.losses.iter().try_for_each(|why| options.lose(why.clone(), notes))?;
     blueprint.advice.iter().for_each(|advice| notes.warn(advice));
     let mut files = Vec::new();
     for folder in keys::restored(checkpoint, blueprint)? {
@@ -106,13 +100,25 @@ fn restore_siblings(
     options: &WriteOptions,
     notes: &Notes,
 ) -> Result<Vec<OutputFile>> {
-    let everything = ReadOptions { state: State::All, best_effort: options.best_effort, ..ReadOptions::default() };
+    let read = ReadOptions { state: blueprint.state, best_effort: options.best_effort, ..ReadOptions::default() };
     let mut files = Vec::new();
     for sibling in &blueprint.siblings {
-        let (checkpoint, blueprint) = read_parts(sibling, None, &everything, notes)?;
+        let (checkpoint, blueprint) = read_parts(sibling, None, &read, notes)?;
+        if options.has_edits {
+            let folder = &blueprint.main.prefix;
+            notes.warn(format!("{folder} is resharded as it is: patterns and edits apply to the main model alone"));
+        }
         files.extend(restore(&checkpoint, &blueprint, shares, options, notes)?);
     }
     Ok(files)
+}
+
+fn warn_of_renamed_state(checkpoint: &Checkpoint, notes: &Notes) {
+    if let Some(name) = keys::renamed_within_groups(checkpoint) {
+        notes.warn(format!(
+            "param_groups lists parameters such as {name} by their old names; set the groups in the job"
+        ));
+    }
 }
 
 fn warn_of_rank_items(items: &[BytesItem], is_resized: bool, notes: &Notes) {
@@ -137,9 +143,8 @@ fn report_foreign_losses(checkpoint: &Checkpoint, options: &WriteOptions, notes:
     }
     let more = if lost.len() > NAMED { ", and more" } else { "" };
     let names = lost[..lost.len().min(NAMED)].join(", ");
-    lose(
+    options.lose(
         Error::Unsupported(format!("DCP has no place for these parts of a {} save: {names}{more}", extras.format)),
-        options,
         notes,
     )
 }
@@ -149,12 +154,4 @@ fn lost_groups(checkpoint: &Checkpoint, contents: &Contents) -> Option<Error> {
                DefaultLoadPlanner(allow_partial_load=True)";
     let has_optimizer = checkpoint.entries.iter().any(|entry| entry.role.is_optimizer());
     (has_optimizer && contents.items.is_empty()).then(|| Error::Unsupported(why.into()))
-}
-
-fn lose(why: Error, options: &WriteOptions, notes: &Notes) -> Result<()> {
-    if !options.best_effort {
-        return Err(why.within("cannot carry all that --state asks for"));
-    }
-    notes.warn(format!("not carried: {why}"));
-    Ok(())
 }

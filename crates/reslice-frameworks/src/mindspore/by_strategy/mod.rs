@@ -175,7 +175,7 @@ fn are_all_pieces_equal(ranks: &Ranks, strategy: &Strategy) -> Result<bool> {
 }
 
 /// A strategy that was written without the optimizer leaves each rank its own piece of the state.
-fn warn_of_unlisted_state(entries: &[Entry], strategy: &Strategy, notes: &Notes) {
+pub(super) fn warn_of_unlisted_state(entries: &[Entry], strategy: &Strategy, notes: &Notes) {
     let is_cut =
         |name: &str| strategy.get(name).is_some_and(|of| of.layouts.iter().any(|(_, layout)| !layout.is_whole()));
     let is_suspect = |entry: &&Entry| matches!(&entry.role, Role::State { of, .. } if is_cut(of) && strategy.get(&entry.name).is_none());

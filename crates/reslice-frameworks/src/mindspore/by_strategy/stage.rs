@@ -31,9 +31,9 @@ pub(super) fn survey<'a>(
     options: &ReadOptions,
     is_wanted: &(dyn Fn(&str) -> bool + Sync),
 ) -> Result<Vec<Stage<'a>>> {
-    if let Some((rank, target)) = &options.for_rank {
-        let target = target.as_ref().map(strategy::open).transpose()?;
-        let needed = strategy::ranks_among(strategy, target.as_ref(), *rank, |rank| ranks.is_present(rank))?;
+    if let Some(rank) = options.rank {
+        let target = options.to_strategy.as_ref().map(strategy::open).transpose()?;
+        let needed = strategy::ranks_among(strategy, target.as_ref(), rank, |rank| ranks.is_present(rank))?;
         in_parallel(stages, |&stage| probe(ranks, strategy, stage, &needed, is_wanted));
         // Tensors that are not listed come from the lowest rank, which may have more of them.
         let has_unlisted = |(_, file): (Rank, &RankFile)| file.names().any(|name| strategy.get(name).is_none());

@@ -3,11 +3,12 @@
 use reslice_core::{Checkpoint, Notes};
 
 use super::target::Target;
+use crate::file::LIGHTNING_VERSION;
+use crate::hf::TRAINER_STATE;
 use crate::zero::config::{ACCUMULATION, Config, GLOBAL_BATCH, MICRO_BATCH};
-use crate::zero::run::Run;
-use crate::zero::side_files::TRAINER_STATE;
+use crate::zero::opened::Opened;
 
-pub(super) fn explain(checkpoint: &Checkpoint, run: &Run, target: &Target, notes: &Notes) {
+pub(super) fn explain(checkpoint: &Checkpoint, run: &Opened, target: &Target, notes: &Notes) {
     let (old, new) = (u64::from(run.grid.dp), u64::from(target.grid.dp));
     if old == new {
         return;
@@ -18,7 +19,7 @@ pub(super) fn explain(checkpoint: &Checkpoint, run: &Run, target: &Target, notes
     }
     let extras = &checkpoint.extras;
     let is_trainer = extras.side_files.iter().any(|file| file.path == TRAINER_STATE);
-    let is_lightning = extras.entry("pytorch-lightning_version").is_some();
+    let is_lightning = extras.entry(LIGHTNING_VERSION).is_some();
     let settings = match (is_trainer, is_lightning) {
         (true, _) => ("per_device_train_batch_size", ACCUMULATION),
         (_, true) => ("the data loader's batch_size", "accumulate_grad_batches"),

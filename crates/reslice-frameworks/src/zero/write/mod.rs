@@ -12,11 +12,11 @@ mod source;
 mod target;
 mod universal;
 
-use reslice_core::{Checkpoint, Error, Notes, Output, OutputFile, Result, SideFile};
+use reslice_core::{Checkpoint, Notes, Output, OutputFile, Result, SideFile};
 
 use super::files::Name;
 use super::find::{LATEST, UNIVERSAL_SUFFIX};
-use super::{ZERO, run::Shard};
+use super::{ZERO, opened::Shard};
 use crate::WriteOptions;
 use crate::support::carry;
 use optimizer::NewOptimizer;
@@ -46,7 +46,8 @@ pub(super) fn zero(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Note
     for file in &mut files {
         file.path = format!("{tag}/{}", file.path);
     }
-    files.extend(side_files::carried(checkpoint, own, tag, Some((run.grid.world_size(), target.grid.world_size())))?);
+    let ranks = (run.grid.world_size(), target.grid.world_size());
+    files.extend(side_files::carried(checkpoint, [own, tag], Some(ranks), notes)?);
     files.push(OutputFile::literal(LATEST, tag).marker());
     batch::explain(checkpoint, run, &target, notes);
     Ok(Output { files })
@@ -63,17 +64,11 @@ fn shard_files(source: &Source, target: &Target, mp: u32, shard: &Shard) -> Resu
 }
 
 fn refuse_foreign_options(options: &WriteOptions, format: &str) -> Result<()> {
-    let given = [
-        ("--tp", options.tp.is_some()),
-        ("--pp", options.pp.is_some()),
-        ("--to-strategy", options.to_strategy.is_some()),
-        ("--name", options.name.is_some()),
-    ];
-    match given.into_iter().find(|(_, is_given)| *is_given) {
-        Some((option, _)) => Err(Error::Invalid(format!(
-            "{option} does not apply to the format {format}: of a DeepSpeed save, only the number of data-parallel \
-             ranks (--world-size) and the stage (--zero-stage) can change"
-        ))),
-        None => Ok(()),
-    }
+    options.refuse(
+        &["--tp", "--pp", "--to-strategy", "--name"],
+        format_args!(
+            "the format {format}: of a DeepSpeed save, only the number of data-parallel ranks (--world-size) and the \
+             stage (--zero-stage) can change"
+        ),
+    )
 }

@@ -32,7 +32,7 @@ impl<'a> Source<'a> {
                 "a job resumes from weights and optimizer state, so {format} needs --state all"
             )));
         }
-        let current: HashMap<_, _> =
+        let mut current: HashMap<_, _> =
             checkpoint.entries.iter().map(|entry| (entry.name.as_str(), &entry.tensor)).collect();
         let mut edited = None;
         for entry in native.entries.iter().filter(|entry| is_needed(entry)) {
@@ -42,6 +42,10 @@ impl<'a> Source<'a> {
         let read: HashSet<_> = native.entries.iter().map(|entry| entry.name.as_str()).collect();
         if let Some(new) = checkpoint.entries.iter().find(|entry| !read.contains(entry.name.as_str())) {
             return Err(Error::Invalid(format!("an edit has added {}, which the job has no place for", new.name)));
+        }
+        // What could not be joined stays refused, also if it was left out: one rank's slice must not stand in for it.
+        for entry in &native.entries {
+            current.entry(&entry.name).or_insert(&entry.tensor);
         }
         let dtype = |slot: &'a Slot| Some((slot.name.as_str(), slot.saved_tensor()?.dtype()));
         let working = native.slots.iter().map(|slots| slots.iter().filter_map(dtype).collect()).collect();

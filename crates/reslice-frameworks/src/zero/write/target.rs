@@ -7,7 +7,7 @@ use crate::WriteOptions;
 use crate::zero::config::{ACCUMULATION, Config, GLOBAL_BATCH, MICRO_BATCH};
 use crate::zero::files::Name;
 use crate::zero::grid::Grid;
-use crate::zero::run::Run;
+use crate::zero::opened::Opened;
 
 pub(super) struct Target {
     pub(super) grid: Grid,
@@ -82,7 +82,7 @@ impl Target {
 }
 
 /// The job is taken to run the release that made the save.
-fn is_round_robin(run: &Run, config: &Config, stage: u8, notes: &Notes) -> bool {
+fn is_round_robin(run: &Opened, config: &Config, stage: u8, notes: &Notes) -> bool {
     let is_dealt = config.round_robin(stage, run.first().model.release());
     if !is_dealt && config.round_robin(stage, None) {
         notes.warn(
@@ -93,7 +93,7 @@ fn is_round_robin(run: &Run, config: &Config, stage: u8, notes: &Notes) -> bool 
     is_dealt
 }
 
-fn stage(run: &Run, options: &WriteOptions, given: Option<&Config>) -> Result<u8> {
+fn stage(run: &Opened, options: &WriteOptions, given: Option<&Config>) -> Result<u8> {
     let configured = given.and_then(Config::stage);
     if let (Some(asked), Some(configured), Some(file)) = (options.zero_stage, configured, &options.ds_config)
         && asked != configured
@@ -106,7 +106,7 @@ fn stage(run: &Run, options: &WriteOptions, given: Option<&Config>) -> Result<u8
     }
 }
 
-fn refuse_what_cannot_change(run: &Run, stage: u8, dp: u32) -> Result<()> {
+fn refuse_what_cannot_change(run: &Opened, stage: u8, dp: u32) -> Result<()> {
     let groups =
         || run.shards.iter().filter_map(|shard| shard.optimizer.as_ref()).flat_map(|optimizer| &optimizer.groups);
     let uneven = groups().map(|group| group.parts.len() as u32).find(|&parts| !dp.is_multiple_of(parts));

@@ -15,8 +15,8 @@ use crate::zero::files::{Name, UNIVERSAL_FOLDER};
 use crate::zero::find::{LATEST_UNIVERSAL, UNIVERSAL_SUFFIX, step_in};
 use crate::zero::frozen::{FRAGMENTS, SHAPES};
 use crate::zero::groups::{Group, Optimizer, Param};
+use crate::zero::opened::Opened;
 use crate::zero::optimizer_file::{STATE_DICT, STEP};
-use crate::zero::run::Run;
 use crate::zero::slices::INFO;
 use crate::zero::state_dict::Origin;
 use crate::zero::universal::{MASTER, OPTIMIZER_FILE, folder_of};
@@ -46,7 +46,7 @@ pub(in crate::zero) fn describe(checkpoint: &Checkpoint, options: &WriteOptions,
     for file in &mut files {
         file.path = format!("{tag}/{}", file.path);
     }
-    files.extend(side_files::carried(checkpoint, own, &tag, None)?);
+    files.extend(side_files::carried(checkpoint, [own, &tag], None, notes)?);
     files.push(OutputFile::literal(LATEST_UNIVERSAL, tag).marker());
     warn_of_the_loader(&source, &groups, notes);
     Ok(Output { files })
@@ -56,7 +56,7 @@ fn file(path: &str, root: &Value) -> Result<OutputFile> {
     Ok(OutputFile::new(path, torch::describe(root)?))
 }
 
-fn groups(run: &Run) -> Result<(&Optimizer, Groups<'_>)> {
+fn groups(run: &Opened) -> Result<(&Optimizer, Groups<'_>)> {
     let refuse =
         |why: &str| Error::Unsupported(format!("{} cannot become {UNIVERSAL}: {why}", run.files.folder.location));
     let stages: Vec<_> = run.stages_of(0).filter_map(|shard| shard.optimizer.as_ref()).collect();

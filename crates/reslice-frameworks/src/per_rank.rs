@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 
-use reslice_core::{Error, Location, Rank, SideFile};
+use reslice_core::{Error, Location, Notes, OutputFile, Rank, Result, Segment, SideFile};
 
 use crate::support::decimal;
 
@@ -14,16 +14,19 @@ const TRAINER: (&str, &str) = ("rng_state_", ".pth");
 const VERL_START: &str = "extra_state_world_size_";
 /// The Trainer's file has no rank in its name if there is only one.
 const TRAINER_ALONE: &str = "rng_state.pth";
+/// All of these, as a [file pattern](crate::Framework::file_patterns).
+pub(crate) const FILE_PATTERN: &str =
+    r"{parts}(rng_state(_\d+)?\.pth|random_states_\d+\.pkl|extra_state_[^/]*rank_\d+\.pt)";
 /// How many runs of missing ranks an error lists.
 const RUNS_NAMED: usize = 8;
 
 /// The name of such a file, without its rank.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Series {
+pub(crate) struct Series {
     /// Its folder within the save: empty, or ending in `/`.
     prefix: String,
     pattern: (&'static str, &'static str),
-    pub(super) world_size: Option<Rank>,
+    pub(crate) world_size: Option<Rank>,
 }
 
 impl Series {
@@ -39,11 +42,11 @@ impl Series {
     }
 
     /// The path of a rank's file in a job of `world_size` ranks.
-    pub(super) fn path(&self, rank: impl Display, world_size: Rank) -> String {
+    pub(crate) fn path(&self, rank: impl Display, world_size: Rank) -> String {
         format!("{}{}", self.prefix, self.file_name(rank, world_size))
     }
 
-    pub(super) fn file_name(&self, rank: impl Display, world_size: Rank) -> String {
+    pub(crate) fn file_name(&self, rank: impl Display, world_size: Rank) -> String {
         let (start, end) = self.pattern;
         match self.world_size {
             Some(_) => format!("{start}{world_size}_rank_{rank}{end}"),
@@ -55,13 +58,13 @@ impl Series {
 
 /// A save's side files, sorted out.
 #[derive(Default)]
-pub(super) struct Sorted<'a> {
-    pub(super) per_rank: BTreeMap<Series, BTreeMap<Rank, &'a Location>>,
-    pub(super) shared: Vec<&'a SideFile>,
+pub(crate) struct Sorted<'a> {
+    pub(crate) per_rank: BTreeMap<Series, BTreeMap<Rank, &'a Location>>,
+    pub(crate) shared: Vec<&'a SideFile>,
 }
 
 impl<'a> Sorted<'a> {
-    pub(super) fn new(files: &'a [SideFile]) -> Self {
+    pub(crate) fn new(files: &'a [SideFile]) -> Self {
         let mut sorted = Self::default();
         for file in files {
             match Series::of(&file.path) {
@@ -72,19 +75,52 @@ impl<'a> Sorted<'a> {
         sorted
     }
 
-    /// The same for a save that one rank made.
-    pub(super) fn of_one_rank(files: &'a [SideFile]) -> Self {
+    /// The same for a save that is known to be of `world_size` ranks.
+    pub(crate) fn of_ranks(files: &'a [SideFile], world_size: Option<Rank>) -> Self {
         let mut sorted = Self::new(files);
-        for file in sorted.shared.extract_if(.., |file| file.path == TRAINER_ALONE) {
+        for file in sorted.shared.extract_if(.., |file| file.path == TRAINER_ALONE && world_size == Some(1)) {
             let series = Series { prefix: String::new(), pattern: TRAINER, world_size: None };
             sorted.per_rank.insert(series, BTreeMap::from([(0, &file.location)]));
         }
         sorted
     }
+
+    /// Copies of the per-rank files for a job of `ranks` ranks. Of a series of N files, rank R gets that of R mod N.
+    ///
+    /// Each may hold the step or the scheduler, which all ranks share, so a job does better with a copy than with none.
+    pub(crate) fn describe_for(&self, ranks: Rank, notes: &Notes) -> Result<Vec<OutputFile>> {
+        let mut described = Vec::new();
+        for (series, present) in &self.per_rank {
+            let Some((last, sample)) = present.last_key_value() else { continue };
+            let old = series.world_size.unwrap_or(last.saturating_add(1));
+            let file_of = |rank| sample.parent().join(series.file_name(rank, old));
+            let held: Vec<Rank> = present.keys().copied().collect();
+            if let Some(missing) = missing_ranks(&held, old, file_of) {
+                return Err(missing);
+            }
+            for (rank, source) in (0..ranks).zip(present.values().take(old as usize).cycle()) {
+                let copy = OutputFile::new(series.path(rank, ranks), vec![Segment::Copied(source.open()?)]);
+                described.push(copy.of_rank(rank));
+            }
+            let pattern = series.path("*", old);
+            if ranks < old {
+                notes.warn(format!(
+                "{pattern}: the files of ranks {ranks} and up are left out, and their random states and positions in \
+                 the data with them"
+            ));
+            } else if ranks > old {
+                notes.warn(format!(
+                "{pattern}: ranks {old} and up get copies of the lower ranks' files, so they start with the same random \
+                 state and position in the data; seed them anew in the job"
+            ));
+            }
+        }
+        Ok(described)
+    }
 }
 
 /// Whether a name has a rank in it, as `dp_rank_3` has.
-pub(super) fn mentions_rank(name: &str) -> bool {
+pub(crate) fn mentions_rank(name: &str) -> bool {
     let starts_with_number = |rest: &str| rest.trim_start_matches(['_', '-']).starts_with(|c: char| c.is_ascii_digit());
     name.split("rank").skip(1).any(starts_with_number)
 }

@@ -15,7 +15,7 @@ use super::{frozen, pipeline, universal};
 use crate::support::in_parallel;
 
 /// A save whose files are all there, and fit together.
-pub(super) struct Run {
+pub(super) struct Opened {
     pub(super) files: Files,
     pub(super) grid: Grid,
     pub(super) config: Config,
@@ -35,7 +35,7 @@ pub(super) struct Shard {
     step: Option<f64>,
 }
 
-impl Run {
+impl Opened {
     pub(super) fn open(tag: &Location, need: Need) -> Checked<Self> {
         let files = Files::list(tag)?;
         let per_rank = has_model_file_per_rank(&files)?;
