@@ -22,10 +22,6 @@ fn cut_last_byte(scratch: &Scratch, file: &str) {
     scratch.write(file, scratch.read(file).split_last().unwrap().1);
 }
 
-fn files(scratch: &Scratch, folder: &str) -> Vec<String> {
-    scratch.snapshot(folder).into_keys().map(|path| path.display().to_string()).collect()
-}
-
 #[track_caller]
 fn assert_holds(scratch: &Scratch, source: &str, state: &str, expected: &str) {
     scratch.ok(&format!("convert {source} check.safetensors --force --state {state}"));
@@ -40,7 +36,7 @@ fn has(scratch: &Scratch, file: &str, text: &str) -> bool {
 fn resharding_keeps_tensors_and_other_keys_and_speaks_of_the_batch() {
     let scratch = Scratch::of("dcp/fsdp2-adam");
     scratch.exits(0, "reshard input out --world-size 3", &["global batch", "3/4"]);
-    assert_eq!(files(&scratch, "out"), [".metadata", "__0_0.distcp", "__1_0.distcp", "__2_0.distcp"]);
+    assert_eq!(scratch.files("out"), [".metadata", "__0_0.distcp", "__1_0.distcp", "__2_0.distcp"]);
     assert_holds(&scratch, "out", "model", "model.json");
     assert_holds(&scratch, "out", "optimizer", "optimizer.json");
     assert!(has(&scratch, "out/.metadata", "optimizer.param_groups.0.betas"));
@@ -55,7 +51,7 @@ fn ranks_that_each_write_their_own_files_give_the_same_folder() {
     let scratch = Scratch::of("dcp/fsdp2-adam");
     scratch.ok("reshard input whole --world-size 2");
     scratch.ok("reshard input shared --world-size 2 --rank 1");
-    assert_eq!(files(&scratch, "shared"), ["__1_0.distcp"]);
+    assert_eq!(scratch.files("shared"), ["__1_0.distcp"]);
     scratch.ok("reshard input shared --world-size 2 --rank 0");
     assert_eq!(scratch.snapshot("shared"), scratch.snapshot("whole"));
 }
@@ -149,7 +145,7 @@ fn rank_files_become_dcp_with_their_siblings_and_extra_state() {
         scratch.read(&format!("{STEP}/actor/extra_state_world_size_2_rank_0.pt"))
     );
     assert!(has(&scratch, "out/actor/fsdp_config.json", "\"world_size\": 3"));
-    assert!(!files(&scratch, "out").iter().any(|file| file.contains("world_size_2")));
+    assert!(!scratch.files("out").iter().any(|file| file.contains("world_size_2")));
     scratch.ok("latest out");
 }
 

@@ -14,10 +14,6 @@ fn with_names(names: &[&str]) -> Scratch {
     scratch
 }
 
-fn files(scratch: &Scratch, folder: &str) -> Vec<String> {
-    scratch.snapshot(folder).keys().map(|path| path.display().to_string()).collect()
-}
-
 fn names(scratch: &Scratch, file: &str) -> Vec<String> {
     scratch.digests(file).into_keys().collect()
 }
@@ -37,7 +33,7 @@ fn an_export_takes_assets_but_no_weights_or_training_files() {
         "modeling_x.py",
         "tokenizer.json",
     ];
-    assert_eq!(files(&scratch, "out"), expected);
+    assert_eq!(scratch.files("out"), expected);
     assert_eq!(scratch.read("out/config.json"), b"{\"model_type\": \"x\",\r\n \"dtype\": \"bfloat16\"}");
     assert_eq!(names(&scratch, "out/model.safetensors"), ["h.0.weight"]);
 }
@@ -50,7 +46,7 @@ fn an_export_says_what_from_pretrained_would_not() {
     scratch.write("base/model.safetensors.index.json", r#"{"weight_map": {"kept.weight": "a", "lost.weight": "a"}}"#);
     let said = scratch.exits(0, "convert run/weights.safetensors out --assets base", &["stray.weight", "lost.weight"]);
     assert!(!said.stderr.contains("kept.weight"));
-    assert_eq!(files(&scratch, "out"), ["config.json", "model.safetensors"]);
+    assert_eq!(scratch.files("out"), ["config.json", "model.safetensors"]);
     scratch.refuses("convert run/weights.safetensors other --assets nowhere", &["nowhere"]);
 }
 

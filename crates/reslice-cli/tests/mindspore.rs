@@ -31,16 +31,12 @@ fn assert_w(scratch: &Scratch, source: &str, values: &[f32]) {
     assert_eq!(scratch.digests("got.safetensors"), scratch.digests("expected.safetensors"), "{source}");
 }
 
-fn files(scratch: &Scratch, folder: &str) -> Vec<String> {
-    scratch.snapshot(folder).keys().map(|path| path.display().to_string()).collect()
-}
-
 #[test]
 fn a_mindformers_run_keeps_its_names_and_gets_its_meta_json() {
     let scratch = Scratch::of("mindspore/steps");
     scratch.write("three.json", strategy(0, &[3], &[("embed.weight", &[0, -1])]));
     scratch.ok("reshard input out --strategy src.ckpt --to-strategy three.json");
-    assert_eq!(files(&scratch, "out")[4..], ["rank_2/llama_rank_2-11_2.safetensors", "rank_2/meta.json"]);
+    assert_eq!(scratch.files("out")[4..], ["rank_2/llama_rank_2-11_2.safetensors", "rank_2/meta.json"]);
     let meta: Value = serde_json::from_slice(&scratch.read("out/rank_2/meta.json")).unwrap();
     assert_eq!(meta, json!({"last_epoch": 11, "last_step": 2, "last_ckpt_file": "llama_rank_2-11_2.safetensors"}));
     assert_eq!(scratch.ok("latest out --rank 2").stdout, "out/rank_2/llama_rank_2-11_2.safetensors\n");
@@ -48,7 +44,7 @@ fn a_mindformers_run_keeps_its_names_and_gets_its_meta_json() {
     scratch.ok(
         "reshard input named --strategy src.ckpt --to-strategy three.json --to mindspore --name net{rank} --rank 1",
     );
-    assert_eq!(files(&scratch, "named"), ["rank_1/net1.ckpt"]);
+    assert_eq!(scratch.files("named"), ["rank_1/net1.ckpt"]);
     scratch.refuses("reshard input bad --strategy src.ckpt --name ../net", &["--name"]);
 }
 
@@ -72,7 +68,7 @@ fn stages_written_apart_are_read_as_one_save() {
     for stage in 0..2 {
         scratch.ok(&format!("reshard input out --strategy stage{stage}.ckpt --to-strategy dst.ckpt --stage {stage}"));
     }
-    assert_eq!(files(&scratch, "out/rank_1"), [0, 1].map(|part| format!("llama_rank_1-1_4_part{part}.safetensors")));
+    assert_eq!(scratch.files("out/rank_1"), [0, 1].map(|part| format!("llama_rank_1-1_4_part{part}.safetensors")));
     scratch.ok("convert out m.safetensors --strategy dst.ckpt");
     assert_eq!(scratch.digests("m.safetensors"), scratch.expected("expected/whole.json"));
     scratch.refuses("convert input n.safetensors --strategy stage1.ckpt", &["only stage 1", "--stage"]);
@@ -211,7 +207,7 @@ fn a_json_strategy_is_read_as_editors_save_it() {
     for bytes in [text.encode_utf16().flat_map(u16::to_le_bytes).collect(), text.into_bytes()] {
         scratch.write("s.json", bytes);
         scratch.ok("reshard run out --strategy s.json --force");
-        assert_eq!(files(&scratch, "out"), ["rank_0/meta.json", "rank_0/模型-1_5.safetensors"]);
+        assert_eq!(scratch.files("out"), ["rank_0/meta.json", "rank_0/模型-1_5.safetensors"]);
         assert_eq!(scratch.digests("out/rank_0/模型-1_5.safetensors"), scratch.digests("expected.safetensors"));
     }
 }
@@ -354,7 +350,7 @@ fn saves_of_one_epoch_are_told_apart_by_watch_and_force() {
     scratch.ok("watch run exports/{step}.safetensors --strategy s.json --once");
     write_halves(&scratch, |_| "net-1_200".into(), 3.0);
     scratch.ok("watch run exports/{step}.safetensors --strategy s.json --once");
-    assert_eq!(files(&scratch, "exports"), ["1_100.safetensors", "1_200.safetensors"]);
+    assert_eq!(scratch.files("exports"), ["1_100.safetensors", "1_200.safetensors"]);
     scratch.ok("reshard run out --strategy s.json --tag 1_100");
     scratch.ok("reshard run out --strategy s.json --force");
     scratch.refuses("reshard run out --strategy s.json --tag 1_100 --force", &["1_200", "later"]);

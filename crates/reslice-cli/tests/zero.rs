@@ -13,10 +13,6 @@ fn tensors(scratch: &Scratch, source: &str) -> BTreeMap<String, String> {
     scratch.digests("all.safetensors")
 }
 
-fn files(scratch: &Scratch, folder: &str) -> Vec<String> {
-    scratch.snapshot(folder).into_keys().map(|path| path.display().to_string()).collect()
-}
-
 #[test]
 fn a_chain_of_sizes_and_stages_keeps_every_tensor() {
     let any_stage = [(5, 1), (1, 3), (13, 2), (7, 3), (2, 3), (3, 2)];
@@ -58,7 +54,7 @@ fn workers_write_the_same_files_as_one_process() {
     let scratch = Scratch::of("zero/stage3-bf16-w3-lora");
     scratch.ok("reshard input whole --world-size 2");
     scratch.ok("reshard input shared --world-size 2 --rank 1");
-    assert!(files(&scratch, "shared").iter().all(|file| file.contains("zero_pp_rank_1_")));
+    assert!(scratch.files("shared").iter().all(|file| file.contains("zero_pp_rank_1_")));
     scratch.ok("reshard input shared --world-size 2 --rank 0");
     assert_eq!(scratch.snapshot("shared"), scratch.snapshot("whole"));
 }
@@ -76,7 +72,7 @@ fn a_trainers_files_travel_and_each_rank_gets_a_random_state() {
         assert_eq!(scratch.read(&format!("four/rng_state_{rank}.pth")), old(&format!("rng_state_{}.pth", rank % 2)));
     }
     scratch.exits(0, "reshard four one --world-size 1", &["from 4 to 1 samples", "gradient_accumulation_steps to 4"]);
-    let random_states: Vec<_> = files(&scratch, "one").into_iter().filter(|file| file.starts_with("rng")).collect();
+    let random_states: Vec<_> = scratch.files("one").into_iter().filter(|file| file.starts_with("rng")).collect();
     assert_eq!(random_states, ["rng_state.pth"]);
 }
 

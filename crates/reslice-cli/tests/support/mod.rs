@@ -110,6 +110,11 @@ impl Scratch {
         files
     }
 
+    /// The relative paths of all files under `folder`, sorted.
+    pub fn files(&self, folder: &str) -> Vec<String> {
+        self.snapshot(folder).into_keys().map(|path| path.display().to_string()).collect()
+    }
+
     /// Each tensor of a safetensors file as `DTYPE [shape] hash`, the form of the corpus's expected files.
     pub fn digests(&self, file: impl AsRef<Path>) -> BTreeMap<String, String> {
         let bytes = fs::read(self.path(file)).unwrap();
