@@ -15,6 +15,10 @@ use crate::terminal::Terminal;
 /// URLs. Exit status: 0; 1 for "no" (they differ, it is damaged, there is no save yet); 2 if the command could not run.
 #[derive(Parser, Debug)]
 #[command(name = "reslice", bin_name = "reslice", version, max_term_width = 120)]
+#[command(after_help = "Examples:
+  reslice inspect run/
+  reslice convert run/ model/
+  reslice reshard run/ new/ --world-size 48")]
 pub(crate) struct Cli {
     #[command(subcommand)]
     pub(crate) command: Command,

@@ -307,6 +307,8 @@ fn every_command_has_examples_completions_and_a_man_page() {
     let scratch = Scratch::empty();
     scratch.ok("man pages");
     let completions = scratch.ok("completions bash").stdout;
+    assert!(completions.contains("fp32 bf16 fp16"));
+    assert!(String::from_utf8_lossy(&scratch.read("pages/reslice-strategy-show.1")).contains(".SH EXAMPLES"));
     for command in "inspect convert reshard plan latest verify diff stats watch strategy zero-to-fp32".split(' ') {
         assert!(
             scratch.ok(&format!("{command} --help")).stdout.contains(&format!("\n  reslice {command} ")),
