@@ -22,9 +22,9 @@ pub fn describe<N: Into<String>>(
     tensors.sort_by_key(|(_, tensor)| Reverse(tensor.dtype().size()));
 
     let mut json = Json { metadata: metadata.iter().map(|(k, v)| (k.as_str(), v.as_str())).collect(), infos: vec![] };
-    let (mut names, mut offset) = (HashSet::from([METADATA_KEY]), 0);
+    let (mut names, mut offset) = (HashSet::with_capacity(tensors.len()), 0);
     for (name, tensor) in &tensors {
-        if !names.insert(name) {
+        if name == METADATA_KEY || !names.insert(name) {
             return Err(Error::Invalid(format!("the name {name} would be in a safetensors header twice")));
         }
         let info = info(tensor, offset).map_err(|error| error.in_tensor(name))?;

@@ -4,8 +4,7 @@
 //! therefore has two passes: one visits each node once, to learn which lead to a tensor; the other follows only
 //! those, on a budget that grows with their number.
 
-use std::collections::{HashMap, HashSet};
-
+use foldhash::{HashMap, HashSet};
 use reslice_core::{Error, Key, Result, Tensor, Value};
 use reslice_pickle::Kind;
 
@@ -37,7 +36,10 @@ pub struct NamedTensor {
 impl NamedTensor {
     /// The path, joined with dots.
     pub fn name(&self) -> String {
-        self.path.iter().map(Key::to_string).collect::<Vec<_>>().join(".")
+        match self.path.as_slice() {
+            [Key::Name(only)] => only.clone(),
+            path => path.iter().map(Key::to_string).collect::<Vec<_>>().join("."),
+        }
     }
 }
 
@@ -110,7 +112,7 @@ struct Link {
 fn survey(root: &Value) -> Option<Vec<Node>> {
     let node = |value: Value| Node { tensor: tensor_of(&value), value, links: Vec::new(), is_fruitful: false };
     let mut nodes = vec![node(root.clone())];
-    let mut indices = HashMap::from([(root.identity(), 0)]);
+    let mut indices = HashMap::from_iter([(root.identity(), 0)]);
     let mut parents = vec![Vec::new()];
     let (mut at, mut scanned, mut links) = (0, 0, 0);
     while at < nodes.len() {

@@ -1,8 +1,9 @@
 //! The storages of a file, and the persistent ids by which its pickle refers to them.
 
-use std::collections::HashMap;
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::collections::hash_map::Entry;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
+use foldhash::HashMap;
 use reslice_core::{DType, ElementOp, Error, Result, Span, Tensor, Value};
 
 use crate::tensor::View;
@@ -48,7 +49,7 @@ pub(crate) struct Storages {
     /// Set after the pickle is parsed, since in a legacy file only the pickle says where they lie.
     pub(crate) records: OnceLock<Records>,
     /// Tied weights are separate nodes with equal views, and must give one tensor.
-    tensors: Mutex<HashMap<View, Tensor>>,
+    tensors: Mutex<HashMap<Box<[u64]>, Tensor>>,
 }
 
 pub(crate) enum Records {
@@ -86,17 +87,22 @@ impl Storages {
     }
 
     pub(crate) fn tensor(&self, view: View) -> Result<Tensor> {
-        let mut tensors = self.tensors.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(known) = tensors.get(&view) {
-            return Ok(known.clone());
-        }
         let bytes = self.bytes(&view.storage)?;
-        let stored = Tensor::strided(&bytes, view.dtype, view.shape.clone(), view.offset, view.strides.clone())?;
+        // As plain numbers, since a file may have a hundred thousand views.
+        let (source, bits) =
+            (Arc::as_ptr(bytes.source()).addr() as u64, u64::from(view.conj) * 2 + u64::from(view.neg));
+        let place = [source, bytes.start(), bytes.len(), view.offset, view.dtype as u64, bits, view.shape.len() as u64];
+        let key = [&place, &view.shape[..], &view.strides].concat();
+        let mut tensors = self.tensors.lock().unwrap_or_else(PoisonError::into_inner);
+        let unknown = match tensors.entry(key.into()) {
+            Entry::Occupied(known) => return Ok(known.get().clone()),
+            Entry::Vacant(unknown) => unknown,
+        };
+        let stored = Tensor::strided(&bytes, view.dtype, view.shape, view.offset, view.strides)?;
         let flags = [(view.conj, ElementOp::Conj), (view.neg, ElementOp::Neg)];
         let mut ops = flags.into_iter().filter_map(|(is_set, op)| is_set.then_some(op));
         let tensor = ops.try_fold(self.in_native_order(stored)?, |tensor, op| tensor.map(op))?;
-        tensors.insert(view, tensor.clone());
-        Ok(tensor)
+        Ok(unknown.insert(tensor).clone())
     }
 }
 

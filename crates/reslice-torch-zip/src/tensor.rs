@@ -45,7 +45,6 @@ pub fn storage_view(value: &Value) -> Option<StorageView> {
     Some(StorageView { key: storage.key.into(), offset, shape, strides })
 }
 
-#[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) struct View {
     pub(crate) storage: StorageId,
     pub(crate) dtype: DType,

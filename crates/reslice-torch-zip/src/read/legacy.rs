@@ -1,8 +1,8 @@
 //! The container from before torch 1.6: five pickles, then each storage behind its number of elements.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
+use foldhash::HashMap;
 use reslice_core::{Error, Result, Span, Value};
 use reslice_pickle::{MAX_PICKLE_BYTES, parse, parse_with_context};
 
@@ -31,7 +31,7 @@ pub(super) fn open(window: &Window) -> Result<Archive> {
     // The file does not say how wide a storage's elements are. The references to it do.
     let ids = root.reachable().filter_map(|value| StorageId::of(&value));
     let ids: HashMap<Box<str>, StorageId> = ids.map(|id| (id.key.clone(), id)).collect();
-    let (mut records, mut offset) = (HashMap::new(), pickles.used as u64);
+    let (mut records, mut offset) = (HashMap::default(), pickles.used as u64);
     for key in keys.items().ok_or_else(|| Error::damaged(file, "its list of storages is missing"))? {
         let id = key_of(&key).and_then(|key| ids.get(&key));
         let id = id.ok_or_else(|| Error::damaged(file, format!("the type of the storage {key:?} is not known")))?;

@@ -28,7 +28,8 @@ fn is_tar(head: &[u8]) -> bool {
 #[derive(Clone, Debug)]
 pub struct Archive {
     root: Value,
-    checksums: Vec<Checksum>,
+    /// Each record's name, bytes and CRC-32.
+    checksums: Vec<(Box<str>, Span, u32)>,
 }
 
 impl Archive {
@@ -71,7 +72,8 @@ impl Archive {
 
     /// The CRC-32 of each record that has one. Legacy files have none, nor do those saved with checksums off.
     pub fn checksums(&self) -> Vec<Checksum> {
-        self.checksums.clone()
+        let checksum = |(name, span, crc32)| Checksum { subject: format!("record {name}"), span, crc32 };
+        self.checksums.iter().cloned().map(checksum).collect()
     }
 }
 

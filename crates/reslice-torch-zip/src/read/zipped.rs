@@ -1,8 +1,7 @@
 //! The zip container, torch's default since 1.6.
 
-use std::collections::HashMap;
-
-use reslice_core::{Checksum, Error, Result, Span};
+use foldhash::{HashMap, HashMapExt};
+use reslice_core::{Error, Result, Span};
 use reslice_pickle::MAX_PICKLE_BYTES;
 use reslice_store::Codec;
 use zip::read::{ArchiveOffset, Config};
@@ -35,13 +34,14 @@ pub(super) fn open(window: &mut Window) -> Result<Archive> {
     let window = &*window;
     let file = window.span.name();
     let top = entries.iter().find_map(|entry| entry.name.strip_suffix("data.pkl").filter(|top| is_top_folder(top)));
-    let top = top.ok_or_else(|| Error::damaged(file, "it is a zip, but has no data.pkl as torch.save writes"))?;
+    let top =
+        top.ok_or_else(|| Error::damaged(file, "it is a zip, but has no data.pkl as torch.save writes"))?.to_owned();
 
-    let (mut records, mut checksums) = (HashMap::new(), Vec::new());
+    let (mut records, mut checksums) = (HashMap::with_capacity(entries.len()), Vec::with_capacity(entries.len()));
     let (mut pickle, mut big_endian) = (Default::default(), false);
-    for entry in &entries {
-        let Some(name) = entry.name.strip_prefix(top) else { continue };
-        let span = contents(window, entry, directory_start)?;
+    for entry in entries {
+        let Some(name) = entry.name.strip_prefix(&top) else { continue };
+        let span = contents(window, &entry, directory_start)?;
         match name {
             "constants.pkl" => {
                 let advice = "save the module's state_dict() with torch.save";
@@ -49,16 +49,16 @@ pub(super) fn open(window: &mut Window) -> Result<Archive> {
             }
             "data.pkl" => {
                 let limit = entry.stored_len.saturating_mul(INFLATED_PICKLE.1).saturating_add(INFLATED_PICKLE.0);
-                pickle = read(window, entry, &span, limit.min(MAX_PICKLE_BYTES as u64))?;
+                pickle = read(window, &entry, &span, limit.min(MAX_PICKLE_BYTES as u64))?;
             }
-            "byteorder" => match read(window, entry, &span, 16)?.trim_ascii() {
+            "byteorder" => match read(window, &entry, &span, 16)?.trim_ascii() {
                 order @ (b"little" | b"big") => big_endian = order == b"big",
                 _ => return Err(Error::damaged(file, "its byte order is neither little nor big")),
             },
             _ => records.extend(name.strip_prefix("data/").map(|key| (key.into(), span.clone()))),
         }
         if entry.crc32 != 0 {
-            checksums.push(Checksum { subject: format!("record {}", entry.name), span, crc32: entry.crc32 });
+            checksums.push((entry.name.into(), span, entry.crc32));
         }
     }
     let storages = Storages::new(file, big_endian);
