@@ -73,7 +73,7 @@ def mindspore(name: str) -> Job:
 def prepare(name: str) -> Job:
     if name.startswith("ms-"):
         return mindspore(name)
-    if name.startswith("torch-"):
+    if name.startswith("torch-") or name == "tiny-tensors":
         return torch_file(to_bf16=name == "torch-bf16")
     return {"zero-merge": zero_merge, "zero-reshard": zero_reshard, "dcp-merge": dcp_merge}[name]()
 

@@ -30,7 +30,7 @@ fn main() -> Result<()> {
         "tiny" => derive(
             &alike(TINY_TENSORS, &[elements(DType::F32) / TINY_TENSORS]),
             DType::F32,
-            &["convert WHOLE model.pt"],
+            &["convert WHOLE pytorch_model.bin"],
         ),
         "zero" => zero::make(&llama(elements(DType::F32)), 4),
         "zero-ranks" => zero::make(&alike(TENSORS_PER_RANK, &[count, 4]), count),

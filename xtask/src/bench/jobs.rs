@@ -47,5 +47,5 @@ pub(super) const JOBS: &[Job] = &[
     job("columns-to-8", "torch", None, "reshard src out/run --to colossalai --tp 8 --rules src/columns.toml"),
     job("narrow-columns", "narrow", None, "convert src/ranks out/model.safetensors --strategy src/columns.json"),
     job("transposed", "transposed", None, "convert src/model.pt out/model.safetensors --exclude flat"),
-    job("tiny-tensors", "tiny", None, "convert src/model.pt out/model.safetensors"),
+    job("tiny-tensors", "tiny", TORCH, "convert src out/model.safetensors"),
 ];

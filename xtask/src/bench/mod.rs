@@ -3,6 +3,7 @@
 mod chart;
 mod jobs;
 mod scale;
+mod size;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -12,16 +13,16 @@ use anyhow::{Context, Result, bail};
 use clap::Args;
 
 use self::jobs::{JOBS, Job};
-use crate::measure::{Cache, Usage, bytes_under, warm_or_evict};
+use crate::measure::{Cache, Usage, bytes_under, touch_free_memory, warm_or_evict};
 use crate::peers::Peers;
 use crate::servers;
 use crate::shell::{cargo, command, succeed, target};
 
-const SUITES: [&str; 2] = ["scale", "remote"];
+const SUITES: [&str; 3] = ["scale", "size", "remote"];
 
 #[derive(Args)]
 pub(crate) struct Bench {
-    /// Jobs to run, or the suites `scale` and `remote` [default: all]
+    /// Jobs to run, or the suites `scale`, `size` and `remote` [default: all]
     names: Vec<String>,
     /// The size of the model
     #[arg(long, default_value_t = 1.0)]
@@ -109,6 +110,9 @@ impl Bench {
         if is_wanted("scale") {
             scale::run(&mut bed)?;
         }
+        if is_wanted("size") {
+            size::run(&mut bed, self.gib)?;
+        }
         if is_wanted("remote") {
             bed.make(&format!("zero {}", self.gib))?;
             servers::bench(&bed.binary, &bed.path("src"))?;
@@ -121,7 +125,7 @@ impl Bench {
         let flag = if self.cold || !job.writes() { "" } else { "--no-sync" };
         let ours = bed.best(|| command(&bed.binary, &format!("{} --quiet {flag}", job.arguments)), "src")?;
         let bytes = bytes_under(&bed.path(if job.writes() { "out" } else { "src" }))?;
-        let cp = bed.copy_seconds(bytes)?;
+        let cp = bed.cp_seconds_for(bytes)?;
         let python = job
             .peer
             .filter(|_| !self.no_peers && !self.cold)
@@ -168,6 +172,7 @@ impl Bed {
         let once = || {
             self.clear("out")?;
             warm_or_evict(&self.path(input), self.cache)?;
+            touch_free_memory(2 * bytes_under(&self.path(input))?)?;
             Usage::of(command().current_dir(&self.folder))
         };
         (0..self.runs)
@@ -179,17 +184,18 @@ impl Bed {
     }
 
     /// What `cp` takes for one file of this size.
-    fn copy_seconds(&self, bytes: u64) -> Result<f64> {
+    fn cp_seconds_for(&self, bytes: u64) -> Result<f64> {
         self.clear("out")?;
         self.make_input(&format!("blob {bytes}"), "")?;
-        let line = if self.cache == Cache::Cold {
-            "cp --reflink=never blob out/copy && sync out/copy"
-        } else {
-            "exec cp --reflink=never blob out/copy"
-        };
-        let usage = self.best(|| shell(line), "blob")?;
+        let seconds = self.cp_seconds("blob")?;
         fs::remove_file(self.path("blob"))?;
-        Ok(usage.seconds)
+        Ok(seconds)
+    }
+
+    fn cp_seconds(&self, file: &str) -> Result<f64> {
+        let copy = format!("cp --reflink=never {file} out/copy");
+        let line = if self.cache == Cache::Cold { format!("{copy} && sync out/copy") } else { format!("exec {copy}") };
+        Ok(self.best(|| shell(&line), file)?.seconds)
     }
 
     /// The framework's own tool, by the time that it reports: without Python's start-up and imports.
