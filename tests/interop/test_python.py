@@ -72,6 +72,7 @@ def test_ray_gives_the_same_bytes_although_a_worker_is_killed(run, cli, tmp_path
     cli("reshard", "run", "ranks", "--to-strategy", "rows.json", cwd=tmp_path)
     cli("reshard", "ranks", "alone", "--strategy", "rows.json", "--to-strategy", "columns.json", cwd=tmp_path)
     cli("convert", "run", "hf_alone", "--max-shard-size", "1", cwd=tmp_path)
+    cli("convert", "run", "one_shard_alone", cwd=tmp_path)
 
     # Without this file in its home, Ray asks the clouds' metadata addresses where it runs.
     (tmp_path / "home").mkdir()
@@ -84,4 +85,5 @@ def test_ray_gives_the_same_bytes_although_a_worker_is_killed(run, cli, tmp_path
     assert "is started again" in result.stderr
     assert files_in(tmp_path / "by_ray") == files_in(tmp_path / "alone")
     assert files_in(tmp_path / "hf_by_ray") == files_in(tmp_path / "hf_alone")
+    assert files_in(tmp_path / "replaced_by_ray") == files_in(tmp_path / "one_shard_alone")
     assert (tmp_path / "hf_by_ray/model.safetensors.index.json").exists()

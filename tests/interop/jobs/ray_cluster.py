@@ -52,8 +52,9 @@ def main():
 
         one_at_a_time = {"parts": 3, "remote_args": {"num_cpus": 2}, "progress": add_a_save}
         assert reslice.ray.convert("run", "hf_by_ray", max_shard_size=1, **one_at_a_time)["step"] == 1
-        reslice.ray.convert("run", "hf_by_ray", force=True)
-        assert [name for name in os.listdir("hf_by_ray") if "safetensors" in name] == ["model.safetensors"]
+
+        shutil.copytree("hf_by_ray", "replaced_by_ray")
+        reslice.ray.convert("run", "replaced_by_ray", force=True)
     finally:
         ray.shutdown()
 
