@@ -65,15 +65,6 @@ pub(crate) fn warm_or_evict(path: &Path, cache: Cache) -> Result<()> {
     Ok(())
 }
 
-/// Has the host back some free memory, which the next run will write to.
-///
-/// A virtual machine may give free memory back, and the first write to it is then several times slower. Which run
-/// meets such memory is chance. Another process does the touching, or its peak would count as that of our children.
-pub(crate) fn touch_free_memory(bytes: u64) -> Result<()> {
-    let (mut touch, size) = (Command::new("dd"), format!("bs={}", bytes.clamp(1, 4 << 30)));
-    Usage::of(touch.args(["if=/dev/zero", "of=/dev/null", &size, "count=1", "iflag=fullblock"])).map(drop)
-}
-
 pub(crate) fn bytes_under(path: &Path) -> Result<u64> {
     files_under(path)?.iter().map(|file| Ok(file.metadata()?.len())).sum()
 }

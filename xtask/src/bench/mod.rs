@@ -13,7 +13,7 @@ use anyhow::{Context, Result, bail};
 use clap::Args;
 
 use self::jobs::{JOBS, Job};
-use crate::measure::{Cache, Usage, bytes_under, touch_free_memory, warm_or_evict};
+use crate::measure::{Cache, Usage, bytes_under, warm_or_evict};
 use crate::peers::Peers;
 use crate::servers;
 use crate::shell::{cargo, command, succeed, target};
@@ -28,7 +28,7 @@ pub(crate) struct Bench {
     #[arg(long, default_value_t = 1.0)]
     gib: f64,
     /// Each time is the best of this many
-    #[arg(long, default_value_t = 3)]
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     runs: u32,
     /// Start with the source out of the page cache and wait for the disk, against cp and sync
     #[arg(long)]
@@ -123,9 +123,12 @@ impl Bench {
     fn race(&self, bed: &mut Bed, job: &Job) -> Result<Row> {
         bed.make(&format!("{} {}", job.input, self.gib))?;
         let flag = if self.cold || !job.writes() { "" } else { "--no-sync" };
-        let ours = bed.best(|| command(&bed.binary, &format!("{} --quiet {flag}", job.arguments)), "src")?;
+        let reslice = || command(&bed.binary, &format!("{} --quiet {flag}", job.arguments));
+        bed.once(reslice(), "src")?;
         let bytes = bytes_under(&bed.path(if job.writes() { "out" } else { "src" }))?;
-        let cp = bed.cp_seconds_for(bytes)?;
+        bed.make_input(&format!("blob {bytes}"), "")?;
+        let (ours, cp) = bed.against_cp(reslice, "blob")?;
+        fs::remove_file(bed.path("blob"))?;
         let python = job
             .peer
             .filter(|_| !self.no_peers && !self.cold)
@@ -167,35 +170,27 @@ impl Bed {
         Usage::of(make.env("RESLICE", &self.binary).current_dir(self.path(folder)))
     }
 
-    /// The least time and the most memory of several runs in the scratch folder, each with `out` empty.
-    fn best(&self, command: impl Fn() -> Command, input: &str) -> Result<Usage> {
-        let once = || {
-            self.clear("out")?;
-            warm_or_evict(&self.path(input), self.cache)?;
-            touch_free_memory(2 * bytes_under(&self.path(input))?)?;
-            Usage::of(command().current_dir(&self.folder))
-        };
-        (0..self.runs)
-            .map(|_| once())
-            .collect::<Result<Vec<_>>>()?
-            .into_iter()
-            .reduce(Usage::best)
-            .context("--runs is 0")
-    }
-
-    /// What `cp` takes for one file of this size.
-    fn cp_seconds_for(&self, bytes: u64) -> Result<f64> {
+    /// Runs `command` in the scratch folder, with `out` empty.
+    fn once(&self, mut command: Command, input: &str) -> Result<Usage> {
+        warm_or_evict(&self.path(input), self.cache)?;
+        // Last, so that the run writes to the memory that this frees. A virtual machine soon gives free memory back to
+        // its host, and the first write to it is then several times slower.
         self.clear("out")?;
-        self.make_input(&format!("blob {bytes}"), "")?;
-        let seconds = self.cp_seconds("blob")?;
-        fs::remove_file(self.path("blob"))?;
-        Ok(seconds)
+        Usage::of(command.current_dir(&self.folder))
     }
 
-    fn cp_seconds(&self, file: &str) -> Result<f64> {
+    /// The least time and the most memory of several runs.
+    fn best(&self, command: impl Fn() -> Command, input: &str) -> Result<Usage> {
+        let first = self.once(command(), input)?;
+        (1..self.runs).try_fold(first, |best, _| Ok(best.best(self.once(command(), input)?)))
+    }
+
+    /// The best of `command`, and the best seconds of `cp` for `file`. They take turns, so a slow spell hits both.
+    fn against_cp(&self, command: impl Fn() -> Command, file: &str) -> Result<(Usage, f64)> {
         let copy = format!("cp --reflink=never {file} out/copy");
         let line = if self.cache == Cache::Cold { format!("{copy} && sync out/copy") } else { format!("exec {copy}") };
-        Ok(self.best(|| shell(&line), file)?.seconds)
+        let both = || anyhow::Ok((self.once(command(), "src")?, self.once(shell(&line), file)?.seconds));
+        (1..self.runs).try_fold(both()?, |best, _| both().map(|(ours, cp)| (best.0.best(ours), best.1.min(cp))))
     }
 
     /// The framework's own tool, by the time that it reports: without Python's start-up and imports.

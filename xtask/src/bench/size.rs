@@ -12,9 +12,9 @@ pub(super) fn run(bed: &mut Bed, gib: f64) -> Result<()> {
     for gib in [gib, 10.0 * gib] {
         bed.make(&format!("torch {gib}"))?;
         let flag = if bed.cache == Cache::Cold { "" } else { "--no-sync" };
-        let ours = bed.best(|| command(&bed.binary, &format!("{ARGUMENTS} {flag}")), "src")?;
+        let reslice = || command(&bed.binary, &format!("{ARGUMENTS} {flag}"));
         // The source itself, since another file of that size would push it out of the page cache.
-        let cp = bed.cp_seconds("src/pytorch_model.bin")?;
+        let (ours, cp) = bed.against_cp(reslice, "src/pytorch_model.bin")?;
         let (seconds, mib) = (ours.seconds, ours.peak_mib);
         println!("| {gib} | {seconds:.2} | {:.2} | {:.2} | {mib} |", seconds / gib, seconds / cp);
     }
