@@ -88,6 +88,7 @@ fn open_regular(path: &Path) -> io::Result<(File, Metadata)> {
     let file = File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
     let metadata = regular(file.metadata()?)?;
     rustix::fs::fcntl_setfl(&file, rustix::fs::OFlags::empty())?;
+    system::widen_read_ahead(&file);
     Ok((file, metadata))
 }
 

@@ -57,6 +57,16 @@ pub(super) fn is_mount_point(folder: &Path) -> bool {
     folder.parent().is_none_or(|parent| device(parent) != device(folder))
 }
 
+/// Keeps a cold disk busy while the threads write. Scattered reads start no read-ahead, so they lose nothing.
+#[cfg(target_os = "linux")]
+pub(super) fn widen_read_ahead(file: &File) {
+    // Only a hint, so a file system may refuse it.
+    let _ = rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::Sequential);
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(super) fn widen_read_ahead(_: &File) {}
+
 /// Sizes a new file, and reserves its blocks where the file system can.
 pub(super) fn preallocate(file: &File, len: u64) -> io::Result<()> {
     // Going past this limit would raise SIGXFSZ, which kills.
