@@ -4,15 +4,18 @@ mod support;
 
 use std::collections::BTreeMap;
 use std::io::{Read, Write};
-use std::net::{Shutdown, TcpListener, TcpStream};
+use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
 use std::sync::mpsc;
+use std::time::Duration;
 use std::{fs, thread};
 
 use reslice_store::{Destination, Layout, Location, Staging, StagingOptions};
+use socket2::{Domain, Socket, Type};
 use support::{Outcome, Scratch, corpus, outcome};
 
 const ZERO: &str = "zero/stage3-bf16-w4";
+const HANG: Duration = Duration::from_secs(120);
 
 type Files = BTreeMap<String, Vec<u8>>;
 
@@ -158,15 +161,16 @@ fn parts_add_up_and_a_job_that_was_cut_off_is_taken_up() {
     }
 }
 
-/// An endpoint that passes all on to MinIO, but holds back the first request that has `trigger` in it.
-/// That request goes on when the sender that comes through the channel is dropped.
-fn gate(trigger: &'static str) -> (String, mpsc::Receiver<mpsc::Sender<()>>) {
+/// An address that passes all on to the server whose URL is in the variable `server`, but holds back requests that have
+/// `trigger` in them. Each goes on when the sender that comes through the channel is dropped.
+fn gate(server: &str, trigger: &'static str) -> (SocketAddr, mpsc::Receiver<mpsc::Sender<()>>) {
     let (listener, (reached, receiver)) = (TcpListener::bind("127.0.0.1:0").expect("listen"), mpsc::channel());
-    let endpoint = format!("http://{}", listener.local_addr().expect("an address"));
+    let address = listener.local_addr().expect("an address");
+    let server: SocketAddr = variable(server).rsplit('/').next().and_then(|host| host.parse().ok()).expect("a URL");
     thread::spawn(move || -> std::io::Result<()> {
         loop {
             let (mut client, _) = listener.accept()?;
-            let mut server = TcpStream::connect(variable("AWS_ENDPOINT_URL").trim_start_matches("http://"))?;
+            let mut server = TcpStream::connect(server)?;
             let (mut from_server, mut to_client, reached) = (server.try_clone()?, client.try_clone()?, reached.clone());
             thread::spawn(move || std::io::copy(&mut from_server, &mut to_client));
             thread::spawn(move || {
@@ -183,7 +187,7 @@ fn gate(trigger: &'static str) -> (String, mpsc::Receiver<mpsc::Sender<()>>) {
             });
         }
     });
-    (endpoint, receiver)
+    (address, receiver)
 }
 
 /// Runs `line`, and calls `meanwhile` with its process's number when it makes a request that has `trigger` in it.
@@ -193,10 +197,11 @@ fn run_with_pause(
     trigger: &'static str,
     meanwhile: impl FnOnce(u32),
 ) -> (Option<i32>, String) {
-    let (endpoint, reached) = gate(trigger);
+    let (address, reached) = gate("AWS_ENDPOINT_URL", trigger);
+    let endpoint = format!("http://{address}");
     let mut command = scratch.command(line.split(' '));
     let job = command.env("AWS_ENDPOINT_URL", endpoint).stderr(std::process::Stdio::piped()).spawn().expect("run");
-    let go_on = reached.recv_timeout(std::time::Duration::from_secs(120)).expect("the request never came");
+    let go_on = reached.recv_timeout(HANG).expect("the request never came");
     meanwhile(job.id());
     drop((reached, go_on));
     let output = job.wait_with_output().expect("wait");
@@ -243,11 +248,19 @@ fn an_interrupted_upload_is_aborted() {
     assert_eq!((status, uploads(), target.stat().unwrap()), (Some(128 + libc::SIGTERM), 0, None), "{said}");
 }
 
+/// An address that refuses connections while the socket lives. A port that was merely freed could go to anyone.
+fn closed_address() -> (Socket, SocketAddr) {
+    let socket = Socket::new(Domain::IPV4, Type::STREAM, None).expect("a socket");
+    socket.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into()).expect("bind");
+    let address = socket.local_addr().ok().and_then(|address| address.as_socket()).expect("an address");
+    (socket, address)
+}
+
 #[test]
 #[ignore = "needs MinIO and HDFS: run `cargo xtask servers`"]
 fn a_wrong_key_an_absent_bucket_and_an_unreachable_server_each_get_one_line() {
     let (scratch, url) = (Scratch::of(ZERO), folder_in("S3").to_string());
-    let closed = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let (_held, closed) = closed_address();
     let (closed_endpoint, closed_hdfs) = (format!("http://{closed}"), format!("hdfs://{closed}/run"));
     let cases = [
         (url.as_str(), Some(("AWS_ACCESS_KEY_ID", "a-mistaken-key")), "the access key is unknown"),
@@ -265,4 +278,51 @@ fn a_wrong_key_an_absent_bucket_and_an_unreachable_server_each_get_one_line() {
             assert!(!stderr.contains("a-mistaken") && !stderr.contains(&variable("AWS_SECRET_ACCESS_KEY")));
         }
     }
+}
+
+#[test]
+#[ignore = "waits out time limits: run `cargo xtask servers`"]
+fn a_name_node_that_refuses_is_told_from_one_that_is_silent() {
+    let (scratch, (_held, closed)) = (Scratch::empty(), closed_address());
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let settings = [
+        ("fs.defaultFS", format!("hdfs://{closed}")),
+        ("dfs.ha.namenodes.pair", "a,b".into()),
+        ("dfs.namenode.rpc-address.pair.a", closed.to_string()),
+        ("dfs.namenode.rpc-address.pair.b", closed.to_string()),
+    ];
+    let settings =
+        settings.map(|(name, value)| format!("<property><name>{name}</name><value>{value}</value></property>"));
+    scratch.write("core-site.xml", format!("<configuration>{}</configuration>", settings.concat()));
+    let cases = [
+        ("hdfs:///run".to_owned(), "Connection refused"),
+        ("hdfs://pair/run".to_owned(), "Connection refused"),
+        (format!("hdfs://{}/run", silent.local_addr().unwrap()), "no answer in 10 seconds"),
+    ];
+    thread::scope(|scope| {
+        for (url, cause) in &cases {
+            let mut command = scratch.command(["latest", url, "-q"]);
+            command.env("HADOOP_CONF_DIR", scratch.path(""));
+            scope.spawn(move || {
+                let Outcome { status, stderr, .. } = outcome(&mut command);
+                assert!(status == Some(2) && stderr.lines().count() == 1, "{url}: {status:?} {stderr}");
+                assert!(stderr.contains(url) && stderr.contains(cause), "{stderr}");
+            });
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs HDFS: run `cargo xtask servers`"]
+fn a_slow_first_answer_from_a_live_name_node_is_waited_for() {
+    let (scratch, remote) = uploaded(ZERO, "HDFS");
+    // Each connection to a name node starts with this word.
+    let (address, reached) = gate("RESLICE_TEST_HDFS", "hrpc");
+    let line = format!("latest hdfs://{address}{}/input --print step", remote.path().display());
+    thread::scope(|scope| {
+        let job = scope.spawn(|| scratch.ok(&line));
+        let held = [(); 2].map(|()| reached.recv_timeout(HANG).expect("the connection never came"));
+        drop((reached, held));
+        assert_eq!(job.join().unwrap().stdout.trim(), "2");
+    });
 }

@@ -3,6 +3,7 @@
 mod claim;
 mod file;
 mod folders;
+mod patience;
 
 use std::fmt::{self, Debug};
 use std::path::{Path, PathBuf};
@@ -17,28 +18,27 @@ use super::runtime::Runtime;
 use super::{denial, failure, normalize};
 use crate::{Entry, Error, Location, Result, Source, Stat, Store, Writer};
 
-/// How long a call may take, with the client's own retries and failover, once the cluster has answered.
-const PATIENCE: Duration = Duration::from_secs(180);
-/// The same before that, when silence is more likely a typing mistake.
-const FIRST_PATIENCE: Duration = Duration::from_secs(10);
+const ATTEMPTS_SETTING: &str = "dfs.client.failover.max.attempts";
 
 /// An empty `host` means `fs.defaultFS` of Hadoop's configuration.
 pub(crate) fn locate(host: &str, path: &str) -> Result<Location> {
     let refused = |reason: String| Error::refused(format!("hdfs://{host}{path}"), reason);
     let runtime = Runtime::shared().map_err(|cause| refused(cause.to_string()))?;
-    let mut builder = ClientBuilder::new().with_io_runtime(runtime.0.clone());
-    if !host.is_empty() {
-        builder = builder.with_url(format!("hdfs://{host}"));
-    }
+    let mut builder = builder_for(host, &runtime);
     if host.contains(':') {
         // With one name node there is none to fail over to, and more attempts only delay the error.
-        builder = builder.with_config([("dfs.client.failover.max.attempts", "2")]);
+        builder = builder.with_config([(ATTEMPTS_SETTING, "2")]);
     }
     let client = runtime.wait(async { builder.build() }).map_err(|cause| {
         refused(format!("{cause}; write hdfs://HOST:PORT/PATH, or set HADOOP_CONF_DIR to Hadoop's configuration"))
     })?;
     let store = Hdfs { host: host.into(), client, runtime, has_answered: Arc::default() };
     Ok(Location::new(Arc::new(store), normalize(Path::new(path))))
+}
+
+fn builder_for(host: &str, runtime: &Runtime) -> ClientBuilder {
+    let builder = ClientBuilder::new().with_io_runtime(runtime.0.clone());
+    if host.is_empty() { builder } else { builder.with_url(format!("hdfs://{host}")) }
 }
 
 #[derive(Clone)]
@@ -63,10 +63,7 @@ impl Hdfs {
         path: &Path,
         call: impl Future<Output = hdfs_native::Result<T>>,
     ) -> Result<T> {
-        let limit = if self.has_answered.load(Ordering::Relaxed) { PATIENCE } else { FIRST_PATIENCE };
-        let silent = || std::io::Error::other(format!("no answer in {} seconds", limit.as_secs())).into();
-        let result =
-            self.runtime.wait(async { tokio::time::timeout(limit, call).await.unwrap_or_else(|_| Err(silent())) });
+        let result = self.runtime.wait(self.with_patience(path, call));
         self.has_answered.fetch_or(!matches!(result, Err(HdfsError::IOError(_))), Ordering::Relaxed);
         result.map_err(|cause| explain(action, self.display(path), cause))
     }
