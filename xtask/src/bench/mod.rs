@@ -124,8 +124,13 @@ impl Bench {
         bed.make(&format!("{} {}", job.input, self.gib))?;
         let flag = if self.cold || !job.writes() { "" } else { "--no-sync" };
         let reslice = || command(&bed.binary, &format!("{} --quiet {flag}", job.arguments));
-        bed.once(reslice(), "src")?;
-        let bytes = bytes_under(&bed.path(if job.writes() { "out" } else { "src" }))?;
+        let bytes = if job.writes() {
+            // Only a run tells how much `cp` must copy.
+            bed.once(reslice(), "src")?;
+            bytes_under(&bed.path("out"))?
+        } else {
+            bytes_under(&bed.path("src"))?
+        };
         bed.make_input(&format!("blob {bytes}"), "")?;
         let (ours, cp) = bed.against_cp(reslice, "blob")?;
         fs::remove_file(bed.path("blob"))?;
