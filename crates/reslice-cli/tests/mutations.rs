@@ -12,11 +12,9 @@ use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use support::{Scratch, corpus};
+use support::{HANG, Scratch, corpus};
 
 const MUTATIONS_PER_FAMILY: u64 = 24;
-/// A sound run takes milliseconds.
-const HANG: Duration = Duration::from_secs(120);
 
 /// A call that succeeds on a case as it is.
 struct Call {

@@ -7,15 +7,13 @@ use std::io::{Read, Write};
 use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
 use std::sync::mpsc;
-use std::time::Duration;
 use std::{fs, thread};
 
 use reslice_store::{Destination, Layout, Location, Staging, StagingOptions};
 use socket2::{Domain, Socket, Type};
-use support::{Outcome, Scratch, corpus, outcome};
+use support::{HANG, Outcome, Scratch, corpus, outcome};
 
 const ZERO: &str = "zero/stage3-bf16-w4";
-const HANG: Duration = Duration::from_secs(120);
 
 type Files = BTreeMap<String, Vec<u8>>;
 

@@ -6,11 +6,15 @@ use std::ffi::OsStr;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 
 use sha2::{Digest, Sha256};
 
 /// The binary under test.
 pub const BINARY: &str = env!("CARGO_BIN_EXE_reslice");
+
+/// Far longer than any sound run takes.
+pub const HANG: Duration = Duration::from_secs(120);
 
 /// The root of the repository.
 pub fn repository() -> PathBuf {
