@@ -83,3 +83,16 @@ def test_training_goes_on_during_a_conversion_and_after_a_failure(fit, monkeypat
     trainer = fit(zero.ConvertAfterSaveCallback("out", 1), {}, on_step=lambda step: step == 3 and went_on.set())
     assert trainer.global_step == 8
     assert caplog.text.count("no room for out/converted.ckpt; training went on: True") == 4
+
+
+def test_a_best_save_that_is_still_being_converted_is_not_waited_for_or_taken_again(fit, monkeypatch):
+    at_last_step, converted = threading.Event(), []
+
+    def convert_slowly(src, dst):
+        step = torch.load(src)["global_step"]
+        converted.append((step, step < 4 or at_last_step.wait(60)))
+
+    monkeypatch.setattr(zero, "convert_zero_to_fp32", convert_slowly)
+    callback = zero.ConvertAfterSaveCallback("out", 1)
+    fit(callback, {"monitor": "score"}, on_step=lambda step: step == 7 and at_last_step.set())
+    assert converted == [(2, True), (4, True)]

@@ -47,7 +47,8 @@ class ConvertAfterSaveCallback(_Callback):
         self.run_after_train_epoch = run_after_train_epoch
         self._is_due = False
         self._validated_epoch: int | None = None
-        self._converted: object = None
+        # The path and step of the save that is converted, or is being converted.
+        self._taken: tuple[str, int] | None = None
         self._thread: threading.Thread | None = None
 
     @property
@@ -99,17 +100,18 @@ class ConvertAfterSaveCallback(_Callback):
             logger.warning("there is nothing to convert: no ModelCheckpoint has saved yet")
             return
         step = getattr(saver, "_last_global_step_saved", trainer.global_step)
-        if (path, step) == self._converted:
+        if (path, step) == self._taken:
             return
         self._wait()
-        self._thread = threading.Thread(target=self._convert, args=(path, step), name="reslice-convert")
+        self._taken = (path, step)
+        self._thread = threading.Thread(target=self._convert, args=(path,), name="reslice-convert")
         self._thread.start()
 
-    def _convert(self, path: str, step: int) -> None:
+    def _convert(self, path: str) -> None:
         try:
             zero.convert_zero_to_fp32(path, os.path.join(self.dirpath, "converted.ckpt"))
-            self._converted = (path, step)
         except Exception as error:
+            self._taken = None
             logger.error("cannot convert %s: %s", path, error)
 
     def _wait(self) -> None:
