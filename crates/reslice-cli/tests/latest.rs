@@ -5,10 +5,11 @@ mod support;
 use std::fs;
 use std::io::{BufRead, BufReader};
 use std::os::unix::fs::symlink;
-use std::process::Stdio;
+use std::process::{Child, Stdio};
+use std::sync::mpsc::{self, Receiver};
 
 use serde_json::json;
-use support::{Scratch, copy, corpus, outcome};
+use support::{HANG, Scratch, copy, corpus, outcome};
 
 const STEPS: &str = "dcp/find-newest";
 
@@ -138,28 +139,69 @@ fn watch_replaces_its_own_export_and_no_other_model() {
     scratch.exits(0, "watch absent out --once", &["absent does not exist"]);
 }
 
+/// A running `watch run out/{step}`, which is killed if a test fails.
+struct Watcher {
+    child: Child,
+    events: Receiver<String>,
+}
+
+impl Watcher {
+    fn start(scratch: &Scratch) -> Self {
+        let mut command = scratch.command("watch run out/{step} --interval 0.05 --json".split(' '));
+        let mut child = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().expect("run");
+        let (lines, (sender, events)) = (BufReader::new(child.stdout.take().expect("a pipe")).lines(), mpsc::channel());
+        std::thread::spawn(move || lines.map_while(Result::ok).try_for_each(|line| sender.send(line)));
+        Self { child, events }
+    }
+
+    fn next_event(&self) -> serde_json::Value {
+        serde_json::from_str(&self.events.recv_timeout(HANG).expect("no event came")).expect("JSON")
+    }
+}
+
+impl Drop for Watcher {
+    fn drop(&mut self) {
+        let _ = self.child.kill().and_then(|()| self.child.wait());
+    }
+}
+
+fn add_to_run(scratch: &Scratch, step: u64) {
+    let save = scratch.path(format!("input/checkpoints/global_step_{step}"));
+    fs::create_dir_all(scratch.path("run")).expect("a folder");
+    fs::rename(save, scratch.path(format!("run/step-{step}"))).expect("rename");
+}
+
 #[test]
 fn watch_follows_a_run_outlives_a_failure_and_stops_on_sigterm() {
     let scratch = Scratch::of(STEPS);
     scratch.write("out/0", "a file where the folder should go");
-    let mut child = scratch.command("watch run out/{step} --interval 0.05 --json".split(' '));
-    let mut child = child.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
-    let mut events = BufReader::new(child.stdout.take().unwrap()).lines();
-    fs::create_dir(scratch.path("run")).unwrap();
+    let mut watcher = Watcher::start(&scratch);
     for (step, expected) in [(0, "failed"), (9, "converted"), (10, "converted")] {
-        fs::rename(
-            scratch.path(format!("input/checkpoints/global_step_{step}")),
-            scratch.path(format!("run/step-{step}")),
-        )
-        .unwrap();
-        let event: serde_json::Value = serde_json::from_str(&events.next().unwrap().unwrap()).unwrap();
+        add_to_run(&scratch, step);
+        let event = watcher.next_event();
         assert_eq!(event["event"], expected, "{event}");
-        fs::remove_dir_all(scratch.path(format!("run/step-{step}"))).unwrap();
+        fs::rename(scratch.path(format!("run/step-{step}")), scratch.path(format!("gone-{step}"))).unwrap();
     }
     // SAFETY: the id is that of our own child, which has not been waited for.
-    assert_eq!(unsafe { libc::kill(child.id() as i32, libc::SIGTERM) }, 0);
-    assert_eq!(child.wait().unwrap().code(), Some(0));
+    assert_eq!(unsafe { libc::kill(watcher.child.id() as i32, libc::SIGTERM) }, 0);
+    assert_eq!(watcher.child.wait().unwrap().code(), Some(0));
     assert_eq!(scratch.digests("out/10/model.safetensors"), scratch.expected("step10.json"));
+}
+
+#[test]
+fn watch_takes_a_save_that_a_rename_completes() {
+    let scratch = Scratch::of(STEPS);
+    let [unfinished, finished] = [".metadata.tmp", ".metadata"].map(|name| scratch.path("run/step-0").join(name));
+    add_to_run(&scratch, 0);
+    add_to_run(&scratch, 9);
+    fs::rename(&finished, &unfinished).unwrap();
+    let watcher = Watcher::start(&scratch);
+    // Saves are taken oldest first, so by now step 0 has been found incomplete.
+    assert_eq!(watcher.next_event()["step"], 9);
+    fs::rename(&unfinished, &finished).unwrap();
+    add_to_run(&scratch, 10);
+    assert_eq!(watcher.next_event()["step"], 0);
+    assert_eq!(scratch.digests("out/0/model.safetensors"), scratch.expected("step0.json"));
 }
 
 #[test]

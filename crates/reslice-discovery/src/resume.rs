@@ -1,7 +1,6 @@
 //! Whether a job can resume from a save, which asks more than reading its weights does.
 
 use std::collections::BTreeMap;
-use std::time::SystemTime;
 
 use globset::{Glob, GlobMatcher};
 use reslice_core::{Error, Location, Result};
@@ -78,12 +77,6 @@ impl Finder<'_> {
         Ok(run.candidates.iter().enumerate().map(status).collect())
     }
 
-    /// The size and the time of the last change of all of a candidate's files together.
-    pub fn extent(&self, candidate: &Candidate) -> Result<(u64, Option<SystemTime>)> {
-        let files = files_of(candidate)?;
-        Ok((files.iter().map(|file| file.stat.len).sum(), files.iter().filter_map(|file| file.stat.modified).max()))
-    }
-
     fn resumable(
         &self,
         run: &Run,
@@ -113,7 +106,7 @@ impl Finder<'_> {
         older: &[Candidate],
         required: &[GlobMatcher],
     ) -> Result<Vec<String>> {
-        let (files, mut problems) = (files_of(candidate)?, Vec::new());
+        let (files, mut problems) = (candidate.files()?, Vec::new());
         if files.is_empty() {
             problems.push("it is empty".into());
         }
@@ -139,7 +132,7 @@ impl Finder<'_> {
     /// The older save to hold one of `file_count` files against, and its files. What a crash left would ask too little.
     fn yardstick<'a>(&self, older: &'a [Candidate], file_count: usize) -> Option<(&'a Candidate, Vec<Entry>)> {
         // The trainer may be deleting an older save at this very moment.
-        let mut listed = older.iter().take(OLDER_TRIED).map(|older| (older, files_of(older).unwrap_or_default()));
+        let mut listed = older.iter().take(OLDER_TRIED).map(|older| (older, older.files().unwrap_or_default()));
         let is_fit = |(older, files): &(&Candidate, Vec<Entry>)| {
             files.len() >= file_count || self.complete(older, Need::Resume).is_ok()
         };
@@ -154,15 +147,6 @@ fn compile(globs: &[String]) -> Result<Vec<GlobMatcher>> {
 }
 
 /// A candidate's files, by their paths within it.
-fn files_of(candidate: &Candidate) -> Result<Vec<Entry>> {
-    if candidate.path.is_folder()? {
-        return Ok(candidate.path.walk()?);
-    }
-    let listed = candidate.save.as_ref().map(|save| save.files.as_slice()).filter(|files| !files.is_empty());
-    let entry = |file: &Location| file.stat().map(|stat| Some(Entry { name: file.name(), stat: stat? })).transpose();
-    Ok(listed.unwrap_or(std::slice::from_ref(&candidate.path)).iter().filter_map(entry).collect::<Result<_, _>>()?)
-}
-
 /// The (role, kind) of each thing that a resumed job needs, with a file that shows it. Ranks and steps play no part.
 fn parts(files: &[Entry]) -> BTreeMap<(&'static str, &'static str), String> {
     let mut parts = BTreeMap::new();

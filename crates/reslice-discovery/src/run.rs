@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 
 use reslice_core::{Error, Location, Result, State};
+use reslice_store::Entry;
 
 use crate::steps::{StepName, decimal};
 use crate::{Finder, Folder, Found, Need, Save, Tracker};
@@ -42,6 +43,17 @@ impl Candidate {
     /// Its [epoch and the step within it](Save::position), where names give those.
     pub fn position(&self) -> Option<(u64, u64)> {
         self.save.as_ref()?.position
+    }
+
+    /// Those of its files that are there now.
+    pub fn files(&self) -> Result<Vec<Entry>> {
+        if self.path.is_folder()? {
+            return Ok(self.path.walk()?);
+        }
+        let listed = self.save.as_ref().map(|save| save.files.as_slice()).filter(|files| !files.is_empty());
+        let entry =
+            |file: &Location| file.stat().map(|stat| Some(Entry { name: file.name(), stat: stat? })).transpose();
+        Ok(listed.unwrap_or(std::slice::from_ref(&self.path)).iter().filter_map(entry).collect::<Result<_, _>>()?)
     }
 }
 

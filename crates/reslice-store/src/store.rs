@@ -32,7 +32,7 @@ pub trait Store: Debug + Send + Sync {
 }
 
 /// What is known of a file or folder without opening it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Stat {
     /// A folder, or else a file.
     pub is_folder: bool,
@@ -43,7 +43,7 @@ pub struct Stat {
 }
 
 /// One file or folder of a listing.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Entry {
     /// Its name within the folder listed.
     pub name: String,

@@ -89,7 +89,7 @@ pub fn saves(root: &Location, options: &Options) -> Result<Vec<SaveInfo>> {
                 path: status.candidate.path.to_string(),
                 step: status.candidate.step.or_else(|| job.step(save?)),
                 format: save.map(|save| save.family),
-                bytes: finder.extent(&status.candidate).map_or(0, |(bytes, _)| bytes),
+                bytes: status.candidate.files().map_or(0, |files| files.iter().map(|file| file.stat.len).sum()),
                 world_size: save.and_then(|save| framework_of(save).ok()?.world_size(save)),
                 complete: status.problems.is_empty(),
                 problems: status.problems.iter().map(Error::to_string).collect(),

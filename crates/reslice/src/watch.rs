@@ -1,10 +1,11 @@
 //! Converts the saves of a run while it trains.
 
 use std::collections::{HashMap, HashSet};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::num::NonZeroU64;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use reslice_core::{Error, Location, Notes, OutputFile, Result, State};
 use reslice_discovery::{Candidate, Contents, Need, Selection};
@@ -20,7 +21,7 @@ const STEP: &str = "{step}";
 const DEFAULT_INTERVAL: Duration = Duration::from_secs(2);
 /// How soon a wait notices that it should stop.
 const TICK: Duration = Duration::from_millis(20);
-/// How long after a failure a save that has not changed is tried again.
+/// How soon a save that has not changed is tried again: what it lacked may lie outside its own files.
 const RETRY_AFTER: Duration = Duration::from_secs(60);
 
 /// What `watch` did with one save.
@@ -102,7 +103,7 @@ struct Watcher<'a> {
 
 /// What is known of a save, for as long as its files stay as they are.
 struct Seen {
-    extent: (u64, Option<SystemTime>),
+    fingerprint: u64,
     outcome: Outcome,
 }
 
@@ -110,10 +111,11 @@ struct Seen {
 enum Outcome {
     /// Its files changed since the last round.
     Growing,
-    /// Incomplete, or of a step that is not wanted.
-    Passed,
+    /// Of a step that is not wanted.
+    Unwanted,
     Done,
-    Failed(Instant),
+    /// It was incomplete, or its conversion failed.
+    Tried(Instant),
 }
 
 impl Watcher<'_> {
@@ -156,16 +158,16 @@ impl Watcher<'_> {
             if self.newest.as_ref().is_some_and(is_later) {
                 continue;
             }
-            let (key, Ok(extent)) = (candidate.path.to_string(), job.finder().extent(candidate)) else { continue };
-            let known = before.remove(&key).filter(|seen| seen.extent == extent).map(|seen| seen.outcome);
+            let (key, Ok(fingerprint)) = (candidate.path.to_string(), fingerprint(candidate)) else { continue };
+            let known = before.remove(&key).filter(|seen| seen.fingerprint == fingerprint).map(|seen| seen.outcome);
             let outcome = match known {
                 None if !self.options.once => Outcome::Growing,
-                Some(Outcome::Failed(when)) if when.elapsed() < RETRY_AFTER => Outcome::Failed(when),
-                Some(settled @ (Outcome::Passed | Outcome::Done)) => settled,
+                Some(Outcome::Tried(when)) if when.elapsed() < RETRY_AFTER => Outcome::Tried(when),
+                Some(settled @ (Outcome::Unwanted | Outcome::Done)) => settled,
                 _ => self.attempt(job, candidate, tell)?,
             };
             self.exported.extend((outcome == Outcome::Done).then(|| key.clone()));
-            self.seen.insert(key, Seen { extent, outcome });
+            self.seen.insert(key, Seen { fingerprint, outcome });
             if outcome == Outcome::Done && !is_each {
                 self.newest = Some(candidate.clone());
                 break;
@@ -184,7 +186,7 @@ impl Watcher<'_> {
             Err(Error::Interrupted) => Err(Error::Interrupted),
             Err(error) => {
                 tell(&Watched::Failed { source: candidate.path.to_string(), error: error.to_string() });
-                Ok(Outcome::Failed(Instant::now()))
+                Ok(Outcome::Tried(Instant::now()))
             }
         }
     }
@@ -197,12 +199,13 @@ impl Watcher<'_> {
                 if let Some(problem) = problems.first().filter(|_| self.options.once) {
                     job.notes().warn(format!("passed over {}: {problem}", candidate.path));
                 }
-                return problems.into_iter().find(Error::is_transient).map_or(Ok(Err(Outcome::Passed)), Err);
+                let incomplete = Outcome::Tried(Instant::now());
+                return problems.into_iter().find(Error::is_transient).map_or(Ok(Err(incomplete)), Err);
             }
         };
         let step = save.step.or_else(|| job.step(&save));
         if step.is_some_and(|step| !step.is_multiple_of(self.options.every.map_or(1, NonZeroU64::get))) {
-            return Ok(Err(Outcome::Passed));
+            return Ok(Err(Outcome::Unwanted));
         }
         let is_told_by_step = save.position.is_none() || save.step_folder.is_some();
         let label = step.filter(|_| is_told_by_step).map_or(save.tag.clone(), |step| step.to_string());
@@ -232,6 +235,11 @@ impl Watcher<'_> {
             job.deliver(described, &target).map(Ok)
         })
     }
+}
+
+/// Of the name, size and time of each file. Names count, since the last act of a save is often a rename.
+fn fingerprint(candidate: &Candidate) -> Result<u64> {
+    Ok(BuildHasherDefault::<DefaultHasher>::new().hash_one(candidate.files()?))
 }
 
 fn is_taken(target: &Location) -> Result<bool> {
