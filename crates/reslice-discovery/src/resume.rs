@@ -146,7 +146,6 @@ fn compile(globs: &[String]) -> Result<Vec<GlobMatcher>> {
     globs.iter().map(|glob| Ok(one(glob)?.compile_matcher())).collect()
 }
 
-/// A candidate's files, by their paths within it.
 /// The (role, kind) of each thing that a resumed job needs, with a file that shows it. Ranks and steps play no part.
 fn parts(files: &[Entry]) -> BTreeMap<(&'static str, &'static str), String> {
     let mut parts = BTreeMap::new();

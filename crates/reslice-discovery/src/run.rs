@@ -45,7 +45,7 @@ impl Candidate {
         self.save.as_ref()?.position
     }
 
-    /// Those of its files that are there now.
+    /// Those of its files that are there now, by their paths within it.
     pub fn files(&self) -> Result<Vec<Entry>> {
         if self.path.is_folder()? {
             return Ok(self.path.walk()?);
