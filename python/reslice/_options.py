@@ -12,12 +12,14 @@ logger = logging.getLogger("reslice")
 
 Path = str | os.PathLike[str]
 Patterns = str | Sequence[str]
+Fault = Literal["damaged", "missing", "overflow", "code"]
 Progress = Callable[[int, int], object]
 
-_REPEATABLE = ("include", "exclude", "rename", "keep_dtype", "require", "wrap")
+_REPEATABLE = ("allow", "include", "exclude", "rename", "keep_dtype", "require", "wrap")
 
 
 class Running(TypedDict, total=False):
+    allow: Fault | Sequence[Fault] | None
     threads: int | None
     reads: int | None
     block_size: int | str | None

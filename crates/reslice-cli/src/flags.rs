@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::builder::{PathBufValueParser, PossibleValuesParser, TypedValueParser};
 use clap::{ArgAction, Args};
-use reslice::{ByteSize, DType, Location, Options, Part, Rank, State};
+use reslice::{Allow, ByteSize, DType, Location, Options, Part, Rank, State};
 
 /// Reads a path or a URL. An empty one is most likely an unset variable, and must not pass for a fresh run.
 pub(crate) fn place() -> impl TypedValueParser<Value = Location> {
@@ -15,6 +15,11 @@ pub(crate) fn place() -> impl TypedValueParser<Value = Location> {
 /// Reads the name of an output format.
 pub(crate) fn format() -> PossibleValuesParser {
     PossibleValuesParser::new(reslice::formats())
+}
+
+/// Reads a kind of fault.
+fn allow() -> impl TypedValueParser<Value = Allow> {
+    PossibleValuesParser::new(Allow::ALL.map(Allow::name)).try_map(|word| word.parse())
 }
 
 /// A group of flags that each set the option of the same name.
@@ -183,6 +188,9 @@ impl Reading {
 #[derive(Args, Debug)]
 #[command(next_help_heading = "Running", next_display_order = 900)]
 pub(crate) struct Manners {
+    /// Warn of this kind of fault, and go on (repeatable)
+    #[arg(long, global = true, value_name = "FAULT", value_delimiter = ',', value_parser = allow())]
+    pub(crate) allow: Vec<Allow>,
     /// Threads that copy and cast [default: one for each core, at most 8]
     #[arg(long, global = true, value_name = "N")]
     pub(crate) threads: Option<NonZeroUsize>,

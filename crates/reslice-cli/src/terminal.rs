@@ -50,6 +50,7 @@ impl Terminal {
         let (mut options, terminal, bar) = (Options::default(), self.clone(), self.bar.clone());
         (options.threads, options.reads) = (manners.threads.map(Into::into), manners.reads.map(Into::into));
         (options.block_size, options.no_mmap) = (manners.block_size, manners.no_mmap);
+        options.allow = manners.allow.clone();
         options.control.stop = stop;
         options.control.notes = Notes::with_listener(move |warning| terminal.warn(warning));
         options.control.progress = Some(Arc::new(move |done, total| {

@@ -36,6 +36,7 @@ struct Prepare {
     remove: Vec<String>,
     write: BTreeMap<String, String>,
     truncate: BTreeMap<String, u64>,
+    flip: BTreeMap<String, usize>,
     symlink: BTreeMap<String, String>,
     mtime: BTreeMap<String, u64>,
 }
@@ -121,6 +122,11 @@ fn prepare(scratch: &Scratch, steps: &Prepare) {
     steps.write.iter().for_each(|(name, text)| scratch.write(name, text));
     for (name, &len) in &steps.truncate {
         File::options().write(true).open(scratch.path(name)).unwrap().set_len(len).unwrap();
+    }
+    for (name, &offset) in &steps.flip {
+        let mut bytes = fs::read(scratch.path(name)).unwrap();
+        bytes[offset] ^= 0xFF;
+        fs::write(scratch.path(name), bytes).unwrap();
     }
     for (name, target) in &steps.symlink {
         fs::create_dir_all(scratch.path(name).parent().unwrap()).unwrap();

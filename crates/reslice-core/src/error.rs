@@ -2,6 +2,8 @@
 
 use std::fmt::Display;
 
+use crate::Allow;
+
 /// The result of a call that handles checkpoints.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -44,6 +46,14 @@ pub enum Error {
     /// The caller asked to stop.
     #[error("interrupted")]
     Interrupted,
+    /// Another error, which the caller could have allowed.
+    #[error("{cause}; to go on all the same, give --allow {allow}")]
+    NotAllowed {
+        /// What to allow.
+        allow: Allow,
+        /// The fault.
+        cause: Box<Error>,
+    },
     /// Another error, and the tensor or file that was being handled.
     #[error("{subject}: {cause}")]
     Within {
@@ -84,7 +94,7 @@ impl Error {
     /// The error without the subjects around it, to branch on.
     pub fn root_cause(&self) -> &Self {
         match self {
-            Self::Within { cause, .. } => cause.root_cause(),
+            Self::Within { cause, .. } | Self::NotAllowed { cause, .. } => cause.root_cause(),
             _ => self,
         }
     }

@@ -12,6 +12,7 @@
 //! # Ok::<(), reslice_core::Error>(())
 //! ```
 
+mod allow;
 mod checkpoint;
 mod dtype;
 mod error;
@@ -23,6 +24,7 @@ mod tensor;
 mod tiles;
 mod widen;
 
+pub use allow::Allow;
 pub use checkpoint::{Checkpoint, Checksum, Entry, Extras, Key, Role, SideFile, State};
 pub use dtype::DType;
 pub use error::{Error, Result};

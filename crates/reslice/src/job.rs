@@ -19,6 +19,7 @@ pub(crate) struct Job<'a> {
     pub(crate) options: &'a Options,
     pub(crate) executor: Executor,
     pub(crate) edits: Edits,
+    notes: Notes,
     places: Vec<Location>,
 }
 
@@ -54,7 +55,8 @@ impl<'a> Job<'a> {
         (settings.stop, settings.progress) = (options.control.stop.clone(), options.control.progress.clone());
         // What an earlier job met is no concern of this one.
         let places = places.iter().map(|&place| place.clone()).inspect(|place| drop(place.take_outage())).collect();
-        Ok(Self { options, executor: Executor::new(settings)?, edits: Edits::load(options)?, places })
+        let notes = options.control.notes.clone().allowing(&options.allow);
+        Ok(Self { options, executor: Executor::new(settings)?, edits: Edits::load(options)?, notes, places })
     }
 
     /// Fails if a store did, since a save or a side file may then have been taken for absent.
@@ -63,7 +65,7 @@ impl<'a> Job<'a> {
     }
 
     pub(crate) fn notes(&self) -> &Notes {
-        &self.options.control.notes
+        &self.notes
     }
 
     /// The user's `--state`, or else `default`.
@@ -115,7 +117,7 @@ impl<'a> Job<'a> {
 
     /// Reads `save` for a fact about it, and keeps quiet.
     pub(crate) fn peek(&self, save: &Save, state: State) -> Result<Checkpoint> {
-        self.read_noting(save, Wanted { state, best_effort: true }, &Notes::default())
+        self.read_noting(save, Wanted { state, best_effort: true }, &Notes::default().allowing(&self.options.allow))
     }
 }
 

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use reslice_core::{DType, Location, Notes, Rank, Result, State};
+use reslice_core::{Allow, DType, Location, Notes, Rank, Result, State};
 use reslice_exec::Progress;
 use serde::Deserialize;
 
@@ -123,6 +123,10 @@ pub struct Options {
     pub every: Option<NonZeroU64>,
     /// For `watch`: seconds from one look at the run to the next; by default 2.
     pub interval: Option<f64>,
+
+    /// The kinds of fault that get a warning, and do not end the job.
+    #[serde(deserialize_with = "values::allowed")]
+    pub allow: Vec<Allow>,
 
     /// Threads that copy and cast. By default one for each core, and at most 8.
     pub threads: Option<usize>,

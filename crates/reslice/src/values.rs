@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use reslice_core::{DType, Error, Result, State};
+use reslice_core::{Allow, DType, Error, Result, State};
 use serde::{Deserialize, Deserializer, de};
 
 /// A number of bytes: `5GB` is 5 x 10^9, and `5GiB` 5 x 2^30.
@@ -81,6 +81,11 @@ pub(crate) fn dtype<'de, D: Deserializer<'de>>(from: D) -> Result<Option<DType>,
 
 pub(crate) fn state<'de, D: Deserializer<'de>>(from: D) -> Result<Option<State>, D::Error> {
     parsed(from, parse_state)
+}
+
+pub(crate) fn allowed<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Allow>, D::Error> {
+    let words = Vec::<String>::deserialize(from)?;
+    words.iter().map(|word| word.parse().map_err(de::Error::custom)).collect()
 }
 
 pub(crate) fn from_text<'de, D: Deserializer<'de>, T: FromStr<Err = Error>>(from: D) -> Result<Option<T>, D::Error> {
