@@ -19,6 +19,27 @@ pub(crate) fn cast(from: DType, to: DType, source: &[u8], out: &mut [u8]) {
     }
 }
 
+/// Whether the cast of `source` to the fp16 elements `halves` turned a finite number into an infinity.
+pub(crate) fn overflows_f16(from: DType, source: &[u8], halves: &[u8]) -> bool {
+    let is_infinite = |half: &[u8; 2]| u16::from_le_bytes(*half) & 0x7FFF == f16::INFINITY.to_bits();
+    let halves = halves.as_chunks().0;
+    // With no early exit, this loop becomes vector instructions.
+    if !halves.iter().fold(false, |found, half| found | is_infinite(half)) {
+        return false;
+    }
+    let originals = source.chunks_exact(from.size() as usize);
+    halves.iter().zip(originals).any(|(half, original)| is_infinite(half) && is_finite(original))
+}
+
+/// `element` is a bfloat16, an fp32 or an fp64.
+fn is_finite(element: &[u8]) -> bool {
+    match *element {
+        [a, b] => half::bf16::from_le_bytes([a, b]).is_finite(),
+        [a, b, c, d] => f32::from_le_bytes([a, b, c, d]).is_finite(),
+        _ => element.try_into().is_ok_and(|bytes| f64::from_le_bytes(bytes).is_finite()),
+    }
+}
+
 fn cast_once(from: DType, to: DType, source: &[u8], out: &mut [u8]) {
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c") {

@@ -4,7 +4,7 @@ use reslice_core::{DType, ElementOp};
 use reslice_plan::{Extent, Step, StridedCopy};
 use smallvec::SmallVec;
 
-use crate::cast::cast;
+use crate::cast::{cast, overflows_f16};
 use crate::executor::room;
 use crate::gather::{for_each_position, gather};
 
@@ -12,14 +12,17 @@ use crate::gather::{for_each_position, gather};
 const LEAST_RUN: u64 = 32;
 
 /// Does `copy`, whose first element is at the start of `source` and goes to the start of `out`.
-pub(crate) fn transform(copy: &StridedCopy, source: &[u8], out: &mut [u8], scratch: &mut [Vec<u8>; 2]) {
+///
+/// Returns whether a cast to fp16 turned a finite number into an infinity.
+pub(crate) fn transform(copy: &StridedCopy, source: &[u8], out: &mut [u8], scratch: &mut [Vec<u8>; 2]) -> bool {
+    let mut overflowed = false;
     let (size, out_size) = (copy.dtype.size(), copy.out_dtype().size());
     match (copy.steps.as_slice(), copy.extents.split_last()) {
         ([], _) => gather(&copy.extents, size, source, out),
         (&[step], Some((run, outer))) if (run.from, run.to) == (size, out_size) && run.len >= LEAST_RUN => {
             let (len, out_len) = ((run.len * size) as usize, (run.len * out_size) as usize);
             for_each_position(outer, &mut |from, to| {
-                apply(step, copy.dtype, &source[from..][..len], &mut out[to..][..out_len])
+                overflowed |= apply(step, copy.dtype, &source[from..][..len], &mut out[to..][..out_len])
             });
         }
         (steps, _) => {
@@ -31,13 +34,15 @@ pub(crate) fn transform(copy: &StridedCopy, source: &[u8], out: &mut [u8], scrat
                 room(current, count * size),
             );
             for &step in steps {
-                apply(step, dtype, room(current, count * dtype.size()), room(next, count * step.dtype.size()));
+                overflowed |=
+                    apply(step, dtype, room(current, count * dtype.size()), room(next, count * step.dtype.size()));
                 std::mem::swap(current, next);
                 dtype = step.dtype;
             }
             gather(&packed(copy, out_size, |extent, from| Extent { from, ..extent }), out_size, current, out);
         }
     }
+    overflowed
 }
 
 /// The copy's extents, with the strides of dense elements of `size` bytes put on one side.
@@ -50,10 +55,12 @@ fn packed(copy: &StridedCopy, size: u64, put: fn(Extent, u64) -> Extent) -> Smal
     extents
 }
 
-fn apply(step: Step, dtype: DType, source: &[u8], out: &mut [u8]) {
+/// Returns whether it overflowed fp16.
+fn apply(step: Step, dtype: DType, source: &[u8], out: &mut [u8]) -> bool {
     const SIGN: u8 = 0x80;
     if step.op == ElementOp::Cast {
-        return cast(dtype, step.dtype, source, out);
+        cast(dtype, step.dtype, source, out);
+        return step.dtype == DType::F16 && overflows_f16(dtype, source, out);
     }
     out.copy_from_slice(source);
     let width = dtype.size() as usize / if dtype.is_complex() { 2 } else { 1 };
@@ -68,4 +75,5 @@ fn apply(step: Step, dtype: DType, source: &[u8], out: &mut [u8]) {
             integer.copy_from_slice(&u64::from_le_bytes(wide).wrapping_neg().to_le_bytes()[..width]);
         }),
     }
+    false
 }

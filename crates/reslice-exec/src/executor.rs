@@ -3,8 +3,8 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use reslice_core::{Error, Result, Tensor};
-use reslice_plan::{Choice, lower};
+use reslice_core::{Allow, Error, Notes, Result, Tensor};
+use reslice_plan::{Choice, Work, lower};
 
 use crate::fill::Filler;
 
@@ -19,7 +19,7 @@ const READ_LIMIT: u64 = 1 << 30;
 /// Told the bytes done so far and the bytes in all, from any thread.
 pub type Progress = Arc<dyn Fn(u64, u64) + Send + Sync>;
 
-/// How a job runs. None of this changes its result.
+/// How a job runs. None of this changes the bytes of its result.
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Settings {
@@ -33,12 +33,21 @@ pub struct Settings {
     pub stop: Arc<AtomicBool>,
     /// Called after each block.
     pub progress: Option<Progress>,
+    /// Says which faults are allowed, and gets the warnings about those.
+    pub notes: Notes,
 }
 
 impl Default for Settings {
     fn default() -> Self {
         let threads = std::thread::available_parallelism().map_or(1, usize::from).min(DEFAULT_THREAD_LIMIT);
-        Self { threads, block_size: DEFAULT_BLOCK, map: true, stop: Arc::default(), progress: None }
+        Self {
+            threads,
+            block_size: DEFAULT_BLOCK,
+            map: true,
+            stop: Arc::default(),
+            progress: None,
+            notes: Notes::default(),
+        }
     }
 }
 
@@ -70,15 +79,19 @@ impl Executor {
         let (size, choice) = (tensor.dtype().size(), Choice::default());
         let whole = self.install(|| lower(tensor, 0..tensor.element_count(), &choice))?;
         let per_block = (self.large_block() / size).max(1);
+        let fill = |filler: &mut Filler, work: &Work, out: &mut [u8]| {
+            filler.fill_one(work, out)?;
+            if filler.overflows.is_empty() { Ok(()) } else { refuse_overflow("", &self.settings.notes) }
+        };
         if tensor.element_count() <= per_block {
-            self.filler().fill_one(&whole, buffer)?;
+            fill(&mut self.filler(), &whole, buffer)?;
         } else {
             let blocks = buffer.chunks_mut((per_block * size) as usize).zip((0..).step_by(per_block as usize));
             self.run(
                 blocks,
                 || self.filler(),
                 |filler, (block, first): (&mut [u8], u64)| {
-                    filler.fill_one(&lower(tensor, first..first + block.len() as u64 / size, &choice)?, block)
+                    fill(filler, &lower(tensor, first..first + block.len() as u64 / size, &choice)?, block)
                 },
             )?;
         }
@@ -139,6 +152,12 @@ pub fn read(tensor: &Tensor) -> Result<Vec<u8>> {
     let mut bytes = vec![0; tensor.byte_len() as usize];
     Filler::new(DEFAULT_BLOCK, false).fill_one(&work, &mut bytes)?;
     Ok(bytes)
+}
+
+/// A cast to fp16 has turned a finite number of the tensor `name` into an infinity.
+pub(crate) fn refuse_overflow(name: &str, notes: &Notes) -> Result<()> {
+    let reason = "it has a value beyond 65504, which becomes infinite in fp16 (bf16 can hold it)";
+    notes.refuse(Allow::Overflow, Error::Unsupported(reason.into()).in_tensor(name))
 }
 
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -36,16 +36,19 @@ pub(crate) struct Filler {
     pub(crate) map: bool,
     read: Vec<u8>,
     elements: [Vec<u8>; 2],
+    /// Where in the buffer the copies start whose cast to fp16 overflowed. The caller takes them out.
+    pub(crate) overflows: Vec<u64>,
 }
 
 impl Filler {
     pub(crate) fn new(window: u64, map: bool) -> Self {
-        Self { window: window.max(16), map, read: Vec::new(), elements: Default::default() }
+        Self { window: window.max(16), map, read: Vec::new(), elements: Default::default(), overflows: Vec::new() }
     }
 
     /// Does all of `work`.
     pub(crate) fn fill_one(&mut self, work: &Work, out: &mut [u8]) -> Result<()> {
         self.compare(work)?;
+        self.overflows.clear();
         self.fill(work.copies.clone(), out)
     }
 
@@ -136,12 +139,10 @@ impl Filler {
             }
         };
         for copy in copies {
-            transform(
-                copy,
-                &bytes[(copy.offset - range.start) as usize..],
-                &mut out[copy.out as usize..],
-                &mut self.elements,
-            );
+            let source = &bytes[(copy.offset - range.start) as usize..];
+            if transform(copy, source, &mut out[copy.out as usize..], &mut self.elements) {
+                self.overflows.push(copy.out);
+            }
         }
         Ok(())
     }
@@ -163,7 +164,9 @@ impl Filler {
             }
         });
         result?;
-        transform(&packed, bytes, &mut out[copy.out as usize..], &mut self.elements);
+        if transform(&packed, bytes, &mut out[copy.out as usize..], &mut self.elements) {
+            self.overflows.push(copy.out);
+        }
         Ok(())
     }
 }

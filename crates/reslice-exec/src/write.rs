@@ -3,13 +3,13 @@
 use std::ops::Range;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
-use reslice_core::{DType, Error, Result, Segment, Tensor};
+use reslice_core::{DType, Error, Notes, Result, Segment, Tensor};
 use reslice_plan::{Block, FilePlan, Plan, Schedule, Sizes, lower};
 use reslice_store::{Destination, Sink};
 
 use crate::Executor;
 use crate::checksums::Checksums;
-use crate::executor::{lock, room};
+use crate::executor::{lock, refuse_overflow, room};
 use crate::fill::Filler;
 
 /// The most files that advance together. More would make each write tiny.
@@ -32,7 +32,7 @@ impl Executor {
             || (self.filler(), Vec::new()),
             |(filler, buffer), blocks| {
                 let buffer = room(buffer, blocks.iter().map(|block| block.range.end - block.range.start).sum());
-                job.run(&blocks, filler, buffer).inspect_err(|_| job.give_up())?;
+                job.run(&blocks, filler, buffer, &self.settings.notes).inspect_err(|_| job.give_up())?;
                 meter(buffer.len() as u64);
                 Ok(())
             },
@@ -86,8 +86,10 @@ impl<'a> Job<'a> {
         Ok(Self { files, checksums, destination, files_at_once, board, changed: Condvar::new() })
     }
 
-    fn run(&self, blocks: &[Block], filler: &mut Filler, buffer: &mut [u8]) -> Result<()> {
+    fn run(&self, blocks: &[Block], filler: &mut Filler, buffer: &mut [u8], notes: &Notes) -> Result<()> {
         let (mut copies, mut at) = (Vec::new(), 0);
+        // Where each segment starts in the buffer, and its name.
+        let mut names = Vec::new();
         for block in blocks {
             let file = &self.files[block.file];
             for (index, part) in parts(file, &block.range) {
@@ -113,6 +115,7 @@ impl<'a> Job<'a> {
                     copy.out += at as u64;
                     copy
                 }));
+                names.push((at as u64, name));
                 at += len;
                 if copies.len() >= COPIES_AT_ONCE {
                     filler.fill(std::mem::take(&mut copies), buffer)?;
@@ -120,6 +123,10 @@ impl<'a> Job<'a> {
             }
         }
         filler.fill(copies, buffer)?;
+        for offset in filler.overflows.drain(..) {
+            let (_, name) = names[names.partition_point(|&(start, _)| start <= offset) - 1];
+            refuse_overflow(name, notes)?;
+        }
         let mut rest = buffer;
         for block in blocks {
             let bytes;

@@ -1,6 +1,6 @@
 //! From a source and the options to a description of the output.
 
-use reslice_core::{Checkpoint, DType, Error, Location, Output, Result, State};
+use reslice_core::{Checkpoint, Error, Location, Output, Result, State};
 use reslice_discovery::Save;
 use reslice_frameworks::{Describe, Framework, WriteOptions, Writer, writers};
 use reslice_plan::edit::nearest;
@@ -76,21 +76,9 @@ impl Job<'_> {
         // A save that is no job's ranks has nothing to resume from but its weights.
         let state = if verb == Verb::Reshard && own_format.is_none() { State::Model } else { self.usual_state(verb)? };
         let checkpoint = self.read(&save, self.wanted(state))?;
-        if verb == Verb::Reshard {
-            self.warn_of_cast_state(&checkpoint);
-        }
         let described =
             self.describe_checkpoint(checkpoint, Format::named(format, verb)?, &save.path, &self.write_options()?)?;
         Ok(Described { saves: vec![save], ..described })
-    }
-
-    /// A job that resumes from rounded masters and moments trains on, but not as it would have.
-    fn warn_of_cast_state(&self, checkpoint: &Checkpoint) {
-        let Some(dtype) = self.options.dtype.filter(|_| self.options.keep_dtype.is_empty()) else { return };
-        let loses_bits = |own: DType| own.is_wide_float() && own.size() > dtype.size();
-        if checkpoint.entries.iter().any(|entry| entry.role.is_optimizer() && loses_bits(entry.tensor.dtype())) {
-            self.notes().warn(format!("--dtype rounds the optimizer's state to {dtype} too; see --keep-dtype"));
-        }
     }
 
     /// The tensors that are taken when there is no `--state`.

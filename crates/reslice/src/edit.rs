@@ -23,6 +23,7 @@ pub(crate) struct Edits {
     template: Option<Template>,
     dtype: Option<DType>,
     keep_dtype: Globs,
+    state: Option<State>,
     stage: Option<u32>,
     has_any: bool,
 }
@@ -59,6 +60,7 @@ impl Edits {
             template: located(&options.like)?.map(|location| Template::open(location, options)).transpose()?,
             dtype: options.dtype,
             keep_dtype: Globs::new("--keep-dtype", &options.keep_dtype)?,
+            state: options.state,
             stage: options.stage,
             has_any: [&options.include, &options.exclude, &options.rename].iter().any(|list| !list.is_empty())
                 || [&options.name_map, &options.rules, &options.like].iter().any(|file| file.is_some())
@@ -101,7 +103,7 @@ impl Edits {
         if let Some(template) = &self.template {
             fit(&mut checkpoint, &template.checkpoint, &template.location, template.is_strict, notes)?;
         }
-        if let Some(dtype) = self.dtype {
+        if let Some(dtype) = self.dtype.filter(|_| self.may_cast(&checkpoint)) {
             edit::cast(&mut checkpoint, dtype, &self.keep_dtype, notes)?;
         }
         if has_cuts {
@@ -111,6 +113,12 @@ impl Edits {
             self.rules.warn_about_idle_cuts(&names, notes);
         }
         Ok(checkpoint)
+    }
+
+    /// Rounded moments would spoil a resumed job, so they are cast only if nothing else was asked for.
+    fn may_cast(&self, checkpoint: &Checkpoint) -> bool {
+        let has_weights = checkpoint.entries.iter().any(|entry| entry.role.is_model());
+        has_weights || self.state == Some(State::Optimizer) || !self.include.is_empty()
     }
 
     fn rename(&self, checkpoint: &mut Checkpoint, notes: &Notes) -> Result<()> {

@@ -56,6 +56,7 @@ impl<'a> Job<'a> {
         // What an earlier job met is no concern of this one.
         let places = places.iter().map(|&place| place.clone()).inspect(|place| drop(place.take_outage())).collect();
         let notes = options.control.notes.clone().allowing(&options.allow);
+        settings.notes = notes.clone();
         Ok(Self { options, executor: Executor::new(settings)?, edits: Edits::load(options)?, notes, places })
     }
 

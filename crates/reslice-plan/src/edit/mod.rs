@@ -15,6 +15,7 @@
 //! ```
 
 mod by_rules;
+mod dtype;
 mod like;
 mod names;
 mod select;
@@ -27,9 +28,10 @@ use std::collections::HashMap;
 use reslice_core::{Entry, Result, Role, Tensor};
 
 pub use by_rules::apply_rules;
+pub use dtype::cast;
 pub use like::{Fit, fit};
 pub use names::{NameMap, Substitution, drop_wrappers, rename_with, strip_prefix};
-pub use select::{Globs, cast, select};
+pub use select::{Globs, select};
 pub(crate) use unmatched::Unmatched;
 pub use unmatched::nearest;
 pub use vocabulary::{crop_vocabulary, has_token_rows};

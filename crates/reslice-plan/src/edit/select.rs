@@ -1,9 +1,9 @@
-//! Edits that go by globs: which tensors to keep, and which to cast.
+//! Choosing tensors by globs.
 
 use globset::{GlobBuilder, GlobMatcher};
-use reslice_core::{Checkpoint, DType, Entry, Error, Notes, Result};
+use reslice_core::{Checkpoint, Entry, Error, Notes, Result};
 
-use super::{Ties, Unmatched, is_scalar_state, subject};
+use super::{Unmatched, subject};
 
 /// The globs of one option. `*` crosses dots. A glob for a weight also matches its optimizer state.
 #[derive(Clone, Debug, Default)]
@@ -28,7 +28,7 @@ impl Globs {
     }
 
     /// For each entry, whether any glob matches it. Warns about globs that match none.
-    fn matches(&self, entries: &[Entry], notes: &Notes) -> Vec<bool> {
+    pub(super) fn matches(&self, entries: &[Entry], notes: &Notes) -> Vec<bool> {
         let (mut matched, mut unmatched) = (vec![false; entries.len()], Unmatched::new(notes));
         for glob in &self.globs {
             // A name that is pasted in may hold brackets.
@@ -54,20 +54,4 @@ pub fn select(checkpoint: &mut Checkpoint, include: &Globs, exclude: &Globs, not
     let mut kept =
         included.iter().zip(&excluded).map(|(included, excluded)| (*included || include.is_empty()) && !excluded);
     checkpoint.entries.retain(|_| kept.next().unwrap_or(true));
-}
-
-/// Casts the [wide floats](DType::is_wide_float) that `keep` does not match.
-///
-/// An optimizer's step counter stays as it is: bfloat16 cannot count past 256.
-pub fn cast(checkpoint: &mut Checkpoint, dtype: DType, keep: &Globs, notes: &Notes) -> Result<()> {
-    let (kept, mut ties) = (keep.matches(&checkpoint.entries, notes), Ties::new());
-    for (entry, kept) in checkpoint.entries.iter_mut().zip(kept) {
-        let is_counter = is_scalar_state(entry)
-            || (entry.role.is_optimizer() && entry.tensor.element_count() == 1 && entry.name.ends_with(".step"));
-        if !kept && !is_counter && entry.tensor.dtype().is_wide_float() {
-            let tensor = ties.once(std::slice::from_ref(&entry.tensor), || entry.tensor.cast(dtype));
-            entry.tensor = tensor.map_err(|error| error.in_tensor(&entry.name))?;
-        }
-    }
-    Ok(())
 }
