@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use reslice_core::{Error, Location, Notes, Rank, Result, State};
+use reslice_core::{Error, Location, Rank, Result, State};
 use reslice_plan::rules::Rules;
 
 /// What defines the whole tensors of a save.
@@ -11,7 +11,7 @@ use reslice_plan::rules::Rules;
 pub struct ReadOptions {
     /// The tensors wanted.
     pub state: State,
-    /// The user did not ask for `state`: leave out with a warning what cannot be carried, instead of failing.
+    /// The caller only looks at the save: leave out with a warning an optimizer that cannot be merged.
     pub best_effort: bool,
     /// The rules file, for its `[[split]]` and `[[layers]]`.
     pub rules: Rules,
@@ -69,7 +69,7 @@ pub struct WriteOptions {
     pub rules: Rules,
     /// Whether the user asked for any selection or edit of the tensors.
     pub has_edits: bool,
-    /// The user did not give `--state`: warn about what cannot be carried, instead of failing.
+    /// The user did not give `--state`: another trainer's settings may be left out, with a warning.
     pub best_effort: bool,
 }
 
@@ -87,15 +87,6 @@ impl WriteOptions {
         ];
         let given = flags.into_iter().find(|(flag, is_given)| *is_given && foreign.contains(flag));
         given.map_or(Ok(()), |(flag, _)| Err(Error::Invalid(format!("{flag} does not apply to {why}"))))
-    }
-
-    /// Part of the save has no place in the output: an error if `--state` asked for it, and else a warning.
-    pub(crate) fn lose(&self, what: Error, notes: &Notes) -> Result<()> {
-        if !self.best_effort {
-            return Err(what.within("cannot carry all that --state asks for"));
-        }
-        notes.warn(format!("not carried: {what}"));
-        Ok(())
     }
 }
 

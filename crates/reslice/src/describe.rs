@@ -1,11 +1,11 @@
 //! From a source and the options to a description of the output.
 
 use reslice_core::{Checkpoint, Error, Location, Output, Result, State};
-use reslice_discovery::Save;
+use reslice_discovery::{Contents, Save};
 use reslice_frameworks::{Describe, Framework, WriteOptions, Writer, writers};
 use reslice_plan::edit::nearest;
 
-use crate::job::{Job, framework_named, framework_of};
+use crate::job::{Job, Wanted, framework_named, framework_of};
 use crate::options::located;
 use crate::{Options, formats};
 
@@ -73,12 +73,27 @@ impl Job<'_> {
             }
             (None, Verb::Reshard) => format_by_layout(self.options, own_format, &save)?,
         };
-        // A save that is no job's ranks has nothing to resume from but its weights.
-        let state = if verb == Verb::Reshard && own_format.is_none() { State::Model } else { self.usual_state(verb)? };
-        let checkpoint = self.read(&save, self.wanted(state))?;
+        let state = match self.options.state {
+            Some(state) => state,
+            None if verb == Verb::Reshard && own_format.is_none() => self.state_without_ranks(&save)?,
+            None => self.usual_state(verb)?,
+        };
+        let checkpoint = self.read(&save, Wanted { state, best_effort: false })?;
         let described =
             self.describe_checkpoint(checkpoint, Format::named(format, verb)?, &save.path, &self.write_options()?)?;
         Ok(Described { saves: vec![save], ..described })
+    }
+
+    /// What `reshard` takes of a save that is no job's ranks: its weights, unless that would drop an optimizer.
+    fn state_without_ranks(&self, save: &Save) -> Result<State> {
+        if self.has_optimizer(save) == Some(true) {
+            return Err(Error::Invalid(format!(
+                "{} holds an optimizer but no job's ranks; give --state model to write the weights alone, or \
+                 --state all to carry the optimizer if the format has a place for it",
+                save.path
+            )));
+        }
+        Ok(State::Model)
     }
 
     /// The tensors that are taken when there is no `--state`.

@@ -122,7 +122,7 @@ pub(crate) fn model_of_rank(params: &[Param], column: Rank) -> Result<Vec<(Strin
     params.iter().map(|param| Ok((param.local.clone(), param.piece(&param.weight, column)?))).collect()
 }
 
-/// Fails or warns if `params` have state, but the source has no `optimizer` to put it in.
+/// Fails if `params` have state, but the source has no `optimizer` to put it in.
 pub(crate) fn check_state_has_a_place(
     params: &[Param],
     optimizer: Option<&Optimizer>,
@@ -135,9 +135,9 @@ pub(crate) fn check_state_has_a_place(
     cannot_carry("the optimizer, whose order of parameters in the job is not known", options, notes)
 }
 
-/// `what` has no place in the output: an error if it was asked for, and else a warning.
-pub(crate) fn cannot_carry(what: &str, options: &WriteOptions, notes: &Notes) -> Result<()> {
-    options.lose(Error::Unsupported(format!("{what}; --state model leaves it out")), notes)
+/// `what` has no place in the output, and is never dropped unasked.
+pub(crate) fn cannot_carry(what: &str, _options: &WriteOptions, _notes: &Notes) -> Result<()> {
+    Err(Error::Unsupported(format!("cannot carry {what}; give --state model to write the weights alone")))
 }
 
 /// The refusal to guess how a family would cut a tensor that it is not known to have.

@@ -104,8 +104,8 @@ impl Loaded {
     }
 }
 
-/// Keeps the optimizer's state only if every rank's has names. Else it is an error if the state was asked for, and a
-/// warning if not. A save of one rank can do without names.
+/// Keeps the optimizer's state only if every rank's has names. Else it is an error, unless the caller only looks at
+/// the save. A save of one rank can do without names.
 pub(crate) fn settle_optimizers(ranks: &mut [Loaded], options: &ReadOptions, notes: &Notes) -> Result<()> {
     if ranks.iter().all(|rank| matches!(rank.optimizer, Held::Absent)) {
         return match ranks.first() {
@@ -123,7 +123,9 @@ pub(crate) fn settle_optimizers(ranks: &mut [Loaded], options: &ReadOptions, not
     });
     let Some(problem) = problem else { return Ok(()) };
     if !options.best_effort {
-        return Err(Error::Unsupported(format!("cannot merge the optimizer's state: {problem}; use --state model")));
+        return Err(Error::Unsupported(format!(
+            "cannot merge the optimizer's state: {problem}; give --state model to take the weights alone"
+        )));
     }
     notes.warn(format!("the optimizer's state is left out: {problem}"));
     ranks.iter_mut().for_each(|rank| rank.keep_only_weights(Held::Absent));

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use std::fmt;
 
 use regex::Regex;
-use reslice_core::{Checkpoint, Error, Location, Notes, Result};
+use reslice_core::{Checkpoint, Entry, Error, Location, Notes, Result, Role, Value};
 use serde::de::{Deserializer, MapAccess, Visitor};
 
 use super::{Unmatched, derived, subject};
@@ -14,11 +14,16 @@ use super::{Unmatched, derived, subject};
 ///
 /// For optimizer state, `rename` is asked about the parameter's name, and only then about the whole name.
 pub fn rename_with(checkpoint: &mut Checkpoint, mut rename: impl FnMut(&str) -> Option<String>) -> bool {
+    let wrapper = checkpoint.entries.iter().find_map(model_wrapper).unwrap_or_default().to_owned();
+    let mut new_names = HashMap::new();
     let mut matched = false;
     for entry in &mut checkpoint.entries {
         if let Some(name) = rename(subject(entry)) {
             matched = true;
             if name != subject(entry) {
+                if let Some(old) = subject(entry).strip_prefix(&wrapper).filter(|old| *old != name) {
+                    new_names.insert(old.to_owned(), name.strip_prefix(&wrapper).unwrap_or(&name).to_owned());
+                }
                 *entry = derived(entry, &name, entry.tensor.clone());
             }
         } else if subject(entry) != entry.name
@@ -27,7 +32,30 @@ pub fn rename_with(checkpoint: &mut Checkpoint, mut rename: impl FnMut(&str) -> 
             (entry.name, entry.path, matched) = (name, None, true);
         }
     }
+    if let Some((_, groups)) = checkpoint.extras.entries.iter_mut().find(|(key, _)| key == "param_groups")
+        && let Some(items) = groups.items().filter(|_| !new_names.is_empty())
+    {
+        *groups = Value::list(items.into_iter().map(|group| renamed_group(group, &new_names)));
+    }
     matched
+}
+
+/// What the weights' names start with, and the optimizer's names for them do not: DCP's `model.`, or nothing.
+fn model_wrapper(entry: &Entry) -> Option<&str> {
+    let Role::State { of, key } = &entry.role else { return None };
+    let parameter = entry.name.strip_prefix("optimizer.")?.strip_suffix(key)?.strip_suffix('.')?;
+    of.strip_suffix(parameter)
+}
+
+/// One of the optimizer's groups, with the parameters that it lists by name under their new names.
+fn renamed_group(mut group: Value, new_names: &HashMap<String, String>) -> Value {
+    let renamed = |old: Value| old.as_str().and_then(|name| new_names.get(name)).map_or(old.clone(), Value::from);
+    for key in ["params", "param_names"] {
+        if let Some(names) = group.get(key).and_then(|names| names.items()) {
+            group = group.with_entry(key, Value::list(names.into_iter().map(renamed)));
+        }
+    }
+    group
 }
 
 /// Takes `prefix` off the front of each name that has it, once.

@@ -6,7 +6,7 @@ use reslice_core::{Checkpoint, Entry, Key, Result, Role, Value};
 use reslice_plan::edit::subject;
 
 use super::folder::{Contents, KeyedTensor};
-use crate::dcp::blueprint::{Blueprint, BytesItem, FolderKeys};
+use crate::dcp::blueprint::{Blueprint, BytesItem, FolderKeys, Payload};
 use crate::dcp::flatten::bytes_items;
 use crate::dcp::names::{join, optimizer_depth};
 use crate::dcp::pickled::Budget;
@@ -82,7 +82,7 @@ fn param_groups(checkpoint: &Checkpoint, optimizer: &[Key]) -> Result<Vec<BytesI
     bytes_items(&keys(optimizer, ["param_groups"]), groups, &mut Budget::new("param_groups", allowance))
 }
 
-/// A parameter whose state an edit has renamed, while the optimizer's groups still list its old name.
+/// A parameter with state that an edit has made, and that the optimizer's groups do not list.
 pub(super) fn renamed_within_groups(checkpoint: &Checkpoint) -> Option<&str> {
     let groups = checkpoint.extras.entry("param_groups")?.items()?;
     let params: Vec<Value> = groups.iter().filter_map(|group| group.get("params")?.items()).flatten().collect();
@@ -101,6 +101,11 @@ pub(super) fn restored(checkpoint: &Checkpoint, blueprint: &Blueprint) -> Result
     };
     let mut main = without_tensors(&blueprint.main);
     let mut optimizer = blueprint.optimizer.as_ref().map(without_tensors);
+    if let Some(groups) = checkpoint.extras.entry("param_groups")
+        && checkpoint.entries.iter().any(|entry| entry.path.is_none())
+    {
+        list_parameters_anew(&mut optimizer.as_mut().unwrap_or(&mut main).items, groups);
+    }
     let wrapper = Wrapper::after_edits(checkpoint, blueprint);
     for entry in &checkpoint.entries {
         let path = entry.path.clone().unwrap_or_else(|| renamed_path(entry, blueprint, &wrapper));
@@ -115,6 +120,29 @@ pub(super) fn restored(checkpoint: &Checkpoint, blueprint: &Blueprint) -> Result
         folder.tensors.push(KeyedTensor { fqn, path, tensor });
     }
     Ok([main].into_iter().chain(optimizer.filter(|it| !(it.tensors.is_empty() && it.items.is_empty()))).collect())
+}
+
+/// Replaces the stored lists of the first optimizer's parameters with those of `groups`, which follow renames.
+fn list_parameters_anew(items: &mut [BytesItem], groups: &Value) {
+    let mut first_optimizer = None;
+    for BytesItem { path, payload, .. } in items {
+        let keys: Vec<String> = path.iter().map(Key::to_string).collect();
+        let Some(depth) = keys.iter().position(|key| key == "param_groups") else { continue };
+        if *first_optimizer.get_or_insert_with(|| keys[..depth].to_vec()) != keys[..depth] {
+            continue;
+        }
+        let value = match &keys[depth + 1..] {
+            // Before 2.4, torch stored all groups as one item.
+            [] => Some(groups.clone()),
+            [index, key] if key == "params" || key == "param_names" => {
+                index.parse().ok().and_then(|index| groups.item(index)?.get(key))
+            }
+            _ => None,
+        };
+        if let Some(value) = value {
+            *payload = Payload::Value(value);
+        }
+    }
 }
 
 /// The keys around the model, and what they add to its entries' names.

@@ -23,14 +23,19 @@ pub(super) fn convert(checkpoint: &Checkpoint, options: &WriteOptions, notes: &N
     let shares = shares(options, options.world_size.unwrap_or(1))?;
     let contents = keys::wrapped(checkpoint, &options.wrap)?;
     if let Some(why) = lost_groups(checkpoint, &contents) {
-        notes.warn(why.to_string());
+        notes.warn(why);
     }
-    warn_of_renamed_state(checkpoint, notes);
+    if let Some(why) = stale_groups(checkpoint) {
+        notes.warn(format!("{why}; set the groups in the job"));
+    }
     Ok(Output { files: contents.describe(shares)? })
 }
 
 /// The source's folders, keys and side files, cut for another number of ranks.
 pub(super) fn reshard(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> Result<Output> {
+    if let Some(why) = stale_groups(checkpoint) {
+        return Err(optimizer_refusal(&why));
+    }
     let old_size = checkpoint.extras.world_size;
     let shares = shares(options, options.world_size.or(old_size).unwrap_or(1))?;
     let files = match checkpoint.extras.native::<Blueprint>() {
@@ -39,19 +44,24 @@ pub(super) fn reshard(checkpoint: &Checkpoint, options: &WriteOptions, notes: &N
             return Err(Error::Invalid(format!("reshard keeps the keys of the source; {advice}")));
         }
         Some(blueprint) => {
-            let mut files = restore(checkpoint, blueprint, shares, options, notes)?;
+            let mut files = restore(checkpoint, blueprint, shares, notes)?;
             files.extend(restore_siblings(blueprint, shares, options, notes)?);
             files.extend(side_files::describe(&checkpoint.extras, shares.ranks, notes)?);
             files
         }
         None => {
-            report_foreign_losses(checkpoint, options, notes)?;
             let contents = keys::wrapped(checkpoint, &options.wrap)?;
-            lost_groups(checkpoint, &contents).map_or(Ok(()), |why| options.lose(why, notes))?;
+            match lost_groups(checkpoint, &contents) {
+                Some(_) if checkpoint.extras.entry("param_groups").is_some() => {
+                    return Err(optimizer_refusal("its param_groups do not name their parameters as its state does"));
+                }
+                Some(why) => notes.warn(why),
+                None => {}
+            }
+            report_foreign_losses(checkpoint, options, notes)?;
             contents.describe(shares)?
         }
     };
-    warn_of_renamed_state(checkpoint, notes);
     if let Some(old) = old_size.filter(|&old| old != shares.ranks) {
         let new = shares.ranks;
         notes.warn(format!(
@@ -77,14 +87,10 @@ fn shares(options: &WriteOptions, ranks: Rank) -> Result<Shares> {
     Ok(Shares { ranks, file_bytes: options.max_shard_size.unwrap_or(DEFAULT_FILE_BYTES) })
 }
 
-fn restore(
-    checkpoint: &Checkpoint,
-    blueprint: &Blueprint,
-    shares: Shares,
-    options: &WriteOptions,
-    notes: &Notes,
-) -> Result<Vec<OutputFile>> {
-    blueprint.losses.iter().try_for_each(|why| options.lose(why.clone(), notes))?;
+fn restore(checkpoint: &Checkpoint, blueprint: &Blueprint, shares: Shares, notes: &Notes) -> Result<Vec<OutputFile>> {
+    if let Some(why) = blueprint.losses.first() {
+        return Err(why.clone());
+    }
     blueprint.advice.iter().for_each(|advice| notes.warn(advice));
     let mut files = Vec::new();
     for folder in keys::restored(checkpoint, blueprint)? {
@@ -100,7 +106,7 @@ fn restore_siblings(
     options: &WriteOptions,
     notes: &Notes,
 ) -> Result<Vec<OutputFile>> {
-    let read = ReadOptions { state: blueprint.state, best_effort: options.best_effort, ..ReadOptions::default() };
+    let read = ReadOptions { state: blueprint.state, ..ReadOptions::default() };
     let mut files = Vec::new();
     for sibling in &blueprint.siblings {
         let (checkpoint, blueprint) = read_parts(sibling, None, &read, notes)?;
@@ -108,17 +114,22 @@ fn restore_siblings(
             let folder = &blueprint.main.prefix;
             notes.warn(format!("{folder} is resharded as it is: patterns and edits apply to the main model alone"));
         }
-        files.extend(restore(&checkpoint, &blueprint, shares, options, notes)?);
+        files.extend(restore(&checkpoint, &blueprint, shares, notes)?);
     }
     Ok(files)
 }
 
-fn warn_of_renamed_state(checkpoint: &Checkpoint, notes: &Notes) {
-    if let Some(name) = keys::renamed_within_groups(checkpoint) {
-        notes.warn(format!(
-            "param_groups lists parameters such as {name} by their old names; set the groups in the job"
-        ));
-    }
+/// Groups follow a rename, but not an edit that fuses or splits parameters.
+fn stale_groups(checkpoint: &Checkpoint) -> Option<String> {
+    let name = keys::renamed_within_groups(checkpoint)?;
+    Some(format!("the edits make parameters such as {name}, which the optimizer's param_groups do not list"))
+}
+
+fn optimizer_refusal(why: &str) -> Error {
+    Error::Unsupported(format!(
+        "cannot carry the optimizer: {why}; give --state model to write the weights alone, or use \
+         `reslice convert --to dcp --state all` and set the groups in the job"
+    ))
 }
 
 fn warn_of_rank_items(items: &[BytesItem], is_resized: bool, notes: &Notes) {
@@ -143,15 +154,17 @@ fn report_foreign_losses(checkpoint: &Checkpoint, options: &WriteOptions, notes:
     }
     let more = if lost.len() > NAMED { ", and more" } else { "" };
     let names = lost[..lost.len().min(NAMED)].join(", ");
-    options.lose(
-        Error::Unsupported(format!("DCP has no place for these parts of a {} save: {names}{more}", extras.format)),
-        notes,
-    )
+    let why = format!("DCP has no place for these parts of a {} save: {names}{more}", extras.format);
+    if !options.best_effort {
+        return Err(Error::Unsupported(why).within("cannot carry all that --state asks for"));
+    }
+    notes.warn(format!("not carried: {why}"));
+    Ok(())
 }
 
-fn lost_groups(checkpoint: &Checkpoint, contents: &Contents) -> Option<Error> {
+fn lost_groups(checkpoint: &Checkpoint, contents: &Contents) -> Option<&'static str> {
     let why = "the source has no param_groups that fit its optimizer state: set them in the job, and load with \
                DefaultLoadPlanner(allow_partial_load=True)";
     let has_optimizer = checkpoint.entries.iter().any(|entry| entry.role.is_optimizer());
-    (has_optimizer && contents.items.is_empty()).then(|| Error::Unsupported(why.into()))
+    (has_optimizer && contents.items.is_empty()).then_some(why)
 }
