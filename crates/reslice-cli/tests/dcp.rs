@@ -224,14 +224,6 @@ fn a_safetensors_blob_that_is_cut_or_of_another_rank_is_refused() {
 }
 
 #[test]
-fn a_lost_last_file_of_hugging_face_shards_gets_a_warning() {
-    let scratch = Scratch::of("dcp/hf-sharded");
-    let name = "shard-00003-model-00001-of-00002.safetensors";
-    fs::remove_file(scratch.path(format!("input/sharded/{name}"))).unwrap();
-    scratch.exits(0, "convert input m.safetensors --include *layers*", &[name]);
-}
-
-#[test]
 fn verify_finds_a_changed_byte_in_a_chunk() {
     let scratch = Scratch::empty();
     scratch.write_tensors("m.safetensors", &[("w", &[2], &[1.5, 2.5])]);
@@ -273,9 +265,7 @@ fn wrap_replaces_the_wrapper_of_a_dcp_source() {
 #[test]
 fn edits_that_leave_the_optimizer_behind_are_told() {
     let scratch = Scratch::of("dcp/fsdp2-adam");
-    scratch.exits(0, "reshard input renamed --world-size 2 --rename embed=tokens", &["param_groups", "old names"]);
     scratch.exits(0, "reshard input cast --world-size 2 --dtype bf16", &["rounds the optimizer's state"]);
-    assert!(!scratch.ok("reshard input plain --world-size 2").stderr.contains("old names"));
 }
 
 #[test]

@@ -318,7 +318,7 @@ fn parts_with_a_gap_or_beside_a_whole_file_are_no_save() {
     let scratch = Scratch::of("mindspore/by-stage");
     scratch.ok("reshard input out --strategy src.ckpt --to-strategy dst.ckpt --stage 1");
     scratch.refuses("latest out", &["_part0"]);
-    scratch.exits(0, "convert out half.safetensors --strategy dst.ckpt", &["_part0"]);
+    scratch.refuses("convert out half.safetensors --strategy dst.ckpt", &["_part0", "--allow missing"]);
     scratch.ok("reshard input out --strategy src.ckpt --to-strategy dst.ckpt --stage 0");
     scratch.ok("latest out");
     scratch.ok("reshard input out --strategy src.ckpt --to-strategy dst.ckpt --rank 0");
@@ -383,5 +383,5 @@ fn a_ckpt_from_a_unified_folder_is_mindspores() {
 fn a_strategy_that_cuts_a_weight_but_not_its_moments_is_told() {
     let scratch = Scratch::of("mindspore/trained-adam");
     scratch.write("s.json", strategy(0, &[7], &[("0.weight", &[0, -1])]));
-    scratch.exits(0, "reshard input out --to-strategy s.json", &["taken as whole", "moment1.0.weight"]);
+    scratch.exits(0, "reshard input out --to-strategy s.json", &["every rank gets these whole", "moment1.0.weight"]);
 }

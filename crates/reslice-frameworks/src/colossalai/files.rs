@@ -63,16 +63,17 @@ impl Epoch {
         epochs.into_iter().rev().map(epoch).collect()
     }
 
-    /// The epoch of which `file` is one rank's, and the next older one.
-    pub(super) fn around(file: &Location) -> Result<Option<(Self, Option<Self>)>> {
+    /// The epoch of which `file` is one rank's, and the other epochs beside it.
+    pub(super) fn around(file: &Location) -> Result<Option<(Self, Vec<Self>)>> {
         let name = file.name();
         let Some(name) = FileName::parse(&name) else { return Ok(None) };
-        let epochs = Self::all(&Folder::list(&file.parent())?, name.suffix);
-        let mut from_here = epochs.into_iter().skip_while(|epoch| epoch.number != name.epoch);
-        Ok(from_here.next().map(|epoch| (epoch, from_here.next())))
+        let mut epochs = Self::all(&Folder::list(&file.parent())?, name.suffix);
+        let Some(index) = epochs.iter().position(|epoch| epoch.number == name.epoch) else { return Ok(None) };
+        let own = epochs.remove(index);
+        Ok(Some((own, epochs)))
     }
 
-    pub(super) fn of(save: &Save) -> Result<(Self, Option<Self>)> {
+    pub(super) fn of(save: &Save) -> Result<(Self, Vec<Self>)> {
         Self::around(&save.path)?.ok_or_else(|| Error::Incomplete(format!("{} is gone", save.path)))
     }
 
@@ -96,15 +97,17 @@ impl Epoch {
         self.present.iter().fold(Grid::ONE, widen)
     }
 
-    /// No file records the layout, so the loss of all the highest ranks shows only against the epoch before.
-    pub(super) fn absent_files(&self, older: Option<&Self>) -> Vec<Error> {
-        let has_shrunk = |older: &&Self| {
-            self.present.len() < older.present.len()
-                && self.present.is_subset(&older.present)
-                && self.first_shapes().is_some_and(|shapes| Some(shapes) == older.first_shapes())
-        };
-        let (grid, evidence) = match older.filter(has_shrunk) {
-            Some(older) => (older.grid(), format!("epoch {}", older.number)),
+    /// No file records the layout, so the loss of all the highest ranks shows only against another epoch: the nearest
+    /// that has more ranks, if its first rank has the same tensors.
+    pub(super) fn absent_files(&self, others: &[Self]) -> Vec<Error> {
+        let has_more =
+            |other: &&Self| self.present.len() < other.present.len() && self.present.is_subset(&other.present);
+        let is_same_job =
+            |other: &&Self| self.first_shapes().is_some_and(|shapes| Some(shapes) == other.first_shapes());
+        let nearest =
+            others.iter().filter(has_more).min_by_key(|other| (other.number.abs_diff(self.number), other.number));
+        let (grid, evidence) = match nearest.filter(is_same_job) {
+            Some(other) => (other.grid(), format!("epoch {}", other.number)),
             None => (self.grid(), "the other files".into()),
         };
         let absent = grid.places().filter(|&(column, stage)| !self.present.contains(&(stage, column)));

@@ -1,6 +1,7 @@
 //! ColossalAI 0.0.1 to 0.1.1: `epoch{N}-tp{t}-pp{p}{suffix}.pt`, all in one folder.
 
 mod files;
+mod numbering;
 mod read;
 mod write;
 
@@ -62,11 +63,11 @@ impl Family for ColossalAi {
     }
 
     fn check(&self, save: &Save, need: Need) -> Vec<Error> {
-        let (epoch, older) = match Epoch::of(save) {
+        let (epoch, others) = match Epoch::of(save) {
             Ok(found) => found,
             Err(problem) => return vec![problem],
         };
-        let mut problems = epoch.absent_files(older.as_ref());
+        let mut problems = epoch.absent_files(&others);
         let has_optimizer = |file: &Location| Ok(epoch.open(file)?.get("optimizer").is_some_and(|it| !it.is_none()));
         let opened: Vec<Result<bool>> = in_parallel(&save.files, has_optimizer);
         let is_needed = match need {

@@ -8,16 +8,13 @@ use reslice_discovery::Save;
 use reslice_plan::rules::StageNames;
 
 use super::files::Epoch;
-use super::{NAME, Native, only_group};
+use super::{NAME, Native, numbering, only_group};
 use crate::ReadOptions;
-use crate::tensor_parallel::{self as common, Grid, Loaded, Optimizer};
-
-const STAGE_ADVICE: &str = "If each stage numbers its layers from 0, give --rules a file with, for example,\n    \
-                            [[layers]]\n    name = \"{n}.{rest}\"";
+use crate::tensor_parallel::{self as common, Loaded, Optimizer, model_size};
 
 pub(super) fn read(save: &Save, options: &ReadOptions, notes: &Notes) -> Result<Checkpoint> {
-    let (epoch, older) = Epoch::of(save)?;
-    common::first_problem(epoch.absent_files(older.as_ref()))?;
+    let (epoch, others) = Epoch::of(save)?;
+    common::first_problem(epoch.absent_files(&others))?;
     let (grid, rules) = (epoch.grid(), &options.rules);
     common::check_read_options(options, grid.pp)?;
     check_grid(&epoch, options)?;
@@ -29,7 +26,6 @@ pub(super) fn read(save: &Save, options: &ReadOptions, notes: &Notes) -> Result<
         Loaded::new(&file, grid.rank(column, stage), weights).with_root(root, options.state, only_group)
     };
     let mut ranks = common::load_groups(&grid.places().collect::<Vec<_>>(), grid.tp, load)?;
-    warn_about_lacking_rules(grid, options, notes);
     let local: Vec<_> = ranks.chunks(grid.tp as usize).map(stage_names).collect();
     let merged = rules.merge_layers(&local)?;
     let chunks =
@@ -47,8 +43,11 @@ pub(super) fn read(save: &Save, options: &ReadOptions, notes: &Notes) -> Result<
         optimizers.extend(group[0].optimizer().map(|optimizer| (optimizer.clone(), global)));
         merged.tensors.iter().for_each(|name| stages.entry(name.clone()).or_insert((stage, stage)).1 = stage);
     }
-    let advice = Complaint::unknown_cut(format!("and nothing says how they fit together. {STAGE_ADVICE}"));
+    let advice = Complaint::unknown_cut(format!("and nothing says how they fit together. {}", numbering::ADVICE));
     let mut checkpoint = Checkpoint { entries: common::join_stages(entries, &advice), ..Checkpoint::default() };
+    if options.stage.is_none() {
+        numbering::refuse_local_numbers(&mut checkpoint.entries, &merged, rules);
+    }
     if chunks > 1 {
         checkpoint.entries = common::sort_by_layer(checkpoint.entries, |name| rules.layer_of(name));
     }
@@ -62,6 +61,9 @@ pub(super) fn read(save: &Save, options: &ReadOptions, notes: &Notes) -> Result<
     extras.asset_folders = vec![save.root.clone()];
     let modules = merged.into_iter().flat_map(|names| names.modules).collect();
     extras.native = Some(Arc::new(Native { grid, suffix: epoch.suffix, chunks, modules, stages, optimizer }));
+    if options.stage.is_none() {
+        model_size::check(&checkpoint, notes)?;
+    }
     Ok(checkpoint)
 }
 
@@ -74,15 +76,6 @@ fn check_grid(epoch: &Epoch, options: &ReadOptions) -> Result<()> {
         ))),
         Some(size) if size < tp => Err(Error::Invalid(format!("the rules' `grid` has {size} ranks, but tp is {tp}"))),
         _ => Ok(()),
-    }
-}
-
-fn warn_about_lacking_rules(grid: Grid, options: &ReadOptions, notes: &Notes) {
-    if grid.tp > 1 && !options.rules.has_splits() {
-        notes.warn("ColossalAI's files do not say how tensors are cut, so without [[split]] rules each is a copy");
-    }
-    if grid.pp > 1 && !options.rules.has_layers() {
-        notes.warn("without a [[layers]] rule, each stage's tensors keep that stage's own layer numbers");
     }
 }
 

@@ -32,6 +32,8 @@ pub(crate) struct Blueprint {
     pub(super) siblings: Vec<Part>,
     /// What the job must do differently to load the result.
     pub(crate) advice: Vec<String>,
+    /// For a form that does not record whole shapes: the warning, unless a config confirms them.
+    pub(super) shape_caveat: Option<String>,
     /// Why some part of the save cannot be carried.
     pub(super) losses: Vec<Error>,
 }

@@ -10,7 +10,7 @@ use super::index::{Index, Variant};
 use super::metadata::{Content, Item};
 use super::names::{Names, text};
 use super::survey::{Form, Part, Rest, Survey};
-use super::{chunks, megatron};
+use super::{chunks, lost_shards, megatron};
 use crate::fsdp;
 use crate::per_rank::{Sorted, missing_ranks};
 use crate::support::in_parallel;
@@ -74,6 +74,9 @@ fn check_part(part: &Part, need: Need, problems: &mut Vec<Error>) -> Option<Rank
     }
     if need == Need::Resume {
         problems.extend(missing_companion(&part.folder, &index));
+        if index.variant == Variant::HuggingFaceShards && problems.len() == known {
+            problems.extend(lost_shards::evidence(&part.folder.location, &index.metadata));
+        }
     }
     index.world_size
 }

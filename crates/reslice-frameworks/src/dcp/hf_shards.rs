@@ -2,7 +2,7 @@
 //!
 //! Nothing records the whole shapes or the number of ranks, so a tensor ends where its last chunk does.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use reslice_core::{Error, Key, Rank, Region, Result};
 use reslice_discovery::Folder;
@@ -15,8 +15,15 @@ use crate::support::{decimal, in_parallel};
 pub(super) struct ShardName {
     /// S counts from 1.
     pub(super) rank: Rank,
-    number: u32,
-    count: u32,
+    pub(super) number: u32,
+    pub(super) count: u32,
+}
+
+impl std::fmt::Display for ShardName {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let shard = u64::from(self.rank) + 1;
+        write!(f, "shard-{shard:05}-model-{:05}-of-{:05}.safetensors", self.number, self.count)
+    }
 }
 
 impl ShardName {
@@ -69,20 +76,12 @@ pub(super) fn metadata(folder: &Folder) -> Result<Metadata> {
     })
 }
 
-/// What the user must know of the files that may be lost without a trace.
+/// What the user must know where nothing shows whether the highest ranks are there.
 pub(super) fn caveat(folder: &Folder) -> String {
-    let files = shard_files(folder);
-    let (last, count) = files.iter().map(|(_, name)| (name.rank, name.count)).max().unwrap_or_default();
-    let of_last: BTreeSet<u32> = files.iter().filter(|(_, it)| it.rank == last).map(|(_, it)| it.number).collect();
-    let (place, shard) = (&folder.location, u64::from(last) + 1);
-    match (1..=count).find(|number| !of_last.contains(number)) {
-        Some(number) => format!(
-            "{place} has no shard-{shard:05}-model-{number:05}-of-{count:05}.safetensors: unless rank {last} had \
-             nothing to put there, tensors are missing or too small; check them against the model"
-        ),
-        None => format!(
-            "{place} does not record whole shapes: if the job had more than {shard} ranks, files are missing and \
-             tensors are too small"
-        ),
-    }
+    let ranks = shard_files(folder).iter().map(|(_, name)| u64::from(name.rank) + 1).max().unwrap_or_default();
+    format!(
+        "{} does not record whole shapes, and no config.json beside it confirms them: if the job had more than \
+         {ranks} ranks, files are missing and tensors are too small",
+        folder.location
+    )
 }

@@ -12,6 +12,7 @@ mod extras;
 mod flatten;
 mod hf_shards;
 mod index;
+mod lost_shards;
 mod megatron;
 mod metadata;
 mod names;

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use reslice_core::{Checkpoint, Entry, Error, Key, Notes, Result, Role, State, Tensor};
+use reslice_core::{Allow, Checkpoint, Entry, Error, Key, Notes, Result, Role, State, Tensor};
 use reslice_discovery::Save;
 
 use super::blueprint::{Blueprint, BytesItem, FolderKeys, Payload};
@@ -11,7 +11,8 @@ use super::megatron::Flattening;
 use super::metadata::{Content, Item};
 use super::names::{Names, join};
 use super::survey::{Form, Part, Survey};
-use super::{bytecheckpoint, chunks, extras, hf_shards};
+use super::{bytecheckpoint, chunks, extras, hf_shards, lost_shards};
+use crate::tensor_parallel::model_size;
 use crate::{ReadOptions, fsdp};
 
 /// Reads a save of DCP folders or of rank files.
@@ -40,7 +41,12 @@ pub(crate) fn read(save: &Save, options: &ReadOptions, notes: &Notes) -> Result<
     extras.format = save.family;
     extras.asset_folders = survey.asset_folders();
     extras.step = save.step.or(extras.step).or_else(|| extras::step_in(extras));
-    extras.native = Some(std::sync::Arc::new(blueprint));
+    if let Some(caveat) = &blueprint.shape_caveat
+        && !model_size::check(&checkpoint, notes)?
+    {
+        notes.warn(caveat);
+    }
+    checkpoint.extras.native = Some(std::sync::Arc::new(blueprint));
     Ok(checkpoint)
 }
 
@@ -132,7 +138,10 @@ impl Reader<'_> {
             Err(why) => self.notes.warn(format!("the job's settings are left out: {why}")),
         }
         if index.variant == Variant::HuggingFaceShards {
-            self.notes.warn(hf_shards::caveat(&part.folder));
+            if let Some(fault) = lost_shards::evidence(place, &index.metadata) {
+                self.notes.refuse(Allow::Missing, fault)?;
+            }
+            self.blueprint.shape_caveat = Some(hf_shards::caveat(&part.folder));
         }
         if matches!(index.variant, Variant::HuggingFaceShards | Variant::ByteCheckpoint) {
             let advice = "the result is in torch's own form: the job must load it with torch.distributed.checkpoint.load \
@@ -143,17 +152,8 @@ impl Reader<'_> {
             let advice = "each rank saved its own copy of the keys that are not sharded; all now get the lowest rank's";
             self.blueprint.advice.push(advice.into());
         }
-        if self.state == State::Model
-            && let Some((count, example)) = other_model(index, names)
-        {
-            let taken = match names.wrapper() {
-                [] => "at the top level".into(),
-                keys => format!("under {}", join(keys)),
-            };
-            self.notes.warn(format!(
-                "{place}: the model is taken to be what lies {taken}, so {count} tensors such as {example} are left \
-                 out; to have them, use --state all with --include"
-            ));
+        if self.state == State::Model {
+            report_other_model(part, index, names, self.notes)?;
         }
         Ok(())
     }
@@ -208,16 +208,34 @@ impl Reader<'_> {
     }
 }
 
-/// The number of tensors that are neither the model's nor the optimizer's, and one of them, if they are so many
-/// that they may be a second model rather than counters.
-fn other_model<'a>(index: &'a Index, names: &Names) -> Option<(usize, &'a str)> {
-    let (mut weights, mut others) = (0, Vec::new());
-    for item in index.metadata.items.iter().filter(|item| item.is_tensor()) {
+/// Speaks of the tensors that are neither the model's nor the optimizer's, if they are more than counters.
+fn report_other_model(part: &Part, index: &Index, names: &Names, notes: &Notes) -> Result<()> {
+    let mut weights = Vec::new();
+    let mut others = Vec::new();
+    for item in &index.metadata.items {
+        let Content::Tensor(tensor) = &item.content else { continue };
         match names.label(&item.fqn, &item.path).1 {
-            Role::Weight => weights += 1,
-            Role::Other => others.push(item.fqn.as_str()),
+            Role::Weight => weights.push(tensor),
+            Role::Other => others.push((&item.fqn, tensor)),
             _ => {}
         }
     }
-    others.first().filter(|_| 2 * others.len() >= weights).map(|example| (others.len(), *example))
+    let Some((example, _)) = others.first().filter(|_| 2 * others.len() >= weights.len()) else { return Ok(()) };
+    let taken = match names.wrapper() {
+        [] => "at the top level".into(),
+        keys => format!("under {}", join(keys)),
+    };
+    let message = format!(
+        "{}: the model is taken to be what lies {taken}, so {} tensors such as {example} are left out; to have them, \
+         use --state all with --include",
+        part.folder.location,
+        others.len()
+    );
+    // As in {"step": ..., "generator": {...}}: no key names the model, and what is left out must be it.
+    let has_matrix = weights.iter().any(|tensor| tensor.shape.len() > 1);
+    if names.wrapper().is_empty() && !has_matrix && others.iter().any(|(_, tensor)| tensor.shape.len() > 1) {
+        return notes.refuse(Allow::Missing, Error::Incomplete(message));
+    }
+    notes.warn(message);
+    Ok(())
 }

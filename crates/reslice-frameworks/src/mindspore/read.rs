@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use reslice_core::{Checkpoint, Complaint, Error, Notes, Piece, Pieces, Rank, Region, Result, Tensor};
+use reslice_core::{Allow, Checkpoint, Complaint, Error, Notes, Piece, Pieces, Rank, Region, Result, Tensor};
 use reslice_discovery::{Need, Save};
 
 use super::find::Files;
@@ -12,7 +12,7 @@ use super::ranks::{Held, RankFile, Ranks};
 use super::write::META;
 use super::{NAME, Native, by_strategy, roles, strategy};
 use crate::ReadOptions;
-use crate::tensor_parallel::of_rank;
+use crate::tensor_parallel::{model_size, of_rank};
 
 const EVERY_RANK: std::ops::Range<Rank> = 0..Rank::MAX;
 const ASK_FOR_STRATEGY: &str = "give the run's strategy with --strategy";
@@ -40,8 +40,10 @@ pub(super) fn read(save: &Save, options: &ReadOptions, notes: &Notes) -> Result<
         Some(_) => Files::of_whole_step(save)?,
         None => Files::of(save)?,
     };
-    if let Some(lack) = files.lacking_part() {
-        notes.warn(lack.to_string());
+    // A machine that writes only its own share may hold only the parts that it needs.
+    let is_whole_model = options.stage.is_none() && options.rank.is_none();
+    if let Some(lack) = files.lacking_part().filter(|_| is_whole_model || strategy.is_none()) {
+        notes.refuse(Allow::Missing, lack)?;
     }
     let mut native = Native { stem: files.stem(), ..Native::default() };
     let mut checkpoint = Checkpoint::default();
@@ -77,6 +79,9 @@ pub(super) fn read(save: &Save, options: &ReadOptions, notes: &Notes) -> Result<
     (checkpoint.extras.format, checkpoint.extras.step) = (NAME, save.step);
     checkpoint.extras.asset_folders = vec![ranks.files.root.clone()];
     checkpoint.extras.native = Some(Arc::new(native));
+    if options.stage.is_none() && !ranks.files.folders.is_empty() {
+        model_size::check(&checkpoint, notes)?;
+    }
     Ok(checkpoint)
 }
 

@@ -16,6 +16,9 @@ use crate::support::in_parallel;
 
 /// How many of a folder's strategy files are in memory at once.
 const BATCH: usize = 16;
+/// Modules outside the layers that every pipeline has in its first stage, and in its last.
+const EMBEDDINGS: [&str; 5] = ["embed_tokens", "tok_embeddings", "word_embedding", "word_embeddings", "wte"];
+const HEADS: [&str; 2] = ["lm_head", "output_layer"];
 
 /// The strategy in a file, or in a folder with a file for each rank.
 pub fn open(path: &Location) -> Result<Strategy> {
@@ -45,6 +48,11 @@ pub fn merge(folder: &Location) -> Result<StrategyFile> {
 pub fn summary(strategy: &Strategy) -> String {
     let counted = |count: usize, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
     format!("{} x {}", counted(strategy.stages().len(), "stage"), counted(strategy.width() as usize, "rank"))
+}
+
+/// Whether some rank holds only a piece of the tensor `name`.
+pub(super) fn cuts(strategy: &Strategy, name: &str) -> bool {
+    strategy.get(name).is_some_and(|listed| listed.layouts.iter().any(|(_, layout)| !layout.is_whole()))
 }
 
 /// The pieces that `rank` holds of these whole tensors. One that is not listed is whole on every rank.
@@ -130,14 +138,25 @@ pub fn make(checkpoint: &Checkpoint, rules: &Rules, sizes: Parallelism, notes: &
 }
 
 fn stages_of(names: &[String], rules: &Rules, count: u32, notes: &Notes) -> Result<Vec<u32>> {
-    let placed = rules.stages_of(names, count)?;
-    let others: Vec<_> = placed.iter().filter(|placed| !placed.is_layer).collect();
-    // A file that is sorted by name has `lm_head` before `model.layers`.
-    if others.len() > 1 && others.iter().all(|other| other.stage == others[0].stage) {
-        let names = some_of(&others.iter().map(|other| &other.name).collect::<Vec<_>>());
-        notes.warn(format!("by their place in the checkpoint, these all go to stage {}: {names}", others[0].stage));
+    let mut stages = Vec::new();
+    let mut guessed = Vec::new();
+    for placed in rules.stages_of(names, count)? {
+        // A place in the list may mean nothing: a file that is sorted by name has `lm_head` before `model.layers`.
+        let is_in = |modules: &[&str]| !placed.is_layer && placed.name.split('.').any(|part| modules.contains(&part));
+        if is_in(&HEADS) {
+            stages.push(count - 1);
+        } else if is_in(&EMBEDDINGS) {
+            stages.push(0);
+        } else {
+            stages.push(placed.stage);
+            guessed.extend((!placed.is_layer).then_some(placed));
+        }
     }
-    Ok(placed.iter().map(|placed| placed.stage).collect())
+    if guessed.len() > 1 && guessed.iter().all(|other| other.stage == guessed[0].stage) {
+        let names = some_of(&guessed.iter().map(|other| &other.name).collect::<Vec<_>>());
+        notes.warn(format!("by their place in the checkpoint, these all go to stage {}: {names}", guessed[0].stage));
+    }
+    Ok(stages)
 }
 
 fn layout_of(cut: &Cut, tensor: &Tensor, replicas: Rank) -> Result<Layout> {

@@ -58,7 +58,9 @@ impl Framework for Unified {
         }
         let parts = parts(&save.path)?;
         let (mut checkpoint, mut tensors) = (Checkpoint::default(), Vec::new());
-        let (mut mapped, mut unlisted, mut gradients) = (HashSet::new(), HashSet::new(), Vec::new());
+        let mapped: HashSet<&String> = parts.iter().filter_map(|part| part.names.as_ref()).flatten().collect();
+        let (mut unlisted, mut gradients) = (HashSet::new(), Vec::new());
+        let mut unmapped = HashSet::new();
         for (part, contents) in parts.iter().zip(in_parallel(&parts, Part::open)) {
             let mut contents = match (contents, &part.names) {
                 (Ok(contents), _) => contents,
@@ -66,14 +68,19 @@ impl Framework for Unified {
                 (Err(fault), Some(names)) => {
                     let refused = Tensor::refused(reslice_core::DType::F32, Vec::new(), fault);
                     tensors.extend(names.iter().map(|name| (name.clone(), refused.clone())));
-                    mapped.extend(names);
                     continue;
                 }
             };
             if let Some(names) = &part.names {
-                mapped.extend(names);
+                // The map decides among copies. A tensor that it does not name at all is kept, from its first part.
+                let own: HashSet<&String> = names.iter().collect();
+                contents
+                    .tensors
+                    .retain(|(name, _)| own.contains(name) || !(mapped.contains(name) || unmapped.contains(name)));
+                unmapped
+                    .extend(contents.tensors.iter().map(|(name, _)| name).filter(|name| !own.contains(name)).cloned());
             } else {
-                contents.tensors.retain(|(name, _)| !mapped.contains(name));
+                contents.tensors.retain(|(name, _)| !mapped.contains(name) && !unmapped.contains(name));
                 gradients.extend(contents.tensors.extract_if(.., |(name, _)| is_gradient(name)).map(|(name, _)| name));
                 unlisted.extend(contents.tensors.iter().map(|(name, _)| name.clone()));
             }
@@ -122,11 +129,10 @@ struct Part {
 
 impl Part {
     fn open(&self) -> Result<Contents> {
-        let mut contents = Contents::open(&self.file)?;
+        let contents = Contents::open(&self.file)?;
         let Some(names) = &self.names else { return Ok(contents) };
-        let mut unseen: HashSet<&str> = names.iter().map(String::as_str).collect();
-        contents.tensors.retain(|(name, _)| unseen.remove(name.as_str()));
-        match names.iter().find(|name| unseen.contains(name.as_str())) {
+        let held: HashSet<&String> = contents.tensors.iter().map(|(name, _)| name).collect();
+        match names.iter().find(|name| !held.contains(name)) {
             Some(name) => Err(Error::damaged(&self.file, format!("it lacks {name}, which {MAP} puts there"))),
             None => Ok(contents),
         }

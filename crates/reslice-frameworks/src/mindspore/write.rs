@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use reslice_core::{Checkpoint, Error, Notes, Output, OutputFile, Rank, Result, Segment, Span, Tensor};
+use reslice_core::{
+    Allow, Checkpoint, Entry, Error, Notes, Output, OutputFile, Rank, Result, Role, Segment, Span, Tensor,
+};
 use reslice_layout::Strategy;
 use reslice_mindspore_ckpt::{Options, type_name};
 
@@ -92,8 +94,8 @@ fn rank_files(checkpoint: &Checkpoint, format: Format, options: &WriteOptions, n
     }
     warn_of_losses(checkpoint, format, notes);
     if let Some(strategy) = strategy.as_ref().filter(|_| options.stage.is_none()) {
-        warn_of_misfit(checkpoint, strategy, notes);
-        super::by_strategy::warn_of_unlisted_state(&checkpoint.entries, strategy, notes);
+        check_fit(checkpoint, strategy, options, notes)?;
+        warn_of_unlisted_state(checkpoint, strategy, notes);
     }
     let (naming, mut encoder) = (Naming::new(checkpoint, format, options)?, Encoder::new(checkpoint, format));
     let (mut files, mut idle) = (Vec::new(), Vec::new());
@@ -142,21 +144,43 @@ fn warn_of_losses(checkpoint: &Checkpoint, format: Format, notes: &Notes) {
     }
 }
 
-fn warn_of_misfit(checkpoint: &Checkpoint, strategy: &Strategy, notes: &Notes) {
+fn check_fit(checkpoint: &Checkpoint, strategy: &Strategy, options: &WriteOptions, notes: &Notes) -> Result<()> {
     let names: HashSet<&str> = checkpoint.entries.iter().map(|entry| entry.name.as_str()).collect();
     let is_weight = |name: &str| roles::role(name, |of| strategy.get(of).is_some()).is_model();
     let listed = strategy.tensors().iter().map(|listed| listed.name.as_str());
     let lacking: Vec<_> = listed.filter(|name| !names.contains(name) && is_weight(name)).collect();
-    if !names.iter().any(|name| strategy.get(name).is_some()) {
-        notes.warn(format!("--to-strategy cuts none of these tensors; it lists others: {}", some_of(&lacking)));
+    let has_weights = checkpoint.entries.iter().any(|entry| entry.role.is_model());
+    if has_weights && !lacking.is_empty() && !names.iter().any(|name| strategy.get(name).is_some()) {
+        let fault = format!("--to-strategy cuts none of these tensors; it lists others: {}", some_of(&lacking));
+        notes.refuse(Allow::Missing, Error::Mismatch(fault))?;
     } else if !lacking.is_empty() {
         notes.warn(format!("--to-strategy lists weights that the output will lack: {}", some_of(&lacking)));
     }
     let stages: Vec<_> = strategy.stages().iter().collect();
     if stages.len() as Rank * strategy.width() != strategy.world_size() {
-        notes.warn(format!(
-            "--to-strategy describes only stage {}; other stages' tensors go whole to its ranks",
+        let fault = format!(
+            "--to-strategy describes only stage {}, so other stages get no files and their tensors go whole to its ranks",
             some_of(&stages)
+        );
+        match options.rank {
+            Some(_) => notes.warn(fault),
+            None => notes.refuse(Allow::Missing, Error::Incomplete(fault))?,
+        }
+    }
+    Ok(())
+}
+
+/// MindSpore's own converter writes such state whole too.
+fn warn_of_unlisted_state(checkpoint: &Checkpoint, strategy: &Strategy, notes: &Notes) {
+    let is_unlisted = |entry: &&Entry| match &entry.role {
+        Role::State { of, .. } => strategy::cuts(strategy, of) && strategy.get(&entry.name).is_none(),
+        _ => false,
+    };
+    let names: Vec<_> = checkpoint.entries.iter().filter(is_unlisted).map(|entry| &entry.name).collect();
+    if !names.is_empty() {
+        notes.warn(format!(
+            "every rank gets these whole, since --to-strategy cuts their weights but does not list them: {}",
+            some_of(&names)
         ));
     }
 }

@@ -5,6 +5,7 @@ mod cutting;
 mod held;
 mod joining;
 mod loaded;
+pub(crate) mod model_size;
 mod optimizer;
 
 use reslice_core::{Entry, Error, Location, Result, Role, Value};

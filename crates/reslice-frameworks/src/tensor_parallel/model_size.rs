@@ -1,0 +1,75 @@
+//! Holds a save against the `config.json` beside it.
+//!
+//! Some formats record neither whole shapes nor the number of ranks. Without its highest ranks, such a save looks like
+//! that of a smaller model, and only the config can tell.
+
+use reslice_core::{Allow, Checkpoint, Entry, Error, Notes, Result};
+use reslice_plan::edit::has_token_rows;
+
+use super::config::Config;
+use crate::PresetOptions;
+use crate::support::decimal;
+
+/// In each list, the first key that the config has counts. ALBERT stores one layer for each of its groups.
+const LAYER_KEYS: [&str; 5] = ["num_hidden_groups", "num_hidden_layers", "n_layer", "n_layers", "num_layers"];
+const EMBEDDING_WIDTH_KEYS: [&str; 5] = ["word_embed_proj_dim", "embedding_size", "hidden_size", "n_embd", "d_model"];
+/// Names of the token embedding, beyond those that [`has_token_rows`] knows.
+const EMBEDDING_MODULES: [&str; 4] = ["embed", "embed_in", "embedding", "word_embedding"];
+
+/// Refuses a model that is smaller than its config says. Returns whether the config confirms the embedding's size.
+pub(crate) fn check(checkpoint: &Checkpoint, notes: &Notes) -> Result<bool> {
+    let Some(config) = find_config(checkpoint)? else { return Ok(false) };
+    let weights: Vec<&Entry> = checkpoint.entries.iter().filter(|entry| entry.role.is_model()).collect();
+    let embedding = largest_embedding(&weights);
+    let shortfall = embedding.and_then(|embedding| small_embedding(embedding, &config));
+    let Some(shortfall) = shortfall.or_else(|| lacking_layers(&weights, &config)) else {
+        return Ok(embedding.is_some() && config.count("vocab_size").is_some());
+    };
+    let fault = format!("{shortfall}, so the files of the highest ranks seem to be missing");
+    notes.refuse(Allow::Missing, Error::Incomplete(fault))?;
+    Ok(false)
+}
+
+fn find_config(checkpoint: &Checkpoint) -> Result<Option<Config>> {
+    let mut config = match Config::find("config.json", checkpoint, &PresetOptions::default()) {
+        Ok(Some(config)) => config,
+        // A file that is no JSON says nothing of the save. The writers that need it refuse it.
+        Ok(None) | Err(Error::Damaged { .. }) => return Ok(None),
+        Err(error) => return Err(error),
+    };
+    if let Some(text_model) = config.get("text_config").cloned() {
+        config.json = text_model;
+    }
+    Ok(Some(config))
+}
+
+fn first_count(config: &Config, keys: &[&'static str]) -> Option<(&'static str, u64)> {
+    keys.iter().find_map(|&key| Some((key, config.count(key)?)))
+}
+
+/// A model may have smaller tables under such names too, for positions or classes.
+fn largest_embedding<'a>(weights: &[&'a Entry]) -> Option<&'a Entry> {
+    let is_embedding = |entry: &&Entry| {
+        let module = entry.name.rsplit('.').nth(1).unwrap_or_default();
+        let is_named_so = has_token_rows(&entry.name) || EMBEDDING_MODULES.contains(&module);
+        is_named_so && entry.tensor.ndim() == 2 && entry.tensor.refusal().is_none()
+    };
+    weights.iter().copied().filter(is_embedding).max_by_key(|entry| entry.tensor.element_count())
+}
+
+fn small_embedding(embedding: &Entry, config: &Config) -> Option<String> {
+    let shape = embedding.tensor.shape();
+    let stated = [first_count(config, &["vocab_size"]), first_count(config, &EMBEDDING_WIDTH_KEYS)];
+    let (key, size) = shape.iter().zip(stated).find_map(|(len, stated)| stated.filter(|(_, size)| len < size))?;
+    Some(format!("{} has the shape {shape:?}, but {} gives {key} as {size}", embedding.name, config.file))
+}
+
+fn lacking_layers(weights: &[&Entry], config: &Config) -> Option<String> {
+    // An adapter may cover only some of the layers.
+    if weights.iter().any(|entry| entry.name.contains("lora_")) {
+        return None;
+    }
+    let (key, stated) = first_count(config, &LAYER_KEYS)?;
+    let last = weights.iter().filter_map(|entry| entry.name.split('.').find_map(decimal::<u64>)).max()?;
+    (last < stated - 1).then(|| format!("the layers end at number {last}, but {} gives {key} as {stated}", config.file))
+}
