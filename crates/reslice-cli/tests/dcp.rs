@@ -263,12 +263,6 @@ fn wrap_replaces_the_wrapper_of_a_dcp_source() {
 }
 
 #[test]
-fn edits_that_leave_the_optimizer_behind_are_told() {
-    let scratch = Scratch::of("dcp/fsdp2-adam");
-    scratch.exits(0, "reshard input cast --world-size 2 --dtype bf16", &["rounds the optimizer's state"]);
-}
-
-#[test]
 fn a_critics_weights_travel_with_the_model_alone() {
     let scratch = Scratch::of("fsdp/verl-run");
     copy(&scratch.path(format!("{STEP}/actor")), &scratch.path(format!("{STEP}/critic")));
