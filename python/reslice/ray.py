@@ -138,8 +138,7 @@ class _Shares:
 
     def _start(self, index: int, is_again: bool) -> Any:
         options = self.options | {"part": (index, self.parts)}
-        # Under `force`, a file that is there may be the very one to replace.
-        if is_again and not options.get("force"):
+        if is_again:
             options["skip_existing"] = True
         return self.task.remote(*self.job, options)
 

@@ -336,13 +336,6 @@ fn a_tensor_larger_than_the_memory_limit_converts() {
 }
 
 #[test]
-fn force_tells_of_a_config_that_it_keeps() {
-    let scratch = Scratch::of(ZERO);
-    scratch.write("model/config.json", "{}");
-    scratch.exits(0, "convert input model --force", &["model/config.json is kept"]);
-}
-
-#[test]
 fn a_name_meant_for_a_file_does_not_become_a_folder() {
     let scratch = Scratch::of(ZERO);
     scratch.refuses("convert input m.safetensor", &["did you mean .safetensors"]);

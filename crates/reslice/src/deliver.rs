@@ -9,13 +9,17 @@ use reslice_store::{Layout, Staging, StagingOptions};
 
 use crate::Report;
 use crate::describe::Described;
-use crate::existing::{Existing, Thoroughness};
 use crate::job::Job;
+use crate::shared_output::SharedOutput;
 use crate::shares::Shares;
 use crate::stale::top_of;
 
-/// In a shared folder files are committed in batches of this many bytes, so that a job that is cut off loses little.
-const BATCH_BYTES: u64 = 256 << 20;
+/// What is known of the checkpoint that a target may hold.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Earlier {
+    AnyModel,
+    SameModel,
+}
 
 impl Job<'_> {
     /// What [`deliver`](Self::deliver) would write.
@@ -27,7 +31,16 @@ impl Job<'_> {
         Ok(Report { warnings: self.notes().warnings(), ..report })
     }
 
-    pub(crate) fn deliver(&self, mut described: Described, target: &Location) -> Result<Report> {
+    pub(crate) fn deliver(&self, described: Described, target: &Location) -> Result<Report> {
+        self.deliver_over(described, target, Earlier::AnyModel)
+    }
+
+    /// Replaces an export of the same run, whose config still holds.
+    pub(crate) fn deliver_again(&self, described: Described, target: &Location) -> Result<Report> {
+        self.deliver_over(described, target, Earlier::SameModel)
+    }
+
+    fn deliver_over(&self, mut described: Described, target: &Location, earlier: Earlier) -> Result<Report> {
         let mut report = Report::new(&described, Some(target));
         let layout = match described.output.is_single_file() {
             true => Layout::File,
@@ -38,30 +51,27 @@ impl Job<'_> {
         let tops: HashSet<_> = files.iter().map(|file| top_of(&file.path).to_owned()).collect();
         // Held back, since a target that is a source has a better error.
         let stale = if layout == Layout::SharedFolder { self.stale_files(&files, target) } else { Ok(Vec::new()) };
-        let Shares { mut own, others, markers } = Shares::of(files, self.options)?;
-        if self.options.skip_existing {
-            own = self.without_existing(own, target, &mut report.skipped)?;
-        }
+        let (own, shared) = if self.options.shares_the_output() {
+            let mut shared = SharedOutput::new(self, &described.saves, files, target, layout)?;
+            (shared.files_to_write(&mut report.skipped)?, Some(shared))
+        } else {
+            (files, None)
+        };
         let plan = self.plan(own)?;
         self.guard_sources(&described, &plan, target, self.options.per_file)?;
         let stale = stale?;
         self.guard_other_saves(&described, target, &tops, layout == Layout::Folder || !stale.is_empty())?;
+        if earlier == Earlier::AnyModel && described.format == "hf" && !plan.files.is_empty() {
+            guard_config(target, &tops)?;
+        }
         report.add(&plan.files);
-        let [config, _] = CONFIG_FILES;
-        if layout == Layout::Folder && self.options.force && !tops.contains(config) && target.join(config).is_file()? {
-            self.notes().warn(format!("{} is kept, and may describe the model that was there", target.join(config)));
-        }
-        if layout == Layout::SharedFolder {
-            self.add_to_folder(plan, target, &markers)?;
-            stale.iter().try_for_each(Location::remove_file)?;
-        } else if !plan.files.is_empty() {
+        if let Some(mut shared) = shared {
+            shared.add(plan)?;
+            shared.remove_stale_files()?;
+            shared.finish(&mut report)?;
+        } else {
             self.commit(&plan, target, layout, self.options.force)?;
-        }
-        report.complete = self.all_present(&others, target, !markers.is_empty())?;
-        if report.complete && !markers.is_empty() {
-            let plan = self.plan(markers)?;
-            self.commit(&plan, target, layout, true)?;
-            report.add(&plan.files);
+            report.complete = true;
         }
         Ok(Report { warnings: self.notes().warnings(), ..report })
     }
@@ -80,74 +90,46 @@ impl Job<'_> {
         Ok(plan)
     }
 
-    fn add_to_folder(&self, plan: Plan, target: &Location, markers: &[OutputFile]) -> Result<()> {
-        if plan.files.is_empty() {
-            return Ok(());
-        }
-        // Refuse now whatever a later batch would refuse.
-        drop(self.stage(&plan, target, Layout::SharedFolder, self.options.force)?);
-        if self.options.force {
-            // While files are replaced one by one, nothing may say that the folder is complete.
-            markers.iter().try_for_each(|marker| target.inside(&marker.path)?.remove_file())?;
-        }
-        plan.into_batches(BATCH_BYTES)
-            .iter()
-            .try_for_each(|batch| self.commit(batch, target, Layout::SharedFolder, self.options.force))
-    }
-
-    fn stage(&self, plan: &Plan, target: &Location, layout: Layout, force: bool) -> Result<Staging> {
+    pub(crate) fn stage(&self, plan: &Plan, target: &Location, layout: Layout, force: bool) -> Result<Staging> {
         let files: Vec<_> = plan.files.iter().map(|plan| (plan.file.path.clone(), plan.byte_len())).collect();
         let options = StagingOptions { force, sync: !self.options.no_sync, is_replaceable: is_checkpoint_file };
         Ok(Staging::begin(target, layout, &files, options)?)
     }
 
-    fn commit(&self, plan: &Plan, target: &Location, layout: Layout, force: bool) -> Result<()> {
+    pub(crate) fn commit(&self, plan: &Plan, target: &Location, layout: Layout, force: bool) -> Result<()> {
+        self.commit_after(plan, target, layout, force, || Ok(()))
+    }
+
+    /// `last_step` runs once every byte is written, and before any file shows.
+    pub(crate) fn commit_after(
+        &self,
+        plan: &Plan,
+        target: &Location,
+        layout: Layout,
+        force: bool,
+        last_step: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
         self.check_stores()?;
         let staging = self.stage(plan, target, layout, force)?;
         self.executor.write(plan, &staging)?;
         tracing::debug!(%target, "wrote every byte");
+        last_step()?;
         let markers = plan.files.iter().filter(|plan| plan.file.is_marker);
         staging.commit(&markers.map(|plan| plan.file.path.as_str()).collect::<Vec<_>>())?;
         tracing::debug!(%target, "committed");
         Ok(())
     }
+}
 
-    fn without_existing(
-        &self,
-        files: Vec<OutputFile>,
-        target: &Location,
-        skipped: &mut Vec<String>,
-    ) -> Result<Vec<OutputFile>> {
-        let mut missing = Vec::new();
-        for (existing, file) in self.existing(&files, target, Thoroughness::Samples)?.into_iter().zip(files) {
-            match existing {
-                Existing::Same => skipped.push(file.path),
-                Existing::Different if !self.options.force => {
-                    let reason = "it exists, but is not what this job writes; use --force to replace it";
-                    return Err(Error::Mismatch(format!("{}: {reason}", target.join(&file.path))));
-                }
-                _ => missing.push(file),
-            }
-        }
-        Ok(missing)
+/// Refuses to put weights that come without a config under one that is there: nothing says that it describes them.
+fn guard_config(target: &Location, tops: &HashSet<String>) -> Result<()> {
+    let [name, _] = CONFIG_FILES;
+    let config = target.join(name);
+    if tops.contains(name) || !config.is_file()? {
+        return Ok(());
     }
-
-    /// Whether the other workers are done. A file of the right size may still be an earlier output's.
-    fn all_present(&self, files: &[OutputFile], target: &Location, has_markers: bool) -> Result<bool> {
-        let all_same = |thoroughness| {
-            Ok::<_, Error>(self.existing(files, target, thoroughness)?.iter().all(|file| *file == Existing::Same))
-        };
-        if !all_same(Thoroughness::Size)? {
-            return Ok(false);
-        }
-        if self.options.part.is_some() {
-            return all_same(Thoroughness::Samples);
-        }
-        // One rank's worker may lack the sources of the others, and opens them only for the sake of a marker.
-        match has_markers.then(|| all_same(Thoroughness::Samples)) {
-            Some(Err(error)) if error.is_transient() || matches!(error, Error::Interrupted) => Err(error),
-            Some(Ok(is_same)) => Ok(is_same),
-            _ => Ok(true),
-        }
-    }
+    Err(Error::Invalid(format!(
+        "{config} may describe another model, and the source has no config to replace it with; \
+         give --assets {target} --force if it describes the new weights, or else remove it"
+    )))
 }

@@ -1,103 +1,250 @@
 //! Whether a file that is there already is the one that this job would write.
+//!
+//! It is only if a [record](crate::records) proves that, or every byte has been compared. Size and samples prove nothing:
+//! two runs that train a few rows differ nowhere else.
 
-use reslice_core::{DType, Location, OutputFile, Result, Segment, Span, Tensor};
-use reslice_exec::Summary;
-use reslice_plan::{Choice, in_parallel};
+use std::collections::{BTreeMap, HashMap};
+
+use reslice_core::{Location, OutputFile, Result};
+use reslice_discovery::Save;
+use reslice_plan::in_parallel;
 
 use crate::job::Job;
+use crate::origin::{Origins, stamp};
+use crate::records::{Export, FileRecord, Record, Records, proves};
 
-/// The most segments of a file that are sampled, and the elements in a sample.
-const SAMPLED_SEGMENTS: usize = 256;
-const SAMPLE_LEN: u64 = 256;
+/// The [stamps](stamp) of files, by their paths within an output.
+pub(crate) type Stamps = BTreeMap<String, String>;
 
+/// What lies where a file of the output goes.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Existing {
-    Absent,
+pub(crate) enum Found {
+    Nothing,
     Different,
     Same,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Thoroughness {
-    Size,
-    /// Two steps of one run have equal sizes, but differ in nearly every tensor.
-    Samples,
-    Whole,
+/// What a look at a file's size tells.
+enum Look {
+    Absent,
+    OtherSize,
+    SameSize { stamp: String },
 }
 
-impl Job<'_> {
-    /// What `target` has for each of `files`.
-    pub(crate) fn existing(
-        &self,
-        files: &[OutputFile],
-        target: &Location,
-        thoroughness: Thoroughness,
-    ) -> Result<Vec<Existing>> {
+/// The files at a job's target, and what is known of them.
+pub(crate) struct Existing<'a> {
+    job: &'a Job<'a>,
+    target: &'a Location,
+    origins: Origins<'a>,
+    known_origins: HashMap<String, String>,
+    records: Records,
+    /// The files that are this job's for as long as they keep these stamps.
+    proven: Stamps,
+    /// Whether this process's record has changed since it was last saved.
+    has_news: bool,
+}
+
+impl<'a> Existing<'a> {
+    /// For an output that is made from `saves`.
+    pub(crate) fn at(target: &'a Location, job: &'a Job<'a>, saves: &[Save]) -> Result<Self> {
+        Self::within(target, target, job, saves)
+    }
+
+    /// For one of many outputs in the folder `home`, among which no records should lie.
+    pub(crate) fn within(home: &Location, target: &'a Location, job: &'a Job<'a>, saves: &[Save]) -> Result<Self> {
+        Ok(Self {
+            job,
+            target,
+            origins: Origins::new(job, saves, target)?,
+            known_origins: HashMap::new(),
+            records: Records::of(target, home, !job.options.no_sync)?,
+            proven: Stamps::new(),
+            has_news: false,
+        })
+    }
+
+    /// What the target has for each of `files`.
+    pub(crate) fn find(&mut self, files: &[OutputFile]) -> Result<Vec<Found>> {
+        let looks = self.look_at(files)?;
+        self.consult_records(files, &looks)?;
+        let mut found = Vec::new();
+        for (file, look) in files.iter().zip(&looks) {
+            found.push(self.judge(file, look)?);
+        }
+        Ok(found)
+    }
+
+    /// Whether each of `files` is there at its size. If not, there is no need to look closer.
+    pub(crate) fn has_all_sizes(&self, files: &[OutputFile]) -> Result<bool> {
+        Ok(self.look_at(files)?.iter().all(|look| matches!(look, Look::SameSize { .. })))
+    }
+
+    /// One of `files` that the target lacks, or has with other bytes.
+    pub(crate) fn any_missing<'f>(&mut self, files: &'f [OutputFile]) -> Result<Option<&'f OutputFile>> {
+        let looks = self.look_at(files)?;
+        if let Some(index) = looks.iter().position(|look| !matches!(look, Look::SameSize { .. })) {
+            return Ok(Some(&files[index]));
+        }
+        self.consult_records(files, &looks)?;
+        for (file, look) in files.iter().zip(&looks) {
+            if self.judge(file, look)? != Found::Same {
+                return Ok(Some(file));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Notes what `files` are made from. This must come before they are written, as a source may be replaced after.
+    pub(crate) fn note_origins<'f>(&mut self, files: impl IntoIterator<Item = &'f OutputFile>) -> Result<()> {
+        let new: Vec<_> = files.into_iter().filter(|file| !self.known_origins.contains_key(&file.path)).collect();
+        let origins = in_parallel(&new, |file| self.origins.of(file));
+        for (file, origin) in new.into_iter().zip(origins) {
+            self.known_origins.insert(file.path.clone(), origin?);
+        }
+        Ok(())
+    }
+
+    /// Notes that the files at `paths` are about to be put in place.
+    pub(crate) fn note_coming(&mut self, paths: &[&str]) {
+        for path in paths {
+            self.record(path, None);
+        }
+    }
+
+    /// Notes that the files at `paths` have just been put in place, and returns their stamps.
+    pub(crate) fn note_written(&mut self, paths: &[&str]) -> Result<Stamps> {
+        let stamps = stamps_of(self.target, paths)?;
+        for (path, stamp) in &stamps {
+            self.record(path, Some(stamp.clone()));
+        }
+        Ok(stamps)
+    }
+
+    /// The files that were found to be this job's.
+    pub(crate) fn proven(&self) -> &Stamps {
+        &self.proven
+    }
+
+    /// The records of other processes, read anew.
+    pub(crate) fn load_records(&mut self) -> impl Iterator<Item = &Record> {
+        self.records.load();
+        self.records.others()
+    }
+
+    /// Tells other workers and later runs what has been noted. If that fails, they compare bytes.
+    pub(crate) fn save_record(&mut self) {
+        if std::mem::take(&mut self.has_news)
+            && let Err(error) = self.records.save()
+        {
+            tracing::debug!(%error, "kept no record");
+        }
+    }
+
+    /// Makes `files` and `export` the target's one record.
+    pub(crate) fn save_export(&mut self, export: Export, files: &Stamps) -> Result<()> {
+        let is_it = |record: &Record| record.export.as_ref() == Some(&export);
+        let is_saved = self.records.others().filter(|record| is_it(record)).any(|record| {
+            files.keys().all(|path| record.files.get(path).is_some_and(|file| self.is_proven_by(path, file)))
+        });
+        if is_saved {
+            return Ok(());
+        }
+        for (path, stamp) in files {
+            self.record(path, Some(stamp.clone()));
+        }
+        self.records.own.export = Some(export);
+        self.records.load();
+        self.records.save()?;
+        self.records.remove(|_| true);
+        Ok(())
+    }
+
+    /// Once all files are proven, removes the records of what was there before.
+    ///
+    /// Records that name none of this job's files go only if `is_whole`: else they may be another rank's or stage's.
+    pub(crate) fn remove_outdated_records(&self, is_whole: bool) {
+        // A worker of this job may not have looked at its last files yet.
+        let is_coming =
+            |path: &str, file: &FileRecord| file.stamp.is_none() && self.known_origins.get(path) == Some(&file.origin);
+        self.records.remove(|record| {
+            let is_current =
+                record.files.iter().any(|(path, file)| self.is_proven_by(path, file) || is_coming(path, file));
+            !is_current && (is_whole || record.files.keys().any(|path| self.proven.contains_key(path)))
+        });
+    }
+
+    fn is_proven_by(&self, path: &str, file: &FileRecord) -> bool {
+        let has_origin = self.known_origins.get(path) == Some(&file.origin);
+        has_origin && file.stamp.is_some() && self.proven.get(path) == file.stamp.as_ref()
+    }
+
+    fn record(&mut self, path: &str, stamp: Option<String>) {
+        if let Some(origin) = self.known_origins.get(path) {
+            self.records.own.files.insert(path.into(), FileRecord { origin: origin.clone(), stamp });
+            self.has_news = true;
+        }
+    }
+
+    fn look_at(&self, files: &[OutputFile]) -> Result<Vec<Look>> {
         let look = |file: &OutputFile| {
-            let place = target.join(&file.path);
-            Ok(match place.stat()? {
-                None => (Existing::Absent, Vec::new()),
-                Some(stat) if stat.is_folder || stat.len != file.byte_len() => (Existing::Different, Vec::new()),
-                Some(_) if thoroughness == Thoroughness::Size => (Existing::Same, Vec::new()),
-                Some(_) => (Existing::Same, pairs(file, &place.open()?, thoroughness)?),
+            Ok(match self.target.join(&file.path).stat()? {
+                None => Look::Absent,
+                Some(stat) if stat.is_folder || stat.len != file.byte_len() => Look::OtherSize,
+                Some(stat) => Look::SameSize { stamp: stamp(&stat) },
             })
         };
-        let (mut states, rows): (Vec<_>, Vec<_>) = in_parallel(files, look).into_iter().collect::<Result<_>>()?;
-        let owners: Vec<usize> =
-            rows.iter().enumerate().flat_map(|(file, rows)| std::iter::repeat_n(file, rows.len())).collect();
-        for (file, equal) in owners.into_iter().zip(self.executor.scan(&rows.concat(), &Choice::default(), &Equal)?) {
-            if equal? == Some(false) {
-                states[file] = Existing::Different;
+        in_parallel(files, look).into_iter().collect()
+    }
+
+    /// Adds to the proven files. The records are read after the look, so whoever wrote a file has announced it by then.
+    fn consult_records(&mut self, files: &[OutputFile], looks: &[Look]) -> Result<()> {
+        let mut unproven = Vec::new();
+        for (file, look) in files.iter().zip(looks) {
+            if let Look::SameSize { stamp } = look
+                && self.proven.get(&file.path) != Some(stamp)
+            {
+                unproven.push((file, stamp));
             }
         }
-        Ok(states)
-    }
-}
-
-/// Parts of `file` as described, each beside the bytes that `found` has in their place.
-fn pairs(file: &OutputFile, found: &Span, thoroughness: Thoroughness) -> Result<Vec<Vec<Tensor>>> {
-    let (mut pairs, mut offset) = (Vec::new(), 0);
-    let bytes = |span: Span| Tensor::stored(span.clone(), DType::U8, vec![span.len()]);
-    for segment in &file.segments {
-        let described = match segment {
-            Segment::Tensor { tensor, .. } => Some(tensor.flatten()?),
-            Segment::Copied(span) => Some(bytes(span.clone())?),
-            Segment::Literal(literal) if offset == 0 || thoroughness == Thoroughness::Whole => {
-                Some(bytes(Span::memory("header", literal.clone()))?)
+        if unproven.is_empty() {
+            return Ok(());
+        }
+        self.note_origins(unproven.iter().map(|(file, _)| *file))?;
+        self.records.load();
+        let by_path = self.records.by_path();
+        for (file, stamp) in unproven {
+            let origin = &self.known_origins[&file.path];
+            if by_path.get(file.path.as_str()).is_some_and(|records| proves(records, origin, stamp)) {
+                self.proven.insert(file.path.clone(), stamp.clone());
             }
-            Segment::Literal(_) | Segment::Crc32 { .. } => None,
+        }
+        Ok(())
+    }
+
+    fn judge(&mut self, file: &OutputFile, look: &Look) -> Result<Found> {
+        let stamp = match look {
+            Look::Absent => return Ok(Found::Nothing),
+            Look::OtherSize => return Ok(Found::Different),
+            Look::SameSize { stamp } => stamp,
         };
-        if let Some(described) = described {
-            let there = Tensor::stored(
-                found.slice(offset, segment.byte_len())?,
-                described.dtype(),
-                described.shape().to_vec(),
-            )?;
-            pairs.push(vec![described, there]);
+        if self.proven.get(&file.path) != Some(stamp) {
+            if !self.job.has_same_bytes(file, &self.target.join(&file.path))? {
+                return Ok(Found::Different);
+            }
+            self.proven.insert(file.path.clone(), stamp.clone());
+            self.record(&file.path, Some(stamp.clone()));
         }
-        offset += segment.byte_len();
+        Ok(Found::Same)
     }
-    if thoroughness == Thoroughness::Whole {
-        return Ok(pairs);
-    }
-    let middle = |tensor: &Tensor| {
-        let (count, start) = (tensor.element_count(), tensor.element_count().saturating_sub(SAMPLE_LEN) / 2);
-        tensor.narrow(0, start..count.min(start + SAMPLE_LEN))
-    };
-    let sampled = pairs.iter().step_by(pairs.len().div_ceil(SAMPLED_SEGMENTS).max(1));
-    sampled.map(|pair| pair.iter().map(middle).collect()).collect()
 }
 
-struct Equal;
-
-impl Summary for Equal {
-    type Part = bool;
-
-    fn of(&self, _row: usize, _first: u64, blocks: &[&[u8]]) -> bool {
-        blocks[0] == blocks[1]
+/// The stamps of those of `paths` that are in `target`.
+pub(crate) fn stamps_of(target: &Location, paths: &[&str]) -> Result<Stamps> {
+    let mut stamps = Stamps::new();
+    for (&path, stat) in paths.iter().zip(in_parallel(paths, |path| target.join(path).stat())) {
+        if let Some(stat) = stat? {
+            stamps.insert(path.into(), stamp(&stat));
+        }
     }
-
-    fn join(&self, before: bool, after: bool) -> bool {
-        before && after
-    }
+    Ok(stamps)
 }

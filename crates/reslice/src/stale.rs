@@ -14,7 +14,12 @@ impl Job<'_> {
     /// Those that are to be removed once `files`, the whole output, go to `target`. Without `--force` they are an error.
     ///
     /// Saves in folders of their own, such as another tag, are in nobody's way and do not count.
-    pub(crate) fn stale_files(&self, files: &[OutputFile], target: &Location) -> Result<Vec<Location>> {
+    pub(crate) fn stale_files<'f>(
+        &self,
+        files: impl IntoIterator<Item = &'f OutputFile>,
+        target: &Location,
+    ) -> Result<Vec<Location>> {
+        let files = Vec::from_iter(files);
         let options = self.options;
         let has_marker = files.iter().any(|file| file.is_marker && file.rank.is_none());
         // These jobs do not know the files of the others.

@@ -1,19 +1,19 @@
 //! Converts the saves of a run while it trains.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::num::NonZeroU64;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use reslice_core::{Error, Location, Notes, OutputFile, Result, State};
-use reslice_discovery::{Candidate, Contents, Need, Selection};
-use reslice_frameworks::is_checkpoint_file;
+use reslice_core::{Error, Location, Notes, Result, State};
+use reslice_discovery::{Candidate, Contents, Need, Save, Selection};
 use serde::Serialize;
 
 use crate::describe::{Format, Verb};
-use crate::existing::{Existing, Thoroughness};
+use crate::existing::{Existing, Stamps};
+use crate::exports::Exports;
 use crate::job::Job;
 use crate::{Options, Report};
 
@@ -67,7 +67,7 @@ pub fn watch(
             target,
             options: &options,
             seen: HashMap::new(),
-            exported: HashSet::new(),
+            exports: Exports::new(root, before_step(target), !target.to_string().contains(STEP), &options),
             newest: None,
             last_failure: None,
         },
@@ -94,8 +94,7 @@ struct Watcher<'a> {
     target: &'a Location,
     options: &'a Options,
     seen: HashMap<String, Seen>,
-    /// The saves that were exported at some time, whose exports may be replaced if they change.
-    exported: HashSet<String>,
+    exports: Exports,
     /// The save that a fixed target is known to hold.
     newest: Option<Candidate>,
     last_failure: Option<String>,
@@ -164,9 +163,8 @@ impl Watcher<'_> {
                 None if !self.options.once => Outcome::Growing,
                 Some(Outcome::Tried(when)) if when.elapsed() < RETRY_AFTER => Outcome::Tried(when),
                 Some(settled @ (Outcome::Unwanted | Outcome::Done)) => settled,
-                _ => self.attempt(job, candidate, tell)?,
+                _ => self.attempt(job, candidate, &candidates, tell)?,
             };
-            self.exported.extend((outcome == Outcome::Done).then(|| key.clone()));
             self.seen.insert(key, Seen { fingerprint, outcome });
             if outcome == Outcome::Done && !is_each {
                 self.newest = Some(candidate.clone());
@@ -176,8 +174,14 @@ impl Watcher<'_> {
         Ok(())
     }
 
-    fn attempt(&self, job: &Job, candidate: &Candidate, tell: &mut impl FnMut(&Watched)) -> Result<Outcome> {
-        match self.convert(job, candidate) {
+    fn attempt(
+        &mut self,
+        job: &Job,
+        candidate: &Candidate,
+        run: &[Candidate],
+        tell: &mut impl FnMut(&Watched),
+    ) -> Result<Outcome> {
+        match self.convert(job, candidate, run) {
             Ok(Err(outcome)) => Ok(outcome),
             Ok(Ok(report)) => {
                 tell(&Watched::Converted(report));
@@ -192,8 +196,8 @@ impl Watcher<'_> {
     }
 
     /// The report, or why there was nothing to do.
-    fn convert(&self, job: &Job, candidate: &Candidate) -> Result<Result<Report, Outcome>> {
-        let save = match job.finder().complete(candidate, Need::Tensors(self.options.state.unwrap_or(State::Model))) {
+    fn convert(&mut self, job: &Job, candidate: &Candidate, run: &[Candidate]) -> Result<Result<Report, Outcome>> {
+        let save = match job.finder().complete(candidate, need(self.options)) {
             Ok(save) => save,
             Err(problems) => {
                 if let Some(problem) = problems.first().filter(|_| self.options.once) {
@@ -210,31 +214,47 @@ impl Watcher<'_> {
         let is_told_by_step = save.position.is_none() || save.step_folder.is_some();
         let label = step.filter(|_| is_told_by_step).map_or(save.tag.clone(), |step| step.to_string());
         let target = instance(self.target, &label);
-        // An export of another step is meant to be replaced. Any other checkpoint needs `--force`.
-        let options = Options { force: true, ..self.options.clone() };
-        Job::run(&options, &[self.root, &target], |job| {
-            let described = job.describe_save(save, Some(&target), Verb::Convert)?;
-            let is_done = |thoroughness| {
-                let files = job.existing(&described.output.files, &target, thoroughness)?;
-                Ok::<_, Error>(files.iter().all(|file| *file == Existing::Same))
-            };
-            // Under a step's own name samples are proof enough; a fixed name may hold a step that differs in little.
-            if is_done(Thoroughness::Samples)? && (target.path() != self.target.path() || is_done(Thoroughness::Whole)?)
-            {
-                return Ok(Err(Outcome::Done));
-            }
-            let is_an_export = match target.path() == self.target.path() {
-                true => self.newest.is_some() || is_of_same_size(&described.output.files, &target)?,
-                false => self.exported.contains(&candidate.path.to_string()),
-            };
-            if !self.options.force && !is_an_export && is_taken(&target)? {
-                return Err(Error::Invalid(format!(
-                    "{target} exists, and is no export of this run; use --force to replace it"
-                )));
-            }
-            job.deliver(described, &target).map(Ok)
-        })
+        let (root, options) = (self.root, self.options);
+        // `Exports` decides what may be replaced. But a target that appears during the conversion is someone else's.
+        let replacing = Options { force: options.force || target.stat()?.is_some(), ..options.clone() };
+        let search = || find_export(root, run, &target, options);
+        let report = Job::run(&replacing, &[root, &target], |job| {
+            self.exports.export(job, save, step, &target, options.force, &search)
+        })?;
+        Ok(report.ok_or(Outcome::Done))
     }
+}
+
+fn need(options: &Options) -> Need {
+    Need::Tensors(options.state.unwrap_or(State::Model))
+}
+
+/// The files at `target`, if they are the export of one of the saves in `run`.
+fn find_export(root: &Location, run: &[Candidate], target: &Location, options: &Options) -> Result<Option<Stamps>> {
+    // Nobody asked to convert these saves, so their warnings and faults are of no interest.
+    let mut quiet = options.clone();
+    quiet.control.notes = Notes::default();
+    quiet.control.progress = None;
+    Job::run(&quiet, &[root, target], |job| {
+        for candidate in run {
+            let Ok(save) = job.finder().complete(candidate, need(options)) else { continue };
+            match export_of(job, save, target) {
+                Ok(Some(files)) => return Ok(Some(files)),
+                Err(error) if error.is_transient() => return Err(error),
+                Ok(None) | Err(_) => {}
+            }
+        }
+        job.check_stores()?;
+        Ok(None)
+    })
+}
+
+/// The files at `target`, if they are the export of `save`.
+fn export_of(job: &Job, save: Save, target: &Location) -> Result<Option<Stamps>> {
+    let described = job.describe_save(save, Some(target), Verb::Convert)?;
+    let mut existing = Existing::at(target, job, &described.saves)?;
+    let is_export = existing.any_missing(&described.output.files)?.is_none();
+    Ok(is_export.then(|| existing.proven().clone()))
 }
 
 /// Of the name, size and time of each file. Names count, since the last act of a save is often a rename.
@@ -242,16 +262,11 @@ fn fingerprint(candidate: &Candidate) -> Result<u64> {
     Ok(BuildHasherDefault::<DefaultHasher>::new().hash_one(candidate.files()?))
 }
 
-fn is_taken(target: &Location) -> Result<bool> {
-    Ok(target.is_file()? || (target.is_folder()? && target.walk()?.iter().any(|it| is_checkpoint_file(&it.name))))
-}
-
-/// Whether `target` looks like an export of this model: it has the largest file, at about its size.
-fn is_of_same_size(files: &[OutputFile], target: &Location) -> Result<bool> {
-    let Some(largest) = files.iter().max_by_key(|file| file.byte_len()) else { return Ok(false) };
-    // What is not a tensor, such as Lightning's loop state, grows a little from step to step.
-    let is_near = |len: u64| len.abs_diff(largest.byte_len()) <= largest.byte_len() / 8;
-    Ok(target.join(&largest.path).stat()?.is_some_and(|stat| !stat.is_folder && is_near(stat.len)))
+/// The parts of `pattern` before the first that holds `{step}`.
+fn before_step(pattern: &Location) -> Location {
+    let parts = pattern.path().iter().take_while(|part| !part.to_string_lossy().contains(STEP));
+    let path: PathBuf = parts.collect();
+    Location::new(pattern.store().clone(), if path.as_os_str().is_empty() { ".".into() } else { path })
 }
 
 /// `pattern` with `label` in the place of its `{step}`.
