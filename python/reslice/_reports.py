@@ -24,6 +24,7 @@ class Report(TypedDict):
     skipped: list[str]
     complete: bool
     bytes_read: int
+    bytes_unchecked: int
     bytes_written: int
     warnings: list[str]
 

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 use std::sync::Arc;
 
-use crate::{Error, Location, Rank, Result, Span, Tensor, Value};
+use crate::{Error, Location, Rank, Result, Tensor, Value};
 
 /// What a reader makes of a save, what edits change, and what a writer describes files for.
 #[derive(Clone, Debug, Default)]
@@ -179,15 +179,4 @@ pub struct SideFile {
     pub path: String,
     /// Where it is now.
     pub location: Location,
-}
-
-/// A CRC-32 that a file records for some of its bytes.
-#[derive(Clone, Debug)]
-pub struct Checksum {
-    /// What it covers, for the error: `record archive/data/0`.
-    pub subject: String,
-    /// The bytes; see [`Span::chain`] if they lie apart. Its name is the file's.
-    pub span: Span,
-    /// The recorded value.
-    pub crc32: u32,
 }

@@ -25,7 +25,7 @@ mod tiles;
 mod widen;
 
 pub use allow::Allow;
-pub use checkpoint::{Checkpoint, Checksum, Entry, Extras, Key, Role, SideFile, State};
+pub use checkpoint::{Checkpoint, Entry, Extras, Key, Role, SideFile, State};
 pub use dtype::DType;
 pub use error::{Error, Result};
 pub use notes::Notes;
@@ -33,6 +33,6 @@ pub use op::{Complaint, ElementOp, Op, Piece, Pieces, Rank, Replicas, Stored};
 pub use output::{CrcEncoding, Output, OutputFile, Segment};
 pub use region::{Region, element_count, row_major_strides};
 pub use reslice_pickle::Value;
-pub use reslice_store::{Location, Span};
+pub use reslice_store::{Checksum, Covered, Location, Span};
 pub use tensor::Tensor;
 pub use tiles::Tiles;

@@ -16,7 +16,7 @@ pub enum Op {
     Zeros,
     /// They lie in pieces that are found on demand.
     Pieces(Arc<dyn Pieces>),
-    /// Several ranks hold them, and any will do.
+    /// Several ranks hold them. Any will do, and a job compares it with one other.
     AnyReplica(Arc<dyn Replicas>),
     /// Several copies hold them, and must be equal byte for byte.
     Matching {
@@ -65,29 +65,35 @@ pub enum Op {
 #[derive(Clone, Debug)]
 pub struct Complaint {
     text: Arc<str>,
-    error: fn(String) -> Error,
+    is_damage: bool,
 }
 
 impl Complaint {
     /// About pieces that are compared only for want of a rule. That they differ is no sign of damage.
     pub fn unknown_cut(text: impl Into<Arc<str>>) -> Self {
-        Self { text: text.into(), error: Error::UnknownCut }
+        Self { text: text.into(), is_damage: false }
     }
 
     /// The same kind of complaint, with `text` in front.
     pub fn after(&self, text: impl Display) -> Self {
-        Self { text: format!("{text}{}", self.text).into(), error: self.error }
+        Self { text: format!("{text}{}", self.text).into(), is_damage: self.is_damage }
     }
 
     /// The error for a difference, which `found` describes.
     pub fn error(&self, found: impl Display) -> Error {
-        (self.error)(format!("{found}: {}", self.text))
+        let message = format!("{found}: {}", self.text);
+        if self.is_damage { Error::Mismatch(message) } else { Error::UnknownCut(message) }
+    }
+
+    /// Whether the pieces are known to be copies, so that a caller who allows damage may take the first.
+    pub fn is_damage(&self) -> bool {
+        self.is_damage
     }
 }
 
 impl<T: Into<Arc<str>>> From<T> for Complaint {
     fn from(text: T) -> Self {
-        Self { text: text.into(), error: Error::Mismatch }
+        Self { text: text.into(), is_damage: true }
     }
 }
 
@@ -142,4 +148,8 @@ pub trait Replicas: Send + Sync {
     fn load(&self, rank: Rank) -> Result<Option<Tensor>>;
     /// What to report if no rank has a copy.
     fn absent(&self) -> Error;
+    /// Whether copies that differ are damaged. Each rank may have its own values of a buffer.
+    fn must_match(&self) -> bool {
+        true
+    }
 }

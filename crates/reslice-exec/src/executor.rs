@@ -3,18 +3,18 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use reslice_core::{Allow, Error, Notes, Result, Tensor};
-use reslice_plan::{Choice, Work, lower};
+use reslice_core::{Allow, Error, Notes, Result};
+use reslice_plan::in_parallel;
+use reslice_store::Source;
 
 use crate::fill::Filler;
+use crate::tally::Tallies;
 
 /// The most threads that a job takes unasked: beyond that, memory or the disk is the limit.
 const DEFAULT_THREAD_LIMIT: usize = 8;
-const DEFAULT_BLOCK: u64 = 1 << 20;
+pub(crate) const DEFAULT_BLOCK: u64 = 1 << 20;
 /// What the large blocks of all threads may take together.
 const LARGE_BLOCK_BUDGET: u64 = 24 << 20;
-/// The largest tensor that [`read`] returns.
-const READ_LIMIT: u64 = 1 << 30;
 
 /// Told the bytes done so far and the bytes in all, from any thread.
 pub type Progress = Arc<dyn Fn(u64, u64) + Send + Sync>;
@@ -71,35 +71,20 @@ impl Executor {
         self.pool.install(work)
     }
 
-    /// Fills `buffer`, which must have the tensor's size, with its elements in row-major order.
-    pub fn read_into(&self, tensor: &Tensor, buffer: &mut [u8]) -> Result<()> {
-        if buffer.len() as u64 != tensor.byte_len() {
-            return Err(Error::Invalid(format!("{tensor} does not fit a buffer of {} bytes", buffer.len())));
-        }
-        let (size, choice) = (tensor.dtype().size(), Choice::default());
-        let whole = self.install(|| lower(tensor, 0..tensor.element_count(), &choice))?;
-        let per_block = (self.large_block() / size).max(1);
-        let fill = |filler: &mut Filler, work: &Work, out: &mut [u8]| {
-            filler.fill_one(work, out)?;
-            if filler.overflows.is_empty() { Ok(()) } else { refuse_overflow("", &self.settings.notes) }
-        };
-        if tensor.element_count() <= per_block {
-            fill(&mut self.filler(), &whole, buffer)?;
-        } else {
-            let blocks = buffer.chunks_mut((per_block * size) as usize).zip((0..).step_by(per_block as usize));
-            self.run(
-                blocks,
-                || self.filler(),
-                |filler, (block, first): (&mut [u8], u64)| {
-                    fill(filler, &lower(tensor, first..first + block.len() as u64 / size, &choice)?, block)
-                },
-            )?;
-        }
-        whole.copies.iter().try_for_each(|copy| Ok(copy.source.check_unchanged()?))
+    pub(crate) fn filler<'a>(&self, tallies: &'a Tallies) -> Filler<'a> {
+        Filler::new(self.settings.block_size, self.settings.map, tallies)
     }
 
-    pub(crate) fn filler(&self) -> Filler {
-        Filler::new(self.settings.block_size, self.settings.map)
+    /// Ends a job whose copying came to `copied`: no source may have changed, and the checksums that are due must hold.
+    pub(crate) fn finish(&self, copied: Result<()>, tallies: &Tallies, sources: &[Arc<dyn Source>]) -> Result<()> {
+        let done = copied.and_then(|()| self.complete(tallies));
+        // A source that changed is also the true cause of copies that differ, and of a checksum that fails.
+        if !matches!(done, Err(Error::Interrupted | Error::Store(_))) {
+            let checks = self.install(|| in_parallel(sources, |source| source.check_unchanged()));
+            checks.into_iter().collect::<Result<(), _>>()?;
+        }
+        done?;
+        self.refuse_damage(tallies)
     }
 
     pub(crate) fn large_block(&self) -> u64 {
@@ -141,17 +126,6 @@ impl Executor {
             }
         }
     }
-}
-
-/// The bytes of a small tensor, such as a step counter, read on this thread.
-pub fn read(tensor: &Tensor) -> Result<Vec<u8>> {
-    if tensor.byte_len() > READ_LIMIT {
-        return Err(Error::Limit(format!("{tensor} is too large to be read whole")));
-    }
-    let work = lower(tensor, 0..tensor.element_count(), &Choice::default())?;
-    let mut bytes = vec![0; tensor.byte_len() as usize];
-    Filler::new(DEFAULT_BLOCK, false).fill_one(&work, &mut bytes)?;
-    Ok(bytes)
 }
 
 /// A cast to fp16 has turned a finite number of the tensor `name` into an infinity.

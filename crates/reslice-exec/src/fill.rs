@@ -3,11 +3,12 @@
 use std::ops::Range;
 
 use reslice_core::Result;
-use reslice_plan::{Extent, StridedCopy, Work};
+use reslice_plan::{Extent, StridedCopy};
 
 use crate::elementwise::transform;
 use crate::executor::room;
 use crate::gather::for_each_position;
+use crate::tally::Tallies;
 
 /// Below this many bytes a read is cheaper than a mapping.
 pub(crate) const LEAST_MAPPED: u64 = 256 << 10;
@@ -30,44 +31,31 @@ fn costs(copy: &StridedCopy) -> &'static Costs {
 }
 
 /// One thread's scratch space.
-pub(crate) struct Filler {
+pub(crate) struct Filler<'a> {
     /// How much of a source one copy may span before it is cut.
     window: u64,
     pub(crate) map: bool,
+    /// Gets every byte that is read.
+    tallies: &'a Tallies<'a>,
     read: Vec<u8>,
     elements: [Vec<u8>; 2],
+    /// Buffers in which to compare copies.
+    pub(crate) spare: Vec<Vec<u8>>,
     /// Where in the buffer the copies start whose cast to fp16 overflowed. The caller takes them out.
     pub(crate) overflows: Vec<u64>,
 }
 
-impl Filler {
-    pub(crate) fn new(window: u64, map: bool) -> Self {
-        Self { window: window.max(16), map, read: Vec::new(), elements: Default::default(), overflows: Vec::new() }
-    }
-
-    /// Does all of `work`.
-    pub(crate) fn fill_one(&mut self, work: &Work, out: &mut [u8]) -> Result<()> {
-        self.compare(work)?;
-        self.overflows.clear();
-        self.fill(work.copies.clone(), out)
-    }
-
-    /// Fails if copies that must match do not.
-    pub(crate) fn compare(&mut self, work: &Work) -> Result<()> {
-        for comparison in &work.comparisons {
-            let Some((first, others)) = comparison.versions.split_first() else { continue };
-            let [mut expected, mut found] = [(); 2].map(|()| vec![0; comparison.byte_len as usize]);
-            self.fill_one(first, &mut expected)?;
-            for other in others {
-                self.fill_one(other, &mut found)?;
-                if found != expected {
-                    let [a, b] =
-                        [first, other].map(|version| version.copies.first().map_or("", |copy| copy.source.name()));
-                    return Err(comparison.complaint.error(format_args!("{a} and {b} disagree")));
-                }
-            }
+impl<'a> Filler<'a> {
+    pub(crate) fn new(window: u64, map: bool, tallies: &'a Tallies) -> Self {
+        Self {
+            window: window.max(16),
+            map,
+            tallies,
+            read: Vec::new(),
+            elements: Default::default(),
+            spare: Vec::new(),
+            overflows: Vec::new(),
         }
-        Ok(())
     }
 
     pub(crate) fn fill(&mut self, copies: Vec<StridedCopy>, out: &mut [u8]) -> Result<()> {
@@ -120,7 +108,10 @@ impl Filler {
     fn fill_from(&mut self, copies: &[StridedCopy], range: Range<u64>, out: &mut [u8]) -> Result<()> {
         let (source, len) = (&copies[0].source, length(&range));
         if copies.len() == 1 && copies[0].is_plain() {
-            return Ok(source.read_at(range.start, &mut out[copies[0].out as usize..][..len as usize])?);
+            let bytes = &mut out[copies[0].out as usize..][..len as usize];
+            source.read_at(range.start, bytes)?;
+            self.tallies.add(&**source, range.start, bytes);
+            return Ok(());
         }
         let wanted: u64 = copies.iter().map(StridedCopy::source_len).sum();
         let is_sparse = wanted <= len / 2;
@@ -138,6 +129,7 @@ impl Filler {
                 &*bytes
             }
         };
+        self.tallies.add(&**source, range.start, bytes);
         for copy in copies {
             let source = &bytes[(copy.offset - range.start) as usize..];
             if transform(copy, source, &mut out[copy.out as usize..], &mut self.elements) {
@@ -145,6 +137,13 @@ impl Filler {
             }
         }
         Ok(())
+    }
+
+    /// Does `copy` from `source`, which starts with its first element and is in memory already.
+    pub(crate) fn place(&mut self, copy: &StridedCopy, source: &[u8], out: &mut [u8]) {
+        if transform(copy, source, &mut out[copy.out as usize..], &mut self.elements) {
+            self.overflows.push(copy.out);
+        }
     }
 
     /// Reads only the rows of a sparse copy, and packs them.
@@ -160,7 +159,9 @@ impl Filler {
         let (bytes, mut result) = (room(&mut self.read, len), Ok(()));
         for_each_position(&rows, &mut |from, to| {
             if result.is_ok() {
-                result = copy.source.read_at(copy.offset + from as u64, &mut bytes[to..to + row as usize]);
+                let offset = copy.offset + from as u64;
+                let row = &mut bytes[to..to + row as usize];
+                result = copy.source.read_at(offset, row).map(|()| self.tallies.add(&*copy.source, offset, row));
             }
         });
         result?;

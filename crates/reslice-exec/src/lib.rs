@@ -11,15 +11,19 @@
 
 mod cast;
 mod checksums;
+mod compare;
 mod elementwise;
 mod executor;
 mod fill;
 mod gather;
 mod in_order;
 mod numbers;
+mod read;
 mod scan;
+mod tally;
 mod write;
 
-pub use executor::{Executor, Progress, Settings, read};
+pub use executor::{Executor, Progress, Settings};
 pub use numbers::Moments;
+pub use read::{read, read_checked};
 pub use scan::Summary;

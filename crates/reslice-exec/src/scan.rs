@@ -1,17 +1,19 @@
 //! Reads tensors block by block without writing them: for statistics, comparisons and checksums.
 
 use std::collections::HashMap;
+use std::mem::take;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use reslice_core::{DType, Error, Result, Span, Tensor};
-use reslice_plan::{Choice, in_parallel, lower};
+use reslice_core::{DType, Error, Notes, Result, Span, Tensor};
+use reslice_plan::{Choice, Work, in_parallel, lower};
 use reslice_store::{Lent, Source};
 
 use crate::Executor;
 use crate::executor::{lock, room};
 use crate::fill::{Filler, LEAST_MAPPED};
 use crate::in_order::InOrder;
+use crate::tally::Tallies;
 
 /// A scan may cover this many bytes, and [`EXPANSION_LIMIT`] more for each byte of its sources.
 const FREE_BYTES: u64 = 8 << 30;
@@ -63,11 +65,14 @@ impl Executor {
             (0..count).step_by(per_block as usize).map(move |first| (index, first..count.min(first + per_block)))
         });
         let meter = self.meter(total);
+        let tallies = Tallies::default();
+        // Whoever compares all replicas wants to hear of each difference.
+        let notes = Some(&self.settings.notes).filter(|_| !choice.compares_all());
         self.run(
             tasks,
-            || (self.filler(), Vec::new()),
+            || (self.filler(&tallies), Vec::new()),
             |(filler, buffers), (index, elements): (usize, Range<u64>)| {
-                let part = with_blocks(&rows[index], &elements, choice, filler, buffers, |blocks| {
+                let part = with_blocks(&rows[index], &elements, choice, notes, filler, buffers, |blocks| {
                     meter(blocks.iter().map(|block| block.len() as u64).sum());
                     summary.of(index, elements.start, blocks)
                 });
@@ -114,18 +119,19 @@ fn with_blocks<R>(
     row: &[Tensor],
     elements: &Range<u64>,
     choice: &Choice,
+    notes: Option<&Notes>,
     filler: &mut Filler,
     buffers: &mut Vec<Vec<u8>>,
     visit: impl FnOnce(&[&[u8]]) -> R,
 ) -> Result<R> {
-    let works = row.iter().map(|tensor| lower(tensor, elements.clone(), choice)).collect::<Result<Vec<_>>>()?;
+    let mut works = row.iter().map(|tensor| lower(tensor, elements.clone(), choice)).collect::<Result<Vec<_>>>()?;
     buffers.resize_with(buffers.len().max(row.len()), Vec::new);
     let mut blocks = Vec::with_capacity(row.len());
-    for ((tensor, work), buffer) in row.iter().zip(&works).zip(buffers) {
+    for ((tensor, work), buffer) in row.iter().zip(&mut works).zip(buffers) {
         let len = (elements.end - elements.start) * tensor.dtype().size();
-        filler.compare(work)?;
+        let comparisons = take(&mut work.comparisons);
         let lent = match work.copies.as_slice() {
-            [only] if filler.map && only.is_plain() && len >= LEAST_MAPPED => {
+            [only] if filler.map && only.is_plain() && comparisons.is_empty() && len >= LEAST_MAPPED => {
                 only.source.lend(only.offset, len as usize)
             }
             _ => None,
@@ -134,7 +140,15 @@ fn with_blocks<R>(
             Some(lent) => lent,
             None => {
                 let block = room(buffer, len);
-                filler.fill(work.copies.clone(), block)?;
+                let work = Work { copies: work.copies.clone(), comparisons };
+                for difference in filler.fill_work(work, block)? {
+                    match notes {
+                        Some(notes) => difference.refuse("", notes)?,
+                        None => return Err(difference.error),
+                    }
+                }
+                // A scan shows infinities, and refuses none.
+                filler.overflows.clear();
                 Lent::Memory(block)
             }
         });

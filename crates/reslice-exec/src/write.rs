@@ -3,22 +3,26 @@
 use std::ops::Range;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
-use reslice_core::{DType, Error, Notes, Result, Segment, Tensor};
-use reslice_plan::{Block, FilePlan, Plan, Schedule, Sizes, lower};
+use reslice_core::{Error, Notes, Result, Segment};
+use reslice_plan::{Block, FilePlan, Plan, Schedule, Sizes, Work};
 use reslice_store::{Destination, Sink};
 
 use crate::Executor;
 use crate::checksums::Checksums;
 use crate::executor::{lock, refuse_overflow, room};
 use crate::fill::Filler;
+use crate::tally::Tallies;
 
 /// The most files that advance together. More would make each write tiny.
 const FILES_AT_ONCE: usize = 64;
 /// A block of tiny pieces is filled in several goes, or its copies would take far more memory than its bytes.
 const COPIES_AT_ONCE: usize = 1 << 15;
+/// A comparison has few versions as a rule, but a list of copies for each.
+const COPIES_IN_A_COMPARISON: usize = 16;
 
 impl Executor {
-    /// Writes every file of `plan`, and then makes sure that no source changed meanwhile.
+    /// Writes every file of `plan`, and then makes sure that no source changed meanwhile, and that the checksums hold
+    /// which are [due](Plan::due).
     pub fn write(&self, plan: &Plan, destination: &dyn Destination) -> Result<()> {
         let files_at_once = destination.files_at_once().clamp(1, FILES_AT_ONCE);
         let mut sizes = Sizes::of_block(self.settings.block_size);
@@ -27,9 +31,10 @@ impl Executor {
         sizes.lanes = if destination.in_order() { 1 } else { self.settings.threads };
         let job = Job::new(&plan.files, destination, files_at_once)?;
         let meter = self.meter(plan.files.iter().map(FilePlan::byte_len).sum());
+        let tallies = Tallies::new(&plan.due);
         let written = self.run(
             Schedule::new(&plan.files, sizes),
-            || (self.filler(), Vec::new()),
+            || (self.filler(&tallies), Vec::new()),
             |(filler, buffer), blocks| {
                 let buffer = room(buffer, blocks.iter().map(|block| block.range.end - block.range.start).sum());
                 job.run(&blocks, filler, buffer, &self.settings.notes).inspect_err(|_| job.give_up())?;
@@ -37,13 +42,7 @@ impl Executor {
                 Ok(())
             },
         );
-        // A source that changed is also the true cause of copies that differ.
-        if !matches!(written, Err(Error::Interrupted | Error::Store(_))) {
-            let sources = plan.sources();
-            let checks = self.install(|| reslice_plan::in_parallel(&sources, |source| source.check_unchanged()));
-            checks.into_iter().collect::<Result<(), _>>()?;
-        }
-        written
+        self.finish(written, &tallies, &plan.sources())
     }
 }
 
@@ -87,45 +86,35 @@ impl<'a> Job<'a> {
     }
 
     fn run(&self, blocks: &[Block], filler: &mut Filler, buffer: &mut [u8], notes: &Notes) -> Result<()> {
-        let (mut copies, mut at) = (Vec::new(), 0);
+        let mut work = Work::default();
+        let mut differences = Vec::new();
         // Where each segment starts in the buffer, and its name.
         let mut names = Vec::new();
+        let mut at = 0;
         for block in blocks {
             let file = &self.files[block.file];
             for (index, part) in parts(file, &block.range) {
                 let len = (part.end - part.start) as usize;
-                let (name, work) = match &file.file.segments[index] {
-                    Segment::Literal(bytes) => {
-                        buffer[at..at + len].copy_from_slice(&bytes[part.start as usize..part.end as usize]);
-                        ("", Ok(Default::default()))
-                    }
-                    Segment::Crc32 { .. } => ("", Ok(Default::default())),
-                    Segment::Copied(span) => {
-                        ("", lower(&Tensor::stored(span.clone(), DType::U8, vec![span.len()])?, part, &file.choice))
-                    }
-                    Segment::Tensor { name, tensor } => {
-                        let size = tensor.dtype().size();
-                        (name.as_str(), lower(tensor, part.start / size..part.end / size, &file.choice))
-                    }
-                };
-                let work = work
-                    .and_then(|work| filler.compare(&work).map(|()| work))
-                    .map_err(|error| error.in_tensor(name))?;
-                copies.extend(work.copies.into_iter().map(|mut copy| {
-                    copy.out += at as u64;
-                    copy
-                }));
-                names.push((at as u64, name));
+                let segment = &file.file.segments[index];
+                if let Segment::Literal(bytes) = segment {
+                    buffer[at..at + len].copy_from_slice(&bytes[part.start as usize..part.end as usize]);
+                }
+                work.append(file.lower(index, part)?, at as u64);
+                names.push((at as u64, if let Segment::Tensor { name, .. } = segment { name.as_str() } else { "" }));
                 at += len;
-                if copies.len() >= COPIES_AT_ONCE {
-                    filler.fill(std::mem::take(&mut copies), buffer)?;
+                if work.copies.len() + COPIES_IN_A_COMPARISON * work.comparisons.len() >= COPIES_AT_ONCE {
+                    differences.extend(filler.fill_work(std::mem::take(&mut work), buffer)?);
                 }
             }
         }
-        filler.fill(copies, buffer)?;
+        differences.extend(filler.fill_work(work, buffer)?);
+        let name_at = |offset| names[names.partition_point(|&(start, _)| start <= offset) - 1].1;
+        for difference in differences {
+            let name = name_at(difference.offset);
+            difference.refuse(name, notes)?;
+        }
         for offset in filler.overflows.drain(..) {
-            let (_, name) = names[names.partition_point(|&(start, _)| start <= offset) - 1];
-            refuse_overflow(name, notes)?;
+            refuse_overflow(name_at(offset), notes)?;
         }
         let mut rest = buffer;
         for block in blocks {

@@ -20,6 +20,11 @@ pub trait Holdings: Send + Sync {
         true
     }
 
+    /// Whether replicas that differ are damaged. Each rank may have its own values of a buffer.
+    fn must_match(&self) -> bool {
+        true
+    }
+
     /// What to report if none of `holders` has its piece.
     fn absent(&self, holders: &[Rank]) -> Error {
         Error::Incomplete(format!("none of the ranks {holders:?} has its piece"))
@@ -142,5 +147,9 @@ impl Replicas for Block {
 
     fn absent(&self) -> Error {
         self.of.holdings.absent(&self.holders().collect::<Vec<_>>())
+    }
+
+    fn must_match(&self) -> bool {
+        self.of.holdings.must_match()
     }
 }

@@ -2,8 +2,9 @@
 
 use std::collections::HashSet;
 use std::ops::Range;
+use std::sync::Arc;
 
-use reslice_core::{Checksum, DType, Error, Result, Span, Tensor, element_count};
+use reslice_core::{Checksum, Covered, DType, Error, Result, Span, Tensor, element_count};
 
 use crate::wire::{Cursor, Field};
 use crate::{Kind, types};
@@ -29,8 +30,10 @@ pub struct Index {
     pub tensors: Vec<(String, Tensor)>,
     /// The strings that were saved through `append_dict`.
     pub texts: Vec<(String, String)>,
-    /// What the CRC trailer promises, if there is one. It has not been checked.
+    /// What the CRC trailer promises, if there is one. The job that reads the tensors checks it.
     pub checksum: Option<Checksum>,
+    /// The file along with that checksum. If there is one, the tensors lie in this.
+    pub covered: Option<Span>,
 }
 
 /// One record, or the consecutive records of one tensor.
@@ -49,9 +52,11 @@ impl Index {
         let mut cursor = Cursor::new(file);
         check_kind(file, Kind::of_head(cursor.peek(file.len().min(Kind::HEAD_LEN))?))?;
         let (mut index, mut records, mut count) = (Self::default(), Vec::<Record>::new(), 0);
+        let mut tables = Vec::new();
         while cursor.at < file.len() {
-            index.checksum = trailer(&mut cursor, file)?;
-            if index.checksum.is_some() {
+            let start = cursor.at;
+            if let Some(crc32) = trailer(&mut cursor, file)? {
+                index.cover(file, start, &tables, crc32)?;
                 break;
             }
             count += 1;
@@ -59,6 +64,9 @@ impl Index {
                 return Err(Error::Limit(format!("{} has more than {RECORD_LIMIT} records", file.name())));
             }
             let record = Record::read(&mut cursor, file)?;
+            if record.is_table {
+                tables.push(start..cursor.at);
+            }
             match records.last_mut().filter(|last| last.name == record.name) {
                 Some(last) => last.extend(record).map_err(|reason| cursor.damaged(reason))?,
                 None => records.push(record),
@@ -68,6 +76,7 @@ impl Index {
         if let Some(twice) = records.iter().find(|record| !names.insert(record.name.as_str())) {
             return Err(Error::damaged(file.name(), format!("it holds two tensors named {}", twice.name)));
         }
+        let file = index.covered.as_ref().unwrap_or(file);
         for record in records {
             if record.type_name == types::TEXT {
                 index.texts.push((record.name.clone(), record.text(file)?));
@@ -76,6 +85,27 @@ impl Index {
             }
         }
         Ok(index)
+    }
+
+    /// The trailer sums the records before `end`, but for those of hash tables (`_exec_save` in MindSpore 2.10's
+    /// train/serialization.py).
+    fn cover(&mut self, file: &Span, end: u64, tables: &[Range<u64>], crc32: u32) -> Result<()> {
+        let starts = [0].into_iter().chain(tables.iter().map(|table| table.end));
+        let ends = tables.iter().map(|table| table.start).chain([end]);
+        let ranges: Vec<_> = starts.zip(ends).map(|(start, end)| start..end).collect();
+        let spans = ranges.iter().map(|range| file.slice(range.start, range.end - range.start));
+        let checksum = Checksum::new("the records", Span::chain(spans.collect::<Result<_, _>>()?), crc32);
+        let shared = Arc::new(checksum.clone());
+        let mut coverage = Vec::new();
+        let mut position = 0;
+        for range in ranges {
+            let len = range.end - range.start;
+            coverage.push(Covered { range, checksum: shared.clone(), position });
+            position += len;
+        }
+        self.covered = Some(file.with_coverage(coverage));
+        self.checksum = Some(checksum);
+        Ok(())
     }
 }
 
@@ -94,14 +124,13 @@ fn check_kind(file: &Span, kind: Kind) -> Result<()> {
     })
 }
 
-/// The trailer, if it is all that is left. Looking only between records, we never take a tensor's end for one.
-fn trailer(cursor: &mut Cursor, file: &Span) -> Result<Option<Checksum>> {
+/// The trailer's CRC, if it is all that is left. Looking only between records, we never take a tensor's end for one.
+fn trailer(cursor: &mut Cursor, file: &Span) -> Result<Option<u32>> {
     if file.len() - cursor.at != TRAILER_LEN {
         return Ok(None);
     }
-    let span = file.slice(0, cursor.at)?;
     let number = cursor.peek(TRAILER_LEN)?.strip_prefix(TRAILER_MARK).and_then(|number| number.try_into().ok());
-    Ok(number.map(|number| Checksum { subject: "the records".into(), span, crc32: u32::from_be_bytes(number) }))
+    Ok(number.map(u32::from_be_bytes))
 }
 
 impl Record {

@@ -70,6 +70,14 @@ fn a_tensor_that_ends_like_a_trailer_is_not_one() {
 }
 
 #[test]
+fn the_trailer_does_not_sum_hash_tables() {
+    let table = encode(vec![Value { tag: "table".into(), tensor: None, maptensor: Some(MapTensorProto::default()) }]);
+    let [a, b] = ["a", "b"].map(|name| encode(vec![value(name, &[1], "UInt8", &[7])]));
+    let index = open([&a[..], &table, &b, b"crc_num\0\0\0\0\0\0\0\0\0\0"].concat()).unwrap();
+    assert_eq!(index.checksum.unwrap().span.read_all().unwrap(), [a, b].concat());
+}
+
+#[test]
 fn damage_is_named() {
     let (a, b) = (value("a", &[2], "Int8", &[1, 2]), value("b", &[], "Int8", &[1]));
     let whole = encode(vec![a.clone()]);

@@ -1,22 +1,57 @@
-//! Which replica to read.
+//! Which replica to read, and which to compare it with.
 
 use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
 
 use reslice_core::Rank;
 
 /// How to choose among ranks that hold the same elements. By default, the lowest.
 #[derive(Clone, Debug, Default)]
 pub struct Choice {
-    preferred: BTreeSet<Rank>,
+    preferred: Arc<BTreeSet<Rank>>,
     /// Where in a list of replicas to start, so that destination ranks do not all read the same one.
     turn: usize,
-    pub(crate) compare_all: bool,
+    pub(crate) compare: Compare,
+}
+
+/// Which copies of the same elements are compared.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Compare {
+    /// None at all.
+    Nothing,
+    /// Only those of an [`Op::Matching`](reslice_core::Op::Matching), as every choice below does too.
+    #[default]
+    Matching,
+    /// A replica and one other, which `turn` picks.
+    OneOther { turn: usize, only_preferred: bool },
+    /// All replicas.
+    All,
 }
 
 impl Choice {
     /// Reads every replica that is there, and fails if two differ.
     pub fn compare_all() -> Self {
-        Self { compare_all: true, ..Self::default() }
+        Self { compare: Compare::All, ..Self::default() }
+    }
+
+    /// Compares nothing, so that the copies alone say where each element comes from.
+    pub fn compare_nothing() -> Self {
+        Self { compare: Compare::Nothing, ..Self::default() }
+    }
+
+    /// Also compares each replica that is read with one other. Successive values of `turn` go through all of those.
+    pub fn comparing_one(&self, turn: usize) -> Self {
+        Self { compare: Compare::OneOther { turn, only_preferred: false }, ..self.clone() }
+    }
+
+    /// As [`comparing_one`](Self::comparing_one), but only with a rank that is read anyway.
+    pub(crate) fn comparing_one_preferred(&self, turn: usize) -> Self {
+        Self { compare: Compare::OneOther { turn, only_preferred: true }, ..self.clone() }
+    }
+
+    /// Whether every replica is read.
+    pub fn compares_all(&self) -> bool {
+        self.compare == Compare::All
     }
 
     /// Prefers few ranks among which each of `groups` has a member. `turn` is the destination rank.
@@ -42,7 +77,7 @@ impl Choice {
             groups_of[&rank].iter().for_each(|&other| served[other] = true);
             preferred.insert(rank);
         }
-        Self { preferred, turn, compare_all: false }
+        Self { preferred: Arc::new(preferred), turn, compare: Compare::default() }
     }
 
     /// The ranks that are tried first.
@@ -61,6 +96,18 @@ impl Choice {
         let many = in_turn().take_while(move |_| !is_few).filter(|rank| self.preferred.contains(rank));
         few.chain(many).chain(in_turn().filter(|rank| !self.preferred.contains(rank)))
     }
+
+    /// The ranks with which to compare the replica of `chosen`, in the order in which to try them.
+    pub(crate) fn others<'a>(&'a self, ranks: &'a [Rank], chosen: Rank) -> impl Iterator<Item = Rank> + 'a {
+        let (count, turn, only_preferred) = match self.compare {
+            Compare::OneOther { turn, only_preferred } => (ranks.len() - 1, turn, only_preferred),
+            Compare::All => (ranks.len() - 1, 0, false),
+            Compare::Nothing | Compare::Matching => (0, 0, false),
+        };
+        let next = ranks.partition_point(|&rank| rank <= chosen);
+        let others = (0..count).map(move |step| ranks[(next + (turn % count + step) % count) % ranks.len()]);
+        others.filter(move |rank| !only_preferred || self.preferred.contains(rank))
+    }
 }
 
 #[cfg(test)]
@@ -68,7 +115,15 @@ mod tests {
     use super::*;
 
     fn covering(groups: &[&[Rank]], turn: usize) -> Vec<Rank> {
-        Choice::covering(groups.iter().map(|group| group.to_vec()).collect(), turn).preferred.into_iter().collect()
+        let choice = Choice::covering(groups.iter().map(|group| group.to_vec()).collect(), turn);
+        choice.preferred.iter().copied().collect()
+    }
+
+    #[test]
+    fn successive_turns_compare_with_each_other_holder() {
+        let first_other = |turn| Choice::default().comparing_one(turn).others(&[1, 3, 5, 7], 5).next();
+        assert_eq!([0, 1, 2, 3].map(first_other), [7, 1, 3, 7].map(Some));
+        assert_eq!(Choice::default().comparing_one(2).others(&[5], 5).next(), None);
     }
 
     #[test]

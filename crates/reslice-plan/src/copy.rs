@@ -10,18 +10,20 @@ use smallvec::SmallVec;
 /// All that must be done to fill one buffer.
 #[derive(Default)]
 pub struct Work {
-    /// Together they write each byte of the buffer once.
+    /// These and the comparisons together write each byte of the buffer once.
     pub copies: Vec<StridedCopy>,
-    /// Checks on which the result depends.
+    /// The elements that are read from several places.
     pub comparisons: Vec<Comparison>,
 }
 
-/// Several ways to fill a buffer, which must give the same bytes.
+/// Several ways to fill a scratch buffer, which must give the same bytes.
 pub struct Comparison {
-    /// The size of the buffer.
+    /// The size of the scratch buffer.
     pub byte_len: u64,
-    /// The ways.
+    /// The ways, at least two.
     pub versions: Vec<Work>,
+    /// How the first one's bytes then go to the work's buffer. Its source only stands in for the scratch buffer.
+    pub placement: StridedCopy,
     /// What to say if they differ.
     pub complaint: Complaint,
 }
@@ -149,6 +151,24 @@ impl Work {
         self.copies.iter().for_each(&mut *visit);
         for version in self.comparisons.iter().flat_map(|comparison| &comparison.versions) {
             version.for_each_copy(visit);
+        }
+    }
+
+    /// The copies whose bytes end up in the buffer.
+    pub(crate) fn used_copies(&self) -> Vec<&StridedCopy> {
+        let compared = self.comparisons.iter().flat_map(|comparison| comparison.versions[0].used_copies());
+        self.copies.iter().chain(compared).collect()
+    }
+
+    /// Takes in `other`, whose buffer starts at byte `offset` of this one's.
+    pub fn append(&mut self, other: Self, offset: u64) {
+        for mut copy in other.copies {
+            copy.out += offset;
+            self.copies.push(copy);
+        }
+        for mut comparison in other.comparisons {
+            comparison.placement.out += offset;
+            self.comparisons.push(comparison);
         }
     }
 }

@@ -14,6 +14,7 @@
 
 mod choice;
 mod copy;
+mod due;
 pub mod edit;
 mod explain;
 mod lattice;
@@ -27,6 +28,7 @@ mod survey;
 
 pub use choice::Choice;
 pub use copy::{Comparison, Extent, Step, StridedCopy, Work};
+pub use due::{Intake, Taken};
 pub use explain::explain;
 pub use lower::lower;
 pub use parallel::in_parallel;

@@ -4,14 +4,17 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::LazyLock;
 
-use reslice_core::{Complaint, Error, Op, Pieces, Rank, Replicas, Result, Span, Tensor};
+use reslice_core::{Complaint, DType, Error, Op, Pieces, Rank, Replicas, Result, Span, Tensor};
 use smallvec::SmallVec;
 
+use crate::choice::Compare;
 use crate::lattice::Lattice;
 use crate::{Choice, Comparison, Extent, Step, StridedCopy, Work};
 
 /// One element of the widest dtype, which padding repeats.
 static ZERO: LazyLock<Span> = LazyLock::new(|| Span::memory("zeros", [0; 16]));
+/// Stands in for the buffer in which copies were compared.
+static COMPARED: LazyLock<Span> = LazyLock::new(|| Span::memory("compared copies", []));
 
 /// The work that puts `elements` of `tensor`, counted row-major, at the start of a buffer.
 ///
@@ -137,38 +140,70 @@ impl<'a> Lowering<'a> {
             groups.insert(replicas.ranks());
             return Ok(());
         }
-        let (mut copies, mut first_fault) = (Vec::new(), None);
-        let (choice, ranks) = (self.choice, replicas.ranks());
-        for rank in choice.order(&ranks) {
-            let checked = |copy: Tensor| check_holding(&copy, tensor, tensor.shape(), Some(rank)).map(|()| copy);
-            match replicas.load(rank) {
-                Ok(Some(copy)) if self.choice.compare_all => copies.push((checked(copy)?, Some(rank))),
-                Ok(Some(copy)) => return self.visit(&checked(copy)?, wanted, Some(rank)),
-                Ok(None) => {}
-                Err(fault) => first_fault = first_fault.or(Some(fault)),
+        let choice = self.choice;
+        let ranks = replicas.ranks();
+        let (chosen, copy) = first_copy(replicas, choice.order(&ranks))?;
+        check_holding(&copy, tensor, tensor.shape(), Some(chosen))?;
+        let mut copies = vec![(copy, Some(chosen))];
+        for rank in choice.others(&ranks, chosen).take_while(|_| replicas.must_match()) {
+            // The output does not need this rank, so a file that is absent or cut short is passed over.
+            let Ok(Some(other)) = replicas.load(rank) else { continue };
+            check_holding(&other, tensor, tensor.shape(), Some(rank))?;
+            copies.push((other, None));
+            if !choice.compares_all() {
+                break;
             }
         }
-        if copies.is_empty() {
-            return Err(first_fault.unwrap_or_else(|| replicas.absent()));
+        match copies.as_slice() {
+            [(only, rank)] => self.visit(only, wanted, *rank),
+            _ => self.matching(&copies, "its replicas differ".into(), wanted),
         }
-        self.matching(&copies, "its replicas differ".into(), wanted)
     }
 
     fn matching(&mut self, copies: &[(Tensor, Option<Rank>)], complaint: Complaint, wanted: Lattice) -> Result<()> {
         let Some((first, rank)) = copies.first() else { return Err(Error::Incomplete("it has no copy".into())) };
-        if copies.len() > 1 {
-            let packed = wanted.clone().packed();
-            let mut versions = Vec::with_capacity(copies.len());
-            for (copy, rank) in copies {
-                let mut version = Lowering::new(self.choice, self.groups.as_deref_mut());
-                version.visit(copy, packed.clone(), *rank)?;
-                versions.push(version.work);
-            }
-            let byte_len = packed.element_count() * first.dtype().size();
-            self.work.comparisons.push(Comparison { byte_len, versions, complaint });
+        if copies.len() == 1 || self.choice.compare == Compare::Nothing {
+            return self.visit(first, wanted, *rank);
         }
-        self.visit(first, wanted, *rank)
+        let packed = wanted.clone().packed();
+        let mut versions = Vec::with_capacity(copies.len());
+        for (copy, rank) in copies {
+            let mut version = Lowering::new(self.choice, self.groups.as_deref_mut());
+            version.visit(copy, packed.clone(), *rank)?;
+            versions.push(version.work);
+        }
+        let placement = self.placement(first.dtype(), wanted);
+        self.work.comparisons.push(Comparison { byte_len: placement.source_len(), versions, placement, complaint });
+        Ok(())
     }
+
+    /// The copy that takes the elements of `wanted` from their [packed](Lattice::packed) form to the buffer.
+    fn placement(&self, dtype: DType, mut wanted: Lattice) -> StridedCopy {
+        let out_size = self.steps.first().map_or(dtype, |step| step.dtype).size();
+        wanted.runs.sort_unstable_by_key(|run| run.out_step);
+        let mut extents = SmallVec::new();
+        let mut from = dtype.size();
+        for run in &wanted.runs {
+            extents.push(Extent { len: run.len, from, to: run.out_step * out_size });
+            from *= run.len;
+        }
+        let source = COMPARED.source().clone();
+        let steps = self.steps.iter().rev().copied().collect();
+        StridedCopy { source, offset: 0, out: wanted.out * out_size, extents, dtype, steps, rank: None }.simplified()
+    }
+}
+
+/// The first of `ranks` that has a copy.
+fn first_copy(replicas: &dyn Replicas, ranks: impl Iterator<Item = Rank>) -> Result<(Rank, Tensor)> {
+    let mut first_fault = None;
+    for rank in ranks {
+        match replicas.load(rank) {
+            Ok(Some(copy)) => return Ok((rank, copy)),
+            Ok(None) => {}
+            Err(fault) => first_fault = first_fault.or(Some(fault)),
+        }
+    }
+    Err(first_fault.unwrap_or_else(|| replicas.absent()))
 }
 
 /// Fails unless `held` has the dtype of `whole`, and this shape.

@@ -1,41 +1,78 @@
 //! Goes over an output before anything is written: is every element there, and what must be read for it?
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use rayon::prelude::*;
-use reslice_core::{Error, OutputFile, Rank, Result, Segment};
+use reslice_core::{DType, Error, OutputFile, Rank, Result, Segment, Tensor};
 use reslice_store::Source;
 
 use crate::copy::source_id;
 use crate::lower::lower_up_to_replicas;
 use crate::siblings::siblings;
-use crate::{Choice, StridedCopy, Work, in_parallel, lower};
+use crate::{Choice, Intake, StridedCopy, Taken, Work, in_parallel, lower};
 
 /// Output files of which every element is known to have a source.
 pub struct Plan {
     /// In the order given.
     pub files: Vec<FilePlan>,
+    /// The sources' checksums that must hold before these files are committed.
+    pub due: Vec<Taken>,
 }
 
 /// One output file, and what it needs.
 pub struct FilePlan {
     /// The description.
     pub file: OutputFile,
-    /// The source ranks that it reads.
+    /// The source ranks that it needs. Those that are read only to check a replica are not among them.
     pub ranks: BTreeSet<Rank>,
     /// How many bytes it takes from files.
     pub bytes_read: u64,
-    /// Which replicas it reads.
-    pub choice: Choice,
+    /// How many of those no checksum vouches for: there is none, or the job reads under half of what it covers.
+    pub bytes_unchecked: u64,
+    replicas: ReplicaPlan,
+    taken: Vec<Taken>,
     /// Where each segment starts, and last where the file ends.
     pub offsets: Vec<u64>,
     sources: HashMap<usize, Arc<dyn Source>>,
     pub(crate) footprints: Vec<Footprint>,
     /// The segments that are transposed on the way.
     pub(crate) transposed: BTreeSet<usize>,
+}
+
+/// Which replicas a file reads, and which it compares them with.
+struct ReplicaPlan {
+    choice: Choice,
+    /// For each segment that has replicas, whose turn it is to be compared.
+    turns: HashMap<usize, usize>,
+    only_needed_ranks: bool,
+}
+
+impl ReplicaPlan {
+    fn new(reads: &mut Reads, file: &OutputFile, index: usize, only_needed_ranks: bool) -> Self {
+        // The ranks' files take the same turns, so that they share their reads. Other files may have one tensor each.
+        let first_turn = if file.rank.is_some() { 0 } else { index };
+        // Counted apart for each number of holders, or a model's regular pattern could skip some holders for ever.
+        let mut next_turns = HashMap::new();
+        let mut turns = HashMap::new();
+        for (segment, holders) in reads.replicated.drain(..) {
+            let turn = next_turns.entry(holders).or_insert(first_turn);
+            turns.insert(segment, *turn);
+            *turn += 1;
+        }
+        let choice = Choice::covering(std::mem::take(&mut reads.replica_groups), file.rank.unwrap_or(0) as usize);
+        Self { choice, turns, only_needed_ranks }
+    }
+
+    fn choice_for(&self, segment: usize) -> Choice {
+        let turn = self.turns.get(&segment).copied().unwrap_or(0);
+        match self.only_needed_ranks {
+            true => self.choice.comparing_one_preferred(turn),
+            false => self.choice.comparing_one(turn),
+        }
+    }
 }
 
 /// A range of a source that a segment takes bytes from. Segments whose footprints overlap are best filled together.
@@ -48,11 +85,35 @@ pub(crate) struct Footprint {
 impl Plan {
     /// Lowers every tensor of `files` once, which opens the sources that they need, until `stop` is set.
     pub fn new(files: Vec<OutputFile>, stop: &AtomicBool) -> Result<Self> {
-        let plans: Vec<_> = files.into_par_iter().map(|file| FilePlan::new(file, stop)).collect();
-        Ok(Self { files: plans.into_iter().collect::<Result<_>>()? })
+        Self::survey(files, false, stop)
+    }
+
+    /// As [`new`](Self::new), but opens no rank's file only to compare a replica with it.
+    pub fn from_needed_ranks(files: Vec<OutputFile>, stop: &AtomicBool) -> Result<Self> {
+        Self::survey(files, true, stop)
+    }
+
+    fn survey(files: Vec<OutputFile>, only_needed_ranks: bool, stop: &AtomicBool) -> Result<Self> {
+        let plan = |(index, file)| FilePlan::new(file, index, only_needed_ranks, stop);
+        let plans: Vec<_> = files.into_par_iter().enumerate().map(plan).collect();
+        let mut files: Vec<_> = plans.into_iter().collect::<Result<_>>()?;
+        let mut intake = Intake::default();
+        for taken in files.iter().flat_map(|file| &file.taken) {
+            intake.add(taken.clone());
+        }
+        let due = intake.into_due();
+        let due_ids: HashSet<_> = due.iter().map(Taken::id).collect();
+        for file in &mut files {
+            file.taken.retain(|taken| due_ids.contains(&taken.id()));
+            let checked = file.taken.iter().map(|taken| taken.bytes).fold(0, u64::saturating_add);
+            file.bytes_unchecked = file.bytes_read.saturating_sub(checked);
+        }
+        Ok(Self { files, due })
     }
 
     /// The same files in batches of at least `least_bytes`, cut only where no source would then be read twice.
+    ///
+    /// A checksum is due with the first batch that reads from under it, so that no damaged file is ever committed.
     pub fn into_batches(self, least_bytes: u64) -> Vec<Self> {
         let mut last_sibling: Vec<usize> = (0..self.files.len()).collect();
         for family in siblings(&self.files, 0..self.files.len(), least_bytes / 256) {
@@ -60,12 +121,17 @@ impl Plan {
                 last_sibling[first] = last_sibling[first].max(last);
             }
         }
+        let mut unclaimed: HashMap<_, _> = self.due.into_iter().map(|taken| (taken.id(), taken)).collect();
+        let mut due = Vec::new();
         let (mut batches, mut files, mut bytes, mut open_until) = (Vec::new(), Vec::new(), 0, 0);
         for (index, file) in self.files.into_iter().enumerate() {
+            for taken in &file.taken {
+                due.extend(unclaimed.remove(&taken.id()));
+            }
             (bytes, open_until) = (bytes + file.byte_len(), open_until.max(last_sibling[index]));
             files.push(file);
             if index + 1 == last_sibling.len() || (bytes >= least_bytes && index == open_until) {
-                batches.push(Self { files: std::mem::take(&mut files) });
+                batches.push(Self { files: std::mem::take(&mut files), due: std::mem::take(&mut due) });
                 bytes = 0;
             }
         }
@@ -80,19 +146,39 @@ impl Plan {
 }
 
 impl FilePlan {
-    fn new(file: OutputFile, stop: &AtomicBool) -> Result<Self> {
+    fn new(file: OutputFile, index: usize, only_needed_ranks: bool, stop: &AtomicBool) -> Result<Self> {
         let mut offsets = vec![0u64];
         for segment in &file.segments {
             let end = offsets[offsets.len() - 1].checked_add(segment.byte_len());
             offsets.push(end.ok_or_else(|| Error::Limit(format!("{} would have over 2^64 bytes", file.path)))?);
         }
-        let (mut reads, mut choice) = (survey(&file.segments, None, stop)?, Choice::default());
-        if !reads.replica_groups.is_empty() {
-            choice = Choice::covering(reads.replica_groups, file.rank.unwrap_or(0) as usize);
-            reads = survey(&file.segments, Some(&choice), stop)?;
+        let mut reads = survey(&file.segments, None, stop)?;
+        let replicas = ReplicaPlan::new(&mut reads, &file, index, only_needed_ranks);
+        if !replicas.turns.is_empty() {
+            reads = survey(&file.segments, Some(&replicas), stop)?;
         }
-        let Reads { ranks, bytes, sources, footprints, transposed, .. } = reads;
-        Ok(Self { file, ranks, bytes_read: bytes, choice, offsets, sources, footprints, transposed })
+        let Reads { ranks, bytes, sources, footprints, transposed, intake, .. } = reads;
+        Ok(Self {
+            file,
+            ranks,
+            bytes_read: bytes,
+            bytes_unchecked: bytes,
+            replicas,
+            taken: intake.into_vec(),
+            offsets,
+            sources,
+            footprints,
+            transposed,
+        })
+    }
+
+    /// The work that puts the bytes `part` of segment `index` at the start of a buffer. A literal and a checksum
+    /// take none.
+    pub fn lower(&self, index: usize, part: Range<u64>) -> Result<Work> {
+        let Some((name, tensor)) = elements_of(&self.file.segments[index])? else { return Ok(Work::default()) };
+        let size = tensor.dtype().size();
+        let work = lower(&tensor, part.start / size..part.end / size, &self.replicas.choice_for(index));
+        work.map_err(|error| error.in_tensor(name))
     }
 
     /// The file's size.
@@ -118,11 +204,14 @@ struct Reads {
     sources: HashMap<usize, Arc<dyn Source>>,
     footprints: Vec<Footprint>,
     transposed: BTreeSet<usize>,
+    intake: Intake,
     replica_groups: BTreeSet<Vec<Rank>>,
+    /// The segments that have replicas, in order, each with the most holders that any of its pieces has.
+    replicated: Vec<(usize, usize)>,
 }
 
-/// Without a `choice`, replicas are only listed. The error is that of the first segment that has one.
-fn survey(segments: &[Segment], choice: Option<&Choice>, stop: &AtomicBool) -> Result<Reads> {
+/// Without `replicas`, those are only listed. The error is that of the first segment that has one.
+fn survey(segments: &[Segment], replicas: Option<&ReplicaPlan>, stop: &AtomicBool) -> Result<Reads> {
     let share = segments.len().div_ceil(8 * rayon::current_num_threads()).max(1);
     let shares: Vec<_> = segments.chunks(share).enumerate().collect();
     let survey_share = |&(number, segments): &(usize, &[Segment])| {
@@ -131,40 +220,55 @@ fn survey(segments: &[Segment], choice: Option<&Choice>, stop: &AtomicBool) -> R
             if stop.load(Ordering::Relaxed) {
                 return Err(Error::Interrupted);
             }
-            reads.add_segment(index, segment, choice)?;
+            reads.add_segment(index, segment, replicas)?;
         }
         Ok(reads)
     };
     in_parallel(&shares, survey_share).into_iter().try_fold(Reads::default(), |all, more| Ok(all.joined(more?)))
 }
 
+/// What errors call `segment`, and its elements, if it is read from somewhere.
+fn elements_of(segment: &Segment) -> Result<Option<(&str, Tensor)>> {
+    Ok(match segment {
+        Segment::Tensor { name, tensor } => Some((name, tensor.clone())),
+        Segment::Copied(span) => Some(("", Tensor::stored(span.clone(), DType::U8, vec![span.len()])?)),
+        Segment::Literal(_) | Segment::Crc32 { .. } => None,
+    })
+}
+
 impl Reads {
-    fn add_segment(&mut self, index: usize, segment: &Segment, choice: Option<&Choice>) -> Result<()> {
+    fn add_segment(&mut self, index: usize, segment: &Segment, replicas: Option<&ReplicaPlan>) -> Result<()> {
+        let Some((name, tensor)) = elements_of(segment)? else { return Ok(()) };
+        let mut groups = BTreeSet::new();
+        let work = match replicas {
+            Some(replicas) => lower(&tensor, 0..tensor.element_count(), &replicas.choice_for(index)),
+            None => lower_up_to_replicas(&tensor, &mut groups),
+        };
+        let work = work.map_err(|error| error.in_tensor(name))?;
+        self.replicated.extend(groups.iter().map(Vec::len).max().map(|holders| (index, holders)));
+        self.replica_groups.extend(groups);
+        let name = Arc::from(name);
+        work.for_each_copy(&mut |copy| {
+            self.ranks.extend(copy.rank);
+            self.add_source(&copy.source, copy.source_len());
+            self.intake.add_copy(copy, &name);
+        });
         match segment {
-            Segment::Tensor { name, tensor } => {
-                let work = match choice {
-                    Some(choice) => lower(tensor, 0..tensor.element_count(), choice),
-                    None => lower_up_to_replicas(tensor, &mut self.replica_groups),
-                };
-                self.add_work(index, &work.map_err(|error| error.in_tensor(name))?);
-            }
-            Segment::Copied(span) => self.add_source(span.source(), span.len()),
-            Segment::Literal(_) | Segment::Crc32 { .. } => {}
+            // Even an empty file is a source, which must not be written over.
+            Segment::Copied(span) => self.add_source(span.source(), 0),
+            _ => self.add_footprints(index, &work),
         }
         Ok(())
     }
 
-    fn add_work(&mut self, segment: usize, work: &Work) {
-        work.for_each_copy(&mut |copy| {
-            self.ranks.extend(copy.rank);
-            self.add_source(&copy.source, copy.source_len());
-        });
+    fn add_footprints(&mut self, segment: usize, work: &Work) {
+        let copies = work.used_copies();
         // Neighbours in a cut share the piece at one end or the other.
-        let ends = work.copies.first().into_iter().chain(work.copies.iter().skip(1).last());
+        let ends = copies.first().into_iter().chain(copies.iter().skip(1).last()).copied();
         let footprint =
             |copy: &StridedCopy| Footprint { segment, source: copy.source_id(), range: copy.source_range() };
         self.footprints.extend(ends.filter(|copy| copy.extents.iter().any(|extent| extent.from > 0)).map(footprint));
-        if work.copies.iter().any(is_transposing) {
+        if copies.into_iter().any(is_transposing) {
             self.transposed.insert(segment);
         }
     }
@@ -185,7 +289,11 @@ impl Reads {
         self.sources.extend(more.sources);
         self.footprints.extend(more.footprints);
         self.transposed.extend(more.transposed);
+        for taken in more.intake.into_vec() {
+            self.intake.add(taken);
+        }
         self.replica_groups.extend(more.replica_groups);
+        self.replicated.extend(more.replicated);
         self
     }
 }

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use crate::{Error, Lent, Location, Result, Source, Span};
+use crate::{Covered, Error, Lent, Location, Result, Source, Span};
 
 pub(crate) struct Chain {
     spans: Vec<Span>,
     ends: Vec<u64>,
+    coverage: Vec<Covered>,
 }
 
 impl Chain {
@@ -15,7 +16,15 @@ impl Chain {
             *end = end.saturating_add(span.len());
             Some(*end)
         };
-        Self { ends: spans.iter().scan(0, running_total).collect(), spans }
+        let ends: Vec<u64> = spans.iter().scan(0, running_total).collect();
+        let mut coverage = Vec::new();
+        for (span, end) in spans.iter().zip(&ends).filter(|(span, _)| !span.is_empty()) {
+            let in_chain = |offset: u64| end - span.len() + (offset - span.start());
+            for covered in Covered::within(&**span.source(), span.start()..span.start() + span.len()) {
+                coverage.push(Covered { range: in_chain(covered.range.start)..in_chain(covered.range.end), ..covered });
+            }
+        }
+        Self { spans, ends, coverage }
     }
 
     /// The span that holds byte `offset`, and where in it.
@@ -64,5 +73,9 @@ impl Source for Chain {
 
     fn location(&self) -> Option<Location> {
         self.spans.first()?.source().location()
+    }
+
+    fn coverage(&self) -> &[Covered] {
+        &self.coverage
     }
 }

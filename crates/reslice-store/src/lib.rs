@@ -13,6 +13,7 @@
 //! ```
 
 mod chain;
+mod checksum;
 mod decode;
 mod error;
 mod local;
@@ -29,6 +30,7 @@ mod url;
 mod witness;
 mod writer;
 
+pub use checksum::{Checksum, Covered};
 pub use decode::Codec;
 pub use error::{Error, Result};
 pub use local::guard_mappings;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use crate::chain::Chain;
 use crate::decode::Decoded;
-use crate::{Codec, Error, Location, Result};
+use crate::{Codec, Covered, Error, Location, Result};
 
 /// A range of a file, or of memory. Cloning and slicing read nothing.
 #[derive(Clone)]
@@ -48,6 +48,10 @@ pub trait Source: Send + Sync {
     /// The file behind it, if there is one.
     fn location(&self) -> Option<Location> {
         None
+    }
+    /// The ranges that a recorded checksum covers, in order and apart.
+    fn coverage(&self) -> &[Covered] {
+        &[]
     }
 }
 

@@ -11,37 +11,24 @@
 //! # Ok::<(), reslice::Error>(())
 //! ```
 
-use std::sync::atomic::Ordering;
-
-use rayon::prelude::*;
-use reslice_core::{Checkpoint, Error, Location, Result, Tensor};
+use reslice_core::{Checkpoint, Location, Result, Tensor};
 pub use reslice_plan::edit::Fit;
 use reslice_plan::edit::{self, Globs};
 
 use crate::Options;
 use crate::job::Job;
 
-/// Tensors up to this size are one block of work, so threads share them out whole.
-const SMALL_BYTES: u64 = 1 << 20;
-
 /// Fills each buffer with its tensor's elements, row-major, on threads that last only as long as the call.
 ///
 /// Errors call a tensor by the name before it. `source` is where the tensors lie, which decides how many reads
-/// are in flight.
+/// are in flight. A checksum is checked if the tensors together take half of what it covers.
 pub fn read_into(reads: Vec<(&str, &Tensor, &mut [u8])>, source: Option<&Location>, options: &Options) -> Result<()> {
     let Options { threads, reads: in_flight, block_size, no_mmap, .. } = *options;
     let control = options.control.clone();
-    let running = Options { threads, reads: in_flight, block_size, no_mmap, control, ..Options::default() };
+    let allow = options.allow.clone();
+    let running = Options { threads, reads: in_flight, block_size, no_mmap, control, allow, ..Options::default() };
     let job = Job::new(&running, source.as_slice())?;
-    let small_bytes = block_size.map_or(SMALL_BYTES, |size| size.0.min(SMALL_BYTES));
-    let read = |(name, tensor, buffer): (&str, &Tensor, &mut [u8])| match options.control.stop.load(Ordering::Relaxed) {
-        true => Err(Error::Interrupted),
-        false => job.executor.read_into(tensor, buffer).map_err(|error| error.in_tensor(name)),
-    };
-    let (small, large): (Vec<_>, Vec<_>) =
-        reads.into_iter().partition(|(_, tensor, _)| tensor.byte_len() <= small_bytes);
-    job.executor.install(|| small.into_par_iter().try_for_each(read))?;
-    large.into_iter().try_for_each(read)
+    job.executor.read_each_into(reads)
 }
 
 /// The elements whose index along `dim` is a multiple of `step`.

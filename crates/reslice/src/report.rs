@@ -30,6 +30,8 @@ pub struct Report {
     pub complete: bool,
     /// Bytes taken from source files.
     pub bytes_read: u64,
+    /// Those of them that no checksum vouches for: the source has none, or the job reads under half of what it covers.
+    pub bytes_unchecked: u64,
     /// Bytes in `files`.
     pub bytes_written: u64,
     /// What the user may not expect.
@@ -66,6 +68,7 @@ impl Report {
             skipped: Vec::new(),
             complete: false,
             bytes_read: 0,
+            bytes_unchecked: 0,
             bytes_written: 0,
             warnings: Vec::new(),
         }
@@ -75,6 +78,7 @@ impl Report {
         for plan in files {
             let (path, bytes, bytes_read) = (plan.file.path.clone(), plan.byte_len(), plan.bytes_read);
             self.bytes_read = self.bytes_read.saturating_add(bytes_read);
+            self.bytes_unchecked = self.bytes_unchecked.saturating_add(plan.bytes_unchecked);
             self.bytes_written = self.bytes_written.saturating_add(bytes);
             let source_ranks = plan.ranks.iter().copied().collect();
             self.files.push(FileReport { path, bytes, rank: plan.file.rank, source_ranks, bytes_read });

@@ -120,7 +120,8 @@ impl Summary for Gathering<'_> {
 fn blame(tensor: &Tensor, first: u64, block: &[u8], moments: &Moments) -> Blame {
     let (size, mut numbers) = (tensor.dtype().size(), Vec::new());
     let count = block.len() as u64 / size;
-    let copies = lower(tensor, first..first + count, &Choice::default()).map(|work| work.copies).unwrap_or_default();
+    let work = lower(tensor, first..first + count, &Choice::compare_nothing());
+    let copies = work.map(|work| work.copies).unwrap_or_default();
     if let [only] = copies.as_slice() {
         return [(holder(only), (moments.nan, moments.infinite))].into();
     }
@@ -152,7 +153,7 @@ impl TensorStats {
         let finite = |number: f64| (moments.finite > 0).then_some(number);
         let all_zero = (moments.min, moments.max, moments.nan + moments.infinite) == (0.0, 0.0, 0);
         if all_zero {
-            let copies = lower(tensor, 0..tensor.element_count(), &Choice::default())?.copies;
+            let copies = lower(tensor, 0..tensor.element_count(), &Choice::compare_nothing())?.copies;
             blame = copies
                 .iter()
                 .filter(|copy| copy.source.location().is_some())

@@ -17,8 +17,21 @@ import os
 
 import torch
 import torch.distributed as dist
-from make_common import FROM_LIVE, FROM_UNSHARDED, case, converts, finish, fsdp2, latest, main, mesh, whole, write_text
-from torch.distributed.tensor import Shard, distribute_tensor
+from make_common import (
+    FROM_LIVE,
+    FROM_UNSHARDED,
+    case,
+    converts,
+    finish,
+    fsdp2,
+    latest,
+    main,
+    mesh,
+    refuses,
+    whole,
+    write_text,
+)
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 NAMED_AS_VERL = "Each rank's state_dict went through torch.save, under verl's file names."
 
@@ -45,6 +58,31 @@ def packed_gate_up():
         "A _StridedShard on its own: a rank holds two separate runs of rows, one from each half.",
         f"distribute_tensor. {NAMED_AS_VERL} {FROM_UNSHARDED}",
         [converts()],
+        model=truth,
+    )
+
+
+@case(4)
+def hsdp_replicas():
+    torch.manual_seed(66)
+    truth = {"fc.weight": torch.randn(4, 3), "ignored.weight": torch.randn(3), "bn.running_mean": torch.zeros(3)}
+    grid = mesh(ddp=2, fsdp=2)
+    for folder, drifted, rank in [("input", None, None), ("shard", "fc.weight", 2), ("plain", "ignored.weight", 0)]:
+        state = {name: tensor.clone() for name, tensor in truth.items()}
+        state["fc.weight"] = distribute_tensor(state["fc.weight"], grid, [Replicate(), Shard(0)])
+        state["bn.running_mean"] += dist.get_rank()
+        if dist.get_rank() == rank:
+            state[drifted] = state[drifted] * 2
+        save_ranks(state, folder)
+    finish(
+        "Each shard is on two ranks, and a buffer differs on all. In `shard` and `plain`, a weight's replicas differ.",
+        f"distribute_tensor. {NAMED_AS_VERL} {FROM_UNSHARDED}",
+        [
+            converts(),
+            refuses(["fc.weight", "--allow damaged"], src="shard"),
+            refuses(["ignored.weight", "--allow damaged"], src="plain"),
+            converts("model", "--allow", "damaged", src="shard"),
+        ],
         model=truth,
     )
 

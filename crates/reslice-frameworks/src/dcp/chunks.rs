@@ -8,6 +8,7 @@ use reslice_core::{DType, Error, Piece, Pieces, Rank, Region, Replicas, Result, 
 use super::data::{DataFiles, Expected};
 use super::metadata::{Chunked, Place};
 use crate::support::in_parallel;
+use crate::tensor_parallel::replicas::is_named_as_trained;
 
 /// The tensor that `stored` describes. A fault is kept in it, to be met only if it is selected.
 pub(super) fn tensor(files: &Arc<DataFiles>, fqn: &str, stored: Chunked) -> Tensor {
@@ -36,10 +37,10 @@ fn join_replicas(owner: &Owner, shape: &[u64], mut chunks: Vec<(Region, Place)>)
     let mut tiles = Vec::with_capacity(chunks.len());
     for same in chunks.chunk_by(|(a, _), (b, _)| a == b) {
         let (region, first) = &same[0];
-        // What every rank holds whole may be a buffer that differs among them, so the lowest rank's is taken.
-        let are_shards = same.len() > 1 && region.shape() != shape;
+        // What every rank holds whole may be a buffer that differs among them, and then the lowest rank's is taken.
+        let are_replicas = same.len() > 1 && (region.shape() != shape || is_named_as_trained(&owner.fqn));
         let ranked = |(_, place): &(Region, Place)| Some((owner.files.rank(place)?, Chunk::new(place)));
-        let mut copies: Vec<_> = if are_shards { same.iter().filter_map(ranked).collect() } else { Vec::new() };
+        let mut copies: Vec<_> = if are_replicas { same.iter().filter_map(ranked).collect() } else { Vec::new() };
         copies.dedup_by_key(|(rank, _)| *rank);
         let tile = if copies.len() > 1 {
             let copies = Copies { owner: owner.clone(), region: region.clone(), copies };

@@ -88,7 +88,7 @@ pub(super) fn step_item(index: &Index) -> Option<u64> {
     };
     let (region, place) = chunks.first().filter(|_| shape.is_empty())?;
     let scalar = index.files.chunk(place, Expected { fqn: &item.fqn, dtype: *dtype, region }).ok()?;
-    Value::big_int(&reslice_exec::read(&scalar).ok()?).as_u64()
+    Value::big_int(&reslice_exec::read_checked(&scalar).ok()?).as_u64()
 }
 
 /// The step in the job's settings, or in the Hugging Face Trainer's side file.

@@ -10,6 +10,7 @@ use super::files::{Kind, RankFiles};
 use super::holding::{Holding, RankState, Share};
 use super::shards::{self, Arrangement, Local, Origin};
 use crate::support::in_parallel;
+use crate::tensor_parallel::replicas::{any_of, is_named_as_trained};
 
 /// How many ranks' pickles are in memory at once.
 const BATCH: usize = 32;
@@ -70,7 +71,7 @@ struct Gathered {
 
 enum Parts {
     /// The lowest rank's, and the others' if they are to be compared.
-    Whole(Vec<Tensor>),
+    Whole(Vec<(Rank, Tensor)>),
     Shards(Vec<(Rank, Arc<LocalShard>)>, Vec<Local>),
 }
 
@@ -96,7 +97,10 @@ impl Merger {
                 )));
             }
             (Parts::Whole(copies), Ok(Share::Whole(tensor))) => {
-                copies.extend((copies.is_empty() || self.witness == Some(number)).then_some(tensor));
+                let is_trained = matches!(known.path.last(), Some(Key::Name(name)) if is_named_as_trained(name));
+                if copies.is_empty() || is_trained || self.witness == Some(number) {
+                    copies.push((rank, tensor));
+                }
             }
             (Parts::Shards(holders, locals), Ok(Share::Shards(shards))) => {
                 for (shard, local) in shards {
@@ -117,10 +121,18 @@ impl Merger {
         let mut arrangements: HashMap<Vec<(Rank, usize)>, Result<Arc<Arrangement>>> = HashMap::new();
         let other_steps =
             format!("the files in {} show different steps, so they are not of one save", origin.files.folder);
-        let finish = |Gathered { path, dtype, shape, parts }| {
+        // Tied weights must stay one tensor.
+        let mut replicated = HashMap::new();
+        let finish = |(number, Gathered { path, dtype, shape, parts })| {
             let is_sharded = matches!(parts, Ok(Parts::Shards(..)));
             let tensor = parts.and_then(|parts| match parts {
-                Parts::Whole(copies) => Tensor::matching(copies, other_steps.as_str()),
+                Parts::Whole(copies) if self.witness == Some(number) => {
+                    Tensor::matching(copies.into_iter().map(|(_, copy)| copy).collect(), other_steps.as_str())
+                }
+                Parts::Whole(copies) => {
+                    let key: Vec<_> = copies.iter().map(|(_, copy)| copy.identity()).collect();
+                    replicated.entry(key).or_insert_with(|| any_of(copies)).clone()
+                }
                 Parts::Shards(holders, locals) => {
                     // Equal places are one allocation, which `self.places` keeps alive.
                     let key = holders.iter().map(|(rank, place)| (*rank, Arc::as_ptr(place).addr())).collect();
@@ -135,6 +147,6 @@ impl Merger {
             });
             WholeTensor { path, tensor: tensor.unwrap_or_else(|why| Tensor::refused(dtype, shape, why)), is_sharded }
         };
-        self.tensors.into_iter().map(finish).collect()
+        self.tensors.into_iter().enumerate().map(finish).collect()
     }
 }

@@ -1,8 +1,9 @@
 //! One file, in either of MindSpore's two formats.
 
 use std::collections::BTreeMap;
+use std::sync::{Arc, LazyLock};
 
-use reslice_core::{Checksum, DType, Error, Location, Op, Result, Span, Tensor};
+use reslice_core::{Checksum, Covered, DType, Error, Location, Op, Result, Span, Stored, Tensor};
 use reslice_mindspore_ckpt::{Index, Kind};
 use reslice_safetensors::Header;
 
@@ -15,6 +16,8 @@ pub(super) const OWN_KEYS: [&str; 3] = [FORMAT_KEY, CRC_KEY, DEDUPLICATED_KEY];
 /// The most that a file's integer scalars may add up to, for its `crc_num` to be checked.
 const ZERO_LIMIT: u64 = 1 << 32;
 
+static ZEROS: LazyLock<Vec<u8>> = LazyLock::new(|| vec![0; 1 << 20]);
+
 pub(super) struct Contents {
     pub(super) span: Span,
     pub(super) tensors: Vec<(String, Tensor)>,
@@ -22,12 +25,8 @@ pub(super) struct Contents {
     pub(super) texts: BTreeMap<String, String>,
     /// Whether it says that replicas left their copies out. A `.ckpt` never says.
     pub(super) is_deduplicated: bool,
-    crc: Option<Crc>,
-}
-
-enum Crc {
-    Trailer(Checksum),
-    Metadata(String),
+    /// The checksum that it records, or why that cannot be checked.
+    checksum: Option<Result<Checksum>>,
 }
 
 impl Contents {
@@ -38,58 +37,90 @@ impl Contents {
             kind => kind == Kind::Safetensors,
         };
         if !is_safetensors {
-            let Index { tensors, texts, checksum, .. } = Index::open(&span)?;
-            let (texts, crc) = (texts.into_iter().collect(), checksum.map(Crc::Trailer));
-            return Ok(Self { span, tensors, texts, is_deduplicated: false, crc });
+            let Index { tensors, texts, checksum, covered, .. } = Index::open(&span)?;
+            let span = covered.unwrap_or(span);
+            let texts = texts.into_iter().collect();
+            return Ok(Self { span, tensors, texts, is_deduplicated: false, checksum: checksum.map(Ok) });
         }
         let Header { tensors, metadata: mut texts, .. } = Header::open(span.clone())?;
         let is_deduplicated = texts.get(DEDUPLICATED_KEY).is_some_and(|mark| mark.eq_ignore_ascii_case("true"));
-        let crc = texts.remove(CRC_KEY).map(Crc::Metadata);
+        let recorded = texts.remove(CRC_KEY);
         texts.retain(|key, _| !OWN_KEYS.contains(&key.as_str()));
-        Ok(Self { span, tensors, texts, is_deduplicated, crc })
+        let mut contents = Self { span, tensors, texts, is_deduplicated, checksum: None };
+        if let Some(recorded) = recorded {
+            match checksum_of_tensors(file, &contents.tensors, &recorded) {
+                Ok((checksum, coverage)) => contents.cover(checksum, coverage)?,
+                Err(why) if why.is_transient() => return Err(why),
+                Err(why) => contents.checksum = Some(Err(why)),
+            }
+        }
+        Ok(contents)
+    }
+
+    /// Moves the tensors of a safetensors file to a source that tells of its checksum.
+    fn cover(&mut self, checksum: Checksum, coverage: Vec<Covered>) -> Result<()> {
+        self.span = self.span.with_coverage(coverage);
+        self.checksum = Some(Ok(checksum));
+        for (_, tensor) in &mut self.tensors {
+            if let Op::Stored(stored) = tensor.op() {
+                let bytes = self.span.slice(stored.span.start(), stored.span.len())?;
+                *tensor = Tensor::stored(bytes, tensor.dtype(), tensor.shape().to_vec())?;
+            }
+        }
+        Ok(())
     }
 
     pub(super) fn has_crc(&self) -> bool {
-        self.crc.is_some()
+        self.checksum.is_some()
     }
 
     pub(super) fn checksums(file: &Location) -> Result<Vec<Checksum>> {
-        let Self { tensors, crc, .. } = Self::open(file)?;
-        let recorded = match crc {
-            None => return Ok(Vec::new()),
-            Some(Crc::Trailer(checksum)) => return Ok(vec![checksum]),
-            Some(Crc::Metadata(recorded)) => recorded,
-        };
-        let crc32 =
-            recorded.parse().map_err(|_| Error::damaged(file, format!("{CRC_KEY} {recorded:?} is no CRC-32")))?;
-        Ok(vec![Checksum { subject: "the tensors".into(), span: summed_bytes(file, tensors)?, crc32 }])
+        Self::open(file)?.checksum.into_iter().collect()
     }
 }
 
-/// What `crc_num` covers: the name and then the data of each tensor, in the order of their names.
+/// `crc_num` covers the name and then the data of each tensor, in the order of their names.
 ///
 /// MindSpore 2.10 takes Python's `bytes(array)`, which for an integer scalar is that many zeros: `epoch_num = 3`
 /// counts as the name and `00 00 00`.
-fn summed_bytes(file: &Location, mut tensors: Vec<(String, Tensor)>) -> Result<Span> {
+fn checksum_of_tensors(
+    file: &Location,
+    tensors: &[(String, Tensor)],
+    recorded: &str,
+) -> Result<(Checksum, Vec<Covered>)> {
     use DType::{I4x2, I8, I16, I32, I64, U8, U16, U32, U64};
-    tensors.sort_by(|(a, _), (b, _)| a.cmp(b));
-    let (zeros, mut zeros_left) = (Span::memory(file.to_string(), vec![0; 1 << 20]), ZERO_LIMIT);
+    let crc32 = recorded.parse().map_err(|_| Error::damaged(file, format!("{CRC_KEY} {recorded:?} is no CRC-32")))?;
+    let mut tensors: Vec<_> = tensors.iter().collect();
+    tensors.sort_by_key(|(name, _)| name);
+    let names = Span::memory(file.to_string(), tensors.iter().map(|(name, _)| name.as_str()).collect::<String>());
+    let zeros = Span::memory(file.to_string(), ZEROS.as_slice());
     let mut spans = Vec::new();
+    // Each tensor's bytes in the file, and where they start among the summed bytes.
+    let mut places = Vec::new();
+    let (mut name_len, mut data_len, mut zero_len) = (0, 0, 0u64);
     for (name, tensor) in tensors {
-        spans.push(Span::memory(file.to_string(), name.clone()));
-        let Op::Stored(stored) = tensor.op() else { continue };
+        spans.push(names.slice(name_len, name.len() as u64)?);
+        name_len += name.len() as u64;
+        let Op::Stored(Stored { span, .. }) = tensor.op() else { continue };
         if tensor.ndim() > 0 || !matches!(tensor.dtype(), I4x2 | I8 | I16 | I32 | I64 | U8 | U16 | U32 | U64) {
-            spans.push(stored.span.clone());
+            places.push((span.start()..span.start() + span.len(), name_len + data_len + zero_len));
+            spans.push(span.clone());
+            data_len += span.len();
             continue;
         }
-        let count = stored.span.read_all()?.iter().rev().fold(0, |count, &byte| count << 8 | u64::from(byte));
-        zeros_left = zeros_left.checked_sub(count).ok_or_else(|| {
-            Error::Limit(format!("{file}: cannot check {CRC_KEY}, as {name} takes its scalars over {ZERO_LIMIT}"))
-        })?;
+        let count = span.read_all()?.iter().rev().fold(0, |count, &byte| count << 8 | u64::from(byte));
+        zero_len = zero_len.saturating_add(count);
+        if zero_len > ZERO_LIMIT {
+            let reason = format!("cannot check {CRC_KEY}, as {name} takes its scalars over {ZERO_LIMIT}");
+            return Err(Error::Limit(format!("{file}: {reason}")));
+        }
         spans.extend(std::iter::repeat_n(zeros.clone(), (count / zeros.len()) as usize));
         spans.push(zeros.slice(0, count % zeros.len())?);
     }
-    Ok(Span::chain(spans))
+    let checksum = Checksum { subject: "the tensors".into(), span: Span::chain(spans), stored_len: data_len, crc32 };
+    let shared = Arc::new(checksum.clone());
+    let covered = |(range, position)| Covered { range, checksum: shared.clone(), position };
+    Ok((checksum, places.into_iter().map(covered).collect()))
 }
 
 /// Whether MindSpore wrote `file`. Older releases left no mark in safetensors files, so a rank folder counts as one.

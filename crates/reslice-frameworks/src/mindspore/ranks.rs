@@ -10,7 +10,7 @@ use reslice_layout::Holdings;
 
 use super::contents::Contents;
 use super::find::{Files, part_of};
-use super::roles::some_of;
+use super::roles::{may_differ_among_ranks, some_of};
 use crate::support::in_parallel;
 
 /// Counters that are equal on all ranks of one save.
@@ -160,6 +160,10 @@ impl Holdings for Held {
 
     fn may_hold(&self, rank: Rank) -> bool {
         self.ranks.is_present(rank)
+    }
+
+    fn must_match(&self) -> bool {
+        !may_differ_among_ranks(&self.name)
     }
 
     fn absent(&self, holders: &[Rank]) -> Error {

@@ -37,6 +37,33 @@ pub(super) const COUNTERS: &[&str] = &[
     "global_batch_size",
 ];
 
+/// The last parts of the names of parameters that each rank updates from its own batches: the statistics of batch
+/// norm and of fake quantisation (mindspore.nn), and MindFormers' caches and statistics of experts and of attention.
+const BUFFERS: &[&str] = &[
+    "moving_mean",
+    "moving_variance",
+    "running_mean",
+    "running_var",
+    "num_batches_tracked",
+    "minq",
+    "maxq",
+    "key_past",
+    "value_past",
+    "key_cache",
+    "value_cache",
+    "expert_load",
+    "fi_parameter",
+    "fi_accu",
+    "max_logits_val",
+];
+
+/// Whether sound replicas of `name` may differ. MindSpore saves buffers as parameters, so only the name tells.
+pub(super) fn may_differ_among_ranks(name: &str) -> bool {
+    let first = name.split('.').next().unwrap_or(name);
+    let last = name.rsplit('.').next().unwrap_or(name);
+    first == GRADIENTS || BUFFERS.contains(&last) || COUNTERS.contains(&name)
+}
+
 /// `stat.w` is a weight unless `w` is a tensor too.
 pub(super) fn role(name: &str, is_tensor: impl Fn(&str) -> bool) -> Role {
     match name.split_once('.') {

@@ -205,7 +205,7 @@ impl Scalar {
         if tensor.element_count() != 1 {
             return Ok(None);
         }
-        let bytes = reslice_exec::read(&tensor)?;
+        let bytes = reslice_exec::read_checked(&tensor)?;
         Ok(Some(Self::Tensor { dtype: tensor.dtype(), shape: tensor.shape().into(), bytes }))
     }
 

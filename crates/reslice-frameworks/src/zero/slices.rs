@@ -8,6 +8,7 @@ use reslice_plan::rules::Rules;
 
 use super::affine;
 use super::opened::Opened;
+use crate::tensor_parallel::replicas::any_of;
 
 pub(super) const INFO: &str = "universal_checkpoint_info";
 /// The most patterns that are true regular expressions, each of which is tried on every name.
@@ -130,7 +131,8 @@ impl Recorded {
                     "tensor-parallel slices of the kind `{kind}` cannot be joined; give [[split]] rules with --rules"
                 )));
             }
-            Some(Kind::Replicated) => slices.swap_remove(0),
+            Some(Kind::Replicated) if is_buffer => slices.swap_remove(0),
+            Some(Kind::Replicated) => any_of((0..).zip(slices).collect())?,
             Some(Kind::TwoParts) => join_halves(&slices)?,
             Some(Kind::Columns) => Tensor::concat(slices, 1)?,
             None if is_buffer || slices[0].ndim() == 0 => {

@@ -28,15 +28,14 @@ fn is_tar(head: &[u8]) -> bool {
 #[derive(Clone, Debug)]
 pub struct Archive {
     root: Value,
-    /// Each record's name, bytes and CRC-32.
-    checksums: Vec<(Box<str>, Span, u32)>,
+    checksums: Vec<Arc<Checksum>>,
 }
 
 impl Archive {
     /// Reads the pickle and the directory of `span`, which is a whole file or one archive within a file.
     ///
     /// That takes one read if it is small, and otherwise from two to a few. A storage's own header is read along
-    /// with its first bytes.
+    /// with its first bytes. The pickle's checksum is checked here, and a storage's by the job that reads it.
     pub fn open(span: Span) -> Result<Self> {
         let mut window = Window::open(span.clone())?;
         let head = window.head();
@@ -72,8 +71,7 @@ impl Archive {
 
     /// The CRC-32 of each record that has one. Legacy files have none, nor do those saved with checksums off.
     pub fn checksums(&self) -> Vec<Checksum> {
-        let checksum = |(name, span, crc32)| Checksum { subject: format!("record {name}"), span, crc32 };
-        self.checksums.iter().cloned().map(checksum).collect()
+        self.checksums.iter().map(|checksum| Checksum::clone(checksum)).collect()
     }
 }
 

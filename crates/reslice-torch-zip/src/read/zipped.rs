@@ -1,7 +1,9 @@
 //! The zip container, torch's default since 1.6.
 
+use std::sync::Arc;
+
 use foldhash::{HashMap, HashMapExt};
-use reslice_core::{Error, Result, Span};
+use reslice_core::{Checksum, Error, Result, Span};
 use reslice_pickle::MAX_PICKLE_BYTES;
 use reslice_store::Codec;
 use zip::read::{ArchiveOffset, Config};
@@ -29,6 +31,13 @@ struct Entry {
     crc32: u32,
 }
 
+impl Entry {
+    /// With `compute_crc32=False`, torch records 0.
+    fn checksum(&self, contents: &Span) -> Option<Checksum> {
+        (self.crc32 != 0).then(|| Checksum::new(format!("record {}", self.name), contents.clone(), self.crc32))
+    }
+}
+
 pub(super) fn open(window: &mut Window) -> Result<Archive> {
     let (entries, directory_start) = directory(window)?;
     let window = &*window;
@@ -42,6 +51,7 @@ pub(super) fn open(window: &mut Window) -> Result<Archive> {
     for entry in entries {
         let Some(name) = entry.name.strip_prefix(&top) else { continue };
         let span = contents(window, &entry, directory_start)?;
+        let checksum = entry.checksum(&span).map(Arc::new);
         match name {
             "constants.pkl" => {
                 let advice = "save the module's state_dict() with torch.save";
@@ -55,11 +65,16 @@ pub(super) fn open(window: &mut Window) -> Result<Archive> {
                 order @ (b"little" | b"big") => big_endian = order == b"big",
                 _ => return Err(Error::damaged(file, "its byte order is neither little nor big")),
             },
-            _ => records.extend(name.strip_prefix("data/").map(|key| (key.into(), span.clone()))),
+            _ => {}
         }
-        if entry.crc32 != 0 {
-            checksums.push((entry.name.into(), span, entry.crc32));
+        if let Some(key) = name.strip_prefix("data/") {
+            let storage = match &checksum {
+                Some(checksum) => span.with_checksum(checksum.clone()),
+                None => span,
+            };
+            records.insert(key.into(), storage);
         }
+        checksums.extend(checksum);
     }
     let storages = Storages::new(file, big_endian);
     storages.records.get_or_init(|| Records::ByKey(records));
@@ -133,8 +148,12 @@ fn read(window: &Window, entry: &Entry, contents: &Span, limit: u64) -> Result<V
         let reason = format!("the record {} has {} bytes, over the limit of {limit}", entry.name, entry.len);
         return Err(Error::Limit(format!("{}: {reason}", contents.name())));
     }
-    if std::sync::Arc::ptr_eq(contents.source(), window.span.source()) {
-        return Ok(window.bytes(contents.start() - window.span.start(), contents.len())?.into_owned());
+    let bytes = match Arc::ptr_eq(contents.source(), window.span.source()) {
+        true => window.bytes(contents.start() - window.span.start(), contents.len())?.into_owned(),
+        false => contents.read_all()?,
+    };
+    match entry.checksum(contents).and_then(|checksum| checksum.mismatch(crc32fast::hash(&bytes))) {
+        Some(reason) => Err(Error::damaged(contents.name(), reason)),
+        None => Ok(bytes),
     }
-    Ok(contents.read_all()?)
 }

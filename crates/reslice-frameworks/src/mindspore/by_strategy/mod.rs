@@ -5,7 +5,7 @@ mod stage;
 use std::collections::HashSet;
 use std::sync::{Arc, OnceLock};
 
-use reslice_core::{DType, Entry, Error, Notes, Piece, Pieces, Rank, Region, Result, Role, Tensor};
+use reslice_core::{DType, Entry, Error, Notes, Piece, Pieces, Rank, Region, Replicas, Result, Role, Tensor};
 use reslice_layout::{Holdings, Layout, Listed, Strategy};
 
 use self::stage::Stage;
@@ -13,6 +13,7 @@ use super::find::Files;
 use super::ranks::{Held, Ranks};
 use super::roles::{self, some_of};
 use crate::ReadOptions;
+use crate::tensor_parallel::replicas::is_named_as_trained;
 
 /// How many elements of two pieces are compared, to notice that they are one and the same whole tensor.
 const SAMPLE_LEN: u64 = 1024;
@@ -81,7 +82,8 @@ pub(super) fn read(
     let mut seen = HashSet::new();
     for stage in &stages {
         for &name in stage.names.iter().filter(|&&name| strategy.get(name).is_none() && seen.insert(name)) {
-            tensors.extend(unlisted(ranks, stage, name)?.map(|tensor| (name.to_owned(), tensor)));
+            let is_compared = options.rank.is_none() && is_replicated_weight(name, strategy);
+            tensors.extend(unlisted(ranks, stage, name, is_compared)?.map(|tensor| (name.to_owned(), tensor)));
         }
     }
     if !unsaved.is_empty() {
@@ -117,9 +119,23 @@ fn whole(ranks: &Arc<Ranks>, listed: &Listed, places: &[(&Stage, Arc<Layout>)]) 
     places.iter().find_map(|(stage, _)| stage.doubt.clone()).map_or(Ok(None), Err)
 }
 
-fn unlisted(ranks: &Arc<Ranks>, stage: &Stage, name: &str) -> Result<Option<Tensor>> {
+/// Whether the unlisted tensor `name` is a weight, or the state of one that the strategy does not cut.
+fn is_replicated_weight(name: &str, strategy: &Strategy) -> bool {
+    let is_whole = |listed: &Listed| listed.layouts.iter().all(|(_, layout)| layout.is_whole());
+    let is_trained = match roles::role(name, |of| strategy.get(of).is_some()) {
+        Role::State { of, .. } => strategy.get(&of).is_some_and(is_whole),
+        _ => is_named_as_trained(name),
+    };
+    is_trained && !roles::may_differ_among_ranks(name)
+}
+
+fn unlisted(ranks: &Arc<Ranks>, stage: &Stage, name: &str, is_compared: bool) -> Result<Option<Tensor>> {
     let whole = |copy: Tensor| match copy.refusal() {
         Some(_) => Ok(copy),
+        None if is_compared => {
+            let holders = Unlisted { held: Held::new(ranks, name), among: stage.ranks.clone() };
+            Tensor::any_replica(copy.dtype(), copy.shape().into(), holders)
+        }
         None => {
             let held = Held::new(ranks, name);
             let lowest = Lowest { held, among: stage.ranks.clone(), found: OnceLock::new() };
@@ -129,7 +145,27 @@ fn unlisted(ranks: &Arc<Ranks>, stage: &Stage, name: &str) -> Result<Option<Tens
     stage.some_piece(name)?.map(whole).transpose()
 }
 
-/// A tensor that no strategy lists. Nothing says that the ranks' copies are equal, so it is always the lowest's.
+/// A weight that no strategy lists, and that every rank of its stage therefore holds whole.
+struct Unlisted {
+    held: Held,
+    among: std::ops::Range<Rank>,
+}
+
+impl Replicas for Unlisted {
+    fn ranks(&self) -> Vec<Rank> {
+        self.held.ranks.present(self.among.clone())
+    }
+
+    fn load(&self, rank: Rank) -> Result<Option<Tensor>> {
+        self.held.load(rank)
+    }
+
+    fn absent(&self) -> Error {
+        self.held.absent(&self.ranks())
+    }
+}
+
+/// Any other tensor that no strategy lists. Nothing says that the copies are equal, so it is the lowest rank's.
 struct Lowest {
     held: Held,
     among: std::ops::Range<Rank>,

@@ -1,0 +1,82 @@
+//! Decides which of the sources' checksums a job must check.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+
+use reslice_core::Checksum;
+use reslice_store::Covered;
+
+use crate::StridedCopy;
+
+/// How many bytes a job takes from under each checksum, in the order in which it first meets them.
+#[derive(Clone, Default)]
+pub struct Intake {
+    taken: Vec<Taken>,
+    index_of: HashMap<usize, usize>,
+}
+
+/// What a job takes from under one checksum.
+#[derive(Clone, Debug)]
+pub struct Taken {
+    /// The checksum.
+    pub checksum: Arc<Checksum>,
+    /// The bytes taken. Those that are taken twice count twice.
+    pub bytes: u64,
+    /// The tensor that they are for, if there is only one.
+    pub tensor: Option<Arc<str>>,
+}
+
+impl Taken {
+    /// Whether the checksum must be checked. To read the rest then costs no more than the job itself.
+    pub fn is_due(&self) -> bool {
+        self.bytes >= self.checksum.stored_len.div_ceil(2)
+    }
+
+    /// Equal for all that is taken from under one checksum.
+    pub(crate) fn id(&self) -> usize {
+        Arc::as_ptr(&self.checksum).addr()
+    }
+}
+
+impl Intake {
+    /// Counts what `copy` takes for the tensor `name`.
+    pub fn add_copy(&mut self, copy: &StridedCopy, name: &Arc<str>) {
+        let hull = copy.source_range();
+        let hull_len = hull.end - hull.start;
+        let taken = copy.source_len().min(hull_len);
+        for Covered { range, checksum, .. } in Covered::within(&*copy.source, hull) {
+            // A copy that reaches over several covered ranges is taken to be spread evenly.
+            let bytes = u128::from(taken) * u128::from(range.end - range.start) / u128::from(hull_len);
+            self.add(Taken { checksum, bytes: bytes as u64, tensor: Some(name.clone()) });
+        }
+    }
+
+    /// Counts `more` along with what was taken earlier.
+    pub fn add(&mut self, more: Taken) {
+        match self.index_of.entry(more.id()) {
+            Entry::Vacant(vacant) => {
+                vacant.insert(self.taken.len());
+                self.taken.push(more);
+            }
+            Entry::Occupied(index) => {
+                let known = &mut self.taken[*index.get()];
+                known.bytes = known.bytes.saturating_add(more.bytes);
+                if known.tensor != more.tensor {
+                    known.tensor = None;
+                }
+            }
+        }
+    }
+
+    /// What is taken from under each checksum.
+    pub fn into_vec(self) -> Vec<Taken> {
+        self.taken
+    }
+
+    /// The same, for the checksums that must be checked.
+    pub fn into_due(mut self) -> Vec<Taken> {
+        self.taken.retain(Taken::is_due);
+        self.taken
+    }
+}
