@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import reslice
 import safetensors.torch
-from support import MP4, TAGS, cut_short, digests, expected
+from support import CORPUS, MP4, TAGS, cut_short, digests, expected
 
 COMMAND = Path(sys.executable).with_name("reslice")
 
@@ -27,6 +27,16 @@ def test_convert(tmp_path):
     assert digests(safetensors.torch.load_file(tmp_path / "a.safetensors")) == expected(TAGS / "model-step2.json")
     assert (report["step"], report["bytes_written"]) == (2, (tmp_path / "a.safetensors").stat().st_size)
     assert seen[-1][0] == seen[-1][1] > 0
+
+
+def test_a_failed_checksum_stops_a_conversion_and_a_load_unless_allowed(tmp_path):
+    damaged = CORPUS / "torch/damaged/input/bit-flip.pt"
+    with pytest.raises(reslice.DamagedError, match="CRC-32"):
+        reslice.convert(damaged, tmp_path / "m.pt")
+    with pytest.raises(reslice.DamagedError, match="CRC-32"):
+        reslice.load(damaged)
+    assert reslice.load(damaged, allow=["damaged"])
+    assert reslice.convert(damaged, tmp_path / "m.pt", allow=["damaged"])["bytes_unchecked"] == 0
 
 
 def test_reshard_in_parts_and_plan(tmp_path):

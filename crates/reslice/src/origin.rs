@@ -7,6 +7,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use reslice_core::{Location, OutputFile, Result, Segment};
 use reslice_discovery::Save;
+use reslice_plan::Plan;
 use reslice_store::{Entry, Stat};
 use sha2::{Digest as _, Sha256};
 
@@ -60,7 +61,8 @@ impl<'a> Origins<'a> {
                 other => digest.add(other.byte_len().to_le_bytes()),
             }
         }
-        let plan = self.job.plan(vec![file.clone()])?;
+        // A replica that is read only to be compared has no part in the bytes.
+        let plan = Plan::from_needed_ranks(vec![file.clone()], &self.job.options.control.stop)?;
         let mut sources = BTreeSet::new();
         for source in plan.sources().iter().filter_map(|source| source.location()) {
             sources.insert(self.of_source(&source)?);
