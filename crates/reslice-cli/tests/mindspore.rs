@@ -184,7 +184,7 @@ fn source_files_stand_in_for_ranks() {
 fn a_strategy_that_does_not_fit_the_files_is_noticed() {
     let scratch = Scratch::of("mindspore/identical-ranks");
     scratch.write("cut.json", strategy(0, &[3], &[("head.weight", &[0, -1]), ("unsaved", &[0])]));
-    scratch.exits(0, "convert input m.safetensors --strategy cut.json", &["integrated_save", "unsaved"]);
+    scratch.refuses("convert input m.safetensors --strategy cut.json", &["integrated_save"]);
     let shaped = json!({"dev_matrix": [3], "tensor_map": [0, -1], "tensor_shape": [10, 3]});
     scratch.write("shaped.json", json!({"parallel_layout_item": {"head.weight": shaped}}).to_string());
     scratch.refuses("convert input n.safetensors --strategy shaped.json", &["head.weight", "integrated_save"]);

@@ -8,16 +8,13 @@ use reslice_plan::rules::{Rules, StageNames};
 
 use crate::support::decimal;
 
-pub(super) const ADVICE: &str = "If each stage numbers its layers from 0, give --rules a file with, for example,\n    \
-                                 [[layers]]\n    name = \"{n}.{rest}\"";
-
 /// Makes each such tensor an error to select. `stages` has the names after the rules.
 ///
 /// A name that several stages have needs no more than the comparison of its copies, so it is left alone.
 pub(super) fn refuse_local_numbers(entries: &mut [Entry], stages: &[StageNames], rules: &Rules) {
     let mut earlier_names = HashSet::new();
     let mut earlier_highest: HashMap<&str, u64> = HashMap::new();
-    let mut misnumbered: HashMap<&str, usize> = HashMap::new();
+    let mut misnumbered: HashMap<&str, (usize, &str)> = HashMap::new();
     for (stage, names) in stages.iter().enumerate() {
         // A layer without tensors shows only among the modules.
         let layers: Vec<_> = names.tensors.iter().chain(&names.modules).filter_map(|name| layer(name)).collect();
@@ -25,9 +22,9 @@ pub(super) fn refuse_local_numbers(entries: &mut [Entry], stages: &[StageNames],
         let restarted: HashSet<&str> = layers.iter().filter(is_taken).map(|(stack, _)| *stack).collect();
         for name in &names.tensors {
             let is_new = earlier_names.insert(name);
-            let is_restarted = layer(name).is_some_and(|(stack, _)| restarted.contains(stack));
-            if is_new && is_restarted && rules.layer_of(name).is_none() {
-                misnumbered.insert(name, stage);
+            let Some((stack, _)) = layer(name) else { continue };
+            if is_new && restarted.contains(stack) && rules.layer_of(name).is_none() {
+                misnumbered.insert(name, (stage, stack));
             }
         }
         for (stack, number) in layers {
@@ -36,8 +33,11 @@ pub(super) fn refuse_local_numbers(entries: &mut [Entry], stages: &[StageNames],
         }
     }
     for entry in entries {
-        if let Some(stage) = misnumbered.get(subject(entry)) {
-            let why = format!("stage {stage} uses the layer numbers of an earlier stage again. {ADVICE}");
+        if let Some((stage, stack)) = misnumbered.get(subject(entry)) {
+            let why = format!(
+                "stage {stage} uses the layer numbers of an earlier stage again; give --rules a file with a \
+                 [[layers]] rule, such as name = \"{stack}{{n}}.{{rest}}\""
+            );
             entry.tensor = Tensor::refused(entry.tensor.dtype(), entry.tensor.shape().into(), Error::UnknownCut(why));
         }
     }

@@ -12,6 +12,9 @@ use super::{NAME, Native, numbering, only_group};
 use crate::ReadOptions;
 use crate::tensor_parallel::{self as common, Loaded, Optimizer, model_size};
 
+const STAGE_ADVICE: &str = "If each stage numbers its layers from 0, give --rules a file with, for example,\n    \
+                            [[layers]]\n    name = \"{n}.{rest}\"";
+
 pub(super) fn read(save: &Save, options: &ReadOptions, notes: &Notes) -> Result<Checkpoint> {
     let (epoch, others) = Epoch::of(save)?;
     common::first_problem(epoch.absent_files(&others))?;
@@ -43,7 +46,7 @@ pub(super) fn read(save: &Save, options: &ReadOptions, notes: &Notes) -> Result<
         optimizers.extend(group[0].optimizer().map(|optimizer| (optimizer.clone(), global)));
         merged.tensors.iter().for_each(|name| stages.entry(name.clone()).or_insert((stage, stage)).1 = stage);
     }
-    let advice = Complaint::unknown_cut(format!("and nothing says how they fit together. {}", numbering::ADVICE));
+    let advice = Complaint::unknown_cut(format!("and nothing says how they fit together. {STAGE_ADVICE}"));
     let mut checkpoint = Checkpoint { entries: common::join_stages(entries, &advice), ..Checkpoint::default() };
     if options.stage.is_none() {
         numbering::refuse_local_numbers(&mut checkpoint.entries, &merged, rules);

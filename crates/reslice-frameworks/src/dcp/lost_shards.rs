@@ -21,6 +21,8 @@ struct Found<'a> {
     /// The I of its files.
     file_number: u32,
     chunk_count: usize,
+    /// The highest rank that stored a chunk.
+    last_rank: Rank,
 }
 
 impl Found<'_> {
@@ -59,7 +61,9 @@ fn tensors<'a>(metadata: &'a Metadata, files: &[ShardName]) -> Vec<Found<'a>> {
         {
             let regions: HashSet<_> = tensor.chunks.iter().map(|(region, _)| region).collect();
             let file_number = files[place.file].number;
-            tensors.push(Found { name: &item.fqn, shape: &tensor.shape, file_number, chunk_count: regions.len() });
+            let last_rank = tensor.chunks.iter().map(|(_, place)| files[place.file].rank).max().unwrap_or_default();
+            let chunk_count = regions.len();
+            tensors.push(Found { name: &item.fqn, shape: &tensor.shape, file_number, chunk_count, last_rank });
         }
     }
     tensors
@@ -80,7 +84,10 @@ fn lost_file<'a>(tensors: &'a [Found<'a>], files: &[ShardName]) -> Option<(Rank,
         let (held, lacked): (Vec<_>, Vec<_>) = tensors.iter().partition(|it| numbers.contains(&it.file_number));
         let short = short_of_its_kind(&held, &lacked).or_else(|| in_a_short_file(&held, &lacked, rank_count));
         if let Some(tensor) = short {
-            return Some((rank, tensor));
+            // `rank` may be of another pipeline stage. The chunk that is lost follows the last one that is there.
+            let next = tensor.last_rank.saturating_add(1);
+            let next_has_file = numbers_by_rank.get(&next).is_some_and(|it| it.contains(&tensor.file_number));
+            return Some((if next_has_file { rank } else { rank.min(next) }, tensor));
         }
     }
     None

@@ -84,11 +84,20 @@ fn param_groups(checkpoint: &Checkpoint, optimizer: &[Key]) -> Result<Vec<BytesI
 
 /// A parameter with state that an edit has made, and that the optimizer's groups do not list.
 pub(super) fn renamed_within_groups(checkpoint: &Checkpoint) -> Option<&str> {
-    let groups = checkpoint.extras.entry("param_groups")?.items()?;
+    let groups = checkpoint.extras.entry("param_groups").and_then(Value::items).unwrap_or_default();
     let params: Vec<Value> = groups.iter().filter_map(|group| group.get("params")?.items()).flatten().collect();
-    let listed: HashSet<&str> = params.iter().filter_map(Value::as_str).collect();
+    let mut listed: HashSet<&str> = params.iter().filter_map(Value::as_str).collect();
+    if let Some(blueprint) = checkpoint.extras.native::<Blueprint>() {
+        listed.extend(blueprint.optimizer.as_ref().unwrap_or(&blueprint.main).items.iter().filter_map(flattened_group));
+    }
     let renamed = checkpoint.entries.iter().filter(|entry| entry.path.is_none()).filter_map(named_state);
     renamed.map(|(parameter, _)| parameter).find(|parameter| !listed.is_empty() && !listed.contains(parameter))
+}
+
+/// With `flatten_optimizer_state_dict`, as in torchtitan, each parameter `P` has keys such as `param_groups.P.lr`.
+fn flattened_group(item: &BytesItem) -> Option<&str> {
+    let Some(Key::Name(key)) = item.path.last() else { return None };
+    Some(key.strip_prefix("param_groups.")?.rsplit_once('.')?.0)
 }
 
 /// For a DCP or FSDP source: each entry where it was.

@@ -1,5 +1,6 @@
 //! Whole tensors from the pieces that a strategy gave the ranks.
 
+mod fit;
 mod stage;
 
 use std::collections::HashSet;
@@ -15,8 +16,6 @@ use super::roles::{self, some_of};
 use crate::ReadOptions;
 use crate::tensor_parallel::replicas::is_named_as_trained;
 
-/// How many elements of two pieces are compared, to notice that they are one and the same whole tensor.
-const SAMPLE_LEN: u64 = 1024;
 const INTEGRATED: &str = "they were probably saved whole (integrated_save=True), and then --strategy must be left out";
 
 /// The stages to read. Leaves only their ranks in `files`, and fails if the strategy is not for these ranks.
@@ -64,7 +63,7 @@ pub(super) fn read(
         let places: Vec<_> = listed.layouts.iter().filter_map(find).collect();
         match whole(ranks, listed, &places) {
             Ok(Some(tensor)) => tensors.push((listed.name.clone(), tensor)),
-            Ok(None) => unsaved.extend((!places.is_empty() && is_wanted(&listed.name)).then_some(&listed.name)),
+            Ok(None) => unsaved.extend((!places.is_empty()).then_some(listed.name.as_str())),
             Err(why) => {
                 let shape = listed.shape.clone().unwrap_or_default();
                 tensors.push((listed.name.clone(), Tensor::refused(DType::F32, shape, why)));
@@ -86,18 +85,13 @@ pub(super) fn read(
             tensors.extend(unlisted(ranks, stage, name, is_compared)?.map(|tensor| (name.to_owned(), tensor)));
         }
     }
-    if !unsaved.is_empty() {
-        notes.warn(format!("left out, as the strategy lists them but no file has them: {}", some_of(&unsaved)));
-    }
+    tensors.extend(fit::unsaved(&unsaved, strategy, options.state, notes)?);
     for fault in ranks.faults(0..Rank::MAX).take(1) {
         notes.warn(format!("one rank's file cannot be used: {fault}"));
     }
-    if are_all_pieces_equal(ranks, strategy)? {
-        notes.warn(format!("the ranks hold equal pieces of every tensor that the strategy cuts: {INTEGRATED}"));
-    }
-    let entries = roles::entries(tensors, options.state, |name| strategy.get(name).is_some());
-    warn_of_unlisted_state(&entries, strategy, notes);
-    Ok(entries)
+    fit::check_pieces_differ(ranks, strategy)?;
+    fit::refuse_unlisted_pieces(&mut tensors, strategy);
+    Ok(roles::entries(tensors, options.state, |name| strategy.get(name).is_some()))
 }
 
 /// From the lowest stage that saved it. `None` if none did.
@@ -182,42 +176,5 @@ impl Pieces for Lowest {
             Ok(Piece { region: Region::whole(data.shape()), data, rank: Some(rank) })
         };
         Ok(vec![self.found.get_or_init(find).clone()?])
-    }
-}
-
-/// Whether two ranks that should hold different blocks hold the same elements, for every tensor that is cut.
-fn are_all_pieces_equal(ranks: &Ranks, strategy: &Strategy) -> Result<bool> {
-    let sample = |piece: &Tensor| {
-        let start = piece.element_count().saturating_sub(SAMPLE_LEN) / 2;
-        reslice_exec::read(&piece.flatten()?.narrow(0, start..piece.element_count().min(start + SAMPLE_LEN))?)
-    };
-    let mut compared = false;
-    for Listed { name, layouts, .. } in strategy.tensors() {
-        let Some((stage, layout)) = layouts.first().filter(|(_, layout)| !layout.is_whole()) else { continue };
-        let mut holders = ranks.sound(strategy.ranks_of(*stage)).filter(|(_, file)| file.has(name));
-        let Some((rank, first)) = holders.next() else { continue };
-        let block = layout.block_of(rank);
-        let Some((_, second)) = holders.find(|(other, _)| layout.block_of(*other) != block) else { continue };
-        let (Some(a), Some(b)) = (first.tensor(name)?, second.tensor(name)?) else { continue };
-        if a.refusal().is_some() || b.refusal().is_some() {
-            continue;
-        }
-        if a.shape() != b.shape() || sample(&a)? != sample(&b)? {
-            return Ok(false);
-        }
-        compared = true;
-    }
-    Ok(compared)
-}
-
-/// A strategy that was written without the optimizer leaves each rank its own piece of the state.
-pub(super) fn warn_of_unlisted_state(entries: &[Entry], strategy: &Strategy, notes: &Notes) {
-    let is_cut =
-        |name: &str| strategy.get(name).is_some_and(|of| of.layouts.iter().any(|(_, layout)| !layout.is_whole()));
-    let is_suspect = |entry: &&Entry| matches!(&entry.role, Role::State { of, .. } if is_cut(of) && strategy.get(&entry.name).is_none());
-    let suspects: Vec<_> = entries.iter().filter(is_suspect).map(|entry| &entry.name).collect();
-    if !suspects.is_empty() {
-        let names = some_of(&suspects);
-        notes.warn(format!("taken as whole, since the strategy cuts their weights but does not list them: {names}"));
     }
 }
