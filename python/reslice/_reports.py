@@ -48,6 +48,8 @@ class Inspection(TypedDict):
     layout: str | None
     bytes_by_role: dict[str, int]
     tensors: list[TensorInfo]
+    classes: list[str]
+    code: list[str]
     problems: list[str]
 
 

@@ -44,7 +44,8 @@ def save_any(obj: Any, dst: Path) -> Report:
     def describe(value: Any) -> Any:
         return borrower.borrow(value) if _frameworks.framework_of(value) == "torch" else _reduced(value)
 
-    return _write(obj, dst, {"to": "torch", "force": True}, describe)
+    # The objects are the caller's own, and torch.save would take them all.
+    return _write(obj, dst, {"to": "torch", "force": True, "allow": "code"}, describe)
 
 
 def _write(obj: Any, dst: Path, options: Mapping[str, Any], describe: Callable[[Any], Any]) -> Report:

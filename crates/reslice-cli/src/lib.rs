@@ -10,16 +10,18 @@ mod flags;
 mod signals;
 mod table;
 mod terminal;
+mod trace;
 
 use std::ffi::OsString;
 
 use clap::Parser;
-use reslice::Error;
+use reslice::{Error, Location};
 
 use crate::cli::Cli;
 use crate::commands::Answer;
 use crate::signals::Signals;
-use crate::terminal::Terminal;
+pub use crate::terminal::printable_lines;
+use crate::terminal::{Terminal, printable, show_early_error};
 
 const COULD_NOT_RUN: u8 = 2;
 
@@ -27,12 +29,15 @@ const COULD_NOT_RUN: u8 = 2;
 ///
 /// It prints, and it takes over the process's SIGINT, SIGTERM, SIGHUP and SIGBUS.
 pub fn run(words: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
-    let cli = match Cli::try_parse_from(words) {
+    let words: Vec<OsString> = words.into_iter().map(Into::into).collect();
+    // The parser's errors quote their word, and so do many of ours, whichever flag it was given to.
+    if let Err(error) = words.iter().try_for_each(Location::refuse_credentials) {
+        show_early_error(&format!("error: {error}"));
+        return COULD_NOT_RUN;
+    }
+    let cli = match Cli::try_parse_from(&words) {
         Ok(cli) => cli,
-        Err(usage) => {
-            let _ = usage.print();
-            return if usage.use_stderr() { COULD_NOT_RUN } else { 0 };
-        }
+        Err(usage) => return show_usage(&usage, &words),
     };
     let (terminal, signals) = (Terminal::new(&cli.manners), Signals::catch());
     let result = cli.command.run(&terminal, terminal.options(&cli.manners, signals.stop()));
@@ -45,4 +50,15 @@ pub fn run(words: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
             if matches!(error, Error::Interrupted) { signals.status() } else { COULD_NOT_RUN }
         }
     }
+}
+
+/// Prints the help, the version or the parser's error, and returns the exit status.
+fn show_usage(usage: &clap::Error, words: &[OsString]) -> u8 {
+    let is_plain = |word: &OsString| printable(&word.to_string_lossy()) == word.to_string_lossy();
+    if usage.use_stderr() && !words.iter().all(is_plain) {
+        show_early_error(&usage.to_string());
+    } else {
+        let _ = usage.print();
+    }
+    if usage.use_stderr() { COULD_NOT_RUN } else { 0 }
 }

@@ -9,8 +9,6 @@ use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use reslice::{Error, Notes, Options, Result};
 use serde::Serialize;
 use tracing::Level;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
 
 use crate::flags::Manners;
 
@@ -27,10 +25,7 @@ pub(crate) struct Terminal {
 impl Terminal {
     pub(crate) fn new(manners: &Manners) -> Self {
         if manners.verbose > 0 {
-            let level = if manners.verbose == 1 { Level::DEBUG } else { Level::TRACE };
-            let log = tracing_subscriber::fmt().with_max_level(level).with_writer(io::stderr);
-            let ours = Targets::new().with_target("reslice", level);
-            let _ = log.with_timer(tracing_subscriber::fmt::time::uptime()).finish().with(ours).try_init();
+            crate::trace::start(if manners.verbose == 1 { Level::DEBUG } else { Level::TRACE });
         }
         let target = if manners.quiet || manners.verbose > 0 {
             ProgressDrawTarget::hidden()
@@ -110,6 +105,16 @@ impl Terminal {
         let say = || writeln!(io::stderr(), "{label}{}", lines.join("\n  "));
         let _ = if self.bar.length().is_some() { self.bar.suspend(say) } else { say() };
     }
+}
+
+/// An error from before the flags are known, and so before there is a [`Terminal`].
+pub(crate) fn show_early_error(text: &str) {
+    let _ = writeln!(io::stderr(), "{}", printable_lines(text));
+}
+
+/// `text` without anything that a terminal would obey, but for its line breaks.
+pub fn printable_lines(text: &str) -> String {
+    text.lines().map(printable).collect::<Vec<_>>().join("\n")
 }
 
 /// A reader that has seen enough, such as `head`, is no failure.

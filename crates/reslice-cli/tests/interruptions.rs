@@ -206,3 +206,26 @@ fn a_mount_point_is_a_target_and_a_full_one_stays_as_it_was() {
     let said = shell(scene.folder.path(), &["unshare", "--map-root-user", "--mount"], script);
     assert!(said.contains("exit 0\nexit 2\nmodel.safetensors\nnotes\n") && said.contains("not enough space"), "{said}");
 }
+
+#[test]
+#[ignore = "needs mount namespaces: run `cargo xtask servers`"]
+fn a_folder_from_a_containers_image_is_a_target() {
+    // Without `userxattr` this overlay has no extended attributes, and so renames even fewer folders.
+    for options in [",userxattr", ""] {
+        let scene = Scene::new(TARGETS[1]);
+        let script = format!(
+            r#"set -e; mkdir -p layers merged; mount -t tmpfs layers layers; cd layers; mkdir -p image/empty upper work
+            cp -r ../out image; mkdir image/out/logs; echo mine > image/out/logs/notes; echo old > image/out/pytorch_model.bin
+            mount -t overlay -o lowerdir=image,upperdir=upper,workdir=work{options} overlay ../merged; cd ../merged
+            mkdir ../layers/expected; "$0" convert -q ../small.safetensors ../layers/expected 2> /dev/null
+            for target in empty out new; do
+                "$0" convert -q ../small.safetensors $target --force 2>&1 | grep -v ^warning || true
+                cmp $target/model.safetensors ../layers/expected/model.safetensors
+            done
+            find . -mindepth 1 | sort | xargs"#
+        );
+        let said = shell(scene.folder.path(), &["unshare", "--map-root-user", "--mount"], &script);
+        let new = "./empty ./empty/model.safetensors ./new ./new/model.safetensors";
+        assert_eq!(said, format!("{new} ./out ./out/logs ./out/logs/notes ./out/model.safetensors\n"), "{options}");
+    }
+}

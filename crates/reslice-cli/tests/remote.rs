@@ -324,3 +324,33 @@ fn a_slow_first_answer_from_a_live_name_node_is_waited_for() {
         assert_eq!(job.join().unwrap().stdout.trim(), "2");
     });
 }
+
+#[test]
+#[ignore = "needs HDFS: run `cargo xtask servers`"]
+fn hdfs_heeds_the_clusters_umask_and_a_private_source() {
+    use std::os::unix::fs::PermissionsExt;
+
+    let (scratch, remote) = (Scratch::empty(), folder_in("HDFS"));
+    let mode = |place: Location| place.store().permissions(place.path()).expect("stat").expect("there").mode;
+    scratch.write_tensors("w.safetensors", &[("w", &[1], &[1.0])]);
+    for (name, umask, source, expected) in [
+        ("open", "022", 0o644, [0o755, 0o644]),
+        ("masked", "027", 0o644, [0o750, 0o640]),
+        ("own", "022", 0o600, [0o700, 0o600]),
+    ] {
+        let property = format!("<name>fs.permissions.umask-mode</name><value>{umask}</value>");
+        scratch.write("conf/core-site.xml", format!("<configuration><property>{property}</property></configuration>"));
+        for (path, mode) in [("", 0o755), ("w.safetensors", source)] {
+            fs::set_permissions(scratch.path(path), fs::Permissions::from_mode(mode)).expect("chmod");
+        }
+        let target = remote.join(name);
+        let mut convert = scratch.command(["convert", "w.safetensors", &target.to_string()]);
+        let done = outcome(convert.env("HADOOP_CONF_DIR", scratch.path("conf")));
+        assert_eq!(done.status, Some(0), "{}", done.stderr);
+        assert_eq!([mode(target.clone()), mode(target.join("model.safetensors"))], expected, "{name}");
+    }
+    scratch.ok(&format!("convert {remote}/own back.pt"));
+    assert_eq!(mode(Location::local(scratch.path("back.pt"))), 0o600);
+    scratch.ok(&format!("convert {remote}/open {remote}/masked --force"));
+    assert_eq!(mode(remote.join("masked/model.safetensors")), 0o640);
+}

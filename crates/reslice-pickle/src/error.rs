@@ -28,4 +28,12 @@ impl Error {
     pub fn is_truncated(&self) -> bool {
         *self == Error::Truncated
     }
+
+    /// Whether Python fails here too. Else it may go on, and load what this crate has not seen.
+    pub fn stops_python(&self) -> bool {
+        match self {
+            Error::Malformed { problem, .. } => crate::read::stops_python(problem),
+            other => other.is_truncated(),
+        }
+    }
 }

@@ -21,6 +21,7 @@
 
 mod access;
 mod arena;
+mod audit;
 mod build;
 mod compare;
 mod debug;
@@ -30,6 +31,7 @@ mod read;
 mod value;
 mod write;
 
+pub use audit::Audit;
 pub use compare::MAX_COMPARED;
 pub use error::Error;
 pub use read::{MAX_PICKLE_BYTES, parse, parse_with_context};

@@ -27,6 +27,8 @@ pub(crate) fn exception(py: Python<'_>, error: &Error) -> PyErr {
         Error::Invalid(_) => "OptionError",
         _ => "Error",
     };
-    let made = py.import("reslice._errors").and_then(|module| module.call_method1(class, (error.to_string(),)));
+    // A traceback puts the message on a terminal.
+    let message = reslice_cli::printable_lines(&error.to_string());
+    let made = py.import("reslice._errors").and_then(|module| module.call_method1(class, (message,)));
     made.map_or_else(|failure| failure, PyErr::from_value)
 }

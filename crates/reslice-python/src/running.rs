@@ -63,6 +63,7 @@ impl Call<'_> {
         let parsed = serde_json::from_str::<serde_json::Map<_, _>>(&self.options.extract::<String>()?);
         let parsed = parsed.map_err(|cause| Error::Invalid(format!("the options cannot be read: {cause}")));
         let options = parsed.and_then(|mut all| {
+            all.values().try_for_each(refuse_credentials)?;
             // A mapped file that shrinks raises SIGBUS, and a handler for that does not last in another's process:
             // Lightning, for one, resets every signal after `fit`.
             if all.entry("no_mmap").or_insert(true.into()) == false {
@@ -130,7 +131,7 @@ impl Call<'_> {
                 options.control.stop.store(true, Ordering::Relaxed);
             }
             match (message, &self.tell) {
-                (Ok(Message::Warning(text)), _) => drop(self.warn.call1((text,))?),
+                (Ok(Message::Warning(text)), _) => drop(self.warn.call1((reslice_cli::printable_lines(&text),))?),
                 (Ok(Message::Event(event)), Some(tell)) => drop(tell.call1((event,))?),
                 (Ok(Message::Finished) | Err(RecvTimeoutError::Disconnected), _) => return Ok(()),
                 (Ok(Message::Event(_)) | Err(RecvTimeoutError::Timeout), _) => {}
@@ -148,6 +149,15 @@ impl Meter {
 
     fn lock(&self) -> MutexGuard<'_, (u64, u64)> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Messages quote options, also those that were not meant to get a URL.
+fn refuse_credentials(option: &serde_json::Value) -> reslice::Result<()> {
+    match option {
+        serde_json::Value::String(text) => Ok(Location::refuse_credentials(text)?),
+        serde_json::Value::Array(items) => items.iter().try_for_each(refuse_credentials),
+        _ => Ok(()),
     }
 }
 

@@ -19,6 +19,7 @@ mod error;
 mod local;
 mod location;
 mod parallel;
+mod privacy;
 #[cfg(any(feature = "s3", feature = "hdfs"))]
 mod remote;
 mod sink;
@@ -35,6 +36,7 @@ pub use decode::Codec;
 pub use error::{Error, Result};
 pub use local::guard_mappings;
 pub use location::Location;
+pub use privacy::{Permissions, Privacy};
 pub use sink::{Destination, Sink};
 pub use span::{Lent, Source, Span};
 pub use staging::{Layout, Staging, StagingOptions, is_staging_name};

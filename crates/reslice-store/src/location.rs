@@ -23,7 +23,15 @@ pub struct Location {
 impl Location {
     /// A local path or a URL, as a user typed it.
     pub fn parse(text: impl AsRef<OsStr>) -> Result<Self> {
+        Self::refuse_credentials(&text)?;
         text.as_ref().to_str().and_then(url::parse).unwrap_or_else(|| Ok(Self::local(text.as_ref())))
+    }
+
+    /// Fails, without repeating them, if a URL anywhere in `text` holds credentials, as `s3://ID:SECRET@bucket` does.
+    ///
+    /// Ask this of all that a user typed, before any message can quote it.
+    pub fn refuse_credentials(text: impl AsRef<OsStr>) -> Result<()> {
+        url::refuse_credentials(&text.as_ref().to_string_lossy())
     }
 
     /// A path on this machine.

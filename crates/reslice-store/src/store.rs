@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use crate::{Result, Source, Writer};
+use crate::{Permissions, Result, Source, Writer};
 
 /// A place that keeps files. Most callers use it through [`Location`](crate::Location).
 pub trait Store: Debug + Send + Sync {
@@ -17,6 +17,10 @@ pub trait Store: Debug + Send + Sync {
     fn list(&self, path: &Path) -> Result<Vec<Entry>>;
     /// Opens a file for reading.
     fn open(&self, path: &Path) -> Result<Arc<dyn Source>>;
+    /// Who may use what is at `path`, following links; `None` if nothing is there, or the store keeps no permissions.
+    fn permissions(&self, _path: &Path) -> Result<Option<Permissions>> {
+        Ok(None)
+    }
     /// The one spelling of `path`, which need not exist: absolute, and through all links.
     fn canonical(&self, path: &Path) -> PathBuf {
         path.to_owned()

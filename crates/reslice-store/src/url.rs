@@ -9,12 +9,31 @@ pub(crate) fn parse(text: &str) -> Option<Result<Location>> {
         return None;
     }
     let (host, _) = rest.split_once('/').unwrap_or((rest, ""));
-    // A secret may hold a slash, which would end the host early.
-    if host.contains('@') || (scheme.eq_ignore_ascii_case("s3") && host.contains(':')) {
-        let reason = "a URL may not hold credentials, nor an S3 URL a port; set those in the environment";
-        return Some(Err(Error::refused(format!("{scheme}://..."), reason)));
-    }
     Some(open(&scheme.to_ascii_lowercase(), host, &rest[host.len()..]))
+}
+
+/// Fails, without repeating them, if a URL anywhere in `text` holds credentials.
+pub(crate) fn refuse_credentials(text: &str) -> Result<()> {
+    for (colon, _) in text.match_indices(":/") {
+        let scheme = text[..colon].rsplit(|letter: char| !letter.is_ascii_alphanumeric()).next().unwrap_or_default();
+        if !scheme.is_empty() && has_credentials(&scheme.to_ascii_lowercase(), &text[colon + 2..]) {
+            let reason = "a URL may not hold credentials, nor an S3 URL a port; set those in the environment";
+            return Err(Error::refused(format!("{scheme}://..."), reason));
+        }
+    }
+    Ok(())
+}
+
+/// `rest` is what follows the first slash.
+fn has_credentials(scheme: &str, rest: &str) -> bool {
+    // Python's pathlib, for one, makes one slash of the two.
+    let (is_url, rest) = rest.strip_prefix('/').map_or((false, rest), |rest| (true, rest));
+    let host = rest.split('/').next().unwrap_or_default();
+    let after_address = host.rsplit(']').next().unwrap_or_default();
+    let Some((_, port)) = after_address.split_once(':') else { return is_url && host.contains('@') };
+    // A secret may hold a slash, which ends the host early.
+    let is_name_node = scheme == "hdfs" && port.parse::<u16>().is_ok();
+    (rest.contains('@') && !is_name_node) || (is_url && scheme.starts_with("s3"))
 }
 
 fn open(scheme: &str, host: &str, path: &str) -> Result<Location> {

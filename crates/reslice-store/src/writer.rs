@@ -55,6 +55,11 @@ pub trait Folders: Send + Sync {
     fn create_folder(&self, path: &Path) -> Result<bool>;
     /// Gives `to` the owner and permissions of `from`, as far as that is allowed.
     fn copy_permissions(&self, from: &Path, to: &Path);
+    /// Takes these bits of its mode from a file or folder that this run made.
+    fn remove_permissions(&self, path: &Path, bits: u32) -> Result<()>;
+    /// Has new files in `folder` get the group that the file `from` has, or that new files in the folder `from` get,
+    /// as far as that is allowed.
+    fn inherit_group(&self, from: &Path, folder: &Path);
     /// Gives a file a second name.
     fn link(&self, from: &Path, to: &Path) -> Result<()>;
     /// Renames a file or folder in one step.

@@ -16,6 +16,7 @@
 //! # Ok::<(), reslice_core::Error>(())
 //! ```
 
+mod audit;
 mod names;
 mod numpy;
 mod read;
@@ -24,6 +25,7 @@ mod tensor;
 mod values;
 mod write;
 
+pub use audit::{audit_bytes, audit_file, audit_output};
 pub use names::{MAX_NESTING, NamedTensor, is_module, named_tensors};
 pub use read::{Archive, SNIFF_BYTES, is_torch};
 pub use tensor::{StorageView, storage_view, tensor_of};

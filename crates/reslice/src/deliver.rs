@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use reslice_core::{Error, Location, OutputFile, Result};
 use reslice_frameworks::{CONFIG_FILES, is_checkpoint_file};
 use reslice_plan::Plan;
-use reslice_store::{Layout, Staging, StagingOptions};
+use reslice_store::{Layout, Privacy, Staging, StagingOptions};
 
 use crate::Report;
 use crate::describe::Described;
@@ -27,7 +27,9 @@ impl Job<'_> {
         let mut report = Report::new(&described, target);
         let Shares { mut own, others, markers } = Shares::of(described.output.files, self.options)?;
         own.extend(markers.into_iter().filter(|_| others.is_empty()));
-        report.add(&self.plan(own)?.files);
+        let plan = self.plan(own)?;
+        self.refuse_code(&plan)?;
+        report.add(&plan.files);
         Ok(Report { warnings: self.notes().warnings(), ..report })
     }
 
@@ -64,13 +66,14 @@ impl Job<'_> {
         if earlier == Earlier::AnyModel && described.format == "hf" && !plan.files.is_empty() {
             guard_config(target, &tops)?;
         }
+        let privacy = self.approve(&described.saves, &plan, target)?;
         report.add(&plan.files);
         if let Some(mut shared) = shared {
-            shared.add(plan)?;
+            shared.add(plan, &privacy)?;
             shared.remove_stale_files()?;
-            shared.finish(&mut report)?;
+            shared.finish(&mut report, &privacy)?;
         } else {
-            self.commit(&plan, target, layout, self.options.force)?;
+            self.commit(&plan, &privacy, target, layout, self.options.force)?;
             report.complete = true;
         }
         Ok(Report { warnings: self.notes().warnings(), ..report })
@@ -79,7 +82,8 @@ impl Job<'_> {
     /// Adds files to a folder that may hold the source, and replaces only their namesakes.
     pub(crate) fn add_beside_source(&self, described: &Described, plan: &Plan, target: &Location) -> Result<Report> {
         let mut report = Report::new(described, Some(target));
-        self.commit(plan, target, Layout::SharedFolder, self.options.force)?;
+        let privacy = self.approve(&described.saves, plan, target)?;
+        self.commit(plan, &privacy, target, Layout::SharedFolder, self.options.force)?;
         report.add(&plan.files);
         Ok(Report { complete: true, warnings: self.notes().warnings(), ..report })
     }
@@ -90,27 +94,42 @@ impl Job<'_> {
         Ok(plan)
     }
 
-    pub(crate) fn stage(&self, plan: &Plan, target: &Location, layout: Layout, force: bool) -> Result<Staging> {
+    pub(crate) fn stage(
+        &self,
+        plan: &Plan,
+        privacy: &Privacy,
+        target: &Location,
+        layout: Layout,
+        force: bool,
+    ) -> Result<Staging> {
         let files: Vec<_> = plan.files.iter().map(|plan| (plan.file.path.clone(), plan.byte_len())).collect();
         let options = StagingOptions { force, sync: !self.options.no_sync, is_replaceable: is_checkpoint_file };
-        Ok(Staging::begin(target, layout, &files, options)?)
+        Ok(Staging::begin_within(privacy.clone(), target, layout, &files, options)?)
     }
 
-    pub(crate) fn commit(&self, plan: &Plan, target: &Location, layout: Layout, force: bool) -> Result<()> {
-        self.commit_after(plan, target, layout, force, || Ok(()))
+    pub(crate) fn commit(
+        &self,
+        plan: &Plan,
+        privacy: &Privacy,
+        target: &Location,
+        layout: Layout,
+        force: bool,
+    ) -> Result<()> {
+        self.commit_after(plan, privacy, target, layout, force, || Ok(()))
     }
 
     /// `last_step` runs once every byte is written, and before any file shows.
     pub(crate) fn commit_after(
         &self,
         plan: &Plan,
+        privacy: &Privacy,
         target: &Location,
         layout: Layout,
         force: bool,
         last_step: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         self.check_stores()?;
-        let staging = self.stage(plan, target, layout, force)?;
+        let staging = self.stage(plan, privacy, target, layout, force)?;
         self.executor.write(plan, &staging)?;
         tracing::debug!(%target, "wrote every byte");
         last_step()?;

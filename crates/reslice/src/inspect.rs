@@ -7,6 +7,7 @@ use reslice_discovery::Need;
 use serde::Serialize;
 
 use crate::Options;
+use crate::code::names_in;
 use crate::job::{Job, framework_of};
 
 /// What the headers of a save say.
@@ -27,6 +28,10 @@ pub struct Inspection {
     pub bytes_by_role: BTreeMap<&'static str, u64>,
     /// The tensors asked for.
     pub tensors: Vec<TensorInfo>,
+    /// The classes and functions of other modules than Python's own that its pickles name. Loading it imports them.
+    pub classes: Vec<String>,
+    /// What its pickles name that could run code. An output takes these only with [`Allow::Code`](crate::Allow::Code).
+    pub code: Vec<String>,
     /// What the save lacks.
     pub problems: Vec<String>,
 }
@@ -54,6 +59,7 @@ pub fn inspect(source: &Location, options: &Options) -> Result<Inspection> {
     Job::run(options, &[source], |job| {
         let (save, checkpoint) = job.open(source, State::Model)?;
         let unlisted = if options.state.is_none() { job.peek(&save, State::Optimizer).ok() } else { None };
+        let names = names_in(&save, unlisted.as_ref().map_or(&checkpoint.extras, |more| &more.extras))?;
         let mut bytes_by_role = BTreeMap::new();
         for entry in checkpoint.entries.iter().chain(unlisted.iter().flat_map(|more| &more.entries)) {
             let bytes: &mut u64 = bytes_by_role.entry(role_name(&entry.role)).or_default();
@@ -68,6 +74,8 @@ pub fn inspect(source: &Location, options: &Options) -> Result<Inspection> {
             layout: extras.layout,
             bytes_by_role,
             tensors: checkpoint.entries.into_iter().map(TensorInfo::of).collect(),
+            classes: names.classes.into_iter().collect(),
+            code: names.code.into_iter().collect(),
             problems: framework.check(&save, Need::Tensors(State::All)).iter().map(Error::to_string).collect(),
         })
     })

@@ -20,6 +20,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod code;
 mod convert;
 mod deliver;
 mod describe;
@@ -36,6 +37,7 @@ mod open;
 mod options;
 mod origin;
 mod per_file;
+mod privacy;
 mod records;
 mod report;
 mod same_bytes;

@@ -6,7 +6,7 @@
 use reslice_core::{Error, Location, OutputFile, Result};
 use reslice_discovery::{Save, Tracker};
 use reslice_plan::Plan;
-use reslice_store::Layout;
+use reslice_store::{Layout, Privacy};
 
 use crate::Report;
 use crate::existing::{Existing, Found};
@@ -54,11 +54,11 @@ impl<'a> SharedOutput<'a> {
     }
 
     /// Puts the files of `plan` in place.
-    pub(crate) fn add(&mut self, plan: Plan) -> Result<()> {
+    pub(crate) fn add(&mut self, plan: Plan, privacy: &Privacy) -> Result<()> {
         let force = self.job.options.force;
         if !plan.files.is_empty() {
             // Refuse now whatever a later batch would refuse.
-            drop(self.job.stage(&plan, self.target, self.layout, force)?);
+            drop(self.job.stage(&plan, privacy, self.target, self.layout, force)?);
         }
         let outdated_markers = self.outdated_markers()?;
         let remove_markers = || outdated_markers.iter().try_for_each(Location::remove_file);
@@ -68,7 +68,7 @@ impl<'a> SharedOutput<'a> {
         }
         for batch in plan.into_batches(BATCH_BYTES) {
             let paths: Vec<_> = batch.files.iter().map(|plan| plan.file.path.as_str()).collect();
-            self.job.commit_after(&batch, self.target, self.layout, force, || {
+            self.job.commit_after(&batch, privacy, self.target, self.layout, force, || {
                 self.existing.note_coming(&paths);
                 self.existing.save_record();
                 Ok(remove_markers()?)
@@ -95,7 +95,7 @@ impl<'a> SharedOutput<'a> {
     }
 
     /// Writes the markers if every other file is there and is this job's, and says so in `report`.
-    pub(crate) fn finish(mut self, report: &mut Report) -> Result<()> {
+    pub(crate) fn finish(mut self, report: &mut Report, privacy: &Privacy) -> Result<()> {
         if !self.keeps_record() {
             report.complete = true;
             return Ok(());
@@ -103,7 +103,7 @@ impl<'a> SharedOutput<'a> {
         report.complete = self.is_complete()?;
         if report.complete && !self.shares.markers.is_empty() {
             let plan = self.job.plan(self.shares.markers.clone())?;
-            self.job.commit(&plan, self.target, self.layout, true)?;
+            self.job.commit(&plan, privacy, self.target, self.layout, true)?;
             let is_still_complete = self.is_complete();
             if !matches!(is_still_complete, Ok(true)) {
                 for marker in &self.shares.markers {

@@ -17,10 +17,11 @@ pub use reslice_frameworks::mindspore::strategy::{
     Layout, Listed, Parallelism, Rows, Strategy, StrategyFile, open, summary,
 };
 use reslice_plan::Plan;
-use reslice_store::{Staging, StagingOptions};
+use reslice_store::{Privacy, Staging, StagingOptions};
 
 use crate::Options;
 use crate::job::Job;
+use crate::privacy::files_of;
 
 /// The fewest source ranks whose files make `rank` of `target`, ascending. No strategy means whole tensors in rank 0.
 ///
@@ -61,21 +62,21 @@ pub fn merge(folder: &Location, target: &Location, options: &Options) -> Result<
             let rank = strategy.ranks_of(stage).start;
             return Err(Error::Incomplete(format!("{folder} has no strategy of stage {stage}, such as rank {rank}'s")));
         }
-        job.write_strategy(&file, target).map(|()| strategy)
+        job.write_strategy(&file, &mindspore::files_in(folder)?, target).map(|()| strategy)
     })
 }
 
 /// Writes to `target` the strategy that cuts the tensors of `source` as the [rules](Options::rules) say.
 pub fn make(source: &Location, target: &Location, sizes: Parallelism, options: &Options) -> Result<Strategy> {
     Job::run(options, &[source, target], |job| {
-        let (_, checkpoint) = job.open(source, State::All)?;
+        let (save, checkpoint) = job.open(source, State::All)?;
         let strategy = mindspore::make(&checkpoint, job.edits.rules(), sizes, job.notes())?;
-        job.write_strategy(&StrategyFile::new(&strategy), target).map(|()| strategy)
+        job.write_strategy(&StrategyFile::new(&strategy), &files_of(&save)?, target).map(|()| strategy)
     })
 }
 
 impl Job<'_> {
-    fn write_strategy(&self, file: &StrategyFile, target: &Location) -> Result<()> {
+    fn write_strategy(&self, file: &StrategyFile, sources: &[Location], target: &Location) -> Result<()> {
         if target.stat()?.is_some() {
             // A strategy has the suffix of a checkpoint, so a slip of the hand must not cost one.
             let own = self.options.strategy.as_ref().map(Location::parse).transpose()?;
@@ -89,8 +90,10 @@ impl Job<'_> {
         let bytes = if target.name().ends_with(".json") { file.to_json()?.into_bytes() } else { file.to_protobuf() };
         let options =
             StagingOptions { force: self.options.force, sync: !self.options.no_sync, is_replaceable: |_| true };
-        let staging =
-            Staging::begin(target, reslice_store::Layout::File, &[(String::new(), bytes.len() as u64)], options)?;
+        let mut privacy = Privacy::default();
+        privacy.add(sources, target)?;
+        let files = [(String::new(), bytes.len() as u64)];
+        let staging = Staging::begin_within(privacy, target, reslice_store::Layout::File, &files, options)?;
         self.executor.write(&Plan::new(vec![OutputFile::literal("", bytes)], &self.options.control.stop)?, &staging)?;
         Ok(staging.commit(&[])?)
     }

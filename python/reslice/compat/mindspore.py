@@ -106,7 +106,7 @@ def transform_safetensors_by_rank(
 ) -> None:
     """Write the file of one destination rank, from the source ranks' files in the map."""
     if not os.fspath(save_safetensor_file_name).endswith(".safetensors"):
-        raise OptionError(f"the name {os.fspath(save_safetensor_file_name)} must end in .safetensors")
+        raise OptionError("save_safetensor_file_name must end in .safetensors")
     if not safetensor_files_map:
         raise OptionError("safetensor_files_map is empty; rank_list_for_transform says which ranks it needs")
     options = _between(src_strategy_file, dst_strategy_file) | {"rank": rank_id, "source_files": safetensor_files_map}

@@ -40,8 +40,13 @@ fn text(inspection: &Inspection) -> Vec<String> {
         format!("world size  {}", or_dash(inspection.world_size)),
         format!("layout      {}", or_dash(inspection.layout.as_ref())),
         format!("bytes       {}", sizes.join(", ")),
-        String::new(),
     ];
+    for (label, names) in [("classes", &inspection.classes), ("code", &inspection.code)] {
+        for (index, name) in names.iter().enumerate() {
+            lines.push(format!("{:<12}{name}", if index == 0 { label } else { "" }));
+        }
+    }
+    lines.push(String::new());
     let rows = inspection.tensors.iter().map(|tensor| {
         let facts = [tensor.dtype.into(), format!("{:?}", tensor.shape), bytes(tensor.bytes)];
         let [dtype, shape, size] = facts.map(|fact| if tensor.unreadable.is_some() { "?".into() } else { fact });

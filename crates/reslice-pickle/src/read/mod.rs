@@ -3,7 +3,7 @@
 mod graph;
 mod text;
 
-use crate::arena::{Id, Node};
+use crate::arena::{Arena, Id, Node};
 use crate::error::Error;
 use crate::opcode::*;
 use crate::value::{CallForm, Ref, Sequence, Shared, Value};
@@ -28,6 +28,21 @@ pub fn parse_with_context(bytes: &[u8], context: Shared) -> Result<(Value, usize
 }
 
 fn run(bytes: &[u8], context: Option<Shared>) -> Result<(Value, usize), Error> {
+    let (graph, end) = run_machine(bytes, context);
+    let (root, used) = end?;
+    let arena = Arc::new(graph.finish().map_err(|_| Error::TooLarge)?);
+    Ok((Ref::Parsed(&arena, root).to_value(), used))
+}
+
+/// Every node that the pickle makes before its end or its first fault, and how many bytes it took.
+pub(crate) fn all_nodes(bytes: &[u8]) -> Result<(Arena, Result<usize, Error>), Error> {
+    let (graph, end) = run_machine(bytes, None);
+    let arena = graph.finish().map_err(|_| Error::TooLarge)?;
+    Ok((arena, end.map(|(_, used)| used)))
+}
+
+/// The nodes, with the root and the number of bytes taken.
+fn run_machine(bytes: &[u8], context: Option<Shared>) -> (Graph, Result<(Id, usize), Error>) {
     let input = bytes.get(..MAX_PICKLE_BYTES).unwrap_or(bytes);
     let mut machine = Machine {
         rest: input,
@@ -36,20 +51,28 @@ fn run(bytes: &[u8], context: Option<Shared>) -> Result<(Value, usize), Error> {
         marks: Vec::new(),
         memo: Memo::default(),
     };
-    let root = loop {
+    let end = loop {
         let offset = input.len() - machine.rest.len();
         match machine.step() {
             Ok(None) => {}
-            Ok(Some(root)) => break root,
-            Err(Fault::Truncated) if input.len() == bytes.len() => return Err(Error::Truncated),
-            Err(Fault::Truncated | Fault::TooLarge) => return Err(Error::TooLarge),
-            Err(Fault::Malformed(problem)) => return Err(Error::Malformed { offset, problem }),
+            Ok(Some(root)) => break Ok((root, input.len() - machine.rest.len())),
+            Err(Fault::Truncated) if input.len() == bytes.len() => break Err(Error::Truncated),
+            Err(Fault::Truncated | Fault::TooLarge) => break Err(Error::TooLarge),
+            Err(Fault::Malformed(problem)) => break Err(Error::Malformed { offset, problem }),
         }
     };
-    drop(machine.memo);
-    let arena = Arc::new(machine.graph.finish().map_err(|_| Error::TooLarge)?);
-    Ok((Ref::Parsed(&arena, root).to_value(), input.len() - machine.rest.len()))
+    (machine.graph, end)
 }
+
+/// Whether Python's unpickler fails at this fault too, so that nothing after it can run.
+pub(crate) fn stops_python(problem: &str) -> bool {
+    [UNKNOWN_OPCODE, LACKS_OPERANDS, NEVER_STORED, NEWER_PROTOCOL].contains(&problem)
+}
+
+const UNKNOWN_OPCODE: &str = "an unknown opcode";
+const LACKS_OPERANDS: &str = "an opcode lacks its operands";
+const NEVER_STORED: &str = "a reference to a value that was never stored";
+const NEWER_PROTOCOL: &str = "a protocol newer than 5";
 
 enum Fault {
     Truncated,
@@ -59,7 +82,7 @@ enum Fault {
 
 type Step<T = ()> = Result<T, Fault>;
 
-const EMPTY_STACK: Fault = Fault::Malformed("an opcode lacks its operands");
+const EMPTY_STACK: Fault = Fault::Malformed(LACKS_OPERANDS);
 
 /// Picklers count their memo keys up from 0 or 1. Any other key goes to a map, so that it allocates no table.
 #[derive(Default)]
@@ -81,7 +104,7 @@ impl Memo {
 
     fn get(&self, key: usize) -> Step<Id> {
         let found = self.counted.get(key).or_else(|| self.scattered.get(&key));
-        found.copied().ok_or(Fault::Malformed("a reference to a value that was never stored"))
+        found.copied().ok_or(Fault::Malformed(NEVER_STORED))
     }
 
     fn len(&self) -> usize {
@@ -103,7 +126,7 @@ impl<'a> Machine<'a> {
         let [opcode] = self.array()?;
         match opcode {
             STOP => return self.pop().map(Some),
-            PROTO if self.number(1)? > 5 => return Err(Fault::Malformed("a protocol newer than 5")),
+            PROTO if self.number(1)? > 5 => return Err(Fault::Malformed(NEWER_PROTOCOL)),
             PROTO => {}
             FRAME => _ = self.take(8)?,
             MARK => self.marks.push(self.stack.len()),
@@ -197,7 +220,7 @@ impl<'a> Machine<'a> {
             STRING => self.line().and_then(|line| self.graph.python2_str(&text::quoted(line)?)),
             EXT1 | EXT2 | EXT4 => Err(Fault::Malformed("an extension code, which only its writer can resolve")),
             NEXT_BUFFER | READONLY_BUFFER => Err(Fault::Malformed("a buffer that is kept outside the pickle")),
-            _ => Err(Fault::Malformed("an unknown opcode")),
+            _ => Err(Fault::Malformed(UNKNOWN_OPCODE)),
         }
     }
 

@@ -3,14 +3,14 @@
 use std::ffi::OsString;
 use std::fs::{self, File, FileType};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{MetadataExt, chown};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use rustix::fs::{Access, CWD, RenameFlags, renameat_with};
 use rustix::io::Errno;
 
 use super::sink::LocalSink;
-use super::{Local, claim, system};
+use super::{Local, claim, permissions, system};
 use crate::{Claim, Error, Folders, Kind, Rename, Result, Sink};
 
 impl Folders for Local {
@@ -42,10 +42,15 @@ impl Folders for Local {
     }
 
     fn copy_permissions(&self, from: &Path, to: &Path) {
-        let Ok(metadata) = fs::metadata(from) else { return };
-        let _ =
-            chown(to, Some(metadata.uid()), Some(metadata.gid())).or_else(|_| chown(to, None, Some(metadata.gid())));
-        let _ = fs::set_permissions(to, metadata.permissions());
+        let _ = permissions::copy(from, to);
+    }
+
+    fn remove_permissions(&self, path: &Path, bits: u32) -> Result<()> {
+        permissions::remove(path, bits).map_err(|cause| Error::io("set the permissions of", path.display(), cause))
+    }
+
+    fn inherit_group(&self, from: &Path, folder: &Path) {
+        let _ = permissions::inherit_group(from, folder);
     }
 
     fn link(&self, from: &Path, to: &Path) -> Result<()> {

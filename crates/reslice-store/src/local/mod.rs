@@ -5,6 +5,7 @@ mod descriptors;
 mod file;
 mod folders;
 mod mapping;
+mod permissions;
 mod sink;
 pub(crate) mod system;
 
@@ -15,7 +16,7 @@ use std::sync::Arc;
 
 use self::file::LocalFile;
 pub use self::mapping::guard_mappings;
-use crate::{Entry, Error, Result, Source, Stat, Store, Writer};
+use crate::{Entry, Error, Permissions, Result, Source, Stat, Store, Writer};
 
 #[derive(Debug)]
 pub(crate) struct Local;
@@ -51,6 +52,14 @@ impl Store for Local {
 
     fn open(&self, path: &Path) -> Result<Arc<dyn Source>> {
         Ok(Arc::new(LocalFile::open(path)?))
+    }
+
+    fn permissions(&self, path: &Path) -> Result<Option<Permissions>> {
+        match permissions::read(path) {
+            Ok(permissions) => Ok(Some(permissions)),
+            Err(cause) if matches!(cause.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => Ok(None),
+            Err(cause) => Err(Error::io("look at", path.display(), cause)),
+        }
     }
 
     fn canonical(&self, path: &Path) -> PathBuf {

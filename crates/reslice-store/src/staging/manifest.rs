@@ -4,12 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use super::{Layout, StagingOptions, is_staging_name};
-use crate::{Error, Location, Result};
+use crate::{Error, Folders, Location, Privacy, Result};
 
 pub(super) struct Manifest {
     pub(super) target: Location,
     pub(super) layout: Layout,
     pub(super) options: StagingOptions,
+    pub(super) privacy: Privacy,
     /// Sizes by relative path.
     pub(super) files: BTreeMap<String, u64>,
     /// The folders that the files lie in, each after its parent.
@@ -39,7 +40,16 @@ impl Manifest {
         if let Some(both) = folders.iter().find(|folder| files.contains_key(*folder)) {
             return Err(Error::refused(target, format!("the output has both a file and a folder named {both:?}")));
         }
-        Ok(Self { target: target.clone(), layout, options, files, folders })
+        Ok(Self { target: target.clone(), layout, options, privacy: Privacy::default(), files, folders })
+    }
+
+    /// Takes from a new file or folder the permissions that the output may not have.
+    pub(super) fn keep_private(&self, store: &dyn Folders, path: &Path) -> Result<()> {
+        if self.privacy.is_open() {
+            return Ok(());
+        }
+        let Some(permissions) = self.target.store().permissions(path)? else { return Ok(()) };
+        store.remove_permissions(path, self.privacy.forbidden_bits(&permissions.group))
     }
 
     pub(super) fn total_bytes(&self) -> u64 {

@@ -14,7 +14,7 @@ use self::manifest::Manifest;
 use self::renamed::Renamed;
 use self::uploaded::Uploaded;
 pub use self::work::is_staging_name;
-use crate::{Destination, Error, Location, Result, Sink, Writer};
+use crate::{Destination, Error, Location, Privacy, Result, Sink, Writer};
 
 /// What the target of a [`Staging`] is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,9 +71,23 @@ impl Staging {
     /// Prepares to write exactly `files`, given as relative path and size, and refuses now what a commit would refuse.
     /// Clears what a killed run left for the same target.
     pub fn begin(target: &Location, layout: Layout, files: &[(String, u64)], options: StagingOptions) -> Result<Self> {
-        let manifest = Manifest::new(target, layout, files, options)?;
+        Self::begin_within(Privacy::default(), target, layout, files, options)
+    }
+
+    /// Like [`begin`](Self::begin), for an output whose permissions stay within `privacy`.
+    ///
+    /// With either call they also stay within those of the files that the output replaces.
+    pub fn begin_within(
+        privacy: Privacy,
+        target: &Location,
+        layout: Layout,
+        files: &[(String, u64)],
+        options: StagingOptions,
+    ) -> Result<Self> {
+        let mut manifest = Manifest::new(target, layout, files, options)?;
+        manifest.privacy = privacy;
         let method = match target.store().writer() {
-            Some(Writer::Folders(folders)) => Method::Renamed(Renamed::begin(folders, &manifest)?),
+            Some(Writer::Folders(folders)) => Method::Renamed(Renamed::begin(folders, &mut manifest)?),
             Some(Writer::Objects(objects)) => Method::Uploaded(Uploaded::begin(objects, &manifest)?),
             None => return Err(Error::refused(target, "this store can only be read")),
         };
@@ -102,7 +116,7 @@ impl Destination for Staging {
             return Err(Error::refused(name, format!("no file of {len} bytes was announced under this name")));
         }
         let sink = match &self.method {
-            Method::Renamed(renamed) => renamed.create(path, len, self.manifest.options.sync),
+            Method::Renamed(renamed) => renamed.create(&self.manifest, path, len),
             Method::Uploaded(uploaded) => uploaded.create(&self.manifest, path, len),
         };
         let sink = sink.map_err(|error| about(&name, error))?;

@@ -34,7 +34,7 @@ impl Drop for Made {
 }
 
 impl Renamed {
-    pub(super) fn begin(store: Arc<dyn Folders>, manifest: &Manifest) -> Result<Self> {
+    pub(super) fn begin(store: Arc<dyn Folders>, manifest: &mut Manifest) -> Result<Self> {
         let target = resolve(manifest);
         let parent = target.parent().unwrap_or(&target);
         Work::sweep(&store, parent, &target);
@@ -42,7 +42,9 @@ impl Renamed {
             Work::sweep(&store, &target, &target);
         }
         let found = store.kind(&target)?;
-        check_target(&*store, manifest, &target, found)?;
+        let replaced = check_target(&*store, manifest, &target, found)?;
+        let replaced: Vec<_> = replaced.iter().map(|path| manifest.target.join(path)).collect();
+        manifest.privacy.add(&replaced, &manifest.target)?;
         let works_inside = match manifest.layout {
             Layout::File => false,
             Layout::Folder => found.is_some() && store.is_pinned(&target),
@@ -54,9 +56,18 @@ impl Renamed {
             Error::Io { cause, .. } => Error::Io { action: "write", path: manifest.target.to_string(), cause },
             other => other,
         })?;
+        if found.is_some() && !works_inside {
+            store.inherit_group(&target, work.path());
+        }
+        if made.folders.contains(&target) {
+            manifest.keep_private(&*store, &target)?;
+        }
         let staging = Self { target: target.clone(), work, made };
         check_room(manifest, store.free_bytes(home))?;
-        staging.new_folders(manifest).try_for_each(|folder| store.create_folder(&folder).map(drop))?;
+        for folder in staging.new_folders(manifest) {
+            store.create_folder(&folder)?;
+            manifest.keep_private(&*store, &folder)?;
+        }
         Ok(staging)
     }
 
@@ -64,8 +75,10 @@ impl Renamed {
         &*self.work.store
     }
 
-    pub(super) fn create(&self, path: &str, len: u64, will_sync: bool) -> Result<Box<dyn Sink>> {
-        self.folders().create(&self.staged(path), len, will_sync)
+    pub(super) fn create(&self, manifest: &Manifest, path: &str, len: u64) -> Result<Box<dyn Sink>> {
+        let sink = self.folders().create(&self.staged(path), len, manifest.options.sync)?;
+        manifest.keep_private(self.folders(), &self.staged(path))?;
+        Ok(sink)
     }
 
     pub(super) fn commit(mut self, manifest: &Manifest, markers: &[&str]) -> Result<()> {
@@ -103,6 +116,9 @@ impl Renamed {
         let folders: Vec<_> = manifest.folders.iter().map(|folder| self.target.join(folder)).collect();
         for folder in &folders {
             tree::create_folders(&*self.work.store, folder, &mut self.made.folders)?;
+            if self.made.folders.last() == Some(folder) {
+                manifest.keep_private(&*self.work.store, folder)?;
+            }
         }
         let (files, markers) = manifest.split(markers);
         for (paths, may_replace) in [(files, manifest.options.force), (markers, true)] {
@@ -131,18 +147,20 @@ fn resolve(manifest: &Manifest) -> PathBuf {
     }
 }
 
-fn check_target(store: &dyn Folders, manifest: &Manifest, target: &Path, found: Option<Kind>) -> Result<()> {
+/// Refuses a target that is in the way, and else returns the files that the output replaces, by relative path.
+fn check_target(store: &dyn Folders, manifest: &Manifest, target: &Path, found: Option<Kind>) -> Result<Vec<PathBuf>> {
+    let namesakes = || manifest.files.keys().map(PathBuf::from).collect();
     let is_folder = |path: &str| Ok(manifest.target.join(path).stat()?.map(|stat| stat.is_folder));
     match (manifest.layout, found) {
-        (_, None) => Ok(()),
+        (_, None) => Ok(Vec::new()),
         (_, Some(Kind::Special)) => Err(Error::refused(&manifest.target, "it is not a regular file or a folder")),
-        (Layout::File, _) => manifest.check_file("", is_folder("")?.or(Some(false))),
+        (Layout::File, _) => manifest.check_file("", is_folder("")?.or(Some(false))).map(|()| namesakes()),
         (_, Some(Kind::Link)) => Err(Error::refused(&manifest.target, "it is a link to a folder that does not exist")),
         (_, Some(Kind::File)) => Err(manifest.is_file("")),
         (Layout::Folder, _) => match Former::survey(store, manifest, target) {
             // Another run is replacing it just now. The commit looks again.
-            Err(Error::NotFound { .. }) => Ok(()),
-            result => result.map(drop),
+            Err(Error::NotFound { .. }) => Ok(Vec::new()),
+            result => result.map(|former| former.displaced),
         },
         (Layout::SharedFolder, _) => {
             for folder in &manifest.folders {
@@ -150,7 +168,8 @@ fn check_target(store: &dyn Folders, manifest: &Manifest, target: &Path, found: 
                     return Err(manifest.is_file(folder));
                 }
             }
-            manifest.files.keys().try_for_each(|path| manifest.check_file(path, is_folder(path)?))
+            manifest.files.keys().try_for_each(|path| manifest.check_file(path, is_folder(path)?))?;
+            Ok(namesakes())
         }
     }
 }

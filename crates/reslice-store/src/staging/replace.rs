@@ -14,7 +14,7 @@ use crate::{Error, Folders, Kind, Rename, Result};
 /// What the target holds now, by relative path.
 #[derive(Default)]
 pub(super) struct Former {
-    displaced: Vec<PathBuf>,
+    pub(super) displaced: Vec<PathBuf>,
     emptied_folders: Vec<PathBuf>,
     kept: Vec<PathBuf>,
     kept_folders: BTreeSet<PathBuf>,
@@ -47,6 +47,12 @@ pub(super) fn commit(work: &mut Work, manifest: &Manifest, target: &Path, marker
     if !work.is_inside_target() {
         match store.rename(&work.join(NEW), target, Rename::NoReplace) {
             Err(Error::Exists { .. }) => {}
+            // overlayfs without extended attributes moves no folder into one that comes from a lower layer.
+            Err(error) if error.is(ErrorKind::CrossesDevices) => {
+                if store.create_folder(target)? {
+                    manifest.keep_private(store, target)?;
+                }
+            }
             result => return result,
         }
     }
@@ -55,7 +61,11 @@ pub(super) fn commit(work: &mut Work, manifest: &Manifest, target: &Path, marker
     }
     let former = Former::survey(store, manifest, target)?;
     if !work.is_inside_target() && link_kept(work, manifest, target, &former)? {
-        return swap(work, manifest, target);
+        match swap(work, manifest, target) {
+            // overlayfs does not move a folder that comes from a lower layer, such as a container's image.
+            Err(error) if error.is(ErrorKind::CrossesDevices) => unlink_kept(work, &former.kept)?,
+            result => return result,
+        }
     }
     file_by_file(work, manifest, target, former, markers)
 }
@@ -66,7 +76,7 @@ fn link_kept(work: &Work, manifest: &Manifest, target: &Path, former: &Former) -
     former.kept_folders.iter().try_for_each(|folder| store.create_folder(&under(&new, folder)).map(drop))?;
     for (linked, path) in former.kept.iter().enumerate() {
         if store.link(&target.join(path), &new.join(path)).is_err() {
-            former.kept[..linked].iter().try_for_each(|path| store.remove(&new.join(path), Kind::File))?;
+            unlink_kept(work, &former.kept[..linked])?;
             return Ok(false);
         }
     }
@@ -75,6 +85,10 @@ fn link_kept(work: &Work, manifest: &Manifest, target: &Path, former: &Former) -
     }
     sync(store, manifest, former.kept_folders.iter().map(|folder| under(&new, folder)))?;
     Ok(true)
+}
+
+fn unlink_kept(work: &Work, linked: &[PathBuf]) -> Result<()> {
+    linked.iter().try_for_each(|path| work.store.remove(&work.join(NEW).join(path), Kind::File))
 }
 
 fn swap(work: &Work, manifest: &Manifest, target: &Path) -> Result<()> {
@@ -113,6 +127,11 @@ fn file_by_file(work: &Work, manifest: &Manifest, target: &Path, mut former: For
 }
 
 fn move_in(work: &Work, manifest: &Manifest, target: &Path, markers: &[&str], placed: &mut Vec<PathBuf>) -> Result<()> {
+    for folder in manifest.folders.iter().map(|folder| target.join(folder)) {
+        if work.store.create_folder(&folder)? {
+            manifest.keep_private(&*work.store, &folder)?;
+        }
+    }
     let (files, markers) = manifest.split(markers);
     for paths in [files, markers] {
         for path in paths.into_iter().map(Path::new) {

@@ -7,6 +7,7 @@
 //! | `new` and `evicted` | the target's files were being moved out | moving them back |
 //! | `ready` | the output's files were being moved in | moving in the rest |
 
+use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -41,12 +42,16 @@ pub(super) struct Work {
 impl Work {
     /// Makes a work folder for `target` in `home`. `None` if another run took it away at once.
     pub(super) fn create(store: &Arc<dyn Folders>, home: &Path, target: &Path) -> Result<Option<Self>> {
-        let path = unique_path(home, target);
+        Self::create_at(store, unique_path(home, target), target)
+    }
+
+    fn create_at(store: &Arc<dyn Folders>, path: PathBuf, target: &Path) -> Result<Option<Self>> {
         if !store.create_folder(&path)? {
             return Ok(None);
         }
-        let claim =
-            store.claim(&path.join(LOCK)).inspect_err(|_| drop(tree::remove_all(&**store, &path, Kind::Folder)))?;
+        // Nobody else may look in, so nobody can open a file before it has its final permissions.
+        let claim = store.remove_permissions(&path, 0o077).and_then(|()| store.claim(&path.join(LOCK)));
+        let claim = claim.inspect_err(|_| drop(tree::remove_all(&**store, &path, Kind::Folder)))?;
         Ok(claim.map(|claim| Self { store: store.clone(), path, target: target.to_owned(), claim: Some(claim) }))
     }
 
@@ -66,6 +71,10 @@ impl Work {
         }
     }
 
+    pub(super) fn path(&self) -> &Path {
+        &self.path
+    }
+
     pub(super) fn join(&self, name: &str) -> PathBuf {
         self.path.join(name)
     }
@@ -79,7 +88,7 @@ impl Work {
         let (home, turn) = (self.home().to_owned(), self.turn());
         let start = Instant::now();
         loop {
-            match self.store.rename(&self.path, &turn, Rename::NoReplace) {
+            match self.move_to(&turn) {
                 Err(Error::Exists { path }) if start.elapsed() > TURN_TIMEOUT => {
                     return Err(Error::refused(
                         path,
@@ -87,10 +96,25 @@ impl Work {
                     ));
                 }
                 Err(Error::Exists { .. }) => Self::sweep(&self.store, &home, &self.target),
-                result => return result.map(|()| self.path = turn),
+                result => return result,
             }
             std::thread::sleep(Duration::from_millis(20));
         }
+    }
+
+    fn move_to(&mut self, path: &Path) -> Result<()> {
+        match self.store.rename(&self.path, path, Rename::NoReplace) {
+            Ok(()) => self.path = path.to_owned(),
+            // overlayfs without extended attributes renames no folder within one that comes from a lower layer.
+            Err(error) if error.is(ErrorKind::CrossesDevices) => {
+                let taken = || Error::Exists { path: path.display().to_string() };
+                let moved = Self::create_at(&self.store, path.to_owned(), &self.target)?.ok_or_else(taken)?;
+                self.store.rename(&self.join(NEW), &moved.join(NEW), Rename::NoReplace)?;
+                *self = moved;
+            }
+            Err(error) => return Err(error),
+        }
+        Ok(())
     }
 
     fn home(&self) -> &Path {

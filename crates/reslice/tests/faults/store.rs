@@ -148,6 +148,14 @@ impl Folders for Faulty {
         self.folders.copy_permissions(from, to);
     }
 
+    fn remove_permissions(&self, path: &Path, bits: u32) -> Result<()> {
+        self.folders.remove_permissions(path, bits)
+    }
+
+    fn inherit_group(&self, from: &Path, folder: &Path) {
+        self.folders.inherit_group(from, folder);
+    }
+
     fn link(&self, from: &Path, to: &Path) -> Result<()> {
         if self.disk == Disk::WithoutLinks {
             return unsupported(to);

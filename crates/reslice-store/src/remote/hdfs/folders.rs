@@ -13,7 +13,6 @@ use super::{Hdfs, claim, text};
 use crate::remote::{failure, lock};
 use crate::{Claim, Error, Folders, Kind, Rename, Result, Sink, Stat, Store};
 
-const FOLDER_PERMISSIONS: u32 = 0o755;
 /// Each has a queue of packets in memory.
 const FILES_AT_ONCE: usize = 4;
 
@@ -27,8 +26,8 @@ impl Folders for Hdfs {
     }
 
     fn create(&self, path: &Path, len: u64, will_sync: bool) -> Result<Box<dyn Sink>> {
-        let writer =
-            self.call("create", path, self.client.create(&text(path), WriteOptions::default().create_parent(false)))?;
+        let options = WriteOptions::default().create_parent(false).permission(0o666 & !self.umask);
+        let writer = self.call("create", path, self.client.create(&text(path), options))?;
         Ok(Box::new(HdfsSink {
             store: self.clone(),
             path: path.into(),
@@ -43,15 +42,34 @@ impl Folders for Hdfs {
             Some(Kind::Folder) => Ok(false),
             Some(_) => Err(failure("make the folder", &self.display(path), "a file has that name")),
             None => self
-                .call("make the folder", path, self.client.mkdirs(&text(path), FOLDER_PERMISSIONS, false))
+                .call("make the folder", path, self.client.mkdirs(&text(path), 0o777 & !self.umask, false))
                 .map(|()| true),
         }
     }
 
     fn copy_permissions(&self, from: &Path, to: &Path) {
         let Ok(Some(status)) = self.status(from) else { return };
-        let _ = self.call("write", to, self.client.set_permission(&text(to), status.permission.into()));
-        let _ = self.call("write", to, self.client.set_owner(&text(to), Some(&status.owner), Some(&status.group)));
+        let mut mode = u32::from(status.permission);
+        if self.call("write", to, self.client.set_owner(&text(to), None, Some(&status.group))).is_err() {
+            // What one group was allowed is not handed to another.
+            mode &= !0o070 | (mode & 0o007) << 3;
+        }
+        let _ = self.call("write", to, self.client.set_permission(&text(to), mode));
+        let _ = self.call("write", to, self.client.set_owner(&text(to), Some(&status.owner), None));
+    }
+
+    fn remove_permissions(&self, path: &Path, bits: u32) -> Result<()> {
+        let mode = u32::from(self.call("look at", path, self.client.get_file_info(&text(path)))?.permission);
+        if mode & bits == 0 {
+            return Ok(());
+        }
+        self.call("set the permissions of", path, self.client.set_permission(&text(path), mode & !bits))
+    }
+
+    /// On HDFS a new file always gets the group of its folder.
+    fn inherit_group(&self, from: &Path, folder: &Path) {
+        let Ok(Some(status)) = self.status(from) else { return };
+        let _ = self.call("write", folder, self.client.set_owner(&text(folder), None, Some(&status.group)));
     }
 
     fn link(&self, from: &Path, _: &Path) -> Result<()> {

@@ -4,6 +4,7 @@ mod claim;
 mod file;
 mod folders;
 mod patience;
+mod umask;
 
 use std::fmt::{self, Debug};
 use std::path::{Path, PathBuf};
@@ -16,7 +17,7 @@ use hdfs_native::{Client, ClientBuilder, HdfsError};
 
 use super::runtime::Runtime;
 use super::{denial, failure, normalize};
-use crate::{Entry, Error, Location, Result, Source, Stat, Store, Writer};
+use crate::{Entry, Error, Location, Permissions, Result, Source, Stat, Store, Writer};
 
 const ATTEMPTS_SETTING: &str = "dfs.client.failover.max.attempts";
 
@@ -32,7 +33,8 @@ pub(crate) fn locate(host: &str, path: &str) -> Result<Location> {
     let client = runtime.wait(async { builder.build() }).map_err(|cause| {
         refused(format!("{cause}; write hdfs://HOST:PORT/PATH, or set HADOOP_CONF_DIR to Hadoop's configuration"))
     })?;
-    let store = Hdfs { host: host.into(), client, runtime, has_answered: Arc::default() };
+    let umask = umask::configured().map_err(refused)?;
+    let store = Hdfs { host: host.into(), umask, client, runtime, has_answered: Arc::default() };
     Ok(Location::new(Arc::new(store), normalize(Path::new(path))))
 }
 
@@ -44,6 +46,7 @@ fn builder_for(host: &str, runtime: &Runtime) -> ClientBuilder {
 #[derive(Clone)]
 struct Hdfs {
     host: String,
+    umask: u32,
     client: Client,
     runtime: Runtime,
     has_answered: Arc<AtomicBool>,
@@ -126,6 +129,13 @@ impl Store for Hdfs {
 
     fn open(&self, path: &Path) -> Result<Arc<dyn Source>> {
         file::open(self, path)
+    }
+
+    fn permissions(&self, path: &Path) -> Result<Option<Permissions>> {
+        Ok(self.status(path)?.map(|status| Permissions {
+            mode: u32::from(status.permission) & 0o777,
+            group: format!("hdfs://{} {}", self.host, status.group),
+        }))
     }
 
     fn canonical(&self, path: &Path) -> PathBuf {
