@@ -31,6 +31,7 @@ class Choosing(Running, total=False):
     step: int | None
     tag: str | None
     suffix: str | None
+    only_tracked: bool
     strategy: Path | None
     source_files: Mapping[int, Path] | None
 

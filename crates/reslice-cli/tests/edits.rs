@@ -139,3 +139,61 @@ fn like_keeps_a_tie_of_which_the_source_has_one_side() {
     assert_ne!(after["flat"], before["flat"]);
     assert_eq!(after["tied"], after["flat"]);
 }
+
+#[test]
+fn a_cast_that_overflows_fp16_is_refused_by_name() {
+    let scratch = Scratch::empty();
+    let fits = [65519.0, f32::INFINITY, f32::NEG_INFINITY, f32::NAN];
+    scratch
+        .write_tensors("in.safetensors", &[("a", &[4], &fits), ("large", &[2], &[1.0, -65520.0]), ("z", &[4], &fits)]);
+    scratch.refuses("convert in.safetensors out.pt --dtype fp16", &["tensor large", "--allow overflow"]);
+    scratch.ok("convert in.safetensors kept.pt --dtype fp16 --keep-dtype large");
+    scratch.ok("convert in.safetensors wide.pt --dtype bf16");
+    scratch.refuses("convert wide.pt out.pt --dtype fp16 --include a", &["tensor a"]);
+    scratch.refuses("convert in.safetensors out.pt --dtype fp16 --allow damaged", &["tensor large"]);
+    scratch.exits(0, "convert in.safetensors half.pt --dtype fp16 --allow overflow", &["warning", "tensor large"]);
+    scratch.refuses("convert in.safetensors out.pt --like half.pt", &["tensor large"]);
+}
+
+#[test]
+fn optimizer_state_is_cast_only_when_it_alone_is_asked_for() {
+    let scratch = Scratch::empty();
+    scratch.write_tensors("in.safetensors", &[("w", &[1], &[1.0]), ("optimizer.w.exp_avg_sq", &[1], &[1e-12])]);
+    let dtypes = |options: &str| {
+        scratch.ok(&format!("convert in.safetensors out.safetensors --force --dtype bf16 {options}"));
+        let digests = scratch.digests("out.safetensors").into_values();
+        digests.map(|digest| digest.split(' ').next().unwrap().to_owned()).collect::<Vec<_>>()
+    };
+    assert_eq!(dtypes("--state all"), ["F32", "BF16"]);
+    assert_eq!(dtypes("--state optimizer"), ["BF16"]);
+    assert_eq!(dtypes("--state all --include optimizer.*"), ["BF16"]);
+}
+
+#[test]
+fn the_scales_of_quantized_weights_are_never_rounded() {
+    let scratch = Scratch::empty();
+    let write = |weight: &str, dtype: &str, scale: &str| {
+        let header = serde_json::json!({
+            weight: { "dtype": dtype, "shape": [2, 2], "data_offsets": [0, 4] },
+            scale: { "dtype": "F32", "shape": [1], "data_offsets": [4, 8] },
+            "norm.weight": { "dtype": "F32", "shape": [1], "data_offsets": [8, 12] },
+        });
+        let header = header.to_string();
+        scratch.write("in.safetensors", [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &[1; 12]].concat());
+    };
+    let keeps = |scale: &str, options: &str| {
+        scratch.ok(&format!("convert in.safetensors out.safetensors --force --dtype bf16 {options}"));
+        let digests = scratch.digests("out.safetensors");
+        assert!(digests[scale].starts_with("F32") && digests["norm.weight"].starts_with("BF16"), "{digests:?}");
+    };
+    for (weight, dtype, scale) in [("q.weight", "F8_E4M3", "q.weight_scale_inv"), ("e.up_blocks", "U8", "e.up_scales")]
+    {
+        write(weight, dtype, scale);
+        scratch.refuses("convert in.safetensors new.safetensors --dtype bf16", &[weight, scale]);
+        keeps(scale, &format!("--keep-dtype {weight}"));
+    }
+    for (weight, dtype, scale) in [("q.weight", "U8", "q.weight.absmax"), ("q.qweight", "I8", "q.scales")] {
+        write(weight, dtype, scale);
+        keeps(scale, "");
+    }
+}

@@ -91,7 +91,7 @@ fn the_warning_gives_the_settings_that_keep_the_global_batch() {
     scratch.exits(0, "reshard input a --world-size 2", &["from 4 to 2 samples", "gradient_accumulation_steps to 2"]);
     scratch.exits(0, "reshard input b --world-size 3", &["No setting shares a batch of 4 among 3 ranks"]);
     scratch.write("ds.json", "\u{feff}{\"train_batch_size\": 4,\r\n\"zero_optimization\": {\"stage\": 1}}");
-    scratch.exits(0, "reshard input c --world-size 2 --ds-config ds.json", &["keeps the global batch at 4"]);
+    assert!(!scratch.ok("reshard input c --world-size 2 --ds-config ds.json").stderr.contains("global batch"));
     assert!(scratch.path("c/global_step2/mp_rank_00_model_states.pt").exists());
     assert!(!scratch.ok("reshard input d --zero-stage 2").stderr.contains("global batch"));
 }
@@ -150,7 +150,7 @@ fn what_no_job_could_resume_from_is_refused() {
 }
 
 #[test]
-fn old_releases_ignore_round_robin_at_stage_1() {
+fn round_robin_at_stage_1_is_refused_where_the_release_would_decide() {
     let scratch = Scratch::of("zero/v0.8.3-stage2-fp16-w3");
     let reshard = |source: &str, target: &str, stage: u8, round_robin: bool| {
         let zero = serde_json::json!({ "stage": stage, "round_robin_gradients": round_robin });
@@ -164,14 +164,11 @@ fn old_releases_ignore_round_robin_at_stage_1() {
         scratch.expected("model.json").into_keys().filter(|name| text.contains(name)).collect::<Vec<_>>()
     };
     reshard("input", "plain", 1, false);
-    assert!(reshard("input", "ignored", 1, true).contains("0.13 or later"));
-    assert_eq!(first_rank("ignored"), first_rank("plain"));
     assert!(!reshard("input", "dealt", 2, true).contains("0.13 or later"));
     assert_ne!(first_rank("dealt"), first_rank("plain"));
-    for source in ["ignored", "dealt"] {
-        reshard(source, &format!("{source}-back"), 1, false);
-        assert_eq!(scratch.snapshot(&format!("{source}-back")), scratch.snapshot("plain"), "{source}");
-    }
+    scratch.refuses("reshard dealt unclear --zero-stage 1", &["round_robin_gradients", "0.13 or later"]);
+    reshard("dealt", "back", 1, false);
+    assert_eq!(scratch.snapshot("back"), scratch.snapshot("plain"));
 }
 
 #[test]
@@ -219,7 +216,7 @@ fn a_pipelines_universal_checkpoint_without_its_layers_gets_a_warning() {
     for file in ["mp_rank_00_model_states.pt", "mp_rank_01_model_states.pt"] {
         scratch.write(&format!("{tag}/{file}"), scratch.read(&format!("input/global_step2/{file}")));
     }
-    scratch.exits(0, "convert universal theirs.safetensors", &["buffers and frozen weights"]);
+    scratch.exits(0, "convert universal theirs.safetensors", &["frozen weights"]);
     assert_eq!(scratch.digests("theirs.safetensors"), scratch.expected("model.json"));
 }
 
@@ -235,4 +232,60 @@ fn a_slice_never_stands_in_for_a_tensor_that_cannot_be_joined() {
     let scratch = Scratch::of("zero/autotp-stage2-tp2-dp2");
     scratch.write("bad.toml", "[[split]]\nname = \"lm_head.weight\"\ndim = 0\n");
     scratch.refuses("convert input out --to deepspeed-universal --rules bad.toml --exclude *lm_head*", &["lm_head"]);
+}
+
+#[test]
+fn a_config_may_have_comments_and_trailing_commas() {
+    let scratch = Scratch::of("zero/stage3-bf16-w4");
+    scratch.write(
+        "plain.json",
+        r#"{"bf16": {"enabled": true}, "zero_optimization": {"stage": 2, "sub_group_size": 1e9}, "a": [-1, null]}"#,
+    );
+    scratch.write(
+        "typed.json",
+        "{\r\n // ours\r\n \"bf16\": {\"enabled\": true,}, # the same\r\n /* lower */ zero_optimization: {\r\n stage: 2\r\n \
+         sub_group_size: 1e9\r\n},\r\n\"a\": [-1, null,],}",
+    );
+    scratch.ok("reshard input plain --world-size 2 --ds-config plain.json");
+    scratch.ok("reshard input typed --world-size 2 --ds-config typed.json");
+    assert!(scratch.path("plain/global_step2/mp_rank_00_model_states.pt").exists());
+    assert_eq!(scratch.snapshot("typed"), scratch.snapshot("plain"));
+    scratch.write("cut.json", r#"{"bf16": {"enabled": true"#);
+    scratch.refuses("reshard input cut --world-size 2 --ds-config cut.json", &["cut.json"]);
+}
+
+#[test]
+fn a_config_of_another_precision_is_refused() {
+    let scratch = Scratch::of("zero/stage3-bf16-w4");
+    scratch.write("ds.json", r#"{"fp16": {"enabled": true}, "zero_optimization": {"stage": 3}}"#);
+    scratch.refuses("reshard input new --world-size 2 --ds-config ds.json", &["float16", "loss scaler"]);
+}
+
+#[test]
+fn a_cast_leaves_masters_and_moments_exact() {
+    let scratch = Scratch::of("zero/stage2-bf16-w3-elastic");
+    scratch.ok("reshard input new --world-size 2 --dtype fp16");
+    scratch.ok("convert input universal --to deepspeed-universal --dtype fp16");
+    let is_trained = |name: &String, _: &mut String| name.starts_with("optimizer.") || name == "embed.weight";
+    let [before, resharded, universal] = ["input", "new", "universal"].map(|source| {
+        let mut tensors = tensors(&scratch, source);
+        tensors.retain(is_trained);
+        tensors
+    });
+    assert!(before["embed.weight"].starts_with("F32"));
+    assert_eq!(resharded, before);
+    assert_eq!(universal, before);
+    scratch.ok("convert new/global_step2/mp_rank_00_model_states.pt working.safetensors");
+    assert!(scratch.digests("working.safetensors")["embed.weight"].starts_with("F16"));
+}
+
+#[test]
+fn the_stand_in_never_falls_back_to_an_older_step() {
+    let scratch = Scratch::of("zero/stage2-tags");
+    fs::remove_file(scratch.path("input/global_step10/bf16_zero_pp_rank_1_mp_rank_00_optim_states.pt")).unwrap();
+    scratch.refuses("zero-to-fp32 input model", &["global_step10"]);
+    scratch.refuses("zero-to-fp32 --input input --output model.ckpt", &["global_step10"]);
+    fs::remove_dir_all(scratch.path("input/global_step10")).unwrap();
+    scratch.refuses("zero-to-fp32 input model", &["global_step10"]);
+    scratch.ok("zero-to-fp32 input model --tag global_step2");
 }

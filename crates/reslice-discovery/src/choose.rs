@@ -2,7 +2,7 @@
 
 use reslice_core::{Error, Location, Result, State};
 
-use crate::{Candidate, Finder, Need, Run, Save};
+use crate::{Candidate, Finder, Need, Run, Save, Tracker};
 
 /// The most saves that an error lists.
 const LISTED: usize = 5;
@@ -27,14 +27,18 @@ impl Finder<'_> {
     /// A save that was asked for, or is the only one, is not checked here: reading it checks what the output needs.
     pub fn for_reading(&self, path: &Location, state: State) -> Result<Chosen> {
         let run = self.list(path, self.is_selective())?;
-        match self.asked_for(&run)? {
-            Some(index) => self.chosen(&run, index, None),
-            None if run.candidates.len() == 1 => {
-                self.warn_of_tracker(&run, 0);
-                self.chosen(&run, 0, None)
-            }
-            None => self.first_complete(&run, |index| self.complete(&run.candidates[index], Need::Tensors(state))),
+        if let Some(index) = self.asked_for(&run)? {
+            return self.chosen(&run, index, None);
         }
+        if let Some(Tracker { file, tag }) = run.tracker.as_ref().filter(|_| self.selection.only_tracked) {
+            let absent = || Error::Incomplete(format!("{file} names the save {tag:?}, which is not there"));
+            return self.chosen(&run, run.tracked().ok_or_else(absent)?, None);
+        }
+        if run.candidates.len() == 1 {
+            self.warn_of_tracker(&run, 0);
+            return self.chosen(&run, 0, None);
+        }
+        self.first_complete(&run, |index| self.complete(&run.candidates[index], Need::Tensors(state)))
     }
 
     /// The save under `path` that was asked for, or else the tracked or the newest one, whatever its condition.

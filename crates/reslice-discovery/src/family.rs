@@ -162,6 +162,8 @@ pub struct Selection {
     pub tag: Option<String>,
     /// `--suffix`: plain text, which the family matches.
     pub suffix: Option<String>,
+    /// Where there is a tracker, the save that it names and no other.
+    pub only_tracked: bool,
 }
 
 impl Selection {

@@ -79,6 +79,7 @@ impl<'a> Job<'a> {
         let Options { step, tag, suffix, .. } = self.options;
         let mut selection = Selection::with_suffix(suffix.clone());
         (selection.step, selection.tag) = (*step, tag.clone());
+        selection.only_tracked = self.options.only_tracked;
         self.finder_for(selection, self.notes().clone())
     }
 

@@ -25,6 +25,8 @@ pub struct Options {
     pub tag: Option<String>,
     /// The save whose file names end so (MindSpore, ColossalAI).
     pub suffix: Option<String>,
+    /// Where a run has a tracker, the save that it names: if that is damaged, fail, and take no older one.
+    pub only_tracked: bool,
     /// The MindSpore strategy of the source: a file, or a folder of them.
     pub strategy: Option<PathBuf>,
     /// These ranks' files, in place of the save's own.

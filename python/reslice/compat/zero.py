@@ -16,7 +16,7 @@ __all__ = ["ConvertAfterSaveCallback", "convert_zero_to_fp32", "get_fp32_state_d
 
 def convert_zero_to_fp32(ckpt_dir: Path, out_path: Path, max_retries: int = 5) -> None:
     """Write a Lightning file with the fp32 weights of a ZeRO save. No pickle is run, so no retry is ever needed."""
-    overwrite("converted", ckpt_dir, out_path, to="lightning", state="model", dtype="fp32")
+    overwrite("converted", ckpt_dir, out_path, to="lightning", state="model", dtype="fp32", only_tracked=True)
 
 
 def get_fp32_state_dict_from_zero_checkpoint(
@@ -25,7 +25,7 @@ def get_fp32_state_dict_from_zero_checkpoint(
     """The fp32 weights of a ZeRO save, as torch tensors; with `lazy_mode`, each is read by its `contiguous()`."""
     if tag is not None and not is_folder(os.path.join(checkpoint_dir, tag)):
         raise NotFoundError(f"{os.path.join(checkpoint_dir, tag)} does not exist")
-    options: Opening = {"tag": tag, "exclude_frozen": exclude_frozen_parameters, "dtype": "fp32"}
+    options: Opening = {"tag": tag, "exclude_frozen": exclude_frozen_parameters, "dtype": "fp32", "only_tracked": True}
     if not lazy_mode:
         return _checkpoint.load(checkpoint_dir, framework="torch", **options)
     tied: dict[int, _Gathered] = {}

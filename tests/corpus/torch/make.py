@@ -534,7 +534,8 @@ def tensors():
         torch.save(state, "input/model.pt")
         for flag, dtype in (("bf16", torch.bfloat16), ("fp16", torch.float16), ("fp32", torch.float32)):
             cast = {k: v.to(dtype) if v.is_floating_point() else v for k, v in state.items()}
-            c.converts("input/model.pt", "--dtype", flag, to=c.expect(cast, f"{flag}.json"))
+            allow = ("--allow", "overflow") if flag == "fp16" else ()
+            c.converts("input/model.pt", "--dtype", flag, *allow, to=c.expect(cast, f"{flag}.json"))
 
 
 def nesting():

@@ -133,6 +133,15 @@ CASES = {
         ep=2,
         alone=True,
     ),
+    "universal-round-robin": dict(
+        about="ds_to_universal mixes up the tensors of a round_robin_gradients job.",
+        kind="universal",
+        world=2,
+        stage=2,
+        dtype="fp32",
+        zero={"round_robin_gradients": True},
+        only=[refuses(["round_robin_gradients", "--allow damaged"])],
+    ),
     "pipeline-stage1-pp2-dp2": dict(
         about="Two pipeline stages: layer_NN files, and mp_rank counts the stages.",
         kind="pipeline",

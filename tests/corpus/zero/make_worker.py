@@ -7,8 +7,10 @@ Expected values are read from the live engine, never from the saved files.
 import argparse
 import contextlib
 import hashlib
+import importlib
 import json
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -343,6 +345,29 @@ def plain(case):
         if "moe" in case["features"]:
             state, moments = (number_experts_globally(tensors, case) for tensors in (state, moments))
         record(case, state, moments, suffix="" if step == case["saves"][-1][0] else f"-step{step}")
+
+
+def universal(case):
+    engine = engine_of(case)
+    train_step(engine, case)
+    engine.save_checkpoint("input")
+    # The working weights, since the engine's own look-up of masters has the converter's fault too.
+    record(case, engine.module.state_dict(), {})
+    if RANK != 0:
+        return
+    tag = "global_step1"
+    os.rename("input", "source")
+    arguments = argparse.Namespace(
+        input_folder=f"source/{tag}",
+        output_folder=f"input/{tag}_universal",
+        num_extract_workers=1,
+        num_merge_workers=1,
+        keep_temp_folder=False,
+        strict=True,
+        inject_missing_state=True,
+    )
+    importlib.import_module("deepspeed.checkpoint.ds_to_universal").main(arguments)
+    shutil.rmtree("source")
 
 
 def number_experts_globally(tensors, case):

@@ -3,8 +3,6 @@
 use reslice_core::{DType, Error, Location, Result, Value};
 use serde_json::Value as Json;
 
-use crate::support::read_json;
-
 pub(super) const GLOBAL_BATCH: &str = "train_batch_size";
 pub(super) const MICRO_BATCH: &str = "train_micro_batch_size_per_gpu";
 pub(super) const ACCUMULATION: &str = "gradient_accumulation_steps";
@@ -23,7 +21,9 @@ pub(super) struct Config(pub(super) Value);
 impl Config {
     /// The config in `file`. Settings that it leaves to a trainer (`"auto"`) keep the values that they have here.
     pub(super) fn replaced_by(&self, file: &Location) -> Result<Self> {
-        let json: Json = read_json(file)?;
+        // DeepSpeed reads it as Hjson, which allows comments and trailing commas (`runtime/config.py`, 0.20.3).
+        let json: Json = deser_hjson::from_str(&file.read_text()?)
+            .map_err(|cause| Error::damaged(file, format!("not JSON or Hjson: {cause}")))?;
         if !json.is_object() {
             return Err(Error::damaged(file, "a DeepSpeed config is a JSON object"));
         }

@@ -7,12 +7,11 @@ use reslice_core::{Checkpoint, DType, Entry, Error, Extras, Notes, Result, Role,
 use reslice_discovery::{Need, Save};
 use reslice_torch_zip::named_tensors;
 
-use super::files::Name;
 use super::groups::{Group, Param};
 use super::opened::Opened;
 use super::slices::Slices;
 use super::state_dict::{Origin, Slot, slots};
-use super::{ZERO, side_files};
+use super::{ZERO, side_files, universal};
 use crate::ReadOptions;
 
 /// The entries of a model file that only DeepSpeed's engine can use.
@@ -44,13 +43,13 @@ pub(super) fn read(save: &Save, options: &ReadOptions, notes: &Notes) -> Result<
     }
     let run = Opened::open(&save.path, Need::Tensors(options.state))?;
     if run.files.is_universal() {
-        warn_of_converter(&run, notes);
+        universal::check_converter(&run, notes)?;
     }
     let slots = (0..run.grid.tp).map(|tp| slots(&run, tp)).collect::<Result<Vec<_>>>()?;
     let slices = Slices::new(&run, &options.rules)?;
     let mut entries = Vec::new();
     if options.state != State::Optimizer {
-        entries = model_entries(&run, &slots, &slices, options.exclude_frozen, notes)?;
+        entries = model_entries(&run, &slots, &slices, options.exclude_frozen)?;
     }
     if options.state != State::Model {
         entries.extend(optimizer_entries(&run, &slices)?);
@@ -61,35 +60,7 @@ pub(super) fn read(save: &Save, options: &ReadOptions, notes: &Notes) -> Result<
     Ok(Checkpoint { entries, extras })
 }
 
-/// What `ds_to_universal.py` does wrong, and leaves no trace of.
-fn warn_of_converter(run: &Opened, notes: &Notes) {
-    // Stage 3 has such a file, and so does all that reslice writes.
-    if run.files.has(|name| matches!(name, Name::RankModel { .. })) {
-        return;
-    }
-    let folder = &run.files.folder.location;
-    // It goes by `param_slice_mappings`, which DeepSpeed writes as if there were no round robin.
-    if run.grid.dp > 1 && run.config.round_robin(run.stage(), run.first().model.release()) {
-        notes.warn(format!(
-            "{folder} comes from a job with round_robin_gradients, whose tensors ds_to_universal.py mixes up; use the \
-             ZeRO save if you have it"
-        ));
-    }
-    if run.is_pipeline() {
-        notes.warn(format!(
-            "{folder} comes from a pipeline, whose buffers and frozen weights ds_to_universal.py leaves out; if the \
-             model has any, use the ZeRO save"
-        ));
-    }
-}
-
-fn model_entries(
-    run: &Opened,
-    ranks: &[Vec<Slot>],
-    slices: &Slices,
-    exclude_frozen: bool,
-    notes: &Notes,
-) -> Result<Vec<Entry>> {
+fn model_entries(run: &Opened, ranks: &[Vec<Slot>], slices: &Slices, exclude_frozen: bool) -> Result<Vec<Entry>> {
     let first = &ranks[0];
     let by_name = |slots: &'_ Vec<Slot>| -> HashMap<String, Tensor> {
         slots.iter().filter_map(|slot| Some((slot.name.clone(), slot.tensor()?.clone()))).collect()
@@ -118,13 +89,6 @@ fn model_entries(
             _ => continue,
         };
         entries.push(Entry::new(&slot.name, tensor, role));
-    }
-    let mut excluded = first.iter().filter(|slot| matches!(slot.origin, Origin::Excluded));
-    if let Some(slot) = excluded.next().filter(|_| !exclude_frozen) {
-        let (name, count) = (&slot.name, excluded.count() + 1);
-        notes.warn(format!(
-            "the job saved no frozen parameters, so names tied to them are left out ({count}, such as {name})"
-        ));
     }
     Ok(entries)
 }

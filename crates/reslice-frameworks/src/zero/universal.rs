@@ -3,17 +3,17 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use reslice_core::{DType, Error, Location, Result, State, Tensor, Value};
+use reslice_core::{Allow, DType, Error, Location, Notes, Result, State, Tensor, Value};
 use reslice_discovery::{Folder, Need};
 use reslice_layout::flat::undo_round_robin;
 use reslice_torch_zip::tensor_of;
 
 use super::config::{Config, stage_of};
-use super::files::{Files, UNIVERSAL_FOLDER, load};
+use super::files::{Files, Name, UNIVERSAL_FOLDER, load};
 use super::grid::Grid;
 use super::groups::{Group, Optimizer, Param};
 use super::model_file::{Declared, ModelFile, param_shapes};
-use super::opened::Shard;
+use super::opened::{Opened, Shard};
 use super::optimizer_file::{
     FlatState, Membership, STATE_DICT, STATE_LIMIT, STEP, Scalar, memberships, numbered_states,
 };
@@ -62,6 +62,48 @@ pub(super) fn open(files: &Files, grid: Grid, config: &Config, shards: &mut [Sha
         shard.optimizer = Some(Optimizer { zero: zero.clone(), stage, is_bf16_optimizer, is_aligned: false, groups });
     }
     Ok(())
+}
+
+/// Refuses what DeepSpeed's `checkpoint/ds_to_universal.py` (0.20.3) is known to write wrongly.
+pub(super) fn check_converter(run: &Opened, notes: &Notes) -> Result<()> {
+    // Stage 3 has such a file, and so does all that reslice writes.
+    if run.files.has(|name| matches!(name, Name::RankModel { .. })) {
+        return Ok(());
+    }
+    let folder = &run.files.folder.location;
+    if is_scrambled(run) {
+        let fault = Error::Mismatch(format!(
+            "{folder} comes from a job with round_robin_gradients, whose tensors ds_to_universal.py mixes up; use the \
+             ZeRO save that it was made from"
+        ));
+        notes.refuse(Allow::Damaged, fault)?;
+    }
+    if !run.is_pipeline() {
+        return Ok(());
+    }
+    if let Some(buffer) = run.shards.iter().flat_map(|shard| shard.model.buffer_names()).next() {
+        let fault = Error::Incomplete(format!(
+            "{folder} lacks {buffer}, since ds_to_universal.py leaves out a pipeline's buffers; use the ZeRO save \
+             that it was made from"
+        ));
+        notes.refuse(Allow::Missing, fault)?;
+    }
+    // No file shows whether there were any.
+    notes.warn(format!(
+        "{folder} comes from a pipeline, whose frozen weights ds_to_universal.py leaves out; if the model has any, use \
+         the ZeRO save"
+    ));
+    Ok(())
+}
+
+/// The converter goes by `param_slice_mappings`, which DeepSpeed writes as if there were no round robin.
+fn is_scrambled(run: &Opened) -> bool {
+    let ranks = run.grid.dp as usize;
+    let optimizers = run.shards.iter().filter_map(|shard| shard.optimizer.as_ref());
+    let mut groups = optimizers.flat_map(|optimizer| &optimizer.groups);
+    // A group with at most one parameter for each rank is dealt out in its own order.
+    let is_reordered = ranks > 1 && groups.any(|group| group.parts[0].len() > ranks);
+    is_reordered && run.config.round_robin(run.stage(), run.first().model.release())
 }
 
 /// DeepSpeed's converter files the experts of all ranks under the same names.

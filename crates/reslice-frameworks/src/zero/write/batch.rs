@@ -27,8 +27,10 @@ pub(super) fn explain(checkpoint: &Checkpoint, run: &Opened, target: &Target, no
     };
     // What a trainer worked out for the old ranks, it works out again.
     let is_fixed = target.is_config_given || !(is_trainer || is_lightning);
+    let after = Batch::intended(&target.config, new, is_fixed);
     let effect = match Batch::of(&run.config, old) {
-        Some(before) => effect(before, Batch::intended(&target.config, new, is_fixed), new, settings),
+        Some(before) if after.is_some_and(|after| after.global == before.global) => return,
+        Some(before) => effect(before, after, new, settings),
         None => format!(
             "The global batch changes with them, and so does a position in the data that is counted in steps; to keep \
              both, multiply {ACCUMULATION} by {old}/{new}"
@@ -39,9 +41,6 @@ pub(super) fn explain(checkpoint: &Checkpoint, run: &Opened, target: &Target, no
 
 fn effect(before: Batch, after: Option<Batch>, ranks: u64, (micro_name, accumulation_name): (&str, &str)) -> String {
     let global = before.global;
-    if after.is_some_and(|after| after.global == global) {
-        return format!("The config keeps the global batch at {global} samples, and with it the position in the data");
-    }
     let unchanged = after.map_or_else(
         || {
             format!(

@@ -28,7 +28,7 @@ pub(super) fn zero(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Note
     refuse_foreign_options(options, ZERO)?;
     let source = Source::of(checkpoint, ZERO)?;
     let run = &source.native.run;
-    let target = Target::new(&source, options, notes)?;
+    let target = Target::new(&source, options)?;
     source.refuse_edits_of_parallel_saves()?;
     let own = source.native.tag.as_str();
     let tag =

@@ -8,7 +8,7 @@ use reslice_layout::flat::Partition;
 use reslice_torch_zip::{describe, run_value, size_value, tensor_value};
 
 use super::flats::Flats;
-use super::source::Source;
+use super::source::{Source, without_cast};
 use super::target::Target;
 use crate::zero::files::Name;
 use crate::zero::frozen::{FRAGMENTS, SHAPES};
@@ -169,6 +169,9 @@ impl Module<'_> {
             Origin::Frozen(tensor) => (self.tensor)(&slot.name, tensor),
             Origin::Trained(master) => {
                 let now = (self.tensor)(&slot.name, master);
+                if !without_cast(now.clone()).same(&now) {
+                    return Ok(Some(tensor_value(now)));
+                }
                 // The job's own working copy is half the bytes to read.
                 let is_current = now.same(master) && !run.has_placeholders() && !run.files.is_universal();
                 let saved = slot.saved_tensor().filter(|saved| is_current && saved.shape() == master.shape());

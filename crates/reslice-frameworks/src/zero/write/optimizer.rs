@@ -213,7 +213,7 @@ impl Cutter<'_> {
             None if self.target.stage == 3 => Flats::sub_group(&tensors, ranks),
             None => Flats::group(&tensors, gaps, ranks),
         };
-        let masters = lay_out(params.iter().map(|param| self.source.held(&param.name, &param.master)).collect())?;
+        let masters = lay_out(params.iter().map(|param| self.source.master(&param.name, &param.master)).collect())?;
         let fullest = params.iter().max_by_key(|param| param.moments.len());
         let mut moments = Vec::new();
         for (key, _) in fullest.iter().flat_map(|param| &param.moments) {

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use reslice_core::{Checkpoint, DType, Entry, Error, Result, Role, State, Tensor};
+use reslice_core::{Checkpoint, DType, ElementOp, Entry, Error, Op, Result, Role, State, Tensor};
 
 use crate::zero::optimizer_file::STEP;
 use crate::zero::read::Native;
@@ -78,10 +78,23 @@ impl<'a> Source<'a> {
         if self.is_plain() { self.whole(name, as_read) } else { as_read.clone() }
     }
 
+    /// The master of the parameter `name`. A cast is meant for the weights, so the master stays as exact as it was.
+    pub(super) fn master(&self, name: &str, as_read: &Tensor) -> Tensor {
+        without_cast(self.held(name, as_read))
+    }
+
     pub(super) fn working_dtype(&self, mp: u32, name: &str) -> DType {
         let run = &self.native.run;
         let saved = self.working[(mp % run.grid.tp) as usize].get(name).copied();
         saved.or_else(|| run.config.precision()).unwrap_or(DType::F32)
+    }
+}
+
+/// What `tensor` was before it was cast.
+pub(super) fn without_cast(tensor: Tensor) -> Tensor {
+    match tensor.op() {
+        Op::Map { input, op: ElementOp::Cast } => input.clone(),
+        _ => tensor,
     }
 }
 

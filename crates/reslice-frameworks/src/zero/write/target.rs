@@ -1,6 +1,9 @@
 //! The job that will resume: its ranks, its stage, and the settings that move bytes.
 
-use reslice_core::{DType, Error, Notes, Result};
+use std::collections::HashMap;
+
+use reslice_core::{DType, Error, Result};
+use reslice_layout::flat::undo_round_robin;
 
 use super::source::Source;
 use crate::WriteOptions;
@@ -22,7 +25,7 @@ pub(super) struct Target {
 }
 
 impl Target {
-    pub(super) fn new(source: &Source, options: &WriteOptions, notes: &Notes) -> Result<Self> {
+    pub(super) fn new(source: &Source, options: &WriteOptions) -> Result<Self> {
         let run = &source.native.run;
         let given = options.ds_config.as_ref().map(|file| run.config.replaced_by(file)).transpose()?;
         let stage = stage(run, options, given.as_ref())?;
@@ -37,14 +40,8 @@ impl Target {
         let first_param = old.and_then(|old| old.params().next());
         let working = first_param.map_or(DType::F32, |(_, param)| source.working_dtype(0, &param.name));
         match &given {
-            Some(given) if given.precision().is_some_and(|dtype| run.config.precision() != Some(dtype)) => notes.warn(format!(
-                "--ds-config asks for another precision, but the working weights and the loss scaler stay those of {working}"
-            )),
-            None if !run.config.is_recorded() && old.is_some() => notes.warn(
-                "the save does not record its config; if the job sets sub_group_size or round_robin_gradients, give \
-                 it with --ds-config",
-            ),
-            _ => {}
+            Some(given) => refuse_other_precision(run, given, working)?,
+            None => refuse_unrecorded_round_robin(source)?,
         }
         let is_config_given = given.is_some();
         let config = given.unwrap_or_else(|| run.config.clone()).with_stage(stage);
@@ -54,7 +51,7 @@ impl Target {
         };
         let was_aligned = !is_config_given && old.is_some_and(|old| old.is_aligned);
         let is_aligned = stage < 3 && !is_bf16_optimizer && (was_aligned || config.parameter_alignment());
-        let is_round_robin = !is_bf16_optimizer && is_round_robin(run, &config, stage, notes);
+        let is_round_robin = !is_bf16_optimizer && is_round_robin(run, &config, stage)?;
         let had_prefix = run.files.has(|name| matches!(name, Name::Optimizer { bf16: true, .. }));
         let has_bf16_prefix = if run.files.is_universal() { working == DType::BF16 } else { had_prefix };
         Ok(Self {
@@ -81,16 +78,48 @@ impl Target {
     }
 }
 
-/// The job is taken to run the release that made the save.
-fn is_round_robin(run: &Opened, config: &Config, stage: u8, notes: &Notes) -> bool {
-    let is_dealt = config.round_robin(stage, run.first().model.release());
-    if !is_dealt && config.round_robin(stage, None) {
-        notes.warn(
-            "the DeepSpeed that made the save ignores round_robin_gradients at stage 1, and so does the result; to \
-             resume with 0.13 or later, turn that setting off, or the job will load its weights in the wrong order",
-        );
+/// The saved loss scaler replaces the job's own, so an fp16 job would go on with the one of a bf16 job: none.
+fn refuse_other_precision(run: &Opened, given: &Config, working: DType) -> Result<()> {
+    match given.precision() {
+        Some(asked) if asked != working && run.config.precision() != Some(asked) => Err(Error::Unsupported(format!(
+            "--ds-config asks for {asked}, but the run's working weights and loss scaler are those of {working}; keep \
+             the precision, or start a new run from the converted weights"
+        ))),
+        _ => Ok(()),
     }
-    is_dealt
+}
+
+/// Old releases save no config. The order of a group still shows that it was dealt out round robin.
+fn refuse_unrecorded_round_robin(source: &Source) -> Result<()> {
+    let run = &source.native.run;
+    let Some(optimizer) = run.first().optimizer.as_ref().filter(|_| !run.config.is_recorded()) else { return Ok(()) };
+    let places: HashMap<_, _> = source.native.slots[0].iter().map(|slot| slot.name.as_str()).zip(0..).collect();
+    for group in &optimizer.groups {
+        let order: Vec<_> = group.parts[0].iter().map(|param| places.get(param.name.as_str())).collect();
+        if !order.is_sorted() && undo_round_robin(order, run.grid.dp).is_sorted() {
+            return Err(Error::Invalid(format!(
+                "{} does not record its config, and its job seems to use round_robin_gradients; give the job's config \
+                 with --ds-config",
+                run.files.folder.location
+            )));
+        }
+    }
+    Ok(())
+}
+
+/// The job is taken to run the release that made the save, since a later one could not load that save either.
+fn is_round_robin(run: &Opened, config: &Config, stage: u8) -> Result<bool> {
+    let is_dealt = config.round_robin(stage, run.first().model.release());
+    let depends_on_release = is_dealt != config.round_robin(stage, None);
+    let was_so = run.stage() == stage && run.config.round_robin(stage, None);
+    if depends_on_release && !was_so {
+        return Err(Error::Invalid(
+            "the DeepSpeed that made the save ignores round_robin_gradients at stage 1, but 0.13 or later follows it, \
+             and would load the weights in the wrong order; give a --ds-config with that setting off"
+                .into(),
+        ));
+    }
+    Ok(is_dealt)
 }
 
 fn stage(run: &Opened, options: &WriteOptions, given: Option<&Config>) -> Result<u8> {

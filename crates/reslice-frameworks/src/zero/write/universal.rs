@@ -7,7 +7,7 @@ use reslice_torch_zip::{self as torch, size_value, tensor_value};
 
 use super::model::{Module, Params};
 use super::optimizer::{kept, loss_scaling, scalars, version};
-use super::source::{Source, state_name};
+use super::source::{Source, state_name, without_cast};
 use super::{refuse_foreign_options, side_files};
 use crate::WriteOptions;
 use crate::zero::UNIVERSAL;
@@ -122,7 +122,7 @@ fn param_files(source: &Source, group: &Group, param: &Param) -> Result<Vec<Outp
         Ok::<_, Error>(format!("{UNIVERSAL_FOLDER}/{name}/{key}.pt"))
     };
     let state = |key: &str, tensor: Tensor| file(&path(key)?, &Value::dict([("param", tensor_value(tensor))]));
-    let mut files = vec![state(MASTER, source.whole(name, &param.master))?];
+    let mut files = vec![state(MASTER, without_cast(source.whole(name, &param.master)))?];
     for (key, tensor) in &param.moments {
         files.push(state(key, source.whole(&state_name(name, key, tensor), tensor))?);
     }
