@@ -134,6 +134,14 @@ fn lost_colossalai_ranks_show_against_the_config_or_a_later_epoch() {
 }
 
 #[test]
+fn lost_tensor_parallel_ranks_of_colossalai_show_against_a_norm() {
+    let scratch = Scratch::of("colossalai/1d-tp2-pp2-fused");
+    remove(&scratch, "input/epoch3-tp1-pp0.pt");
+    remove(&scratch, "input/epoch3-tp1-pp1.pt");
+    scratch.refuses("convert input m.safetensors --rules rules.toml", &["0.embed.weight", "tp1", ALLOW]);
+}
+
+#[test]
 fn a_lost_last_mindspore_stage_shows_against_the_strategy() {
     let scratch = Scratch::of("mindspore/by-stage");
     remove(&scratch, "parts/rank_0/net0_part1.ckpt");

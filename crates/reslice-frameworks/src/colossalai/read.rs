@@ -67,6 +67,7 @@ pub(super) fn read(save: &Save, options: &ReadOptions, notes: &Notes) -> Result<
     if options.stage.is_none() {
         model_size::check(&checkpoint, notes)?;
     }
+    model_size::check_width(&checkpoint, rules, grid.tp, notes)?;
     Ok(checkpoint)
 }
 

@@ -1,10 +1,11 @@
-//! Holds a save against the `config.json` beside it.
+//! Signs that a model is smaller than it should be: the `config.json` beside the save, and the model's own shapes.
 //!
 //! Some formats record neither whole shapes nor the number of ranks. Without its highest ranks, such a save looks like
-//! that of a smaller model, and only the config can tell.
+//! that of a smaller model.
 
 use reslice_core::{Allow, Checkpoint, Entry, Error, Notes, Result};
 use reslice_plan::edit::has_token_rows;
+use reslice_plan::rules::Rules;
 
 use super::config::Config;
 use crate::PresetOptions;
@@ -28,6 +29,30 @@ pub(crate) fn check(checkpoint: &Checkpoint, notes: &Notes) -> Result<bool> {
     let fault = format!("{shortfall}, so the files of the highest ranks seem to be missing");
     notes.refuse(Allow::Missing, Error::Incomplete(fault))?;
     Ok(false)
+}
+
+/// Refuses an embedding that `rules` cut over `tp` ranks, and that is narrower than the norm right after it.
+///
+/// Every rank holds the norm whole, so it keeps the model's true width.
+pub(crate) fn check_width(checkpoint: &Checkpoint, rules: &Rules, tp: u32, notes: &Notes) -> Result<()> {
+    let weights: Vec<&Entry> = checkpoint.entries.iter().filter(|entry| entry.role.is_model()).collect();
+    let Some(embedding) = largest_embedding(&weights) else { return Ok(()) };
+    let mut after = weights.iter().skip_while(|entry| entry.name != embedding.name);
+    let Some(norm) = after.find(|entry| !entry.name.contains("embed") || entry.tensor.ndim() == 1) else {
+        return Ok(());
+    };
+    let (&[rows, width], &[len]) = (embedding.tensor.shape(), norm.tensor.shape()) else { return Ok(()) };
+    let is_cut = rules.cut(&embedding.name, 2, tp).is_ok_and(|cut| cut.is_some());
+    // A linear layer may have such a name too. Its width is its number of rows.
+    if !is_cut || !norm.name.ends_with("weight") || len <= width || len == rows {
+        return Ok(());
+    }
+    let fault = format!(
+        "{} has {width} columns, but {} after it has {len} elements, so the files of the tensor-parallel ranks from \
+         tp{tp} on seem to be missing",
+        embedding.name, norm.name
+    );
+    notes.refuse(Allow::Missing, Error::Incomplete(fault))
 }
 
 fn find_config(checkpoint: &Checkpoint) -> Result<Option<Config>> {
