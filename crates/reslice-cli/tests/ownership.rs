@@ -288,3 +288,28 @@ fn a_place_where_no_record_can_be_kept_costs_only_time() {
     scratch.ok(&sharded("first", "--part 1/2"));
     scratch.ok("diff first out");
 }
+
+#[test]
+fn a_folder_with_nothing_but_records_is_empty() {
+    let scratch = two_models();
+    scratch.ok("convert first exports/m.safetensors --skip-existing");
+    fs::remove_file(scratch.path("exports/m.safetensors")).unwrap();
+    assert!(scratch.path("exports").join(RECORDS).exists());
+    scratch.ok("convert second exports");
+    scratch.ok("diff second exports");
+}
+
+#[test]
+fn records_outlast_the_export_in_a_folder_that_cannot_be_moved() {
+    let scratch = Scratch::empty();
+    fs::create_dir(scratch.path("here")).unwrap();
+    for step in 1..4u8 {
+        write_model(&scratch, &format!("run/checkpoint-{step}"), step.into());
+        let mut watch = scratch.command("watch ../run . --once".split(' '));
+        let outcome = support::outcome(watch.current_dir(scratch.path("here")));
+        assert_eq!(outcome.status, Some(0), "{}", outcome.stderr);
+        scratch.ok("diff run here");
+        remove(&scratch, "run");
+    }
+    assert!(!scratch.path(RECORDS).exists());
+}

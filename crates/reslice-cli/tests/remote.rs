@@ -354,3 +354,35 @@ fn hdfs_heeds_the_clusters_umask_and_a_private_source() {
     scratch.ok(&format!("convert {remote}/open {remote}/masked --force"));
     assert_eq!(mode(remote.join("masked/model.safetensors")), 0o640);
 }
+
+#[test]
+#[ignore = "needs MinIO and HDFS: run `cargo xtask servers`"]
+fn records_prove_whose_a_remote_file_is() {
+    for store in ["S3", "HDFS"] {
+        let (scratch, remote) = (Scratch::empty(), folder_in(store));
+        let save = |step: u8| {
+            scratch.write_tensors(&format!("run/checkpoint-{step}/model.safetensors"), &[("w", &[1], &[step.into()])])
+        };
+        let watch = format!("watch run {remote}/best --once");
+        for step in [1, 2] {
+            save(step);
+            scratch.ok(&watch);
+            scratch.ok(&format!("diff run {remote}/best"));
+            fs::remove_dir_all(scratch.path("run")).unwrap();
+        }
+
+        // These follow each other within a second, which is all that S3's times can tell.
+        save(3);
+        save(4);
+        scratch.ok(&format!("convert run/checkpoint-3 {remote}/best --force"));
+        let job = format!("convert {remote}/best {remote}/m.pt --skip-existing -v");
+        scratch.ok(&job);
+        assert!(!scratch.ok(&job).stderr.contains("comparing every byte"), "{store}");
+        scratch.ok(&format!("convert run/checkpoint-4 {remote}/best --force"));
+        scratch.exits(2, &job, &["not what this job writes"]);
+
+        fs::remove_dir_all(scratch.path("run")).unwrap();
+        save(5);
+        scratch.exits(2, &watch, &["--force"]);
+    }
+}

@@ -39,6 +39,6 @@ pub use location::Location;
 pub use privacy::{Permissions, Privacy};
 pub use sink::{Destination, Sink};
 pub use span::{Lent, Source, Span};
-pub use staging::{Layout, Staging, StagingOptions, is_staging_name};
+pub use staging::{Layout, RECORDS_FOLDER, Staging, StagingOptions, is_staging_name};
 pub use store::{Entry, Stat, Store};
 pub use writer::{Claim, Folders, Kind, Objects, Rename, Upload, Writer};

@@ -44,6 +44,8 @@ pub struct Stat {
     pub len: u64,
     /// The time of the last change, where the store keeps one.
     pub modified: Option<SystemTime>,
+    /// A hash of an object's ETag. It tells apart two objects that were written within one second.
+    pub etag: Option<u32>,
 }
 
 /// One file or folder of a listing.

@@ -121,6 +121,9 @@ pub(crate) fn shaping_options(options: &Options) -> String {
 
 /// Text that changes whenever the file is written to or replaced, and not when it is renamed.
 pub(crate) fn stamp(stat: &Stat) -> String {
+    if let Some(etag) = stat.etag {
+        return format!("{}-{etag:08x}", stat.len);
+    }
     match stat.modified.and_then(|time| time.duration_since(UNIX_EPOCH).ok()) {
         Some(time) => format!("{}-{}", stat.len, time.as_nanos()),
         None => unique(),

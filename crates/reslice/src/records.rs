@@ -8,12 +8,10 @@ use std::path::Path;
 
 use reslice_core::{Location, Result};
 use reslice_plan::in_parallel;
-use reslice_store::{Destination, Layout, Staging, StagingOptions, Writer};
+use reslice_store::{Destination, Layout, RECORDS_FOLDER, Staging, StagingOptions, Writer};
 use serde::{Deserialize, Serialize};
 
 use crate::origin::{Digest, unique};
-
-const RECORDS_FOLDER: &str = ".reslice-records";
 
 /// What one process knows of an output.
 #[derive(Default, Deserialize, Serialize)]

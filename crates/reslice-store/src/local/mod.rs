@@ -22,7 +22,7 @@ use crate::{Entry, Error, Permissions, Result, Source, Stat, Store, Writer};
 pub(crate) struct Local;
 
 fn stat_of(metadata: &Metadata) -> Stat {
-    Stat { is_folder: metadata.is_dir(), len: metadata.len(), modified: metadata.modified().ok() }
+    Stat { is_folder: metadata.is_dir(), len: metadata.len(), modified: metadata.modified().ok(), etag: None }
 }
 
 impl Store for Local {
@@ -41,7 +41,7 @@ impl Store for Local {
     fn list(&self, path: &Path) -> Result<Vec<Entry>> {
         let entry = |found: io::Result<fs::DirEntry>| {
             let found = found?;
-            let broken_link = Stat { is_folder: false, len: 0, modified: None };
+            let broken_link = Stat { is_folder: false, len: 0, modified: None, etag: None };
             let stat = fs::metadata(found.path()).map_or(broken_link, |metadata| stat_of(&metadata));
             Ok(Entry { name: found.file_name().to_string_lossy().into_owned(), stat })
         };

@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use self::manifest::Manifest;
 use self::renamed::Renamed;
 use self::uploaded::Uploaded;
-pub use self::work::is_staging_name;
+pub use self::work::{RECORDS_FOLDER, is_staging_name};
 use crate::{Destination, Error, Location, Privacy, Result, Sink, Writer};
 
 /// What the target of a [`Staging`] is.

@@ -27,9 +27,12 @@ const SUFFIX: &str = ".partial";
 /// How long a commit waits for another one to the same target.
 const TURN_TIMEOUT: Duration = Duration::from_secs(120);
 
-/// Whether this is the name of unfinished output, which must never be taken for a save.
+/// The folder in which a program may keep records about the outputs beside it. Listings and commits pass over it.
+pub const RECORDS_FOLDER: &str = ".reslice-records";
+
+/// Whether this is the name of unfinished output or of [records](RECORDS_FOLDER), which must never be taken for a save.
 pub fn is_staging_name(name: &str) -> bool {
-    name.starts_with(PREFIX) && name.ends_with(SUFFIX)
+    name == RECORDS_FOLDER || (name.starts_with(PREFIX) && name.ends_with(SUFFIX))
 }
 
 pub(super) struct Work {

@@ -105,7 +105,7 @@ fn text(path: &Path) -> String {
 
 fn stat_of(status: &FileStatus) -> Stat {
     let modified = SystemTime::UNIX_EPOCH.checked_add(Duration::from_millis(status.modification_time));
-    Stat { is_folder: status.isdir, len: status.length as u64, modified }
+    Stat { is_folder: status.isdir, len: status.length as u64, modified, etag: None }
 }
 
 impl Store for Hdfs {

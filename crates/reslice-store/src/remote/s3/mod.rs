@@ -23,7 +23,7 @@ use super::runtime::Runtime;
 use super::{denial, failure, normalize};
 use crate::{Entry, Error, Location, Objects, Result, Source, Stat, Store, Upload, Writer};
 
-const FOLDER: Stat = Stat { is_folder: true, len: 0, modified: None };
+const FOLDER: Stat = Stat { is_folder: true, len: 0, modified: None, etag: None };
 
 pub(crate) fn locate(bucket: &str, path: &str) -> Result<Location> {
     let refused = |reason: String| Error::refused(format!("s3://{bucket}{path}"), reason);
@@ -116,7 +116,9 @@ impl S3 {
 }
 
 fn stat_of(object: &ObjectMeta) -> Stat {
-    Stat { is_folder: false, len: object.size, modified: Some(object.last_modified.into()) }
+    // Some servers quote it in a header, and not in a listing.
+    let etag = object.e_tag.as_ref().map(|etag| crc32fast::hash(etag.trim_matches('"').as_bytes()));
+    Stat { is_folder: false, len: object.size, modified: Some(object.last_modified.into()), etag }
 }
 
 impl Store for S3 {
