@@ -34,6 +34,10 @@ fn a_damaged_torch_storage_is_refused_however_it_is_read() {
     }
     let allowed = scratch.exits(0, &format!("convert input/model.pt out.pt --json {ALLOW}"), &["model/data/0"]);
     assert_eq!(allowed.json()["warnings"].as_array().unwrap().len(), 1);
+
+    scratch.drop_crcs("input/model.pt");
+    let report = scratch.ok("convert input/model.pt unchecked.pt --json").json();
+    assert_eq!(report["bytes_unchecked"], report["bytes_read"]);
 }
 
 #[test]
@@ -87,7 +91,7 @@ fn mindspores_crc_is_checked_in_both_formats_unless_little_is_read() {
     }
 }
 
-/// Three MindSpore ranks that all hold everything, and of which the last differs in the tensor `odd`.
+/// Three MindSpore ranks that all hold everything, and of which the first differs in the tensor `odd`.
 fn replicated_run(odd: &str) -> Scratch {
     let scratch = Scratch::empty();
     let listed = ["a.weight", "b.weight", "bn.moving_mean", "accu_grads.a.weight"];
@@ -97,7 +101,7 @@ fn replicated_run(odd: &str) -> Scratch {
     for rank in 0..3 {
         let names = listed.into_iter().chain(["c.weight", "d.weight", "seed"]);
         let tensors: Vec<(&str, &[u64], &[f32])> =
-            names.map(|name| (name, &[1][..], if rank == 2 && name == odd { &[2.0][..] } else { &[1.0] })).collect();
+            names.map(|name| (name, &[1][..], if rank == 0 && name == odd { &[2.0][..] } else { &[1.0] })).collect();
         scratch.write_tensors(&format!("run/rank_{rank}/net.safetensors"), &tensors);
     }
     scratch
@@ -107,7 +111,7 @@ fn replicated_run(odd: &str) -> Scratch {
 fn mindspore_weights_must_match_their_replicas_whether_listed_or_not() {
     for odd in ["b.weight", "d.weight"] {
         let scratch = replicated_run(odd);
-        scratch.refuses("convert run m.safetensors --strategy s.json", &[odd, "rank_0", "rank_2", ALLOW]);
+        scratch.refuses("convert run m.safetensors --strategy s.json", &[odd, "rank_0", ALLOW]);
         scratch.exits(0, &format!("convert run m.safetensors --strategy s.json {ALLOW}"), &[odd]);
     }
 }

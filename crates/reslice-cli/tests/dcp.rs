@@ -200,6 +200,7 @@ fn separate_meshes_are_replicas_only_if_they_agree() {
 fn an_unknown_placement_refuses_only_its_tensor() {
     let scratch = Scratch::of("fsdp/packed-gate-up");
     patch(&scratch, "input/model_world_size_3_rank_1.pt", b"_StridedShard", b"_MaskPartial_");
+    scratch.drop_crcs("input/model_world_size_3_rank_1.pt");
     scratch.refuses("convert input m.safetensors", &["mlp.gate_up.weight", "_MaskPartial_"]);
     scratch.ok("convert input m.safetensors --exclude *gate_up*");
 }

@@ -200,6 +200,7 @@ fn nvme_offload_and_auto_ep_are_refused() {
         let at = bytes.windows(old.len()).position(|it| it == old).unwrap();
         bytes[at..at + old.len()].copy_from_slice(new);
         scratch.write(&path, bytes);
+        scratch.drop_crcs(&path);
         scratch.refuses("convert input/global_step10 m.safetensors", &["AutoEP", file]);
     }
 }

@@ -35,6 +35,8 @@ pub struct Settings {
     pub progress: Option<Progress>,
     /// Says which faults are allowed, and gets the warnings about those.
     pub notes: Notes,
+    /// Whether a read into memory compares each replica with one other. For files, the plan decides that.
+    pub compare_replicas: bool,
 }
 
 impl Default for Settings {
@@ -47,6 +49,7 @@ impl Default for Settings {
             stop: Arc::default(),
             progress: None,
             notes: Notes::default(),
+            compare_replicas: true,
         }
     }
 }

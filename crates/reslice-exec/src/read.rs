@@ -46,13 +46,18 @@ impl Executor {
             let misfit = Error::Invalid(format!("{tensor} does not fit a buffer of {} bytes", buffer.len()));
             return Err(misfit.in_tensor(name));
         }
-        let tensors: Vec<_> = reads.iter().enumerate().map(|(turn, read)| (read.0, read.1, turn)).collect();
+        let tensors: Vec<_> =
+            reads.iter().enumerate().map(|(turn, read)| (read.0, read.1, self.choice(turn))).collect();
         let Needs { intake, sources } = self.install(|| Needs::of_all(&tensors))?;
         let due = intake.into_due();
         let tallies = Tallies::new(&due);
         let blocks = reads.into_iter().enumerate().flat_map(|(turn, read)| self.blocks_of(read, turn));
         let filled = self.run(blocks, || self.filler(&tallies), |filler, block| self.read_block(filler, block));
         self.finish(filled, &tallies, &sources.into_values().collect::<Vec<_>>())
+    }
+
+    fn choice(&self, turn: usize) -> Choice {
+        if self.settings.compare_replicas { Choice::default().comparing_one(turn) } else { Choice::default() }
     }
 
     fn blocks_of<'a>(
@@ -62,7 +67,7 @@ impl Executor {
     ) -> impl Iterator<Item = Block<'a>> + use<'a> {
         let size = tensor.dtype().size();
         let per_block = (self.large_block() / size).max(1);
-        let choice = Choice::default().comparing_one(turn);
+        let choice = self.choice(turn);
         let firsts = (0..).step_by(per_block as usize);
         buffer.chunks_mut((per_block * size) as usize).zip(firsts).map(move |(buffer, first)| {
             let elements = first..first + buffer.len() as u64 / size;
@@ -83,10 +88,10 @@ impl Executor {
 }
 
 impl Needs {
-    /// Each tensor comes with its name, and its turn among replicas.
-    fn of_all(tensors: &[(&str, &Tensor, usize)]) -> Result<Self> {
+    /// Each tensor comes with its name, and the replicas to read.
+    fn of_all(tensors: &[(&str, &Tensor, Choice)]) -> Result<Self> {
         let mut all = Self::default();
-        for needs in in_parallel(tensors, |&(name, tensor, turn)| Self::of(name, tensor, turn)) {
+        for needs in in_parallel(tensors, |(name, tensor, choice)| Self::of(name, tensor, choice)) {
             let Self { intake, sources } = needs?;
             intake.into_vec().into_iter().for_each(|taken| all.intake.add(taken));
             all.sources.extend(sources);
@@ -94,8 +99,8 @@ impl Needs {
         Ok(all)
     }
 
-    fn of(name: &str, tensor: &Tensor, turn: usize) -> Result<Self> {
-        let work = lower(tensor, 0..tensor.element_count(), &Choice::default().comparing_one(turn));
+    fn of(name: &str, tensor: &Tensor, choice: &Choice) -> Result<Self> {
+        let work = lower(tensor, 0..tensor.element_count(), choice);
         let work = work.map_err(|error| error.in_tensor(name))?;
         let name = Arc::from(name);
         let mut needs = Self::default();
@@ -123,7 +128,7 @@ pub fn read(tensor: &Tensor) -> Result<Vec<u8>> {
 /// nearly so, that must hold.
 pub fn read_checked(tensor: &Tensor) -> Result<Vec<u8>> {
     let bytes = read(tensor)?;
-    for Taken { checksum, .. } in Needs::of("", tensor, 0)?.intake.into_due() {
+    for Taken { checksum, .. } in Needs::of("", tensor, &Choice::default())?.intake.into_due() {
         if checksum.span.len() > READ_LIMIT {
             continue;
         }

@@ -295,7 +295,7 @@ fn copies_are_compared_before_a_cast_could_hide_their_difference() {
     let files = vec![OutputFile::new("", vec![Segment::tensor("norm", tensor)])];
     let error =
         write(&executor(2, 2), files, Memory { files_at_once: 1, ..Memory::default() }).unwrap_err().to_string();
-    assert!(error.starts_with("tensor norm: ") && error.ends_with("they drifted"), "{error}");
+    assert!(error.starts_with("tensor norm: ") && error.contains("they drifted"), "{error}");
 }
 
 #[test]

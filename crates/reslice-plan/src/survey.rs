@@ -45,21 +45,21 @@ pub struct FilePlan {
 /// Which replicas a file reads, and which it compares them with.
 struct ReplicaPlan {
     choice: Choice,
-    /// For each segment that has replicas, whose turn it is to be compared.
-    turns: HashMap<usize, usize>,
+    /// Whose turn it is to be compared, for each segment up to the last that has replicas.
+    turns: Vec<u32>,
     only_needed_ranks: bool,
 }
 
 impl ReplicaPlan {
     fn new(reads: &mut Reads, file: &OutputFile, index: usize, only_needed_ranks: bool) -> Self {
         // The ranks' files take the same turns, so that they share their reads. Other files may have one tensor each.
-        let first_turn = if file.rank.is_some() { 0 } else { index };
+        let first_turn = if file.rank.is_some() { 0 } else { index as u32 };
         // Counted apart for each number of holders, or a model's regular pattern could skip some holders for ever.
         let mut next_turns = HashMap::new();
-        let mut turns = HashMap::new();
+        let mut turns = Vec::new();
         for (segment, holders) in reads.replicated.drain(..) {
             let turn = next_turns.entry(holders).or_insert(first_turn);
-            turns.insert(segment, *turn);
+            turns.resize(segment + 1, *turn);
             *turn += 1;
         }
         let choice = Choice::covering(std::mem::take(&mut reads.replica_groups), file.rank.unwrap_or(0) as usize);
@@ -67,7 +67,7 @@ impl ReplicaPlan {
     }
 
     fn choice_for(&self, segment: usize) -> Choice {
-        let turn = self.turns.get(&segment).copied().unwrap_or(0);
+        let turn = self.turns.get(segment).map_or(0, |&turn| turn as usize);
         match self.only_needed_ranks {
             true => self.choice.comparing_one_preferred(turn),
             false => self.choice.comparing_one(turn),

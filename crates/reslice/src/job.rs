@@ -52,6 +52,8 @@ impl<'a> Job<'a> {
         let block_size = options.block_size.map(|size| size.0.min(1 << 30)).or(is_remote.then_some(REMOTE_BLOCK));
         settings.block_size = block_size.unwrap_or(settings.block_size);
         settings.map = !options.no_mmap;
+        // One rank opens only the files that it needs.
+        settings.compare_replicas = options.rank.is_none();
         (settings.stop, settings.progress) = (options.control.stop.clone(), options.control.progress.clone());
         // What an earlier job met is no concern of this one.
         let places = places.iter().map(|&place| place.clone()).inspect(|place| drop(place.take_outage())).collect();

@@ -91,9 +91,7 @@ impl Job<'_> {
         problems.extend(audit.problems);
         let spans: Vec<_> = audit.checksums.iter().map(|checksum| checksum.span.clone()).collect();
         for (recorded, actual) in audit.checksums.iter().zip(self.executor.crc32(&spans)?) {
-            let (subject, expected) = (&recorded.subject, recorded.crc32);
-            let wrong = |actual| format!("the CRC-32 of {subject} is {actual:08x}, but {expected:08x} is recorded");
-            let damage = |actual| (actual != expected).then(|| Error::damaged(recorded.span.name(), wrong(actual)));
+            let damage = |actual| Some(Error::damaged(recorded.span.name(), recorded.mismatch(actual)?));
             problems.extend(actual.map_or_else(Some, damage));
         }
         found.checksums = spans.len();

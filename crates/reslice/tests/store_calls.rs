@@ -103,3 +103,25 @@ fn one_rank_of_a_reshard_opens_only_the_files_that_it_needs() {
     assert_eq!(report.files[0].source_ranks, [10, 11]);
     assert_eq!(store.touched(&root, &["open"]), ["rank_10", "rank_11"]);
 }
+
+#[test]
+fn one_rank_opens_no_file_only_to_compare_a_replica() {
+    let folder = tempfile::tempdir().unwrap();
+    let root = folder.path().join("run");
+    let strategy = folder.path().join("strategy.json");
+    let layouts = json!({ "w": { "dev_matrix": [4], "tensor_map": [-1] } });
+    fs::write(&strategy, json!({ "parallel_strategy_item": {}, "parallel_layout_item": layouts }).to_string()).unwrap();
+    let entries = vec![Entry::new("w", Tensor::zeros(DType::F32, vec![8]).unwrap(), Role::Weight)];
+    let mut options = Options::default();
+    options.to_strategy = Some(strategy.clone());
+    reslice::write(Checkpoint { entries, ..Checkpoint::default() }, &Location::local(&root), &options).unwrap();
+    options.strategy = Some(strategy);
+    options.rank = Some(0);
+
+    let store = Logged::new();
+    let source = Location::new(store.clone(), &root);
+    reslice::reshard(&source, &Location::local(folder.path().join("new")), &options).unwrap();
+    let opened = reslice::open(&source, &options).unwrap();
+    opened.read_into(&opened.entry("w").unwrap().tensor, &mut [0; 32]).unwrap();
+    assert_eq!(store.touched(&root, &["open"]), ["rank_0"]);
+}

@@ -63,6 +63,17 @@ impl Scratch {
         fs::read(self.path(name)).unwrap()
     }
 
+    /// Makes a torch zip one that was saved without CRCs, so that a test may edit its pickle.
+    pub fn drop_crcs(&self, name: &str) {
+        let mut bytes = self.read(name);
+        for at in 0..bytes.len() {
+            if bytes[at..].starts_with(b"PK\x01\x02") {
+                bytes[at + 16..at + 20].fill(0);
+            }
+        }
+        self.write(name, bytes);
+    }
+
     /// reslice with these arguments, not yet started.
     pub fn command(&self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Command {
         let mut command = Command::new(BINARY);
