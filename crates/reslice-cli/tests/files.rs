@@ -25,7 +25,7 @@ fn an_export_takes_assets_but_no_weights_or_training_files() {
     for name in ["tokenizer.json", "modeling_x.py", "additional_chat_templates/tools.jinja", "train.py", "old.bin"] {
         scratch.write(&format!("run/huggingface/{name}"), "text");
     }
-    scratch.exits(0, "convert run/weights.safetensors out --dtype bf16", &["float32 to bfloat16"]);
+    assert!(!scratch.ok("convert run/weights.safetensors out --dtype bf16").stderr.contains("warning"));
     let expected = [
         "additional_chat_templates/tools.jinja",
         "config.json",
@@ -91,7 +91,7 @@ fn a_missing_shard_matters_only_if_it_is_needed() {
     scratch.refuses("convert run out.safetensors", &["gone.safetensors"]);
     scratch.write_tensors("template.safetensors", &[("gone", &[2], &[0.0; 2]), ("here", &[1], &[0.0])]);
     scratch.refuses("convert run out.safetensors --like template.safetensors", &["gone.safetensors"]);
-    scratch.exits(0, "convert run out.safetensors --include here", &["unlisted"]);
+    scratch.ok("convert run out.safetensors --include here");
     assert_eq!(names(&scratch, "out.safetensors"), ["here"]);
 }
 
@@ -145,6 +145,11 @@ fn a_lightning_file_keeps_its_optimizer_only_if_asked() {
     scratch.ok(&format!("convert {LIGHTNING} all.ckpt --state all"));
     scratch.ok("convert all.ckpt after.safetensors --state all");
     assert_eq!(scratch.digests("after.safetensors"), scratch.digests("before.safetensors"));
+
+    let cut = format!("convert {LIGHTNING} cut.ckpt --state all --exclude state_dict.*.bias");
+    scratch.refuses(&cut, &["optimizer_states", "--state model"]);
+    scratch.ok(&format!("convert {LIGHTNING} bare.ckpt --state all --exclude optimizer_states.*"));
+    scratch.refuses("convert bare.ckpt none.safetensors --state optimizer", &[]);
 
     scratch.ok(&format!("convert {LIGHTNING} model.ckpt"));
     scratch.ok("convert all.ckpt optimizer.safetensors --state optimizer");

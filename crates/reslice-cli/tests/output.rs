@@ -63,8 +63,10 @@ fn zero_to_fp32_removes_no_checkpoint_of_another_kind() {
     copy(&scratch.path("input"), &scratch.path("other"));
     scratch.write_tensors("other/model.safetensors", &[("w", &[1], &[1.0])]);
     let before = scratch.snapshot("other");
-    scratch.exits(0, "zero-to-fp32 input other", &["prefers"]);
-    fs::remove_file(scratch.path("other/pytorch_model.bin")).unwrap();
+    scratch.refuses("zero-to-fp32 input other", &["other/model.safetensors"]);
+    fs::rename(scratch.path("other/model.safetensors"), scratch.path("other/pytorch_model.bin")).unwrap();
+    scratch.ok("zero-to-fp32 input other --safe-serialization");
+    fs::rename(scratch.path("other/pytorch_model.bin"), scratch.path("other/model.safetensors")).unwrap();
     assert_eq!(scratch.snapshot("other"), before);
 }
 

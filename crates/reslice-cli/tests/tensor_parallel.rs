@@ -43,7 +43,7 @@ fn metas_own_ranks_come_back() {
     scratch.refuses("reshard input out --tp 4", &["--tp 4", "2 key heads"]);
     scratch.refuses("reshard input out --pp 2", &["no stages"]);
     scratch.ok("convert input one --to meta");
-    scratch.exits(0, "reshard one back --tp 2", &["tok_embeddings.weight", "[[split]]"]);
+    scratch.ok("reshard one back --tp 2");
     assert_same_ranks(&scratch, ["00", "01"].map(|rank| format!("consolidated.{rank}.pth")));
     assert_eq!(scratch.read("back/params.json"), scratch.read("input/params.json"));
 }
@@ -146,7 +146,7 @@ fn assets_of_another_model_change_no_values_unnoticed() {
 
     let scratch = Scratch::of("megatron/llama-tp2-pp2-bf16");
     scratch.write("tied/config.json", r#"{"model_type": "llama", "tie_word_embeddings": true}"#);
-    scratch.exits(0, "convert input hf --assets tied", &["tie_word_embeddings to be false"]);
+    scratch.refuses("convert input hf --assets tied", &["tie_word_embeddings to be false"]);
 }
 
 #[test]

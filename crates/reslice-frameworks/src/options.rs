@@ -3,6 +3,7 @@
 use std::fmt::Display;
 
 use reslice_core::{Error, Location, Rank, Result, State};
+use reslice_plan::edit::Changes;
 use reslice_plan::rules::Rules;
 
 /// What defines the whole tensors of a save.
@@ -69,6 +70,10 @@ pub struct WriteOptions {
     pub rules: Rules,
     /// Whether the user asked for any selection or edit of the tensors.
     pub has_edits: bool,
+    /// What those edits left out and reshaped.
+    pub changes: Changes,
+    /// `--exclude-frozen`: the user asked for less than the whole model.
+    pub exclude_frozen: bool,
     /// The user did not give `--state`: another trainer's settings may be left out, with a warning.
     pub best_effort: bool,
 }

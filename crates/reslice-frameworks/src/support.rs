@@ -1,6 +1,6 @@
 //! Small things that several frameworks need.
 
-use reslice_core::{Error, Location, OutputFile, Result, Segment, SideFile};
+use reslice_core::{Location, OutputFile, Result, Segment, SideFile};
 
 pub(crate) use reslice_plan::in_parallel;
 
@@ -9,10 +9,9 @@ pub(crate) fn decimal<T: std::str::FromStr>(text: &str) -> Option<T> {
     text.bytes().all(|byte| byte.is_ascii_digit()).then(|| text.parse().ok())?
 }
 
-/// Reads a JSON file as editors save it.
+/// Reads a JSON file as editors save it, and as Python writes it.
 pub(crate) fn read_json<T: serde::de::DeserializeOwned>(file: &Location) -> Result<T> {
-    serde_json::from_str(&file.read_text()?)
-        .map_err(|cause| Error::damaged(file, format!("not the JSON expected: {cause}")))
+    crate::python_json::parse(&file.read_text()?, file)
 }
 
 /// Describes an unchanged copy of `file`.

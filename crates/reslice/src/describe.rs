@@ -2,7 +2,9 @@
 
 use reslice_core::{Checkpoint, Error, Location, Output, Result, State};
 use reslice_discovery::{Contents, Save};
-use reslice_frameworks::{Describe, Framework, WriteOptions, Writer, writers};
+use reslice_frameworks::{
+    Describe, Framework, WriteOptions, Writer, check_rival_weights, check_side_file_links, writers,
+};
 use reslice_plan::edit::nearest;
 
 use crate::job::{Job, Wanted, framework_named, framework_of};
@@ -79,8 +81,12 @@ impl Job<'_> {
             None => self.usual_state(verb)?,
         };
         let checkpoint = self.read(&save, Wanted { state, best_effort: false })?;
-        let described =
-            self.describe_checkpoint(checkpoint, Format::named(format, verb)?, &save.path, &self.write_options()?)?;
+        let options = self.write_options()?;
+        let described = self.describe_checkpoint(checkpoint, Format::named(format, verb)?, &save.path, &options)?;
+        // Other jobs clear the earlier checkpoint out of their folder, but one stage's does not.
+        if let Some(target) = target.filter(|_| options.stage.is_some()) {
+            check_rival_weights(&described.output.files, target, |_| false)?;
+        }
         Ok(Described { saves: vec![save], ..described })
     }
 
@@ -115,7 +121,9 @@ impl Job<'_> {
         options: &WriteOptions,
     ) -> Result<Described> {
         let had_tensors = !checkpoint.entries.is_empty();
-        let checkpoint = self.edit(checkpoint, Some(format.writer).filter(|_| !options.weights_only))?;
+        let writer = Some(format.writer).filter(|_| !options.weights_only);
+        let (checkpoint, changes) = self.edits.apply_and_list(checkpoint, writer, self.notes())?;
+        checkpoint.check_names()?;
         if checkpoint.entries.is_empty() {
             let why = if had_tensors {
                 "the patterns and rules leave no tensor of"
@@ -124,7 +132,10 @@ impl Job<'_> {
             };
             return Err(Error::Invalid(format!("the output would be empty: {why} {name}")));
         }
-        let output = (format.describe)(&checkpoint, options, self.notes())?;
+        let mut options = options.clone();
+        options.changes = changes;
+        let mut output = (format.describe)(&checkpoint, &options, self.notes())?;
+        check_side_file_links(&mut output, &checkpoint.extras, self.notes())?;
         self.warn_of_output_options(format.writer, &output);
         let (step, tensors) = (checkpoint.extras.step, checkpoint.entries.len());
         Ok(Described { output, format: format.writer.name, saves: Vec::new(), step, tensors })
@@ -141,6 +152,7 @@ impl Job<'_> {
             (options.world_size, options.zero_stage, options.tp, options.pp);
         (write.vocab_size, write.rules, write.best_effort) =
             (options.vocab_size, self.edits.rules().clone(), options.state.is_none());
+        write.exclude_frozen = options.exclude_frozen;
         write.has_edits = self.edits.has_any();
         Ok(write)
     }

@@ -2,9 +2,9 @@
 
 use std::fmt::Display;
 
-use reslice_core::{Checkpoint, DType, Error, Location, Notes, Result, State};
+use reslice_core::{Allow, Checkpoint, DType, Error, Location, Notes, Result, State};
 use reslice_frameworks::{Preset, PresetOptions, Writer, presets};
-use reslice_plan::edit::{self, Fit, Globs, NameMap, Substitution, nearest, subject};
+use reslice_plan::edit::{self, Changes, Fit, Globs, NameMap, Substitution, nearest, subject};
 use reslice_plan::rules::Rules;
 
 use crate::Options;
@@ -25,6 +25,8 @@ pub(crate) struct Edits {
     keep_dtype: Globs,
     state: Option<State>,
     stage: Option<u32>,
+    /// Whether the options ask for less than a whole model.
+    reads_a_part: bool,
     has_any: bool,
 }
 
@@ -62,6 +64,7 @@ impl Edits {
             keep_dtype: Globs::new("--keep-dtype", &options.keep_dtype)?,
             state: options.state,
             stage: options.stage,
+            reads_a_part: options.stage.is_some() || options.per_file || options.exclude_frozen,
             has_any: [&options.include, &options.exclude, &options.rename].iter().any(|list| !list.is_empty())
                 || [&options.name_map, &options.rules, &options.like].iter().any(|file| file.is_some())
                 || options.strip_prefix.is_some()
@@ -80,28 +83,40 @@ impl Edits {
     }
 
     /// `writer` is the output format, if there is one.
-    pub(crate) fn apply(
+    pub(crate) fn apply(&self, checkpoint: Checkpoint, writer: Option<&Writer>, notes: &Notes) -> Result<Checkpoint> {
+        Ok(self.apply_and_list(checkpoint, writer, notes)?.0)
+    }
+
+    /// [`apply`](Self::apply), and what it changed.
+    pub(crate) fn apply_and_list(
         &self,
         mut checkpoint: Checkpoint,
         writer: Option<&Writer>,
         notes: &Notes,
-    ) -> Result<Checkpoint> {
+    ) -> Result<(Checkpoint, Changes)> {
         let has_cuts = self.rules.has_splits() || self.rules.has_layers();
         let as_read: Vec<String> =
             checkpoint.entries.iter().filter(|_| has_cuts).map(|it| subject(it).into()).collect();
-        edit::select(&mut checkpoint, &self.include, &self.exclude, notes);
+        let unselected = edit::select(&mut checkpoint, &self.include, &self.exclude, notes);
         // A writer that pads anew keeps the rows that its padding covers.
         let vocab_size = self.for_presets.vocab_size.filter(|_| !writer.is_some_and(|it| it.pads_vocabulary));
         let crop = |it: &mut Checkpoint| vocab_size.map_or(Ok(true), |size| edit::crop_vocabulary(it, size));
         let was_cropped = crop(&mut checkpoint)?;
         self.rename(&mut checkpoint, notes)?;
-        edit::apply_rules(&mut checkpoint, &self.rules, notes)?;
+        let mut changes = edit::apply_rules(&mut checkpoint, &self.rules, notes)?;
+        changes.left_out.extend(unselected);
         if !crop(&mut checkpoint)? && !was_cropped {
-            notes.warn("--vocab-size finds no embedding or output layer of a name that it knows; --like crops any");
+            let fault = "--vocab-size finds no embedding or output layer of a name that it knows; --like crops any";
+            // A part of a model need not have one.
+            if !self.reads_a_part && changes.left_out.is_empty() {
+                return Err(Error::Invalid(fault.into()));
+            }
+            notes.warn(fault);
         }
         checkpoint = self.apply_preset(checkpoint, writer.is_some_and(|it| it.wants_hf_names), notes)?;
         if let Some(template) = &self.template {
-            fit(&mut checkpoint, &template.checkpoint, &template.location, template.is_strict, notes)?;
+            let fit = fit(&mut checkpoint, &template.checkpoint, &template.location, template.is_strict, notes)?;
+            changes.reshaped.extend(fit.names().map(String::from));
         }
         if let Some(dtype) = self.dtype.filter(|_| self.may_cast(&checkpoint)) {
             edit::cast(&mut checkpoint, dtype, &self.keep_dtype, notes)?;
@@ -112,7 +127,7 @@ impl Edits {
                 as_read.iter().map(String::as_str).chain(checkpoint.entries.iter().map(subject)).collect();
             self.rules.warn_about_idle_cuts(&names, notes);
         }
-        Ok(checkpoint)
+        Ok((checkpoint, changes))
     }
 
     /// Rounded moments would spoil a resumed job, so they are cast only if nothing else was asked for.
@@ -188,17 +203,24 @@ pub(crate) fn fit(
     is_strict: bool,
     notes: &Notes,
 ) -> Result<Fit> {
+    let example = checkpoint.entries.first().map(|entry| entry.name.clone());
     let fit = edit::fit(checkpoint, template)?;
+    if fit.absent.len() + fit.skipped.len() == template.entries.len() {
+        let names = match example.zip(template.entries.first()) {
+            Some((ours, theirs)) => format!(" (the source has {ours}, and the template {})", theirs.name),
+            None => String::new(),
+        };
+        let fault = format!(
+            "--like: no tensor of the source fits {name}{names}, so the output would be a copy of the template; see \
+             --strip-prefix and --rename"
+        );
+        notes.refuse(Allow::Missing, Error::Mismatch(fault))?;
+    }
     let report = fit.report();
     if is_strict && !report.is_empty() {
         let report = report.join("\n  ");
         return Err(Error::Mismatch(format!("--strict: the tensors do not fit {name} as they are:\n  {report}")));
     }
     report.into_iter().for_each(|paragraph| notes.warn(format!("--like: {paragraph}")));
-    if fit.absent.len() == template.entries.len() {
-        notes.warn(format!(
-            "no name of the source is in {name}, so the output is a copy of it; see --strip-prefix and --rename"
-        ));
-    }
     Ok(fit)
 }

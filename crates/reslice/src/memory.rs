@@ -51,7 +51,7 @@ pub fn every(tensor: &Tensor, dim: usize, step: u64) -> Result<Tensor> {
 
 /// [`Options::like`] for a template that the caller holds, followed by [`Options::dtype`]. Reads nothing.
 pub fn fit(checkpoint: &mut Checkpoint, template: &Checkpoint, options: &Options) -> Result<Fit> {
-    let notes = &options.control.notes;
+    let notes = &options.control.notes.clone().allowing(&options.allow);
     let fit = crate::edit::fit(checkpoint, template, "the template", options.strict, notes)?;
     if let Some(dtype) = options.dtype {
         edit::cast(checkpoint, dtype, &Globs::new("--keep-dtype", &options.keep_dtype)?, notes)?;

@@ -2,6 +2,7 @@
 
 use reslice_core::{Error, Location, Notes, Output, Result};
 use reslice_discovery::{Folder, Tracker};
+use reslice_frameworks::check_rival_weights;
 
 use crate::describe::Verb;
 use crate::job::Job;
@@ -34,6 +35,7 @@ pub fn overwrite(source: &Location, target: &Location, files: Files, options: &O
             described.output = Output::single(own.segments);
         }
         if !described.output.is_single_file() {
+            check_rival_weights(&described.output.files, target, |_| false)?;
             let plan = job.plan(std::mem::take(&mut described.output.files))?;
             job.guard_sources(&described, &plan, target, true)?;
             return job.add_beside_source(&described, &plan, target);

@@ -2,7 +2,7 @@
 
 use reslice_core::{DType, Error, Location, Result, State};
 use reslice_discovery::Save;
-use reslice_frameworks::{WriteOptions, is_checkpoint_file};
+use reslice_frameworks::{WriteOptions, check_rival_weights, is_checkpoint_file};
 
 use crate::describe::{Described, Format, Verb};
 use crate::job::{Job, framework_of};
@@ -39,10 +39,7 @@ pub fn zero_to_fp32(
             return job.deliver(described, target);
         }
         // The script is often told to write into a run's folder, which must then keep all that it has.
-        if let Some(rival) = others.iter().find(|name| is_export(name) && !safe_serialization) {
-            let rival = target.join(rival);
-            job.notes().warn(format!("{rival} is left as it is, and from_pretrained prefers it to the new weights"));
-        }
+        check_rival_weights(&described.output.files, target, |name| earlier.contains(&name))?;
         let plan = job.plan(std::mem::take(&mut described.output.files))?;
         let report = job.add_beside_source(&described, &plan, target)?;
         // An earlier index, or a single file, would be loaded in place of the new weights.

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::HashSet;
 
-use reslice_core::{Checkpoint, Entry, Error, Key, Notes, Output, Result, Value};
+use reslice_core::{Checkpoint, Error, Key, Notes, Output, Result, Value};
 use reslice_discovery::{Folder, Found, Save, StepName};
 use reslice_torch_zip::tensor_value;
 
@@ -39,7 +39,7 @@ pub(super) fn find(family: &'static str, folder: &Folder) -> Option<Found> {
     (!saves.is_empty()).then_some(Found { saves, tracker: None })
 }
 
-fn describe(checkpoint: &Checkpoint, _: &WriteOptions, notes: &Notes) -> Result<Output> {
+fn describe(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> Result<Output> {
     checkpoint.check_names()?;
     let extras = &checkpoint.extras;
     let is_lightnings = extras.entry(VERSION_KEY).is_some();
@@ -47,7 +47,8 @@ fn describe(checkpoint: &Checkpoint, _: &WriteOptions, notes: &Notes) -> Result<
     // Another framework's objects mean nothing to Lightning, and would stop `weights_only=True`.
     let is_left_out = |key: &str| LEFT_OUT.contains(&key) || ENGINE_KEYS.contains(&key);
     root.retain(|(key, value)| !is_left_out(key) && (is_lightnings || is_plain_data(value)));
-    let state_dict = state_dict(&checkpoint.entries, &root, notes)?;
+    root.retain(|(key, _)| !is_excluded(key, checkpoint, options));
+    let state_dict = state_dict(checkpoint, &root, options, notes)?;
     if !is_lightnings {
         root.push((VERSION_KEY.into(), DEFAULT_VERSION.into()));
     }
@@ -58,10 +59,22 @@ fn describe(checkpoint: &Checkpoint, _: &WriteOptions, notes: &Notes) -> Result<
     Ok(Output::single(reslice_torch_zip::describe(&Value::dict(root))?))
 }
 
-fn state_dict(entries: &[Entry], kept: &[(String, Value)], notes: &Notes) -> Result<Value> {
+/// Whether the user left out every tensor under the top-level `key`, which then must not come back with the extras.
+fn is_excluded(key: &str, checkpoint: &Checkpoint, options: &WriteOptions) -> bool {
+    let is_under = |name: &str| name.split('.').next() == Some(key);
+    let has_lost_some = options.changes.left_out.iter().any(|name| is_under(name));
+    has_lost_some && !checkpoint.entries.iter().any(|entry| is_under(&entry.name))
+}
+
+fn state_dict(
+    checkpoint: &Checkpoint,
+    kept: &[(String, Value)],
+    options: &WriteOptions,
+    notes: &Notes,
+) -> Result<Value> {
     let kept: HashSet<&str> = kept.iter().map(|(key, _)| key.as_str()).collect();
     let mut weights = Vec::new();
-    for entry in entries {
+    for entry in &checkpoint.entries {
         if entry.role.is_model() {
             // `--state all` keeps whole paths, and Lightning 1 wrapped the module for DeepSpeed.
             let name = entry.name.strip_prefix("state_dict.").unwrap_or(&entry.name);
@@ -69,7 +82,17 @@ fn state_dict(entries: &[Entry], kept: &[(String, Value)], notes: &Notes) -> Res
         } else if let Some([Key::Name(top), ..]) = entry.path.as_deref()
             && kept.contains(top.as_str())
         {
-            notes.warn(format!("{top} is carried over whole, and edits do not apply to its tensors"));
+            // An optimizer counts its parameters, so it survives new names, but no other parameters or shapes.
+            let changed = options.changes.left_out.iter().chain(&options.changes.reshaped).next();
+            let edited = changed.map(String::as_str).or(options.vocab_size.map(|_| "the vocabulary"));
+            if let Some(edited) = edited.filter(|_| entry.role.is_optimizer()) {
+                return Err(Error::Unsupported(format!(
+                    "{top} can only be carried over whole, and would not fit once {edited} is edited; use --state model"
+                )));
+            }
+            if options.has_edits && !entry.role.is_optimizer() {
+                notes.warn(format!("{top} is carried over whole, and edits do not apply to its tensors"));
+            }
         } else {
             let advice = "use --state model, or --to torch";
             return Err(Error::Unsupported(format!("a Lightning file has no place for {}; {advice}", entry.name)));

@@ -1,22 +1,31 @@
 //! The files that go beside the weights: config, tokenizer, chat template, processor and model code.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashSet};
 
-use reslice_core::{Checkpoint, DType, Error, Notes, OutputFile, Result, SideFile};
+use reslice_core::{Checkpoint, Error, Location, Notes, OutputFile, Result, SideFile};
 use reslice_discovery::Folder;
 
-use super::config::{setting, with_dtype};
+use super::code::{Imports, named_modules};
+use super::config::Config;
+use super::peft::is_lora;
 use super::weights::Weights;
-use crate::WriteOptions;
 use crate::file::Contents;
 use crate::support::carry;
+use crate::{WriteOptions, links};
 
-const CONFIG: &str = "config.json";
+pub(super) const CONFIG: &str = "config.json";
 const TEMPLATES: &str = "additional_chat_templates";
+const MODEL_FILES: [&str; 3] = ["generation_config.json", "quantize_config.json", "hf_quant_config.json"];
+/// How the names of a model's and of a tokenizer's Python files usually start.
+const MODEL_CODE: &[&str] = &["modeling_", "configuration_"];
+const TOKENIZER_CODE: &[&str] =
+    &["tokenization_", "processing_", "image_processing_", "video_processing_", "feature_ex"];
 
 /// The folders that may have assets, best first.
 pub(super) struct Assets {
     folders: Vec<Folder>,
+    /// The folders that links may lead into.
+    roots: Vec<Location>,
     /// Whether the first is the user's `--assets`.
     is_given: bool,
 }
@@ -35,11 +44,18 @@ impl Assets {
             let nested = folder.subfolder("huggingface")?;
             folders.extend([folder].into_iter().chain(nested));
         }
-        Ok(Self { folders, is_given: options.assets.is_some() })
+        let roots = options.assets.iter().cloned().chain(links::folders_of(&checkpoint.extras)).collect();
+        Ok(Self { folders, roots, is_given: options.assets.is_some() })
     }
 
-    /// The best folder that has this file.
-    pub(super) fn holding(&self, name: &str) -> Option<&Folder> {
+    /// The JSON file of this name, from the best folder that has one.
+    pub(super) fn read(&self, name: &str, notes: &Notes) -> Result<Option<Config>> {
+        let Some(folder) = self.holding(name) else { return Ok(None) };
+        let file = folder.location.join(name);
+        links::may_copy(&file, &self.roots, notes)?.then(|| Config::read(&file)).transpose()
+    }
+
+    fn holding(&self, name: &str) -> Option<&Folder> {
         self.folders.iter().find(|folder| folder.has_file(name))
     }
 
@@ -47,7 +63,8 @@ impl Assets {
     pub(super) fn expected_names(&self, notes: &Notes) -> Option<Vec<String>> {
         let folder = self.folders.first().filter(|_| self.is_given)?;
         match Weights::in_folder(folder).and_then(|weights| weights.names()) {
-            Ok(names) => Some(names),
+            // An adapter has only a few of its model's names.
+            Ok(names) => Some(names).filter(|names| !names.iter().any(|name| is_lora(name))),
             Err(Error::Incomplete(_)) => None,
             Err(problem) => {
                 notes.warn(format!("the names are not checked against --assets: {problem}"));
@@ -56,75 +73,128 @@ impl Assets {
         }
     }
 
-    /// The config and what goes with it, then the tokenizer. Each group comes whole from one folder.
-    pub(super) fn model_files(&self, checkpoint: &Checkpoint, notes: &Notes) -> Result<Vec<OutputFile>> {
-        let mut found = match self.holding(CONFIG) {
-            Some(folder) => Some((folder, folder.location.join(CONFIG).read_text()?)),
-            None => None,
-        };
-        let derived = checkpoint.extras.derived_config.as_deref();
-        // What lies beside a run may be the config of its training script.
-        found.take_if(|(_, text)| !self.is_given && derived.is_some() && setting(text, "model_type").is_none());
-
-        let mut files = self.tokenizer_files()?;
-        if let Some((folder, text)) = &found {
-            if setting(text, "model_type").is_none() {
-                let file = folder.location.join(CONFIG);
-                notes.warn(format!("{file} gives no model_type, so from_pretrained may refuse it; see --assets"));
+    /// The model's config: a folder's, or else the one that was worked out from the source.
+    pub(super) fn config(&self, checkpoint: &Checkpoint, notes: &Notes) -> Result<Option<Config>> {
+        let derived = checkpoint.extras.derived_config.clone();
+        if let Some(found) = self.read(CONFIG, notes)? {
+            if found.json["model_type"].is_string() {
+                return Ok(Some(found));
             }
-            let has_own_code = text.contains("\"auto_map\"");
-            let names = folder.files().filter(|name| is_model_file(name, has_own_code) && !is_tokenizer_file(name));
-            files.extend(copies(folder, "", names)?);
+            // What lies beside a run may be the config of its training script.
+            if self.is_given || derived.is_none() {
+                let file = &found.name;
+                notes.warn(format!("{file} gives no model_type, so from_pretrained may refuse it; see --assets"));
+                return Ok(Some(found));
+            }
         }
-        match found.as_ref().map(|(_, text)| text.as_str()).or(derived) {
-            Some(config) => files.push(OutputFile::literal(CONFIG, updated(config, checkpoint, notes))),
-            None => notes.warn("found no config.json, which from_pretrained needs; give its folder with --assets"),
-        }
-        Ok(files)
+        derived.map(|text| Config::parse("the config that the source gives".into(), text)).transpose()
     }
 
-    pub(super) fn tokenizer_files(&self) -> Result<Vec<OutputFile>> {
-        let Some(folder) = self.folders.iter().find(|folder| tokenizer_names(folder).next().is_some()) else {
-            return Ok(Vec::new());
-        };
-        let mut files = copies(folder, "", tokenizer_names(folder))?;
-        if let Some(templates) = folder.subfolder(TEMPLATES)? {
-            let names = templates.files().filter(|name| name.ends_with(".jinja"));
-            files.extend(copies(&templates, &format!("{TEMPLATES}/"), names)?);
+    /// The tokenizer, the files that go with the model's `config`, and their code. Each group comes from one folder.
+    pub(super) fn companions(&self, config: Option<&Config>, notes: &Notes) -> Result<Vec<OutputFile>> {
+        let mut copies = Copies { roots: &self.roots, notes, files: Vec::new(), modules: Vec::new() };
+        let tokenizer = self.folders.iter().find(|folder| tokenizer_names(folder).next().is_some());
+        let is_its_folder =
+            |folder: &&Folder| config.is_some_and(|it| it.name == folder.location.join(CONFIG).to_string());
+        let model = self.holding(CONFIG).filter(is_its_folder);
+        if let Some((folder, config)) = model.zip(config) {
+            copies.note_modules(folder, config);
+            for name in folder.files().filter(|name| MODEL_FILES.contains(name)) {
+                copies.add(folder, name)?;
+            }
         }
-        Ok(files)
+        if let Some(folder) = tokenizer {
+            for name in tokenizer_names(folder) {
+                copies.add(folder, name)?;
+            }
+            let templates = folder.subfolder(TEMPLATES)?;
+            for name in templates.iter().flat_map(Folder::files).filter(|name| name.ends_with(".jinja")) {
+                copies.add(folder, &format!("{TEMPLATES}/{name}"))?;
+            }
+        }
+        // Where no config names its code, the usual names of such files are all there is to go by.
+        if copies.modules.is_empty() && config.is_none_or(|config| config.json.get("auto_map").is_none()) {
+            for (folder, starts) in [(model, MODEL_CODE), (tokenizer, TOKENIZER_CODE)] {
+                let is_code = |name: &&str| name.ends_with(".py") && starts.iter().any(|start| name.starts_with(start));
+                let Some(folder) = folder else { continue };
+                copies.modules.extend(folder.files().filter(is_code).map(|name| (folder, name.to_owned())));
+            }
+        }
+        copies.add_code(&self.folders)?;
+        Ok(copies.files)
     }
 }
 
-fn copies<'a>(folder: &Folder, prefix: &str, names: impl Iterator<Item = &'a str>) -> Result<Vec<OutputFile>> {
-    names
-        .map(|name| carry(&SideFile { path: format!("{prefix}{name}"), location: folder.location.join(name) }))
-        .collect()
+/// The files that are gathered for an output.
+struct Copies<'a> {
+    roots: &'a [Location],
+    notes: &'a Notes,
+    files: Vec<OutputFile>,
+    /// The Python files that are needed, each with the folder of the config that names it.
+    modules: Vec<(&'a Folder, String)>,
 }
 
-/// transformers 5 casts the weights to the config's dtype, whatever the files hold.
-fn updated(config: &str, checkpoint: &Checkpoint, notes: &Notes) -> String {
-    let edit = main_dtype(checkpoint).and_then(|dtype| Some((dtype, with_dtype(config, dtype)?)));
-    let Some((dtype, (edited, before))) = edit else { return config.into() };
-    notes.warn(format!("the dtype in config.json changes from {before} to {dtype}, as the weights are {dtype}"));
-    edited
-}
-
-/// The float type that most of the model's elements have.
-fn main_dtype(checkpoint: &Checkpoint) -> Option<DType> {
-    let mut counts = HashMap::<DType, u64>::new();
-    for entry in checkpoint.entries.iter().filter(|it| it.role.is_model() && it.tensor.dtype().is_wide_float()) {
-        let count = counts.entry(entry.tensor.dtype()).or_default();
-        *count = count.saturating_add(entry.tensor.element_count());
+impl<'a> Copies<'a> {
+    /// Adds the file at `path` in `folder`, and says whether it did.
+    fn add(&mut self, folder: &'a Folder, path: &str) -> Result<bool> {
+        let location = folder.location.join(path);
+        if !links::may_copy(&location, self.roots, self.notes)? {
+            return Ok(false);
+        }
+        if path.ends_with("_config.json") {
+            // `from_pretrained` passes over a generation config that is no JSON, and Python reads no byte order mark.
+            let config = Config::read(&location)?;
+            self.note_modules(folder, &config);
+            self.files.push(OutputFile::literal(path, config.text));
+        } else {
+            self.files.push(carry(&SideFile { path: path.into(), location })?);
+        }
+        Ok(true)
     }
-    counts.into_iter().max_by_key(|(dtype, count)| (*count, dtype.size(), dtype.name())).map(|(dtype, _)| dtype)
+
+    fn note_modules(&mut self, folder: &'a Folder, config: &Config) {
+        self.modules.extend(named_modules(&config.json).into_iter().map(|path| (folder, path)));
+    }
+
+    /// Adds the modules and what they import. A module that is not beside its config may be in one of `folders`.
+    fn add_code(&mut self, folders: &'a [Folder]) -> Result<()> {
+        if self.modules.is_empty() {
+            return Ok(());
+        }
+        let imports = Imports::new()?;
+        let mut added = HashSet::new();
+        for (beside, module) in std::mem::take(&mut self.modules) {
+            let mut home = None;
+            for folder in [beside].into_iter().chain(folders) {
+                if home.is_none() && has_module(folder, &module)? {
+                    home = Some(folder);
+                }
+            }
+            let Some(folder) = home else {
+                self.notes.warn(format!("found no {module}, which auto_map names; give its folder with --assets"));
+                continue;
+            };
+            let mut pending = BTreeSet::from([module]);
+            while let Some(path) = pending.pop_first() {
+                if added.contains(&path) || !has_module(folder, &path)? {
+                    continue;
+                }
+                added.insert(path.clone());
+                if self.add(folder, &path)? {
+                    let source = folder.location.join(&path).open()?.read_all()?;
+                    pending.extend(imports.paths(&path, &String::from_utf8_lossy(&source)));
+                }
+            }
+        }
+        Ok(())
+    }
 }
 
-fn is_model_file(name: &str, has_own_code: bool) -> bool {
-    match name.strip_suffix(".py") {
-        Some("zero_to_fp32") => false,
-        Some(module) => has_own_code || module.starts_with("modeling_") || module.starts_with("configuration_"),
-        None => matches!(name, "generation_config.json" | "quantize_config.json" | "hf_quant_config.json"),
+/// The listing answers for most imports, which name an installed package.
+fn has_module(folder: &Folder, path: &str) -> Result<bool> {
+    match path.split_once('/') {
+        None => Ok(folder.has_file(path)),
+        Some((package, _)) => Ok(folder.entry(package).is_some() && folder.location.join(path).is_file()?),
     }
 }
 
@@ -138,9 +208,6 @@ fn is_tokenizer_file(name: &str) -> bool {
     let starts = |prefixes: &[&str]| prefixes.iter().any(|prefix| name.starts_with(prefix));
     match name.rsplit_once('.').filter(|_| !name.starts_with('.')) {
         Some((_, "model" | "tiktoken" | "spm" | "jinja" | "codes")) => true,
-        Some((_, "py")) => {
-            starts(&["tokenization_", "processing_", "image_processing_", "video_processing_", "feature_ex"])
-        }
         Some((stem, "json" | "txt")) => {
             starts(&[
                 "tokenizer",

@@ -1,10 +1,13 @@
 //! Hugging Face folders: weights in one file or in shards with an index, and what Trainer keeps beside them.
 
+mod agreement;
 mod assets;
+mod code;
 mod config;
 mod find;
 mod names;
 mod peft;
+mod rivals;
 mod trainer;
 mod weights;
 mod write;
@@ -14,6 +17,7 @@ use reslice_discovery::{Family, Folder, Found, Need, Save, Selection};
 
 use crate::file::Contents;
 use crate::{Audit, Framework, ReadOptions, Writer};
+pub use rivals::check_rival_weights;
 pub(crate) use trainer::{TRAINER_ARGUMENTS, TRAINER_STATE, check_progress};
 use weights::Weights;
 pub(crate) use weights::is_shard;

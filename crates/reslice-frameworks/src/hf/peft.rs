@@ -8,7 +8,6 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use reslice_core::{Checkpoint, Entry, Error, Notes, Output, OutputFile, Result};
 
 use super::assets::Assets;
-use super::config::setting;
 use super::names;
 use crate::file::safetensors_segments;
 use crate::{WriteOptions, Writer};
@@ -24,7 +23,7 @@ pub(super) fn is_lora(name: &str) -> bool {
     name.split('.').any(|part| LORA_PARTS.contains(&part))
 }
 
-fn describe(checkpoint: &Checkpoint, options: &WriteOptions, _: &Notes) -> Result<Output> {
+fn describe(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> Result<Output> {
     let mut checkpoint = names::unwrapped(checkpoint)?;
     checkpoint.entries.retain(|entry| entry.role.is_model());
     if !checkpoint.entries.iter().any(|entry| is_lora(&entry.name)) {
@@ -33,24 +32,23 @@ fn describe(checkpoint: &Checkpoint, options: &WriteOptions, _: &Notes) -> Resul
         ));
     }
     let assets = Assets::find(&checkpoint, options)?;
-    let folder = assets.holding(CONFIG).ok_or_else(|| {
+    let config = assets.read(CONFIG, notes)?.ok_or_else(|| {
         let why = "its alpha and targets cannot be told from the tensors";
         Error::Incomplete(format!("found no {CONFIG}, and {why}; give the folder that has it with --assets"))
     })?;
-    let file = folder.location.join(CONFIG);
-    let config = file.read_text()?;
-    if setting(&config, "peft_type") != Some("LORA") {
+    if config.json["peft_type"] != "LORA" {
         return Err(Error::Unsupported(format!(
-            "{file} is not the config of a LoRA adapter: its peft_type is not LORA"
+            "{} is not the config of a LoRA adapter: its peft_type is not LORA",
+            config.name
         )));
     }
 
-    checkpoint.entries = adapter(checkpoint.entries, setting(&config, "bias").unwrap_or("none"))?;
+    checkpoint.entries = adapter(checkpoint.entries, config.json["bias"].as_str().unwrap_or("none"))?;
     checkpoint.check_names()?;
     let weights =
         OutputFile::new("adapter_model.safetensors", safetensors_segments(&checkpoint.entries, &BTreeMap::new())?);
-    let files = [weights, OutputFile::literal(CONFIG, config).marker()];
-    Ok(Output { files: files.into_iter().chain(assets.tokenizer_files()?).collect() })
+    let files = [weights, OutputFile::literal(CONFIG, config.text).marker()];
+    Ok(Output { files: files.into_iter().chain(assets.companions(None, notes)?).collect() })
 }
 
 /// The entries that peft would save, under the names that it would give them.

@@ -1,6 +1,6 @@
 //! The weights of a folder: one file, or the shards that an index lists.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use reslice_core::{Checkpoint, DType, Entry, Error, Location, Notes, Result, Role, State, Tensor};
 use reslice_discovery::{Folder, Save};
@@ -73,6 +73,9 @@ impl Weights {
         for (name, shard) in read_json::<Index>(&file)?.weight_map {
             by_file.entry(shard).or_default().push(name);
         }
+        for shard in unlisted_shards(&file, &by_file)? {
+            by_file.insert(shard, Vec::new());
+        }
         let shards = by_file.into_iter().map(|(shard, names)| {
             let inside = file.parent().inside(&shard).map_err(|error| Error::from(error).within(&file))?;
             Ok(Shard { file: inside, names })
@@ -113,21 +116,59 @@ impl Weights {
         match self {
             Self::Single(file) => Contents::open(file)?.into_checkpoint(state),
             Self::Sharded { index, shards } => {
-                let mut whole = Checkpoint::default();
-                for (shard, found) in shards.iter().zip(in_parallel(shards, |shard| shard.read(index))) {
-                    let (listed, unlisted) = found.unwrap_or_else(|why| (shard.refused(&why), Vec::new()));
-                    if let Some(Entry { name, .. }) = unlisted.first() {
-                        let (file, count) = (&shard.file, unlisted.len());
-                        notes.warn(format!(
-                            "{file}: left out {count} that the index does not list for it, such as {name}"
-                        ));
-                    }
-                    whole.entries.extend(listed.into_iter().filter(|entry| state.wants(&entry.role)));
-                }
-                Ok(whole)
+                let mut entries = read_shards(index, shards, notes)?;
+                entries.retain(|entry| state.wants(&entry.role));
+                Ok(Checkpoint { entries, ..Checkpoint::default() })
             }
         }
     }
+}
+
+/// `from_pretrained` loads all that a shard holds, whether the index names it or not.
+fn read_shards(index: &Location, shards: &[Shard], notes: &Notes) -> Result<Vec<Entry>> {
+    let indexed: HashSet<&str> = shards.iter().flat_map(|shard| &shard.names).map(String::as_str).collect();
+    let mut entries: Vec<Entry> = Vec::new();
+    let mut places = HashMap::<String, usize>::new();
+    for (shard, found) in shards.iter().zip(in_parallel(shards, |shard| shard.read(index))) {
+        let (listed, unlisted) = match found {
+            Ok(parted) => parted,
+            Err(why) if shard.names.is_empty() => return Err(why),
+            Err(why) => (shard.refused(&why), Vec::new()),
+        };
+        entries.extend(listed);
+        let (doubles, unlisted): (Vec<_>, Vec<_>) =
+            unlisted.into_iter().partition(|entry| indexed.contains(entry.name.as_str()));
+        if let Some(Entry { name, .. }) = doubles.first() {
+            let (file, count) = (&shard.file, doubles.len());
+            notes.warn(format!("{file}: left out {count} that the index takes from another shard, such as {name}"));
+        }
+        for entry in unlisted {
+            if let Some(&place) = places.get(&entry.name) {
+                let complaint = format!("two shards hold {}, and {index} does not say which is right", entry.name);
+                let copies = vec![entries[place].tensor.clone(), entry.tensor];
+                entries[place].tensor = Tensor::matching(copies, complaint)?;
+            } else {
+                places.insert(entry.name.clone(), entries.len());
+                entries.push(entry);
+            }
+        }
+    }
+    Ok(entries)
+}
+
+/// The files beside `index` that it does not list, though they are numbered in one series with all that it does.
+///
+/// A line that is lost from an index may have been the only one for its shard. Stale shards are of another series.
+fn unlisted_shards(index: &Location, listed: &BTreeMap<String, Vec<String>>) -> Result<Vec<String>> {
+    let series = |name: &str| Some(name.split_once("-of-").filter(|_| is_shard(name))?.1.to_owned());
+    let Some(ours) = listed.keys().next().and_then(|name| series(name)) else { return Ok(Vec::new()) };
+    let is_ours = |name: &str| series(name).as_ref() == Some(&ours);
+    let count = ours.split('.').next().and_then(decimal::<usize>).unwrap_or(0);
+    if listed.len() >= count || !listed.keys().all(|name| is_ours(name)) {
+        return Ok(Vec::new());
+    }
+    let folder = Folder::list(&index.parent())?;
+    Ok(folder.files().filter(|name| is_ours(name) && !listed.contains_key(*name)).map(String::from).collect())
 }
 
 impl Shard {

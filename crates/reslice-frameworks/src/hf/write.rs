@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use reslice_core::{Checkpoint, Entry, Notes, Output, OutputFile, Result};
+use reslice_core::{Checkpoint, DType, Entry, Notes, Output, OutputFile, Result};
 
-use super::assets::Assets;
-use super::names;
+use super::assets::{Assets, CONFIG};
+use super::config::{Config, with_dtype};
+use super::{agreement, names};
 use crate::file::{safetensors_segments, torch_segments};
 use crate::{Flag, WriteOptions, Writer};
 
@@ -20,11 +21,47 @@ fn describe(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> R
         return Ok(Output { files: weight_files(&checkpoint.entries, options)? });
     }
     let assets = Assets::find(checkpoint, options)?;
-    let checkpoint = names::unwrapped(checkpoint)?;
-    names::check(&checkpoint, assets.expected_names(notes).as_deref(), notes)?;
+    let mut checkpoint = names::unwrapped(checkpoint)?;
+    let expected = assets.expected_names(notes);
+    names::check(&checkpoint, expected.as_deref())?;
+    let mut config = assets.config(&checkpoint, notes)?;
+    match &mut config {
+        Some(config) => agreement::settle(&mut checkpoint, config, expected.as_deref(), options, notes)?,
+        None => notes.warn("found no config.json, which from_pretrained needs; give its folder with --assets"),
+    }
     let mut files = weight_files(&checkpoint.entries, options)?;
-    files.extend(assets.model_files(&checkpoint, notes)?);
+    files.extend(assets.companions(config.as_ref(), notes)?);
+    if let Some(config) = config {
+        files.push(config_file(config, &checkpoint, &files)?);
+    }
     Ok(Output { files })
+}
+
+/// The config, with the settings that describe the files.
+fn config_file(mut config: Config, checkpoint: &Checkpoint, files: &[OutputFile]) -> Result<OutputFile> {
+    // `from_pretrained` loads the file that this key names, and no other (`modeling_utils.py`, transformers 5.27).
+    const EXPLICIT_FILE: &str = "transformers_weights";
+    if config.json[EXPLICIT_FILE].is_string()
+        && let Some(weights) = files.iter().find(|file| file.is_marker).or(files.first())
+    {
+        config.set(&[EXPLICIT_FILE], &weights.path.as_str().into())?;
+    }
+    // transformers 5 casts the weights to the config's dtype, whatever the files hold.
+    let text = match main_dtype(checkpoint) {
+        Some(dtype) => with_dtype(&config.text, dtype),
+        None => config.text,
+    };
+    Ok(OutputFile::literal(CONFIG, text))
+}
+
+/// The float type that most of the model's elements have.
+fn main_dtype(checkpoint: &Checkpoint) -> Option<DType> {
+    let mut counts = HashMap::<DType, u64>::new();
+    for entry in checkpoint.entries.iter().filter(|it| it.role.is_model() && it.tensor.dtype().is_wide_float()) {
+        let count = counts.entry(entry.tensor.dtype()).or_default();
+        *count = count.saturating_add(entry.tensor.element_count());
+    }
+    counts.into_iter().max_by_key(|(dtype, count)| (*count, dtype.size(), dtype.name())).map(|(dtype, _)| dtype)
 }
 
 fn weight_files(entries: &[Entry], options: &WriteOptions) -> Result<Vec<OutputFile>> {
@@ -81,7 +118,7 @@ fn shards(entries: &[Entry], limit: u64, can_share: bool) -> Vec<Shard<'_>> {
 
 #[cfg(test)]
 mod tests {
-    use reslice_core::{DType, Role, Tensor};
+    use reslice_core::{Role, Tensor};
 
     use super::*;
 

@@ -73,17 +73,8 @@ pub(super) fn apply(mut checkpoint: Checkpoint, options: &PresetOptions, notes: 
     }
     edit::rename_with(&mut checkpoint, |name| hf_name(name, has_qk_norms));
     edit::apply_rules(&mut checkpoint, &unfusing(heads)?, &Notes::default())?;
-    present.iter().for_each(|config| warn_of_other_tying(&args, config, notes));
     settle(&mut checkpoint, present.as_ref(), |checkpoint| config::derive(&args, checkpoint), notes);
     Ok(checkpoint)
-}
-
-/// transformers goes by the config, and would then put the embedding or random values in the head.
-fn warn_of_other_tying(args: &Args, config: &Config, notes: &Notes) {
-    let (key, is_tied) = ("tie_word_embeddings", args.is_tied());
-    if args.is_known() && config.get("model_type").is_some() && config.is_on(key) != is_tied {
-        notes.warn(format!("{} would load a wrong lm_head: this model needs {key} to be {is_tied}", config.file));
-    }
 }
 
 /// The name without Transformer Engine.

@@ -13,6 +13,10 @@ use crate::{PresetOptions, WriteOptions, Writer};
 
 /// The vocabularies of Llama 1, Llama 2 and Code Llama, whose loader cuts the embedding by column.
 const EARLY_VOCABULARIES: [u64; 2] = [32_000, 32_016];
+/// Llama 3's loader cuts it by token.
+const LLAMA_3_VOCABULARY: u64 = 128_256;
+/// The one earlier model that has a `rope_theta`.
+const CODE_LLAMA_THETA: f64 = 1_000_000.0;
 
 pub(super) const WRITER: Writer = common::writer(NAME, convert, reshard);
 
@@ -46,7 +50,10 @@ fn write(checkpoint: &Checkpoint, tp: u32, options: &WriteOptions, notes: &Notes
             return Ok(cut);
         }
         let known = native.and_then(|native| native.embedding_dim);
-        let embedding_dim = known.unwrap_or_else(|| if name == EMBEDDING { dim_by_size(tensor, tp, notes) } else { 0 });
+        let embedding_dim = match known {
+            None if name == EMBEDDING && tp > 1 => dim_by_generation(tensor, &config)?,
+            known => known.unwrap_or(0),
+        };
         let may_copy = tp == 1 || native.is_some_and(|native| native.tp > 1);
         cut(name, tp, embedding_dim).or(may_copy.then(|| Cut::whole(tp))).ok_or_else(|| common::unknown_cut(name))
     };
@@ -78,14 +85,22 @@ fn params_file(mut config: Config, checkpoint: &Checkpoint) -> Result<OutputFile
     }
 }
 
-/// A source of one rank does not show how its loader cuts the embedding, but its vocabulary shows the generation.
+/// A source of one rank does not show how its loader cuts the embedding, but it shows the model's generation.
 ///
-/// A wrong choice cannot give wrong values: the pieces' shapes show the cut, and Meta's loader fails on the other one.
-fn dim_by_size(embedding: &Tensor, tp: u32, notes: &Notes) -> usize {
-    let dim = usize::from(embedding.shape().first().is_some_and(|rows| EARLY_VOCABULARIES.contains(rows)));
-    if tp > 1 {
-        let (way, other) = if dim == 0 { ("by token, as in Llama 3", 1) } else { ("by column, as before Llama 3", 0) };
-        notes.warn(format!("{EMBEDDING} is cut {way}; a [[split]] rule with dim = {other} cuts it the other way"));
+/// The vocabulary may have grown in training. Then `params.json` tells: Llama 3's code needs a `vocab_size` there, where
+/// earlier releases have -1, and Llama 1 and 2 have no `rope_theta`.
+fn dim_by_generation(embedding: &Tensor, params: &Config) -> Result<usize> {
+    let rows = embedding.shape().first().copied().unwrap_or(0);
+    let theta = params.get("rope_theta").and_then(|theta| theta.as_f64());
+    if EARLY_VOCABULARIES.contains(&rows) || params.count("vocab_size").is_none() {
+        return Ok(1);
     }
-    dim
+    if rows == LLAMA_3_VOCABULARY || theta.is_some_and(|theta| theta != CODE_LLAMA_THETA) {
+        return Ok(0);
+    }
+    Err(Error::Invalid(format!(
+        "{} does not show how this model's loader cuts {EMBEDDING}; give a [[split]] rule for it, with dim = 0 for \
+         Llama 3's code, or dim = 1 for earlier code",
+        params.file
+    )))
 }

@@ -65,13 +65,7 @@ pub(crate) fn settle(
     let by_token = checkpoint.entries.iter().find(|entry| has_token_rows(&entry.name));
     let rows = by_token.and_then(|entry| entry.tensor.shape().first().copied());
     // What lies beside a run may be the config of its training script.
-    if let Some(config) = present.filter(|config| config.get("model_type").is_some()) {
-        if let Some((size, rows)) = config.count("vocab_size").zip(rows).filter(|(size, rows)| size != rows) {
-            let advice =
-                if size < rows { format!("; give --vocab-size {size} to remove the padding") } else { String::new() };
-            notes
-                .warn(format!("{} has a vocab_size of {size}, but the embedding has {rows} rows{advice}", config.file));
-        }
+    if present.is_some_and(|config| config.get("model_type").is_some()) {
         return;
     }
     match derive(checkpoint) {

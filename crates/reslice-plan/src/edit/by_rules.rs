@@ -1,11 +1,11 @@
 //! The edits of a rules file.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use reslice_core::{Checkpoint, Entry, Error, Notes, Result, Role, Tensor};
 
 use super::shapes::{fuse, unfuse, unstack};
-use super::{Ties, Unmatched, check_readable, derived, is_scalar_state, rename_with, subject};
+use super::{Changes, Ties, Unmatched, check_readable, derived, is_scalar_state, rename_with, subject};
 use crate::rules::{Fields, Fuse, Located, Pattern, Rules, Unfuse, Unstack};
 
 /// The most tensors that rules may add to a checkpoint.
@@ -14,7 +14,7 @@ const GROWTH_LIMIT: usize = 1 << 20;
 const NAME_LIMIT: usize = 4096;
 
 /// Applies `[[drop]]`, `[[unstack]]`, `[[unfuse]]`, `[[fuse]]` and `[[rename]]`, in that order.
-pub fn apply_rules(checkpoint: &mut Checkpoint, rules: &Rules, notes: &Notes) -> Result<()> {
+pub fn apply_rules(checkpoint: &mut Checkpoint, rules: &Rules, notes: &Notes) -> Result<Changes> {
     let (rules, most) = (&rules.0, checkpoint.entries.len() + GROWTH_LIMIT);
     let mut unmatched = Unmatched::new(notes);
     let mut warn_if_idle = |at: &str, patterns: &[&Pattern], entries: &[Entry], whole_names: bool| {
@@ -27,7 +27,12 @@ pub fn apply_rules(checkpoint: &mut Checkpoint, rules: &Rules, notes: &Notes) ->
     };
     let entries = &mut checkpoint.entries;
     rules.drop.iter().for_each(|Located { at, rule }| warn_if_idle(at, &[rule], entries, true));
-    entries.retain(|it| !rules.drop.iter().any(|drop| drop.rule.is_match(subject(it)) || drop.rule.is_match(&it.name)));
+    let is_dropped = |entry: &mut Entry| {
+        rules.drop.iter().any(|it| it.rule.is_match(subject(entry)) || it.rule.is_match(&entry.name))
+    };
+    let left_out = entries.extract_if(.., is_dropped).map(|entry| entry.name).collect();
+    let reshapes = !(rules.unstack.is_empty() && rules.unfuse.is_empty() && rules.fuse.is_empty());
+    let before: HashSet<String> = entries.iter().filter(|_| reshapes).map(|entry| entry.name.clone()).collect();
     for Located { at, rule } in &rules.unstack {
         warn_if_idle(at, &[&rule.from], entries, false);
         *entries = apply_unstack(entries, rule, most).map_err(|error| error.within(at))?;
@@ -40,11 +45,14 @@ pub fn apply_rules(checkpoint: &mut Checkpoint, rules: &Rules, notes: &Notes) ->
         warn_if_idle(at, &rule.from.iter().collect::<Vec<_>>(), entries, false);
         *entries = apply_fuse(entries, rule).map_err(|error| error.within(at))?;
     }
+    let made = entries.iter().filter(|entry| reshapes && !before.contains(&entry.name));
+    let reshaped = made.map(|entry| entry.name.clone()).collect();
     rules.rename.iter().for_each(|Located { at, rule }| warn_if_idle(at, &[&rule.from], entries, true));
     rename_with(checkpoint, |name| {
         rules.rename.iter().find_map(|rename| Some(rename.rule.to.fill(&rename.rule.from.captures(name)?)))
     });
-    checkpoint.check_names()
+    checkpoint.check_names()?;
+    Ok(Changes { left_out, reshaped })
 }
 
 fn apply_unstack(entries: &[Entry], rule: &Unstack, most: usize) -> Result<Vec<Entry>> {

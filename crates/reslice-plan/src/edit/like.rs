@@ -24,6 +24,13 @@ pub struct Fit {
 }
 
 impl Fit {
+    /// The names of all the tensors that did not fit.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        let with_shapes = self.cropped.iter().chain(&self.padded).chain(&self.skipped);
+        let names = with_shapes.filter_map(|line| Some(line.rsplit_once(": ")?.0));
+        names.chain(self.unused.iter().chain(&self.absent).map(String::as_str))
+    }
+
     /// A paragraph for each kind of misfit that there is, with a line for each tensor.
     pub fn report(&self) -> Vec<String> {
         let kinds = [

@@ -36,6 +36,16 @@ pub(crate) use unmatched::Unmatched;
 pub use unmatched::nearest;
 pub use vocabulary::{crop_vocabulary, has_token_rows};
 
+/// What edits did beyond renaming and casting, so that a writer can tell what the user asked for from a fault.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Changes {
+    /// The tensors that patterns and rules left out, by the names that they had then.
+    pub left_out: Vec<String>,
+    /// The tensors that an edit made or gave another shape, and those that a template has no place for.
+    pub reshaped: Vec<String>,
+}
+
 /// The name by which edits know an entry: its own, or for optimizer state its parameter's.
 pub fn subject(entry: &Entry) -> &str {
     match &entry.role {

@@ -48,10 +48,13 @@ impl Globs {
 }
 
 /// Keeps the tensors that match `include`, or all if that is empty, and do not match `exclude`.
-pub fn select(checkpoint: &mut Checkpoint, include: &Globs, exclude: &Globs, notes: &Notes) {
+///
+/// Returns the names of the others.
+pub fn select(checkpoint: &mut Checkpoint, include: &Globs, exclude: &Globs, notes: &Notes) -> Vec<String> {
     let (included, excluded) =
         (include.matches(&checkpoint.entries, notes), exclude.matches(&checkpoint.entries, notes));
     let mut kept =
         included.iter().zip(&excluded).map(|(included, excluded)| (*included || include.is_empty()) && !excluded);
-    checkpoint.entries.retain(|_| kept.next().unwrap_or(true));
+    let left_out = checkpoint.entries.extract_if(.., |_| kept.next() == Some(false));
+    left_out.map(|entry| entry.name).collect()
 }

@@ -1,0 +1,144 @@
+//! Whether a config and the tensors beside it are one model.
+//!
+//! `from_pretrained` builds the model from the config, gives random values to the weights that it does not find, and
+//! passes over the tensors that it does not expect. These checks go by what nearly all models have in common, and
+//! say nothing where they cannot tell: a sound model of any type must pass.
+
+mod expected;
+mod families;
+mod layers;
+mod vocabulary;
+
+use reslice_core::{Allow, Checkpoint, Entry, Error, Notes, Result};
+use serde_json::Value as Json;
+
+use super::config::Config;
+use crate::WriteOptions;
+use families::Family;
+
+/// Where a model of several towers keeps the settings of its language model.
+const TEXT_SECTIONS: [&str; 3] = ["text_config", "llm_config", "language_config"];
+
+/// Fails unless the tensors are the config's model. It sets the config's `vocab_size` where that is all that differs.
+///
+/// `expected` are the names of the model in `--assets`, if its weights are there.
+pub(super) fn settle(
+    checkpoint: &mut Checkpoint,
+    config: &mut Config,
+    expected: Option<&[String]>,
+    options: &WriteOptions,
+    notes: &Notes,
+) -> Result<()> {
+    let model = Model::new(checkpoint, config, options, notes);
+    if model.weights.is_empty() {
+        return Ok(());
+    }
+    if !expected::check_any_name_fits(&model, expected)? {
+        return Ok(());
+    }
+    layers::check(&model)?;
+    vocabulary::check_head_is_present(&model)?;
+    expected::check_each_name(&model, expected)?;
+    check_sizes(&model)?;
+    let size = vocabulary::new_size(&model)?;
+    let compared = vocabulary::compare_tied_head(&model)?;
+
+    if let Some(compared) = compared {
+        let same_name = checkpoint.entries.iter_mut().filter(|entry| entry.name == compared.name);
+        same_name.for_each(|entry| entry.tensor = compared.tensor.clone());
+    }
+    size.map_or(Ok(()), |size| vocabulary::set_size(config, size))
+}
+
+/// What the checks look at.
+struct Model<'a> {
+    weights: Vec<&'a Entry>,
+    config: &'a Config,
+    /// The settings of the language model: a section of the config, or all of it.
+    text: &'a Json,
+    /// `None` also if the model brings its own code, which may name things as it likes.
+    family: Option<&'static Family>,
+    options: &'a WriteOptions,
+    notes: &'a Notes,
+}
+
+impl<'a> Model<'a> {
+    fn new(checkpoint: &'a Checkpoint, config: &'a Config, options: &'a WriteOptions, notes: &'a Notes) -> Self {
+        let json = &config.json;
+        let family = json["model_type"].as_str().and_then(Family::of);
+        Self {
+            weights: checkpoint.entries.iter().filter(|entry| entry.role.is_model()).collect(),
+            config,
+            text: text_section(json).map_or(json, |key| &json[key]),
+            family: family.filter(|_| json.get("auto_map").is_none()),
+            options,
+            notes,
+        }
+    }
+
+    fn names(&self) -> impl Iterator<Item = &'a str> {
+        self.weights.iter().map(|entry| entry.name.as_str())
+    }
+
+    fn model_type(&self) -> &str {
+        self.config.json["model_type"].as_str().unwrap_or_default()
+    }
+
+    /// Whether its type starts with one of these.
+    fn is_one_of(&self, model_types: &[&str]) -> bool {
+        model_types.iter().any(|start| self.model_type().starts_with(start))
+    }
+
+    /// The names of the source's tensors that the user left out.
+    fn left_out(&self) -> impl Iterator<Item = &'a str> {
+        self.options.changes.left_out.iter().map(String::as_str)
+    }
+
+    /// Refuses a model that lacks a part, or only warns if the user left that part out.
+    fn lacks(&self, fault: String, was_left_out: bool) -> Result<()> {
+        if was_left_out || self.options.stage.is_some() || self.options.exclude_frozen {
+            self.notes.warn(fault);
+            return Ok(());
+        }
+        self.refuse(fault)
+    }
+
+    fn refuse(&self, fault: String) -> Result<()> {
+        self.notes.refuse(Allow::Missing, Error::Mismatch(fault))
+    }
+}
+
+fn text_section(config: &Json) -> Option<&'static str> {
+    TEXT_SECTIONS.into_iter().find(|key| config[key].is_object())
+}
+
+/// The widths that `--like`, or the config of a sibling model, would get wrong.
+fn check_sizes(model: &Model) -> Result<()> {
+    let Some(family) = model.family else { return Ok(()) };
+    if model.config.json.get("quantization_config").is_some() {
+        return Ok(());
+    }
+    for entry in model.weights.iter().filter(|entry| entry.tensor.dtype().is_wide_float()) {
+        let (key, length) = match *entry.tensor.shape() {
+            [_, columns] if family.within_base(&entry.name) == family.embedding => ("hidden_size", columns),
+            [rows, _] if entry.name.ends_with(".mlp.up_proj.weight") => ("intermediate_size", rows),
+            _ => continue,
+        };
+        if let Some(stated) = model.text[key].as_u64().filter(|stated| *stated != length) {
+            return Err(Error::Mismatch(format!(
+                "{} has {key} {stated}, but {} is {}; give --assets a folder with this model's config",
+                model.config.name, entry.name, entry.tensor
+            )));
+        }
+    }
+    Ok(())
+}
+
+/// `a, b, c and 7 more`.
+fn some_of(names: &[&str]) -> String {
+    const SHOWN: usize = 5;
+    match names.split_at_checked(SHOWN) {
+        Some((shown, rest)) if !rest.is_empty() => format!("{} and {} more", shown.join(", "), rest.len()),
+        _ => names.join(", "),
+    }
+}
