@@ -23,10 +23,11 @@ use crate::job::Job;
 /// Errors call a tensor by the name before it. `source` is where the tensors lie, which decides how many reads
 /// are in flight. A checksum is checked if the tensors together take half of what it covers.
 pub fn read_into(reads: Vec<(&str, &Tensor, &mut [u8])>, source: Option<&Location>, options: &Options) -> Result<()> {
-    let Options { threads, reads: in_flight, block_size, no_mmap, .. } = *options;
+    let Options { threads, reads: in_flight, block_size, no_mmap, rank, .. } = *options;
     let control = options.control.clone();
     let allow = options.allow.clone();
-    let running = Options { threads, reads: in_flight, block_size, no_mmap, control, allow, ..Options::default() };
+    let running =
+        Options { threads, reads: in_flight, block_size, no_mmap, rank, control, allow, ..Options::default() };
     let job = Job::new(&running, source.as_slice())?;
     job.executor.read_each_into(reads)
 }
