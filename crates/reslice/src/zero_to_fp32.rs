@@ -62,7 +62,7 @@ pub(crate) fn default_target(save: &Save) -> Location {
 }
 
 fn overwriting(options: &Options) -> Options {
-    Options { force: true, dtype: Some(DType::F32), state: Some(State::Model), ..options.clone() }
+    Options { force: true, only_tracked: true, dtype: Some(DType::F32), state: Some(State::Model), ..options.clone() }
 }
 
 fn describe(job: &Job, source: &Location, format: &str, adjust: impl FnOnce(&mut WriteOptions)) -> Result<Described> {
