@@ -117,6 +117,14 @@ class Resharding(Converting, total=False):
     ds_config: Path | None
     tp: int | None
     pp: int | None
+    num_layers_per_virtual_pipeline_stage: int | None
+    num_virtual_stages_per_pipeline_rank: int | None
+    decoder_first_pipeline_num_layers: int | None
+    decoder_last_pipeline_num_layers: int | None
+    account_for_embedding_in_pipeline_split: bool
+    account_for_loss_in_pipeline_split: bool
+    pipeline_model_parallel_layout: str | None
+    moe_grouped_gemm: bool | None
 
 
 class Call(NamedTuple):

@@ -26,6 +26,7 @@ class Report(TypedDict):
     bytes_read: int
     bytes_unchecked: int
     bytes_written: int
+    job_flags: list[str]
     warnings: list[str]
 
 

@@ -151,6 +151,30 @@ flags!(NewLayout, "The new layout" {
     /// The number of pipeline stages
     #[arg(long, value_name = "P", value_parser = clap::value_parser!(u32).range(1..))]
     pp: Option<u32>,
+    /// Megatron: the layers in each virtual stage
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    num_layers_per_virtual_pipeline_stage: Option<u32>,
+    /// Megatron: the virtual stages of each rank; 1 for none
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    num_virtual_stages_per_pipeline_rank: Option<u32>,
+    /// Megatron: the layers in the first stage
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    decoder_first_pipeline_num_layers: Option<u32>,
+    /// Megatron: the layers in the last stage
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    decoder_last_pipeline_num_layers: Option<u32>,
+    /// Megatron: the embedding takes the place of a layer
+    #[arg(long)]
+    account_for_embedding_in_pipeline_split: bool,
+    /// Megatron: the loss takes the place of a layer
+    #[arg(long)]
+    account_for_loss_in_pipeline_split: bool,
+    /// Megatron: what each stage holds, such as 'Et|tt|tt|tL'
+    #[arg(long, value_name = "LAYOUT")]
+    pipeline_model_parallel_layout: Option<String>,
+    /// Megatron: whether experts are grouped or sequential; by default as in the source
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    moe_grouped_gemm: Option<bool>,
 });
 
 flags!(Share, "Part of the job" {

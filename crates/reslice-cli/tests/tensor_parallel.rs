@@ -21,7 +21,7 @@ fn assert_same_ranks(scratch: &Scratch, files: impl IntoIterator<Item = String>)
 #[test]
 fn megatrons_own_ranks_come_back_with_moments_and_masters() {
     let scratch = Scratch::of("megatron/llama-tp2-pp2-bf16");
-    scratch.exits(0, "reshard input wide --tp 4 --pp 1 --state all", &["--vocab-size", "--no-load-rng"]);
+    scratch.exits(0, "reshard input wide --tp 4 --pp 1 --state all", &["--padded-vocab-size 64", "--no-load-rng"]);
     scratch.ok("reshard wide back --tp 2 --pp 2 --vocab-size 61");
     let ranks = ["00_000", "00_001", "01_000", "01_001"];
     assert_same_ranks(&scratch, ranks.map(|rank| format!("iter_0000020/mp_rank_{rank}/model_optim_rng.pt")));
@@ -117,7 +117,7 @@ fn a_part_of_a_model_never_passes_for_the_whole() {
     let scratch = Scratch::of("megatron/llama-tp2-pp2-bf16");
     scratch.refuses("reshard input out --tp 1 --pp 2 --stage 1", &["--stage 1", "whole model"]);
     scratch.refuses("reshard input out --tp 1 --exclude decoder.layers.1.*", &["layer 1"]);
-    scratch.exits(0, "reshard input out --tp 1 --exclude output_layer.*", &["no output_layer.weight"]);
+    scratch.refuses("reshard input out --tp 1 --exclude output_layer.*", &["no output_layer.weight"]);
     scratch.exits(0, "convert input hf --stage 1", &["only the tensors of stage 1"]);
     let scratch = Scratch::of("colossalai/1d-tp2-pp2-fused");
     scratch.refuses("reshard input out --tp 1 --rules rules.toml --stage 0", &["--stage 0"]);

@@ -17,6 +17,11 @@ impl Output {
         Self { files: vec![OutputFile::new("", segments)] }
     }
 
+    /// The command-line words that a job needs to load the result.
+    pub fn job_flags(&self) -> Vec<String> {
+        self.files.iter().flat_map(|file| file.job_flags.clone()).collect()
+    }
+
     /// Whether the result is one file, and not a folder.
     pub fn is_single_file(&self) -> bool {
         matches!(self.files.as_slice(), [only] if only.path.is_empty())
@@ -35,12 +40,24 @@ pub struct OutputFile {
     pub rank: Option<Rank>,
     /// Whether it tells readers that the result is complete, and so must be written last.
     pub is_marker: bool,
+    /// Literal segments, by index, that stand for the SHA-256 in hexadecimal of another file of the result, by path.
+    /// The caller fills them in before it plans.
+    pub sha256_slots: Vec<(usize, String)>,
+    /// The command-line words that a job needs to load the result through this file, such as a tracker.
+    pub job_flags: Vec<String>,
 }
 
 impl OutputFile {
     /// A file that is no marker and belongs to no rank.
     pub fn new(path: impl Into<String>, segments: Vec<Segment>) -> Self {
-        Self { path: path.into(), segments, rank: None, is_marker: false }
+        Self {
+            path: path.into(),
+            segments,
+            rank: None,
+            is_marker: false,
+            sha256_slots: Vec::new(),
+            job_flags: Vec::new(),
+        }
     }
 
     /// A file of these very bytes.

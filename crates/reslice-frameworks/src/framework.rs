@@ -64,6 +64,8 @@ pub trait Framework: Family {
 pub struct Audit {
     /// To be held against the bytes.
     pub checksums: Vec<Checksum>,
+    /// Whole files, each with the SHA-256 that a manifest records for it, in hexadecimal.
+    pub sha256: Vec<(Location, String)>,
     /// What went wrong while collecting them.
     pub problems: Vec<Error>,
 }

@@ -26,6 +26,7 @@ mod zero;
 pub use framework::{Audit, Describe, Flag, Framework, Preset, Writer};
 pub use hf::check_rival_weights;
 pub use links::check_side_file_links;
+pub use megatron::MegatronOptions;
 pub use options::{PresetOptions, ReadOptions, WriteOptions};
 pub use owned::{CONFIG_FILES, is_checkpoint_file};
 

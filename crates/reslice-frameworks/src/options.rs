@@ -6,6 +6,8 @@ use reslice_core::{Error, Location, Rank, Result, State};
 use reslice_plan::edit::Changes;
 use reslice_plan::rules::Rules;
 
+use crate::MegatronOptions;
+
 /// What defines the whole tensors of a save.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -64,6 +66,8 @@ pub struct WriteOptions {
     pub tp: Option<u32>,
     /// `--pp`.
     pub pp: Option<u32>,
+    /// The flags that only the `megatron` format has.
+    pub megatron: MegatronOptions,
     /// `--vocab-size`.
     pub vocab_size: Option<u64>,
     /// The rules file, for its `[[split]]` and `[[layers]]`.

@@ -53,12 +53,13 @@ impl Job<'_> {
         let tops: HashSet<_> = files.iter().map(|file| top_of(&file.path).to_owned()).collect();
         // Held back, since a target that is a source has a better error.
         let stale = if layout == Layout::SharedFolder { self.stale_files(&files, target) } else { Ok(Vec::new()) };
-        let (own, shared) = if self.options.shares_the_output() {
+        let (mut own, shared) = if self.options.shares_the_output() {
             let mut shared = SharedOutput::new(self, &described.saves, files, target, layout)?;
             (shared.files_to_write(&mut report.skipped)?, Some(shared))
         } else {
             (files, None)
         };
+        self.fill_sha256_slots(&mut own, target)?;
         let plan = self.plan(own)?;
         self.guard_sources(&described, &plan, target, self.options.per_file)?;
         let stale = stale?;

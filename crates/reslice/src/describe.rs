@@ -120,6 +120,10 @@ impl Job<'_> {
         name: &dyn std::fmt::Display,
         options: &WriteOptions,
     ) -> Result<Described> {
+        if self.options.has_megatron_flags() && format.writer.name != "megatron" {
+            let name = format.writer.name;
+            return Err(Error::Invalid(format!("Megatron's pipeline and expert flags need --to megatron, not {name}")));
+        }
         let had_tensors = !checkpoint.entries.is_empty();
         let writer = Some(format.writer).filter(|_| !options.weights_only);
         let (checkpoint, changes) = self.edits.apply_and_list(checkpoint, writer, self.notes())?;
@@ -153,6 +157,7 @@ impl Job<'_> {
         (write.vocab_size, write.rules, write.best_effort) =
             (options.vocab_size, self.edits.rules().clone(), options.state.is_none());
         write.exclude_frozen = options.exclude_frozen;
+        write.megatron = options.for_megatron();
         write.has_edits = self.edits.has_any();
         Ok(write)
     }

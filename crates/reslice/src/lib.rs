@@ -41,6 +41,7 @@ mod privacy;
 mod records;
 mod report;
 mod same_bytes;
+mod sha256;
 mod shared_output;
 mod shares;
 mod stale;

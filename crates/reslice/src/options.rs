@@ -8,6 +8,7 @@ use std::sync::atomic::AtomicBool;
 
 use reslice_core::{Allow, DType, Location, Notes, Rank, Result, State};
 use reslice_exec::Progress;
+use reslice_frameworks::MegatronOptions;
 use serde::Deserialize;
 
 use crate::{ByteSize, Part, values};
@@ -101,6 +102,22 @@ pub struct Options {
     pub tp: Option<u32>,
     /// The output's number of pipeline stages.
     pub pp: Option<u32>,
+    /// For Megatron: the layers in each virtual stage.
+    pub num_layers_per_virtual_pipeline_stage: Option<u32>,
+    /// For Megatron: the virtual stages of each rank; 1 for none.
+    pub num_virtual_stages_per_pipeline_rank: Option<u32>,
+    /// For Megatron: the layers in the first stage.
+    pub decoder_first_pipeline_num_layers: Option<u32>,
+    /// For Megatron: the layers in the last stage.
+    pub decoder_last_pipeline_num_layers: Option<u32>,
+    /// For Megatron: the embedding takes the place of a layer.
+    pub account_for_embedding_in_pipeline_split: bool,
+    /// For Megatron: the loss takes the place of a layer.
+    pub account_for_loss_in_pipeline_split: bool,
+    /// For Megatron: what each stage holds, such as `Et|tt|tt|tL`.
+    pub pipeline_model_parallel_layout: Option<String>,
+    /// For Megatron: whether experts are grouped or sequential; by default as in the source.
+    pub moe_grouped_gemm: Option<bool>,
 
     /// Write only this destination rank's files.
     pub rank: Option<Rank>,
@@ -149,7 +166,27 @@ impl Options {
     /// Whether they describe the layout of a resharded output.
     pub(crate) fn names_a_layout(&self) -> bool {
         let sizes = [self.world_size, self.zero_stage.map(u32::from), self.tp, self.pp];
-        self.to_strategy.is_some() || self.ds_config.is_some() || sizes.iter().any(Option::is_some)
+        self.to_strategy.is_some()
+            || self.ds_config.is_some()
+            || sizes.iter().any(Option::is_some)
+            || self.has_megatron_flags()
+    }
+
+    pub(crate) fn has_megatron_flags(&self) -> bool {
+        self.for_megatron() != MegatronOptions::default()
+    }
+
+    pub(crate) fn for_megatron(&self) -> MegatronOptions {
+        let mut flags = MegatronOptions::default();
+        flags.num_layers_per_virtual_pipeline_stage = self.num_layers_per_virtual_pipeline_stage;
+        flags.num_virtual_stages_per_pipeline_rank = self.num_virtual_stages_per_pipeline_rank;
+        flags.decoder_first_pipeline_num_layers = self.decoder_first_pipeline_num_layers;
+        flags.decoder_last_pipeline_num_layers = self.decoder_last_pipeline_num_layers;
+        flags.account_for_embedding_in_pipeline_split = self.account_for_embedding_in_pipeline_split;
+        flags.account_for_loss_in_pipeline_split = self.account_for_loss_in_pipeline_split;
+        flags.pipeline_model_parallel_layout = self.pipeline_model_parallel_layout.clone();
+        flags.moe_grouped_gemm = self.moe_grouped_gemm;
+        flags
     }
 
     /// Whether other workers, or an earlier run, add to the same output.

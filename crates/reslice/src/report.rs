@@ -34,6 +34,8 @@ pub struct Report {
     pub bytes_unchecked: u64,
     /// Bytes in `files`.
     pub bytes_written: u64,
+    /// The words to add to the command line of the Megatron job that loads the output. Empty for other formats.
+    pub job_flags: Vec<String>,
     /// What the user may not expect.
     pub warnings: Vec<String>,
 }
@@ -70,6 +72,7 @@ impl Report {
             bytes_read: 0,
             bytes_unchecked: 0,
             bytes_written: 0,
+            job_flags: described.output.job_flags(),
             warnings: Vec::new(),
         }
     }

@@ -102,7 +102,9 @@ impl<'a> SharedOutput<'a> {
         }
         report.complete = self.is_complete()?;
         if report.complete && !self.shares.markers.is_empty() {
-            let plan = self.job.plan(self.shares.markers.clone())?;
+            let mut markers = self.shares.markers.clone();
+            self.job.fill_sha256_slots(&mut markers, self.target)?;
+            let plan = self.job.plan(markers)?;
             self.job.commit(&plan, privacy, self.target, self.layout, true)?;
             let is_still_complete = self.is_complete();
             if !matches!(is_still_complete, Ok(true)) {

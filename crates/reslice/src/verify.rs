@@ -94,7 +94,10 @@ impl Job<'_> {
             let damage = |actual| Some(Error::damaged(recorded.span.name(), recorded.mismatch(actual)?));
             problems.extend(actual.map_or_else(Some, damage));
         }
-        found.checksums = spans.len();
+        found.checksums = spans.len() + audit.sha256.len();
+        for (file, recorded) in &audit.sha256 {
+            problems.extend(self.check_sha256(file, recorded).err());
+        }
 
         match self.read(save, self.wanted(State::All)) {
             Ok(checkpoint) => {
@@ -106,6 +109,17 @@ impl Job<'_> {
             Err(error) => self
                 .notes()
                 .warn(format!("the files were checked, but not whether their tensors fit together: {error}")),
+        }
+        Ok(())
+    }
+
+    fn check_sha256(&self, file: &Location, recorded: &str) -> Result<()> {
+        let actual = self.sha256_of_stored(file)?;
+        if actual != recorded {
+            return Err(Error::damaged(
+                file,
+                format!("its SHA-256 is {actual}, but integrity.json records {recorded}"),
+            ));
         }
         Ok(())
     }

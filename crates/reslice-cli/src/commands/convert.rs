@@ -71,7 +71,16 @@ impl Reshard {
 pub(crate) fn show(terminal: &Terminal, report: &Report) -> Result<Answer> {
     terminal.result(report, Vec::new)?;
     terminal.status(summary(report));
+    if let Some(line) = job_flags(report) {
+        terminal.status(line);
+    }
     Ok(Answer::Yes)
+}
+
+/// The flags that the job needs, ready to be pasted into a shell.
+pub(crate) fn job_flags(report: &Report) -> Option<String> {
+    let words = shlex::Quoter::new().allow_nul(true).join(report.job_flags.iter().map(String::as_str)).ok()?;
+    (!words.is_empty()).then(|| format!("start the job with: {words}"))
 }
 
 pub(crate) fn summary(report: &Report) -> String {

@@ -4,7 +4,7 @@ use clap::Args;
 use reslice::{Location, Options, Report, Result};
 
 use super::Answer;
-use super::convert::Writing;
+use super::convert::{Writing, job_flags};
 use crate::flags::{NewLayout, place};
 use crate::table::{bytes, counted, or_dash, rank_runs, table};
 use crate::terminal::Terminal;
@@ -57,5 +57,6 @@ fn text(report: &Report) -> Vec<String> {
         bytes(report.bytes_written),
         counted(report.files.len(), "file"),
     ));
+    lines.extend(job_flags(report));
     lines
 }

@@ -5,7 +5,8 @@ use reslice_discovery::{Folder, Save};
 
 use super::check::{check_length, open_if_torch, saved_by_torch};
 use super::data::Expected;
-use super::index::Index;
+use super::index::{Index, Variant};
+use super::integrity;
 use super::metadata::{Content, Item};
 use super::survey::{Form, Part, Survey};
 use crate::per_rank::Sorted;
@@ -16,7 +17,7 @@ use crate::{Audit, fsdp};
 pub(crate) fn audit(save: &Save) -> Audit {
     let (survey, rest) = match Survey::of_save(save).and_then(|survey| survey.rest().map(|rest| (survey, rest))) {
         Ok(found) => found,
-        Err(problem) => return Audit { checksums: Vec::new(), problems: vec![problem] },
+        Err(problem) => return Audit { problems: vec![problem], ..Audit::default() },
     };
     let mut files: Vec<Location> = saved_by_torch(&Sorted::new(&rest.side_files));
     let parts = || survey.parts().chain(&rest.siblings);
@@ -34,6 +35,9 @@ pub(crate) fn audit(save: &Save) -> Audit {
 }
 
 fn audit_folder(folder: &Folder, index: &Index, audit: &mut Audit) {
+    if index.variant == Variant::Megatron {
+        integrity::audit(&folder.location, audit);
+    }
     // A file that is absent or short is one problem, however many items it holds.
     let mut is_whole = Vec::new();
     for (name, end) in &index.metadata.files {

@@ -12,6 +12,7 @@ mod extras;
 mod flatten;
 mod hf_shards;
 mod index;
+mod integrity;
 mod lost_shards;
 mod megatron;
 mod metadata;
@@ -72,6 +73,7 @@ impl Framework for Dcp {
         &[
             r"{parts}(__\d+_\d+\.distcp|(__\d+)?\.metadata|shard-\d+-model-\d+-of-\d+\.safetensors)",
             r"meta\.pt|(iter_\d+|release)/(common\.pt|metadata\.json)",
+            r"{parts}integrity\.json",
         ]
     }
 

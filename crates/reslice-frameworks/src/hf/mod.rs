@@ -88,7 +88,7 @@ impl Framework for Hf {
         });
         match files {
             Ok(files) => Audit::of_files(&files, Contents::checksums),
-            Err(problem) => Audit { checksums: Vec::new(), problems: vec![problem] },
+            Err(problem) => Audit { problems: vec![problem], ..Audit::default() },
         }
     }
 

@@ -76,6 +76,11 @@ impl Args {
         }
     }
 
+    /// Turns a setting on, or off if it is there.
+    pub(super) fn switch(&mut self, name: &str, is_on: bool) {
+        if is_on { self.set(name, true) } else { self.update(name, false) }
+    }
+
     pub(super) fn set_dtype(&mut self, dtype: DType) {
         self.set("params_dtype", reslice_torch_zip::dtype_value(dtype));
         self.set("bf16", dtype == DType::BF16);

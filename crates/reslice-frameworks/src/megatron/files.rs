@@ -4,6 +4,7 @@ use reslice_core::{Error, Location, Rank, Result, Value};
 use reslice_discovery::Folder;
 
 use super::args::Args;
+use super::pipeline::CHUNK_LIMIT;
 use crate::support::decimal;
 use crate::tensor_parallel::{self as common, ABSENT_NAMED, Grid, RANK_LIMIT};
 
@@ -33,6 +34,11 @@ impl Place {
 /// The one to three numbers in a rank's folder name.
 pub(super) fn rank_numbers(name: &str) -> Option<Vec<u32>> {
     name.strip_prefix("mp_rank_")?.split('_').map(decimal).collect::<Option<Vec<_>>>().filter(|it| it.len() <= 3)
+}
+
+/// `model0`, `model1` and so on, or nothing for a job without virtual stages.
+pub(super) fn chunk_keys(root: &Value) -> Vec<String> {
+    (0..CHUNK_LIMIT).map(|it| format!("model{it}")).take_while(|key| root.get(key).is_some()).collect()
 }
 
 pub(super) struct Iteration {
@@ -85,6 +91,10 @@ impl Iteration {
 
     pub(super) fn has(&self, place: Place) -> bool {
         self.folder.entry(&place.folder(self.grid, self.ep)).is_some()
+    }
+
+    pub(super) fn chunks_per_rank(&self) -> u32 {
+        chunk_keys(&self.first.1).len().max(1) as u32
     }
 
     pub(super) fn has_optimizer(&self) -> bool {

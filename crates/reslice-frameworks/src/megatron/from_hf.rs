@@ -1,6 +1,8 @@
 //! The presets `hf-to-megatron` and `hf-to-megatron-local`.
 
-use reslice_core::{Checkpoint, DType, Error, Notes, Result, Tensor, Value};
+use std::collections::HashSet;
+
+use reslice_core::{Allow, Checkpoint, DType, Entry, Error, Notes, Result, Tensor, Value};
 use reslice_plan::edit::{self, is_scalar_state, subject};
 use reslice_plan::rules::Rules;
 
@@ -13,6 +15,7 @@ use crate::tensor_parallel::config::{Config, belongs_to_model, no_name};
 const PRESET: &str = "hf-to-megatron";
 /// Others, such as Gemma, have the same names and compute something else.
 const MODEL_TYPES: [&str; 6] = ["llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe"];
+const LAYER_LIMIT: u64 = 1 << 16;
 
 pub(super) fn with_engine_names(checkpoint: Checkpoint, options: &PresetOptions, notes: &Notes) -> Result<Checkpoint> {
     apply(checkpoint, true, options, notes)
@@ -44,6 +47,9 @@ fn apply(mut checkpoint: Checkpoint, has_engine: bool, options: &PresetOptions, 
         return Err(no_name(PRESET, name));
     }
     edit::rename_with(&mut checkpoint, rename);
+    if args.is_on("add_bias_linear") {
+        add_absent_biases(&mut checkpoint)?;
+    }
     if args.is_tied() {
         fold_tied_head(&mut checkpoint, &config)?;
     }
@@ -112,6 +118,24 @@ fn engine_name(name: String, has_experts: bool) -> String {
     norms.iter().fold(name, |name, (local, engine)| name.replace(local, engine))
 }
 
+/// `--add-bias-linear` is one switch for attention, the MLP and the router. Zeros leave the model as it is.
+fn add_absent_biases(checkpoint: &mut Checkpoint) -> Result<()> {
+    const MODULES: [&str; 5] = [".linear_qkv", ".linear_proj", ".linear_fc1", ".linear_fc2", ".router"];
+    let present: HashSet<String> = checkpoint.entries.iter().map(|entry| entry.name.clone()).collect();
+    for entry in std::mem::take(&mut checkpoint.entries) {
+        let module = entry.name.strip_suffix(".weight").filter(|module| MODULES.iter().any(|it| module.ends_with(it)));
+        let absent = module.map(|module| format!("{module}.bias")).filter(|name| !present.contains(name));
+        let mut bias = None;
+        if let Some(name) = absent.filter(|_| entry.role.is_model()) {
+            let zeros = Tensor::zeros(entry.tensor.dtype(), vec![entry.tensor.len_of(0)?])?;
+            bias = Some(Entry::new(name, zeros, entry.role.clone()));
+        }
+        checkpoint.entries.push(entry);
+        checkpoint.entries.extend(bias);
+    }
+    Ok(())
+}
+
 /// A tied model has one tensor where a `.bin` file has two names.
 fn fold_tied_head(checkpoint: &mut Checkpoint, config: &Config) -> Result<()> {
     let Some(head) = checkpoint.get(OUTPUT).map(|entry| entry.tensor.clone()) else { return Ok(()) };
@@ -144,7 +168,7 @@ fn args(config: &Config, heads: Heads, has_engine: bool, checkpoint: &Checkpoint
         ("norm_epsilon", epsilon.into()),
         ("layernorm_epsilon", epsilon.into()),
         ("swiglu", true.into()),
-        ("add_bias_linear", has("o_proj.bias").into()),
+        ("add_bias_linear", (has("o_proj.bias") || has("down_proj.bias")).into()),
         ("add_qkv_bias", has("q_proj.bias").into()),
         ("qk_layernorm", has("q_norm.weight").into()),
         ("untie_embeddings_and_output_weights", (!config.is_on("tie_word_embeddings")).into()),
@@ -153,9 +177,6 @@ fn args(config: &Config, heads: Heads, has_engine: bool, checkpoint: &Checkpoint
         ("transformer_impl", if has_engine { "transformer_engine" } else { "local" }.into()),
     ]);
     args.set_dtype(dtype);
-    if has("o_proj.bias") != has("down_proj.bias") {
-        notes.warn("Megatron gives biases to all linear layers or none; set those that this model lacks to zero");
-    }
     if let Some(experts) = config.count("num_local_experts").or(config.count("num_experts")) {
         let is_mixtral = config.get("model_type").is_some_and(|it| it == "mixtral");
         let has_dense = config.get("mlp_only_layers").and_then(|it| it.as_array()).is_some_and(|it| !it.is_empty());
@@ -167,12 +188,13 @@ fn args(config: &Config, heads: Heads, has_engine: bool, checkpoint: &Checkpoint
         args.set("moe_ffn_hidden_size", config.count("moe_intermediate_size").or(config.count("intermediate_size")));
         args.set("moe_router_pre_softmax", !is_mixtral && !config.is_on("norm_topk_prob"));
     }
-    set_positions(&mut args, config, notes);
+    set_positions(&mut args, config, notes)?;
+    set_window(&mut args, config)?;
     Ok(args)
 }
 
 /// transformers 5 has `rope_parameters`, where 4 has `rope_theta` and `rope_scaling`.
-fn set_positions(args: &mut Args, config: &Config, notes: &Notes) {
+fn set_positions(args: &mut Args, config: &Config, notes: &Notes) -> Result<()> {
     let rope = config.get("rope_scaling").or(config.get("rope_parameters"));
     let number = |key: &str| rope?.get(key)?.as_f64();
     let is_mixtral = config.get("model_type").is_some_and(|it| it == "mixtral");
@@ -188,15 +210,36 @@ fn set_positions(args: &mut Args, config: &Config, notes: &Notes) {
             args.set("rope_scaling_factor", number("factor"));
         }
         Some(other) => {
+            let why = format!("Megatron's flags cannot express its {other} rope scaling, so the job would run without");
+            notes.refuse(Allow::Missing, Error::Unsupported(format!("{}: {why}", config.file)))?;
             args.set("rope_type", other);
-            notes.warn(format!("`args` cannot hold the {other} rope scaling of {}; set it in the job", config.file));
         }
     }
-    let is_qwen = config.get("model_type").and_then(|it| it.as_str()).is_some_and(|it| it.starts_with("qwen"));
-    if let Some(window) = config.count("sliding_window").filter(|_| !is_qwen || config.is_on("use_sliding_window")) {
-        args.set("window_size", Value::tuple([(window - 1).into(), 0.into()]));
-        if is_qwen {
-            notes.warn("the model has a sliding window in only some layers; set --window-attn-skip-freq in the job");
+    Ok(())
+}
+
+/// Qwen2 and Qwen3 slide only in some layers (`configuration_qwen2.py` in transformers 5). Megatron takes a list with
+/// 1 for each of those.
+fn set_window(args: &mut Args, config: &Config) -> Result<()> {
+    const DEFAULT_FULL_LAYERS: u64 = 28;
+    let model_type = config.get("model_type").and_then(|it| it.as_str()).unwrap_or_default();
+    let is_used = !model_type.starts_with("qwen") || config.is_on("use_sliding_window");
+    let Some(window) = config.count("sliding_window").filter(|_| is_used) else { return Ok(()) };
+    if matches!(model_type, "qwen2" | "qwen3") {
+        let layers = config.required("num_hidden_layers")?;
+        if layers > LAYER_LIMIT {
+            return Err(Error::Limit(format!("{}: a model may have up to {LAYER_LIMIT} layers", config.file)));
         }
+        let full_layers = config.get("max_window_layers").and_then(|it| it.as_u64()).unwrap_or(DEFAULT_FULL_LAYERS);
+        let slides = |layer: u64| match config.get("layer_types") {
+            Some(types) => types[layer as usize] == "sliding_attention",
+            None => layer >= full_layers,
+        };
+        if !(0..layers).any(slides) {
+            return Ok(());
+        }
+        args.set("window_attn_skip_freq", Value::list((0..layers).map(|layer| Value::from(u64::from(slides(layer))))));
     }
+    args.set("window_size", Value::tuple([(window - 1).into(), 0.into()]));
+    Ok(())
 }

@@ -3,12 +3,19 @@
 //! The presets here also serve `torch_dist`, which the `dcp` family reads.
 
 mod args;
+mod completeness;
 mod config;
+mod experts;
 mod files;
 mod from_hf;
+mod job_flags;
+mod layout_text;
 mod names;
+mod options;
+mod pipeline;
 mod read;
 mod stacked;
+mod stages;
 mod to_hf;
 mod write;
 
@@ -21,6 +28,7 @@ use crate::{Audit, Framework, Preset, ReadOptions, Writer};
 use files::Iteration;
 
 pub(crate) use files::is_rank_file;
+pub use options::MegatronOptions;
 
 pub(crate) const FRAMEWORKS: &[&dyn Framework] = &[&Megatron];
 const NAME: &str = "megatron";
@@ -32,6 +40,9 @@ struct Megatron;
 /// What the writer needs of a save that was read.
 struct Native {
     grid: Grid,
+    /// `None` for a model with several stacks of layers.
+    stages: Option<pipeline::Stages>,
+    has_grouped_experts: bool,
     is_release: bool,
     optimizer: Option<Optimizer>,
 }

@@ -52,10 +52,9 @@ pub(super) fn is_extra_state(name: &str) -> bool {
     name.split(['.', '/']).any(|part| part == "_extra_state")
 }
 
-/// Experts that share one tensor, or one module.
-pub(super) fn is_grouped_expert(name: &str) -> bool {
-    let leaf = name.rsplit('.').next().unwrap_or(name);
-    name.contains(".experts.") && leaf.ends_with(|c: char| c.is_ascii_digit())
+/// The name without Transformer Engine.
+pub(super) fn local(name: &str) -> String {
+    ENGINE_NORMS.iter().fold(name.into(), |name, (local, engine)| name.replace(engine, local))
 }
 
 /// The name that a legacy model's tensor has in Megatron Core.

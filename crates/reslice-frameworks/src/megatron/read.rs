@@ -2,19 +2,19 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use reslice_core::{Checkpoint, Entry, Error, Location, Notes, Result, State, Value};
 use reslice_discovery::Save;
 
-use super::files::{Iteration, Place};
+use super::files::{Iteration, Place, chunk_keys};
 use super::names::{self, EMBEDDING, Gates, LEGACY_EMBEDDING, LEGACY_HEAD, Numbered, OUTPUT};
-use super::{NAME, Native, by_weight_decay};
+use super::pipeline::Stages;
+use super::{NAME, Native, by_weight_decay, experts};
 use crate::ReadOptions;
 use crate::support::decimal;
 use crate::tensor_parallel::{self as common, Loaded, Optimizer};
 
-/// The most virtual stages of one rank.
-const CHUNK_LIMIT: u32 = 1024;
 const STAGE_ADVICE: &str = "but Megatron keeps them equal; --stage S takes one stage's tensors";
 
 pub(super) fn read(save: &Save, options: &ReadOptions, notes: &Notes) -> Result<Checkpoint> {
@@ -22,7 +22,9 @@ pub(super) fn read(save: &Save, options: &ReadOptions, notes: &Notes) -> Result<
     common::first_problem(iteration.absent_folders())?;
     common::check_read_options(options, iteration.grid.pp)?;
     let (grid, args, places) = (iteration.grid, &iteration.args, iteration.places().collect::<Vec<_>>());
-    let mut ranks = common::load_groups(&places, grid.tp, |place| load(&iteration, *place, options.state))?;
+    let has_grouped_experts = AtomicBool::new(false);
+    let load = |place: &Place| load(&iteration, *place, options.state, &has_grouped_experts);
+    let mut ranks = common::load_groups(&places, grid.tp, load)?;
     check_supported(&iteration, &ranks[0]).map_err(|error| error.within(&save.path))?;
     let groups = || places.iter().step_by(grid.tp as usize);
     let numbering = Numbering::new(&iteration, groups().zip(ranks.iter().step_by(grid.tp as usize)))
@@ -58,18 +60,30 @@ pub(super) fn read(save: &Save, options: &ReadOptions, notes: &Notes) -> Result<
     extras.entries = common::other_entries(root, is_per_rank);
     extras.entries.extend(optimizer.as_ref().map(|optimizer| ("param_groups".into(), optimizer.param_groups())));
     extras.asset_folders = vec![save.path.clone(), save.path.parent()];
-    extras.native = Some(Arc::new(Native { grid, is_release: save.path.name() == "release", optimizer }));
+    extras.native = Some(Arc::new(Native {
+        grid,
+        stages: numbering.stages,
+        has_grouped_experts: has_grouped_experts.into_inner(),
+        is_release: save.path.name() == "release",
+        optimizer,
+    }));
     Ok(checkpoint)
 }
 
 /// A rank's names start with their chunk, as in `1/decoder.layers.0.mlp.linear_fc1.weight`.
-fn load(iteration: &Iteration, place: Place, state: State) -> Result<Loaded> {
+fn load(iteration: &Iteration, place: Place, state: State, has_grouped_experts: &AtomicBool) -> Result<Loaded> {
     let (file, root) = iteration.open_rank(place)?;
     let mut weights = Vec::new();
     for (chunk, model) in chunks(&root, &file)?.iter().enumerate() {
         weights.extend(common::weights(model, &format!("{chunk}/"))?);
     }
     weights.retain(|entry| !names::is_extra_state(&entry.name));
+    for weight in &mut weights {
+        if let Some(name) = experts::sequential_name(&weight.name) {
+            weight.name = name;
+            has_grouped_experts.store(true, Ordering::Relaxed);
+        }
+    }
     let is_distributed = state != State::Model && file.parent().join("distrib_optim.pt").is_file()?;
     let mut loaded = Loaded::new(&file, iteration.rank(place), weights).with_root(root, state, by_weight_decay)?;
     if is_distributed {
@@ -79,8 +93,7 @@ fn load(iteration: &Iteration, place: Place, state: State) -> Result<Loaded> {
 }
 
 fn chunks(root: &Value, file: &Location) -> Result<Vec<Value>> {
-    let keys: Vec<_> =
-        (0..CHUNK_LIMIT).map(|it| format!("model{it}")).take_while(|key| root.get(key).is_some()).collect();
+    let keys = chunk_keys(root);
     if keys.is_empty() {
         return Ok(vec![common::mapping(root, "model", file)?]);
     }
@@ -107,6 +120,8 @@ fn check_supported(iteration: &Iteration, first: &Loaded) -> Result<()> {
 struct Numbering {
     /// The first layer of each (chunk, stage), for each stack of layers, such as `decoder.layers.`.
     starts: HashMap<String, HashMap<(u32, u32), u64>>,
+    /// `None` unless there is one stack.
+    stages: Option<Stages>,
     is_interleaved: bool,
     experts_per_rank: u64,
     is_tied: bool,
@@ -120,8 +135,8 @@ impl Numbering {
             groups.flat_map(|(place, rank)| rank.weights().iter().map(move |it| (place, it)))
         {
             let (chunk, name) = without_chunk(name);
-            if names::is_grouped_expert(name) {
-                let advice = "grouped experts are not supported; save the model as torch_dist";
+            if experts::is_packed(name) {
+                let advice = "grouped experts that share one tensor are not supported; save the model as torch_dist";
                 return Err(Error::Unsupported(advice.into()).in_tensor(name));
             }
             if let Some(layer) = Numbered::layer(name) {
@@ -132,6 +147,7 @@ impl Numbering {
             has_embedding |= name == EMBEDDING;
         }
         let (args, is_one_stack) = (&iteration.args, starts.len() == 1);
+        let stages = starts.values().next().filter(|_| is_one_stack).map(|lengths| stages(iteration, lengths));
         for runs in starts.values_mut() {
             let mut in_order: Vec<_> = runs.iter_mut().collect();
             in_order.sort_unstable();
@@ -145,7 +161,13 @@ impl Numbering {
             return Err(Error::Mismatch(format!("the files hold {held} experts, but num_experts is {expected}")));
         }
         let is_interleaved = starts.values().flat_map(HashMap::keys).any(|(chunk, _)| *chunk > 0);
-        Ok(Self { starts, is_interleaved, experts_per_rank: local_experts, is_tied: has_embedding && args.is_tied() })
+        Ok(Self {
+            starts,
+            stages,
+            is_interleaved,
+            experts_per_rank: local_experts,
+            is_tied: has_embedding && args.is_tied(),
+        })
     }
 
     /// The last stage's copy of a tied embedding gets the embedding's name, so that the two are compared.
@@ -163,6 +185,16 @@ impl Numbering {
             None => name,
         }
     }
+}
+
+/// `lengths` has the layers of each (chunk, stage) that holds any.
+fn stages(iteration: &Iteration, lengths: &HashMap<(u32, u32), u64>) -> Stages {
+    let pp = iteration.grid.pp;
+    let mut sizes = Vec::new();
+    for chunk in 0..iteration.chunks_per_rank() {
+        sizes.extend((0..pp).map(|stage| lengths.get(&(chunk, stage)).copied().unwrap_or(0)));
+    }
+    Stages { pp, sizes }
 }
 
 fn without_chunk(local: &str) -> (u32, &str) {

@@ -5,7 +5,7 @@ use reslice_plan::edit::{self, is_scalar_state, subject};
 use reslice_plan::rules::Rules;
 
 use super::args::{Args, Heads};
-use super::names::{self, ENGINE_NORMS, Gates, Numbered};
+use super::names::{self, Gates, Numbered};
 use super::{NAME, config, stacked};
 use crate::PresetOptions;
 use crate::tensor_parallel::config::{Config, belongs_to_model, no_name, settle};
@@ -54,7 +54,7 @@ pub(super) fn apply(mut checkpoint: Checkpoint, options: &PresetOptions, notes: 
         )));
     }
     stacked::unstack(&mut checkpoint)?;
-    edit::rename_with(&mut checkpoint, |name| Some(local_name(&names::modern(name))));
+    edit::rename_with(&mut checkpoint, |name| Some(names::local(&names::modern(name))));
     let heads = heads(&args, present.as_ref())?;
     let has_qk_norms =
         args.is_on("qk_layernorm") || checkpoint.entries.iter().any(|it| it.name.contains(".q_layernorm."));
@@ -75,11 +75,6 @@ pub(super) fn apply(mut checkpoint: Checkpoint, options: &PresetOptions, notes: 
     edit::apply_rules(&mut checkpoint, &unfusing(heads)?, &Notes::default())?;
     settle(&mut checkpoint, present.as_ref(), |checkpoint| config::derive(&args, checkpoint), notes);
     Ok(checkpoint)
-}
-
-/// The name without Transformer Engine.
-fn local_name(name: &str) -> String {
-    ENGINE_NORMS.iter().fold(name.into(), |name, (local, engine)| name.replace(engine, local))
 }
 
 fn heads(args: &Args, config: Option<&Config>) -> Result<Option<Heads>> {

@@ -10,8 +10,10 @@ use reslice_torch_zip::describe;
 
 use super::args::Args;
 use super::files::{MODEL_FILE, Place};
-use super::names::{EMBEDDING, ENGINE_NORMS, Gates, LEGACY_EMBEDDING, LEGACY_HEAD, Numbered, OUTPUT};
-use super::{NAME, Native, by_weight_decay, stacked};
+use super::job_flags::Job;
+use super::names::{ENGINE_NORMS, Gates, Numbered};
+use super::pipeline::Pipeline;
+use super::{NAME, Native, by_weight_decay, completeness, experts, stacked, stages};
 use crate::dcp::is_torch_dist;
 use crate::tensor_parallel::{self as common, Grid, Param};
 use crate::{WriteOptions, Writer};
@@ -33,10 +35,7 @@ fn reshard(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> Re
 fn write(mut checkpoint: Checkpoint, grid: Grid, options: &WriteOptions, notes: &Notes) -> Result<Output> {
     let mut args = Args::of(&checkpoint.extras);
     prepare_names(&mut checkpoint, &args)?;
-    check_heads(&args, grid, notes)?;
-    if args.is_known() && !args.is_tied() && !checkpoint.entries.iter().any(|entry| entry.name.ends_with(OUTPUT)) {
-        notes.warn(format!("the embeddings are not tied, but there is no {OUTPUT}; Megatron would load it untrained"));
-    }
+    check_heads(&args, grid)?;
     // `--dtype` may have cast the weights since the arguments were made.
     if let Some(matrix) = checkpoint.entries.iter().find(|entry| entry.role.is_model() && entry.tensor.ndim() == 2)
         && options.has_edits
@@ -44,7 +43,7 @@ fn write(mut checkpoint: Checkpoint, grid: Grid, options: &WriteOptions, notes: 
     {
         args.set_dtype(matrix.tensor.dtype());
     }
-    pad_vocabulary(&mut checkpoint, &mut args, grid, options, notes)?;
+    let vocabulary_rows = pad_vocabulary(&mut checkpoint, &args, grid, options)?;
     let (extras, native) = (&checkpoint.extras, checkpoint.extras.native::<Native>());
     let gates = Gates::new(&checkpoint.entries, str::to_owned, args.is_gated());
     // A tensor that was read from several ranks without a cut is known to be a copy.
@@ -53,19 +52,37 @@ fn write(mut checkpoint: Checkpoint, grid: Grid, options: &WriteOptions, notes: 
         let cut = options.rules.cut_for_writing(name, tensor.ndim(), grid.tp)?.or_else(|| gates.cut(name, grid.tp));
         cut.or(may_copy.then(|| Cut::whole(grid.tp))).ok_or_else(|| common::unknown_cut(name))
     };
-    let params = common::params(&checkpoint, options, notes, cut_of)?;
+    let mut params = common::params(&checkpoint, options, notes, cut_of)?;
     let optimizer = native.and_then(|native| native.optimizer.as_ref());
     common::check_state_has_a_place(&params, optimizer, options, notes)?;
-    let stages = stages(params, grid, &args)?;
+    let layers = stages::count_layers(&params, grid.pp, &args)?;
+    // What Megatron itself saved is whole, whatever kind of model it is.
+    if options.has_edits || !(native.is_some() || is_torch_dist(extras)) {
+        completeness::check(&checkpoint, &args, notes)?;
+    }
+    let source_stages = native.and_then(|native| native.stages.as_ref());
+    let pipeline = Pipeline::new(layers, grid.pp, &options.megatron, &args, source_stages)?;
+    let grouped_experts = arrange_experts(&mut params, options, native, &args)?;
+    let has_engine_names = params.iter().any(|param| param.local.contains(".layer_norm_"));
+    let chunks = stages::share_out(params, &pipeline, &args);
 
     // Megatron takes `release` for weights to start from, and loads no optimizer from it.
     let is_resumable = native.map_or(is_torch_dist(extras), |native| !native.is_release);
     let step = extras.step.filter(|&step| is_resumable && step > 0);
     if step.is_some() {
-        let flags = if optimizer.is_some() { "--no-load-rng" } else { "--no-load-rng --no-load-optim" };
-        notes.warn(format!("random states belong to the old ranks and are not carried; resume with {flags}"));
+        notes.warn("random states belong to the old ranks, and are not carried");
     }
-    set_layout(&mut args, grid, optimizer.is_some(), notes);
+    let job = Job {
+        grid,
+        pipeline: &pipeline,
+        grouped_experts,
+        has_engine_names,
+        vocabulary_rows,
+        resumes: step.is_some(),
+        has_optimizer: optimizer.is_some(),
+    };
+    job.record(&mut args);
+    let job_flags = job.flags(&args);
     let mut shared: Vec<(String, Value)> = args.is_known().then(|| ("args".into(), args.0)).into_iter().collect();
     let iteration = extras.step.filter(|_| native.is_some()).or(step).unwrap_or(0);
     shared.extend([("checkpoint_version".into(), 3.0.into()), ("iteration".into(), iteration.into())]);
@@ -75,16 +92,23 @@ fn write(mut checkpoint: Checkpoint, grid: Grid, options: &WriteOptions, notes: 
     let folder = step.map_or("release".into(), |step| format!("iter_{step:07}"));
     let mut output = Output::default();
     for (column, stage) in grid.places() {
-        let (params, mut root) = (&stages[stage as usize], shared.clone());
-        root.push(("model".into(), state_dict(common::model_of_rank(params, column)?)));
+        let own_chunks: Vec<_> = chunks.iter().skip(stage as usize).step_by(grid.pp as usize).collect();
+        let mut root = shared.clone();
+        for (number, chunk) in own_chunks.iter().enumerate() {
+            let key = if own_chunks.len() == 1 { "model".into() } else { format!("model{number}") };
+            root.push((key, state_dict(common::model_of_rank(chunk, column)?)));
+        }
         if let Some(optimizer) = optimizer {
-            root.push(("optimizer".into(), optimizer.of_rank(params, column, by_weight_decay)?));
+            let params: Vec<Param> = own_chunks.into_iter().flatten().cloned().collect();
+            root.push(("optimizer".into(), optimizer.of_rank(&params, column, by_weight_decay)?));
         }
         let path = format!("{folder}/{}/{MODEL_FILE}", Place { column, stage, expert: 0 }.folder(grid, 1));
         output.files.push(OutputFile::new(path, describe(&Value::dict(root))?).of_rank(grid.rank(column, stage)));
     }
     let tracker = step.map_or(folder, |step| step.to_string());
-    output.files.push(OutputFile::literal(Tracker::STEP_FILE, tracker).marker());
+    let mut tracker = OutputFile::literal(Tracker::STEP_FILE, tracker).marker();
+    tracker.job_flags = job_flags;
+    output.files.push(tracker);
     Ok(output)
 }
 
@@ -113,30 +137,39 @@ fn prepare_names(checkpoint: &mut Checkpoint, args: &Args) -> Result<()> {
     Ok(())
 }
 
-fn check_heads(args: &Args, grid: Grid, notes: &Notes) -> Result<()> {
+/// Names the experts as the job does, and says whether that is grouped. `None` for a model without experts.
+fn arrange_experts(
+    params: &mut [Param],
+    options: &WriteOptions,
+    native: Option<&Native>,
+    args: &Args,
+) -> Result<Option<bool>> {
+    if !params.iter().any(|param| Numbered::expert(&param.local).is_some()) {
+        return Ok(None);
+    }
+    let in_files = native.map(|native| native.has_grouped_experts);
+    let are_grouped = experts::are_grouped(options.megatron.moe_grouped_gemm, in_files, args)?;
+    experts::arrange(params, are_grouped);
+    Ok(Some(are_grouped))
+}
+
+/// Without `args` the heads are not known, and it is the job that refuses a size which does not divide them.
+fn check_heads(args: &Args, grid: Grid) -> Result<()> {
     let tp = u64::from(grid.tp);
     match args.heads()? {
         Some(heads) if heads.queries % tp != 0 || (heads.groups % tp != 0 && tp % heads.groups != 0) => {
             let (queries, groups) = (heads.queries, heads.groups);
-            return Err(Error::Invalid(format!("--tp {tp} does not divide {queries} heads in {groups} query groups")));
+            Err(Error::Invalid(format!("--tp {tp} does not divide {queries} heads in {groups} query groups")))
         }
-        Some(_) => {}
-        None => notes.warn("the source has no Megatron `args`, so heads are not checked, nor the vocabulary padded"),
+        _ => Ok(()),
     }
-    Ok(())
 }
 
 /// Megatron pads the vocabulary to a multiple of `make_vocab_size_divisible_by` * tp: 61 tokens take 64 rows with
-/// 8 * 2, and 72 with 8 * 3.
-fn pad_vocabulary(
-    checkpoint: &mut Checkpoint,
-    args: &mut Args,
-    grid: Grid,
-    options: &WriteOptions,
-    notes: &Notes,
-) -> Result<()> {
+/// 8 * 2, and 72 with 8 * 3. Gives the number of rows, if there is an embedding.
+fn pad_vocabulary(checkpoint: &mut Checkpoint, args: &Args, grid: Grid, options: &WriteOptions) -> Result<Option<u64>> {
     let is_by_token = |entry: &Entry| has_token_rows(subject(entry)) && !is_scalar_state(entry);
-    let Some(first) = checkpoint.entries.iter().find(|entry| is_by_token(entry)) else { return Ok(()) };
+    let Some(first) = checkpoint.entries.iter().find(|entry| is_by_token(entry)) else { return Ok(None) };
     edit::check_readable(first)?;
     let rows = first.tensor.len_of(0).map_err(|error| error.in_tensor(&first.name))?;
     let size = options.vocab_size.unwrap_or(rows);
@@ -148,21 +181,10 @@ fn pad_vocabulary(
         let name = &first.name;
         return Err(Error::Invalid(format!("{name} has {rows} rows, not {size} tokens in a multiple of {multiple}")));
     };
-    let old_tp = args.count("tensor_model_parallel_size");
-    if options.vocab_size.is_none() && old_tp.is_some_and(|old| old != u64::from(grid.tp)) {
-        notes.warn(format!(
-            "the vocabulary gets {padded} rows, worked out from its {rows} padded ones; a job with tp {} pads the true \
-             number of tokens, which may give fewer, so give that with --vocab-size",
-            grid.tp
-        ));
-    }
     for entry in checkpoint.entries.iter_mut().filter(|entry| is_by_token(entry)) {
         entry.tensor = with_rows(&entry.tensor, padded).map_err(|error| error.in_tensor(&entry.name))?;
     }
-    if args.is_known() {
-        args.set("padded_vocab_size", padded);
-    }
-    Ok(())
+    Ok(Some(padded))
 }
 
 fn with_rows(tensor: &Tensor, rows: u64) -> Result<Tensor> {
@@ -170,73 +192,6 @@ fn with_rows(tensor: &Tensor, rows: u64) -> Result<Tensor> {
     let mut shape = kept.shape().to_vec();
     shape[0] = rows - shape[0];
     Tensor::concat(vec![kept, Tensor::zeros(tensor.dtype(), shape)?], 0)
-}
-
-/// Embeddings go to the first stage, layers in equal runs, and all else to the last.
-fn stages(params: Vec<Param>, grid: Grid, args: &Args) -> Result<Vec<Vec<Param>>> {
-    let layers: Vec<_> = params.iter().filter_map(|param| Numbered::layer(&param.local)).collect();
-    let (count, pp) = (layers.iter().map(|layer| layer.number + 1).max().unwrap_or(0), u64::from(grid.pp));
-    let is_one_stack = layers.iter().all(|layer| layer.before == layers[0].before);
-    if let Some(expected) = args.layer_count().filter(|&expected| is_one_stack && expected != count) {
-        return Err(Error::Mismatch(format!("there are tensors for {count} layers, but num_layers is {expected}")));
-    }
-    let numbers: HashSet<u64> = layers.iter().map(|layer| layer.number).collect();
-    if let Some(absent) = (0..count).find(|number| !numbers.contains(number)) {
-        return Err(Error::Mismatch(format!("layer {absent} has no tensors, and Megatron would load it untrained")));
-    }
-    if pp > 1 && !is_one_stack {
-        return Err(Error::Unsupported("a model with several stacks of layers can only be written with --pp 1".into()));
-    }
-    if count == 0 || count % pp != 0 {
-        return Err(Error::Invalid(format!("--pp {pp} does not divide {count} layers into equal stages")));
-    }
-    let has_output = params.iter().any(|param| param.local.ends_with(OUTPUT));
-    let (mut stages, last) = (vec![Vec::new(); pp as usize], pp as usize - 1);
-    let mut tied_copy = None;
-    for param in params {
-        let (stage, local) = match Numbered::layer(&param.local) {
-            Some(layer) => ((layer.number / (count / pp)) as usize, layer.with(layer.number % (count / pp))),
-            None if param.local.split('.').any(|part| part == "embedding") => (0, param.local.clone()),
-            None => (last, param.local.clone()),
-        };
-        let head = [(EMBEDDING, OUTPUT), (LEGACY_EMBEDDING, LEGACY_HEAD)].into_iter().find(|(name, _)| *name == local);
-        if let Some((_, head)) = head.filter(|_| pp > 1 && !has_output && (args.is_tied() || !args.is_known())) {
-            tied_copy = Some(Param { local: head.into(), ..param.clone() });
-        }
-        stages[stage].push(Param { local, ..param });
-    }
-    stages[last].extend(tied_copy);
-    Ok(stages)
-}
-
-fn set_layout(args: &mut Args, grid: Grid, has_optimizer: bool, notes: &Notes) {
-    if !args.is_known() {
-        return;
-    }
-    if args.count("expert_model_parallel_size").is_some_and(|size| size > 1) {
-        notes.warn("each rank's file holds all experts, so the job must load it with --expert-model-parallel-size 1");
-    }
-    args.set("tensor_model_parallel_size", grid.tp);
-    args.set("pipeline_model_parallel_size", grid.pp);
-    args.update("expert_tensor_parallel_size", grid.tp);
-    args.update("transformer_pipeline_model_parallel_size", grid.pp);
-    args.update("expert_model_parallel_size", 1);
-    args.update("ckpt_format", "torch");
-    args.update("no_save_rng", true);
-    args.update("no_save_optim", !has_optimizer);
-    for name in ["use_dist_ckpt", "account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split"] {
-        args.update(name, false);
-    }
-    for name in [
-        "virtual_pipeline_model_parallel_size",
-        "num_layers_per_virtual_pipeline_stage",
-        "num_virtual_stages_per_pipeline_rank",
-        "decoder_first_pipeline_num_layers",
-        "decoder_last_pipeline_num_layers",
-        "pipeline_model_parallel_layout",
-    ] {
-        args.update(name, Value::none());
-    }
 }
 
 /// Megatron Core's is flat. A legacy model's is nested, down to the modules that load their own parts.

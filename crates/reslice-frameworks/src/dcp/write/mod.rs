@@ -9,6 +9,7 @@ mod side_files;
 use reslice_core::{Checkpoint, Error, Notes, Output, OutputFile, Rank, Result};
 
 use super::blueprint::{Blueprint, BytesItem};
+use super::integrity;
 use super::read::read_parts;
 use crate::per_rank::mentions_rank;
 use crate::{ReadOptions, WriteOptions};
@@ -47,6 +48,9 @@ pub(super) fn reshard(checkpoint: &Checkpoint, options: &WriteOptions, notes: &N
             let mut files = restore(checkpoint, blueprint, shares, notes)?;
             files.extend(restore_siblings(blueprint, shares, options, notes)?);
             files.extend(side_files::describe(&checkpoint.extras, shares.ranks, notes)?);
+            if blueprint.main.is_megatron {
+                integrity::renew(&mut files, &blueprint.main.prefix);
+            }
             files
         }
         None => {

@@ -1,0 +1,79 @@
+//! Whether a model has every tensor that its job builds.
+//!
+//! Megatron's loader retries without `strict`, so a tensor that is not in the file keeps its random start.
+
+use std::collections::HashSet;
+
+use reslice_core::{Allow, Checkpoint, Error, Notes, Result};
+
+use super::args::Args;
+use super::names::{self, EMBEDDING, Numbered, OUTPUT};
+
+/// Settings under which the layers are not those of `gpt_layer_specs.py`.
+const OTHER_LAYERS: [&str; 7] = [
+    "spec",
+    "multi_latent_attention",
+    "experimental_attention_variant",
+    "hybrid_layer_pattern",
+    "hybrid_override_pattern",
+    "heterogeneous_layers_config_path",
+    "heterogeneous_layers_config_encoded_json",
+];
+
+/// Refuses a model that lacks a tensor which `args` call for.
+pub(super) fn check(checkpoint: &Checkpoint, args: &Args, notes: &Notes) -> Result<()> {
+    if !args.is_known() {
+        return Ok(());
+    }
+    let weights = checkpoint.entries.iter().filter(|entry| entry.role.is_model());
+    let present: HashSet<String> = weights.map(|entry| names::local(&names::modern(&entry.name))).collect();
+    let require = |name: &str| match present.contains(name) {
+        true => Ok(()),
+        false => Err(Error::Incomplete(format!("there is no {name}, and Megatron would start it from random values"))),
+    };
+    let check_all = || {
+        require(EMBEDDING)?;
+        if !args.is_tied() {
+            require(OUTPUT)?;
+        }
+        let is_legacy = checkpoint.entries.iter().any(|entry| entry.name.starts_with("language_model."));
+        if is_legacy || OTHER_LAYERS.into_iter().any(|name| args.is_on(name)) {
+            return Ok(());
+        }
+        require("decoder.final_layernorm.weight")?;
+        let experts = present.iter().filter(|name| Numbered::expert(name).is_some());
+        let with_experts: HashSet<u64> = experts.filter_map(|name| Some(Numbered::layer(name)?.number)).collect();
+        for layer in 0..args.layer_count().unwrap_or(0) {
+            let require_here = |name: &str| require(&format!("decoder.layers.{layer}.{name}"));
+            check_layer(args, with_experts.contains(&layer), require_here)?;
+        }
+        Ok(())
+    };
+    check_all().or_else(|fault| notes.refuse(Allow::Missing, fault))
+}
+
+fn check_layer(args: &Args, has_experts: bool, require: impl Fn(&str) -> Result<()>) -> Result<()> {
+    let require_linear = |module: &str| {
+        require(&format!("{module}.weight"))?;
+        let has_bias = args.is_on("add_bias_linear") || (args.is_on("add_qkv_bias") && module.ends_with("qkv"));
+        if has_bias { require(&format!("{module}.bias")) } else { Ok(()) }
+    };
+    let require_mlp = |block: &str| {
+        require_linear(&format!("{block}.linear_fc1"))?;
+        require_linear(&format!("{block}.linear_fc2"))
+    };
+    require("input_layernorm.weight")?;
+    require("pre_mlp_layernorm.weight")?;
+    require_linear("self_attention.linear_qkv")?;
+    require_linear("self_attention.linear_proj")?;
+    if args.is_on("qk_layernorm") {
+        require("self_attention.q_layernorm.weight")?;
+        require("self_attention.k_layernorm.weight")?;
+    }
+    if !has_experts {
+        return require_mlp("mlp");
+    }
+    require("mlp.router.weight")?;
+    let mut experts = 0..args.count("num_experts").unwrap_or(0);
+    experts.try_for_each(|expert| require_mlp(&format!("mlp.experts.local_experts.{expert}")))
+}

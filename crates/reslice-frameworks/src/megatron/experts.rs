@@ -1,0 +1,85 @@
+//! The two ways in which a rank's file names its experts.
+//!
+//! Sequential experts are `experts.local_experts.3.linear_fc1.weight`. With `--moe-grouped-gemm` and Transformer Engine
+//! the same tensor is `experts.linear_fc1.weight3` (`TEGroupedMLP` in megatron-core 0.19's `moe/experts.py`). A
+//! checkpoint that was read always has the sequential names.
+
+use reslice_core::{Error, Result};
+
+use super::args::Args;
+use super::names::Numbered;
+use crate::support::decimal;
+use crate::tensor_parallel::Param;
+
+/// The sequential name of a grouped expert's tensor.
+pub(super) fn sequential_name(name: &str) -> Option<String> {
+    let (block, rest) = name.split_once(".experts.")?;
+    let (module, leaf) = rest.split_once('.').filter(|(module, _)| matches!(*module, "linear_fc1" | "linear_fc2"))?;
+    let kind = ["weight", "bias"].into_iter().find(|kind| leaf.starts_with(kind))?;
+    let number: u32 = decimal(&leaf[kind.len()..])?;
+    Some(format!("{block}.experts.local_experts.{number}.{module}.{kind}"))
+}
+
+/// Whether one tensor holds several experts: `weight1` before release 0.17, or `--moe-single-grouped-weight`.
+pub(super) fn is_packed(name: &str) -> bool {
+    let packed = ["weight1", "weight2", "linear_fc1.weight", "linear_fc2.weight", "linear_fc1.bias", "linear_fc2.bias"];
+    name.split_once(".experts.").is_some_and(|(_, rest)| packed.contains(&rest))
+}
+
+/// Whether the output's experts get grouped names: as `chosen`, or else as the source's files or its `args` have them.
+pub(super) fn are_grouped(chosen: Option<bool>, in_files: Option<bool>, args: &Args) -> Result<bool> {
+    let is_local = args.text("transformer_impl").is_some_and(|it| it == "local");
+    if chosen == Some(true) && is_local {
+        return Err(Error::Invalid(
+            "--moe-grouped-gemm needs Transformer Engine, but the model has the names of --transformer-impl local"
+                .into(),
+        ));
+    }
+    if let Some(are_grouped) = chosen.or(in_files) {
+        return Ok(are_grouped);
+    }
+    if args.is_on("moe_grouped_gemm") && (is_local || args.is_on("moe_use_legacy_grouped_gemm")) {
+        return Err(Error::Unsupported(
+            "the source's job had --moe-grouped-gemm without Transformer Engine's experts. Before release 0.17 such a \
+             job wants them packed in weight1 and weight2, which reslice does not write; choose the new job's experts \
+             with --moe-grouped-gemm=false or --moe-grouped-gemm"
+                .into(),
+        ));
+    }
+    Ok(args.is_on("moe_grouped_gemm"))
+}
+
+/// Gives the experts among `params` the job's names and order. The optimizer's state goes by that order.
+pub(super) fn arrange(params: &mut [Param], are_grouped: bool) {
+    fn block(param: &Param) -> Option<&str> {
+        Numbered::expert(&param.local).map(|expert| expert.before)
+    }
+    for run in params.chunk_by_mut(|a, b| block(a).is_some() && block(a) == block(b)) {
+        run.sort_by_key(|param| {
+            let expert = Numbered::expert(&param.local)?;
+            let is_second = expert.rest.starts_with("linear_fc2.");
+            // Grouped, every linear_fc1 comes before any linear_fc2.
+            Some((are_grouped && is_second, expert.number, is_second))
+        });
+    }
+    for param in params.iter_mut().filter(|_| are_grouped) {
+        if let Some(Numbered { before, number, rest }) = Numbered::expert(&param.local) {
+            param.local = format!("{}{rest}{number}", before.trim_end_matches("local_experts."));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Args, are_grouped};
+
+    #[test]
+    fn a_torch_dist_save_goes_by_its_args() {
+        let job =
+            |engine: &str| Args::new(vec![("moe_grouped_gemm", true.into()), ("transformer_impl", engine.into())]);
+        assert!(are_grouped(None, None, &job("transformer_engine")).unwrap());
+        assert!(!are_grouped(None, Some(false), &job("transformer_engine")).unwrap());
+        assert!(are_grouped(None, None, &job("local")).unwrap_err().to_string().contains("--moe-grouped-gemm=false"));
+        assert!(!are_grouped(Some(false), None, &job("local")).unwrap());
+    }
+}

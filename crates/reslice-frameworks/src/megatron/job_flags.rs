@@ -1,0 +1,170 @@
+//! The flags that a job needs to load an output as the same model.
+//!
+//! They are the layout, and the model's settings that `load_args_from_checkpoint` leaves at their defaults under
+//! `--use-checkpoint-args` (`training/checkpointing.py` in megatron-core 0.19).
+
+use reslice_core::Value;
+
+use super::args::Args;
+use super::pipeline::Pipeline;
+use crate::tensor_parallel::Grid;
+
+/// Flags that take no value, and are named as their settings.
+const SWITCHES: [&str; 11] = [
+    "bf16",
+    "fp16",
+    "qk_layernorm",
+    "qk_l2_norm",
+    "use_rope_scaling",
+    "quick_geglu",
+    "attention_output_gate",
+    "apply_residual_connection_post_layernorm",
+    "multi_latent_attention",
+    "moe_shared_expert_gate",
+    "moe_apply_probs_on_input",
+];
+/// Flags that take a value, and are off by default.
+const VALUES: [&str; 8] = [
+    "rotary_seq_len_interpolation_factor",
+    "window_size",
+    "window_attn_skip_freq",
+    "no_rope_freq",
+    "activation_func_clamp_value",
+    "glu_linear_offset",
+    "moe_router_num_groups",
+    "moe_router_group_topk",
+];
+/// Flags whose values count only under `--multi-latent-attention`.
+const LATENT_ATTENTION: [&str; 9] = [
+    "q_lora_rank",
+    "kv_lora_rank",
+    "qk_head_dim",
+    "qk_pos_emb_head_dim",
+    "v_head_dim",
+    "rope_type",
+    "rotary_scaling_factor",
+    "mscale",
+    "mscale_all_dim",
+];
+
+/// What the writer decided.
+pub(super) struct Job<'a> {
+    pub(super) grid: Grid,
+    pub(super) pipeline: &'a Pipeline,
+    /// Whether the experts are grouped, if there are any.
+    pub(super) grouped_experts: Option<bool>,
+    pub(super) has_engine_names: bool,
+    pub(super) vocabulary_rows: Option<u64>,
+    /// Whether the output is an iteration, and not `release`.
+    pub(super) resumes: bool,
+    pub(super) has_optimizer: bool,
+}
+
+impl Job<'_> {
+    /// The words of a command line.
+    pub(super) fn flags(&self, args: &Args) -> Vec<String> {
+        let mut flags = Flags::default();
+        flags.value("tensor_model_parallel_size", self.grid.tp);
+        flags.value("pipeline_model_parallel_size", self.grid.pp);
+        flags.0.extend(self.pipeline.flags());
+        if let Some(are_grouped) = self.grouped_experts {
+            flags.value("expert_model_parallel_size", 1);
+            flags.value("expert_tensor_parallel_size", self.grid.tp);
+            flags.switch("moe_grouped_gemm", are_grouped);
+        }
+        let by_names = if self.has_engine_names { "transformer_engine" } else { "local" };
+        flags.value("transformer_impl", args.text("transformer_impl").unwrap_or(by_names.into()));
+        flags.switch("use_legacy_models", args.is_on("use_legacy_models"));
+        if let Some(rows) = self.vocabulary_rows {
+            flags.value("padded_vocab_size", rows);
+        }
+        flags.add_model_settings(args);
+        flags.switch("no_load_rng", self.resumes);
+        flags.switch("no_load_optim", self.resumes && !self.has_optimizer);
+        flags.0
+    }
+
+    /// Makes `args` those of this job.
+    pub(super) fn record(&self, args: &mut Args) {
+        if !args.is_known() {
+            return;
+        }
+        args.set("tensor_model_parallel_size", self.grid.tp);
+        args.set("pipeline_model_parallel_size", self.grid.pp);
+        args.update("expert_tensor_parallel_size", self.grid.tp);
+        args.update("transformer_pipeline_model_parallel_size", self.grid.pp);
+        args.update("expert_model_parallel_size", 1);
+        args.update("ckpt_format", "torch");
+        args.update("use_dist_ckpt", false);
+        args.update("no_save_rng", true);
+        args.update("no_save_optim", !self.has_optimizer);
+        self.pipeline.record(args);
+        if let Some(are_grouped) = self.grouped_experts {
+            args.switch("moe_grouped_gemm", are_grouped);
+            for packing in ["moe_use_legacy_grouped_gemm", "moe_single_grouped_weight", "moe_single_grouped_bias"] {
+                args.update(packing, false);
+            }
+        }
+        if let Some(rows) = self.vocabulary_rows {
+            args.set("padded_vocab_size", rows);
+        }
+    }
+}
+
+#[derive(Default)]
+struct Flags(Vec<String>);
+
+impl Flags {
+    fn switch(&mut self, name: &str, is_on: bool) {
+        if is_on {
+            self.0.push(format!("--{}", name.replace('_', "-")));
+        }
+    }
+
+    fn value(&mut self, name: &str, value: impl ToString) {
+        self.switch(name, true);
+        self.0.push(value.to_string());
+    }
+
+    /// The flag with the value that `args` has for it, if any.
+    fn copy(&mut self, name: &str, args: &Args) {
+        if let Some(text) = args.get(name).and_then(|value| as_typed(name, &value)) {
+            self.value(name, text);
+        }
+    }
+
+    fn add_model_settings(&mut self, args: &Args) {
+        for name in SWITCHES {
+            self.switch(name, args.is_on(name));
+        }
+        if args.is_on("use_rope_scaling") {
+            self.copy("rope_scaling_factor", args);
+        }
+        // These two flags set settings of other names in newer releases.
+        let is_zero_centred = args.is_on("apply_layernorm_1p") || args.is_on("layernorm_zero_centered_gamma");
+        self.switch("apply_layernorm_1p", is_zero_centred);
+        if let Some(epsilon) = args.number("norm_epsilon").or(args.number("layernorm_epsilon")) {
+            self.value("norm_epsilon", format!("{epsilon:?}"));
+        }
+        for name in VALUES.into_iter().filter(|name| args.is_on(name)) {
+            self.copy(name, args);
+        }
+        if args.text("softmax_type").is_some_and(|it| it != "vanilla") {
+            self.copy("softmax_type", args);
+        }
+        for name in LATENT_ATTENTION.into_iter().filter(|_| args.is_on("multi_latent_attention")) {
+            self.copy(name, args);
+        }
+    }
+}
+
+/// A value as Megatron's parser takes it: `127,0` for a window, and `[0,1]` for a pattern of layers.
+fn as_typed(name: &str, value: &Value) -> Option<String> {
+    let Some(items) = value.items() else {
+        let whole = value.as_i64().map(|number| number.to_string());
+        return whole.or(value.as_f64().map(|number| format!("{number:?}"))).or(value.as_str().map(str::to_owned));
+    };
+    let numbers: Option<Vec<_>> = items.iter().map(|item| Some(item.as_i64()?.to_string())).collect();
+    let numbers = numbers?.join(",");
+    Some(if name == "window_size" { numbers } else { format!("[{numbers}]") })
+}
