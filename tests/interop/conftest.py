@@ -1,6 +1,7 @@
 """What the checks with real frameworks share. `cargo xtask interop` installs the frameworks and runs these.
 
-pytest itself runs in the torch environment. The MindSpore one needs another numpy, so it is reached by `run`.
+pytest itself runs in the torch environment. MindSpore needs another numpy and `megatron.training` another Python, so
+their environments are reached by `run`.
 """
 
 import os
@@ -53,3 +54,9 @@ def corpus():
 def mindspore_python():
     """The interpreter that has MindSpore."""
     return PEERS / "ms/bin/python"
+
+
+@pytest.fixture(scope="session")
+def megatron_python():
+    """The interpreter that has `megatron.training`."""
+    return PEERS / "megatron/bin/python"

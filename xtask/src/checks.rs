@@ -58,6 +58,7 @@ pub(crate) fn python(interpreter: &Path, pytest: &[OsString]) -> Result<()> {
 }
 
 pub(crate) fn interop(interpreter: &Path, pytest: &[OsString]) -> Result<()> {
+    Peers::locate()?.megatron()?;
     // Built as for the Rust tests, since other features would mean compiling the dependencies again.
     succeed(&mut cargo("test --workspace --locked --test corpus --no-run"))?;
     let mut tests = command(interpreter, "-m pytest tests/interop --durations 10");

@@ -34,13 +34,7 @@ impl Peers {
 
     /// The interpreter with torch, DeepSpeed, Lightning, transformers, megatron-core and Ray.
     pub(crate) fn torch(&self) -> Result<PathBuf> {
-        let python = self.program("torch", "python");
-        if !python.exists() {
-            // PyPI's torch for Linux brings gigabytes of CUDA; conda-forge has a build without.
-            let mut create = command("micromamba", "create --yes --quiet --channel conda-forge --prefix");
-            create.arg(self.root.join("torch")).args(["python=3.11", "pytorch-cpu=2.13", "pip", "numpy"]);
-            succeed(&mut create).context("the frameworks are installed with micromamba, which must be on PATH")?;
-        }
+        let python = self.with_cpu_torch("torch", "python=3.11")?;
         self.pip("torch", "tests/interop/requirements-torch.txt", "--no-build-isolation")?;
         self.pip("torch", "tests/interop/requirements-megatron.txt", "--no-build-isolation --no-deps")?;
         self.pip("torch", "tests/interop/requirements-python.txt", "")?;
@@ -52,6 +46,24 @@ impl Peers {
         self.venv("ms", &self.torch()?)?;
         self.pip("ms", "tests/interop/requirements-mindspore.txt", "")?;
         Ok(self.program("ms", "python"))
+    }
+
+    /// The interpreter with Megatron-LM's `load_checkpoint`, whose wheel needs a newer Python.
+    pub(crate) fn megatron(&self) -> Result<PathBuf> {
+        let python = self.with_cpu_torch("megatron", "python=3.12")?;
+        self.pip("megatron", "tests/interop/requirements-megatron-training.txt", "")?;
+        Ok(python)
+    }
+
+    /// PyPI's torch for Linux brings gigabytes of CUDA; conda-forge has a build without.
+    fn with_cpu_torch(&self, name: &str, python_version: &str) -> Result<PathBuf> {
+        let python = self.program(name, "python");
+        if !python.exists() {
+            let mut create = command("micromamba", "create --yes --quiet --channel conda-forge --prefix");
+            create.arg(self.root.join(name)).args([python_version, "pytorch-cpu=2.13", "pip", "numpy"]);
+            succeed(&mut create).context("the frameworks are installed with micromamba, which must be on PATH")?;
+        }
+        Ok(python)
     }
 
     fn venv(&self, name: &str, python: &Path) -> Result<()> {
