@@ -31,7 +31,8 @@ fn megatrons_own_ranks_come_back_with_moments_and_masters() {
 #[test]
 fn colossalais_own_ranks_come_back_with_moments() {
     let scratch = Scratch::of("colossalai/1d-tp2-pp2-fused");
-    scratch.refuses("convert input out.safetensors", &["0.embed.weight", "[[split]]"]);
+    scratch.refuses("convert input out.safetensors", &["[[layers]]"]);
+    scratch.refuses("convert input out.safetensors --stage 0", &["0.embed.weight", "[[split]]"]);
     scratch.ok("reshard input deep --tp 3 --pp 5 --rules rules.toml");
     scratch.ok("reshard deep back --tp 2 --pp 2 --rules rules.toml");
     assert_same_ranks(&scratch, ["tp0-pp0", "tp0-pp1", "tp1-pp0", "tp1-pp1"].map(|rank| format!("epoch3-{rank}.pt")));
