@@ -113,6 +113,7 @@ fn mindspore_weights_must_match_their_replicas_whether_listed_or_not() {
         let scratch = replicated_run(odd);
         scratch.refuses("convert run m.safetensors --strategy s.json", &[odd, "rank_0", ALLOW]);
         scratch.exits(0, &format!("convert run m.safetensors --strategy s.json {ALLOW}"), &[odd]);
+        scratch.ok("reshard run out --strategy s.json --to-strategy s.json --rank 0");
     }
 }
 

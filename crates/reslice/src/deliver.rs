@@ -90,7 +90,11 @@ impl Job<'_> {
     }
 
     pub(crate) fn plan(&self, files: Vec<OutputFile>) -> Result<Plan> {
-        let plan = Plan::new(files, &self.options.control.stop)?;
+        let stop = &self.options.control.stop;
+        let plan = match self.options.rank {
+            Some(_) => Plan::from_needed_ranks(files, stop)?,
+            None => Plan::new(files, stop)?,
+        };
         tracing::debug!(files = plan.files.len(), "planned");
         Ok(plan)
     }
