@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::builder::{PathBufValueParser, PossibleValuesParser, TypedValueParser};
 use clap::{ArgAction, Args};
-use reslice::{Allow, ByteSize, DType, Location, Options, Part, Rank, State};
+use reslice::{Allow, ByteSize, DType, Hint, Location, Options, Part, Rank, Setting, State};
 
 /// Reads a path or a URL. An empty one is most likely an unset variable, and must not pass for a fresh run.
 pub(crate) fn place() -> impl TypedValueParser<Value = Location> {
@@ -15,6 +15,18 @@ pub(crate) fn place() -> impl TypedValueParser<Value = Location> {
 /// Reads the name of an output format.
 pub(crate) fn format() -> PossibleValuesParser {
     PossibleValuesParser::new(reslice::formats())
+}
+
+/// How a message names an option here: `--force`, `--state all`.
+pub(crate) fn spell(hint: &Hint) -> String {
+    let flag = match hint.setting {
+        Setting::SourceFiles => "source-file".into(),
+        setting => setting.name().replace('_', "-"),
+    };
+    match &hint.value {
+        Some(value) => format!("--{flag} {value}"),
+        None => format!("--{flag}"),
+    }
 }
 
 /// Reads a kind of fault.

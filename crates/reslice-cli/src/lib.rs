@@ -46,7 +46,7 @@ pub fn run(words: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
         Ok(Answer::Yes) => 0,
         Ok(Answer::No) => 1,
         Err(error) => {
-            terminal.error(&error);
+            terminal.error(error.message().spelled(flags::spell));
             if matches!(error, Error::Interrupted) { signals.status() } else { COULD_NOT_RUN }
         }
     }

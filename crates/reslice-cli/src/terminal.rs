@@ -47,7 +47,8 @@ impl Terminal {
         (options.block_size, options.no_mmap) = (manners.block_size, manners.no_mmap);
         options.allow = manners.allow.clone();
         options.control.stop = stop;
-        options.control.notes = Notes::with_listener(move |warning| terminal.warn(warning));
+        options.control.notes =
+            Notes::with_listener(move |warning| terminal.warn(warning)).with_spelling(crate::flags::spell);
         options.control.progress = Some(Arc::new(move |done, total| {
             // One command may write many times, as `watch` does.
             if bar.is_finished() || bar.length() != Some(total) {

@@ -1,11 +1,12 @@
 //! A checkpoint: named whole tensors, and all that is not a tensor.
 
 use std::any::Any;
+use std::borrow::Cow;
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 use std::sync::Arc;
 
-use crate::{Error, Location, Rank, Result, Tensor, Value};
+use crate::{Error, Location, Parameter, Rank, Result, Tensor, Training, Value};
 
 /// What a reader makes of a save, what edits change, and what a writer describes files for.
 #[derive(Clone, Debug, Default)]
@@ -22,11 +23,22 @@ impl Checkpoint {
         self.entries.iter().find(|entry| entry.name == name)
     }
 
+    /// Gives each tensor its [flat name](Entry::flat_name). This comes after all edits.
+    pub fn flatten_names(&mut self) {
+        for entry in &mut self.entries {
+            let Some(prefix) = entry.prefix.take() else { continue };
+            match &mut entry.role {
+                Role::State { of, .. } => of.insert_str(0, &prefix),
+                _ => entry.name.insert_str(0, &prefix),
+            }
+        }
+    }
+
     /// Fails if two tensors have one name.
     pub fn check_names(&self) -> Result<()> {
         let mut seen = HashSet::with_capacity(self.entries.len());
-        match self.entries.iter().find(|entry| !seen.insert(entry.name.as_str())) {
-            Some(entry) => Err(Error::Invalid(format!("two tensors would be named {}", entry.name))),
+        match self.entries.iter().find(|entry| !seen.insert(entry.flat_name())) {
+            Some(entry) => Err(Error::invalid(format!("two tensors would be named {}", entry.flat_name()))),
             None => Ok(()),
         }
     }
@@ -36,7 +48,7 @@ impl Checkpoint {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Entry {
-    /// Its name in the output.
+    /// For a weight, the model's own name for it, whatever the source nests the model under.
     pub name: String,
     /// Its elements. Tied weights hold [the same](Tensor::same) tensor.
     pub tensor: Tensor,
@@ -45,12 +57,25 @@ pub struct Entry {
     /// The keys that lead to it in the source's nested state dict, where the source records them.
     /// An edit that renames the entry clears them.
     pub path: Option<Vec<Key>>,
+    /// For a weight and its state: what a flat output puts before the weight's name, to tell the model from the rest
+    /// of the state. It spells the keys that the source nests the model under, as in `app.model.`.
+    pub prefix: Option<Arc<str>>,
+    /// For a weight: how the job holds it, where the save tells.
+    pub parameter: Option<Parameter>,
 }
 
 impl Entry {
     /// An entry with no nested path.
     pub fn new(name: impl Into<String>, tensor: Tensor, role: Role) -> Self {
-        Self { name: name.into(), tensor, role, path: None }
+        Self { name: name.into(), tensor, role, path: None, prefix: None, parameter: None }
+    }
+
+    /// Its name in a flat output.
+    pub fn flat_name(&self) -> Cow<'_, str> {
+        match &self.prefix {
+            Some(prefix) if self.role.is_model() => format!("{prefix}{}", self.name).into(),
+            _ => self.name.as_str().into(),
+        }
     }
 
     /// The optimizer's state `key` for the parameter `of`, under its usual name: `optimizer.OF.KEY`.
@@ -139,8 +164,10 @@ impl fmt::Display for Key {
 pub struct Extras {
     /// The family that read it, such as `zero`.
     pub format: &'static str,
-    /// The training step, or the epoch where a family counts those.
+    /// The number by which its run knows the save: the step, or the epoch where a family counts those.
     pub step: Option<u64>,
+    /// The state of the run.
+    pub training: Training,
     /// How many ranks saved it.
     pub world_size: Option<Rank>,
     /// How it is cut, in a few words for `inspect`: `stage 3`, `tp 2 x pp 4`.

@@ -16,23 +16,34 @@ mod allow;
 mod checkpoint;
 mod dtype;
 mod error;
+mod loss;
+mod message;
 mod notes;
 mod op;
 mod output;
 mod region;
+mod setting;
 mod tensor;
 mod tiles;
+mod training;
 mod widen;
 
 pub use allow::Allow;
 pub use checkpoint::{Checkpoint, Entry, Extras, Key, Role, SideFile, State};
 pub use dtype::DType;
-pub use error::{Error, Result};
+pub use error::{Error, Optional, Result};
+pub use loss::{Loss, LossKind};
+pub use message::{Message, MessageBuilder, Spelling};
 pub use notes::Notes;
 pub use op::{Complaint, ElementOp, Op, Piece, Pieces, Rank, Replicas, Stored};
 pub use output::{CrcEncoding, Output, OutputFile, Segment};
 pub use region::{Region, element_count, row_major_strides};
 pub use reslice_pickle::Value;
 pub use reslice_store::{Checksum, Covered, Location, Span};
+pub use setting::{Hint, Setting};
 pub use tensor::Tensor;
 pub use tiles::Tiles;
+pub use training::{
+    Batch, Grid, Group, LossScale, Member, MemberId, Optimizer, OptimizerKind, Parameter, Progress, Remainder,
+    Scheduler, SchedulerKind, Training,
+};

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::sync::Arc;
 
-use crate::{Error, Region, Result, Span, Tensor};
+use crate::{Error, Message, Region, Result, Span, Tensor, message};
 
 /// A process of a training job.
 pub type Rank = u32;
@@ -64,25 +64,25 @@ pub enum Op {
 /// What to tell the user if copies that must match do not.
 #[derive(Clone, Debug)]
 pub struct Complaint {
-    text: Arc<str>,
+    text: Arc<Message>,
     is_damage: bool,
 }
 
 impl Complaint {
     /// About pieces that are compared only for want of a rule. That they differ is no sign of damage.
-    pub fn unknown_cut(text: impl Into<Arc<str>>) -> Self {
-        Self { text: text.into(), is_damage: false }
+    pub fn unknown_cut(text: impl Into<Message>) -> Self {
+        Self { text: Arc::new(text.into()), is_damage: false }
     }
 
     /// The same kind of complaint, with `text` in front.
     pub fn after(&self, text: impl Display) -> Self {
-        Self { text: format!("{text}{}", self.text).into(), is_damage: self.is_damage }
+        Self { text: Arc::new(message!("{text}{}", &*self.text)), is_damage: self.is_damage }
     }
 
     /// The error for a difference, which `found` describes.
     pub fn error(&self, found: impl Display) -> Error {
-        let message = format!("{found}: {}", self.text);
-        if self.is_damage { Error::Mismatch(message) } else { Error::UnknownCut(message) }
+        let message = message!("{found}: {}", &*self.text);
+        if self.is_damage { Error::mismatch(message) } else { Error::unknown_cut(message) }
     }
 
     /// Whether the pieces are known to be copies, so that a caller who allows damage may take the first.
@@ -91,9 +91,9 @@ impl Complaint {
     }
 }
 
-impl<T: Into<Arc<str>>> From<T> for Complaint {
+impl<T: Into<Message>> From<T> for Complaint {
     fn from(text: T) -> Self {
-        Self { text: text.into(), is_damage: true }
+        Self { text: Arc::new(text.into()), is_damage: true }
     }
 }
 

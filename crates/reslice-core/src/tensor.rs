@@ -60,7 +60,7 @@ impl Tensor {
         if bytes.saturating_sub(span.len()) > EXPANSION_LIMIT {
             let (file, stored) = (span.name(), span.len());
             let reason = format!("{file}: {stored} stored bytes expand to {bytes}, over {EXPANSION_LIMIT} more");
-            return Ok(Self::refused(dtype, shape, Error::Limit(reason)));
+            return Ok(Self::refused(dtype, shape, Error::limit(reason)));
         }
         // The stride of a dimension of length 1 can be anything, and must not take part in arithmetic.
         let strides = strides.iter().zip(&shape).map(|(&stride, &len)| if len == 1 { 0 } else { stride }).collect();
@@ -85,7 +85,7 @@ impl Tensor {
     /// Copies that must be equal byte for byte. Whoever reads the result compares them, and fails with `complaint`.
     pub fn matching(copies: Vec<Tensor>, complaint: impl Into<Complaint>) -> Result<Self> {
         let complaint = complaint.into();
-        let first = copies.first().ok_or_else(|| Error::Incomplete("no rank holds a copy".into()))?.clone();
+        let first = copies.first().ok_or_else(|| Error::incomplete("no rank holds a copy"))?.clone();
         if let Some(other) = copies.iter().find(|copy| copy.dtype() != first.dtype() || copy.shape() != first.shape()) {
             return Err(complaint.error(format_args!("one copy is {first} and another {other}")));
         }
@@ -110,7 +110,7 @@ impl Tensor {
         }
         let depth = inputs.iter().map(|input| input.0.depth + 1).max().unwrap_or(0);
         if depth > DEPTH_LIMIT {
-            return Err(Error::Limit(format!("more than {DEPTH_LIMIT} edits of one tensor")));
+            return Err(Error::limit(format!("more than {DEPTH_LIMIT} edits of one tensor")));
         }
         Ok(Self(Arc::new(Node { dtype, depth, shape: shape.into(), op })))
     }
@@ -121,7 +121,7 @@ impl Tensor {
     /// The elements in `region`.
     pub fn slice(&self, region: &Region) -> Result<Self> {
         if !region.fits(self.shape()) {
-            return Err(Error::Mismatch(format!("the region {region} lies outside the shape {:?}", self.shape())));
+            return Err(Error::mismatch(format!("the region {region} lies outside the shape {:?}", self.shape())));
         }
         let (shape, start) = (region.shape(), region.start());
         if shape == self.shape() {
@@ -144,7 +144,7 @@ impl Tensor {
 
     /// `inputs` end to end along `dim`. They must agree in dtype and in every other dimension.
     pub fn concat(mut inputs: Vec<Tensor>, dim: usize) -> Result<Self> {
-        let first = inputs.first().ok_or_else(|| Error::Mismatch("there is nothing to join".into()))?.clone();
+        let first = inputs.first().ok_or_else(|| Error::mismatch("there is nothing to join"))?.clone();
         first.len_of(dim)?;
         let agrees = |other: &Tensor| {
             let mut lengths = other.shape().iter().zip(first.shape()).enumerate();
@@ -152,7 +152,7 @@ impl Tensor {
                 && lengths.all(|(d, (a, b))| d == dim || a == b)
         };
         if let Some(other) = inputs.iter().find(|other| !agrees(other)) {
-            return Err(Error::Mismatch(format!("cannot join {first} and {other} along dimension {dim}")));
+            return Err(Error::mismatch(format!("cannot join {first} and {other} along dimension {dim}")));
         }
         inputs.retain(|input| input.shape()[dim] > 0 || input.refusal().is_some());
         if inputs.len() <= 1 {
@@ -171,7 +171,7 @@ impl Tensor {
     /// The same elements, in row-major order, in another shape.
     pub fn reshape(&self, shape: Vec<u64>) -> Result<Self> {
         if element_count(&shape) != Some(self.element_count()) {
-            return Err(Error::Mismatch(format!("cannot view {:?} as {shape:?}", self.shape())));
+            return Err(Error::mismatch(format!("cannot view {:?} as {shape:?}", self.shape())));
         }
         let input = if let Op::Reshape(input) = self.op() { input } else { self };
         if shape == input.shape() {
@@ -188,7 +188,7 @@ impl Tensor {
     /// Dimension `d` of the result is dimension `dims[d]` of this.
     pub fn permute(&self, dims: Vec<usize>) -> Result<Self> {
         if dims.len() != self.ndim() || !(0..self.ndim()).all(|dim| dims.contains(&dim)) {
-            return Err(Error::Mismatch(format!("{dims:?} is no order of the dimensions of {:?}", self.shape())));
+            return Err(Error::mismatch(format!("{dims:?} is no order of the dimensions of {:?}", self.shape())));
         }
         let shape = dims.iter().map(|&dim| self.shape()[dim]).collect();
         Self::new(self.dtype(), shape, Op::Permute { input: self.clone(), dims })
@@ -200,7 +200,7 @@ impl Tensor {
             return Ok(self.clone());
         }
         if !(dtype.is_wide_float() && self.dtype().is_wide_float()) {
-            return Err(Error::Unsupported(format!("cannot cast {} to {dtype}", self.dtype())));
+            return Err(Error::unsupported(format!("cannot cast {} to {dtype}", self.dtype())));
         }
         Self::new(dtype, self.shape().into(), Op::Map { input: self.clone(), op: ElementOp::Cast })
     }
@@ -213,7 +213,7 @@ impl Tensor {
         match op {
             ElementOp::Cast => Ok(self.clone()),
             ElementOp::Conj if !dtype.is_complex() => Ok(self.clone()),
-            ElementOp::Neg if !negatable => Err(Error::Unsupported(format!("cannot negate {dtype}"))),
+            ElementOp::Neg if !negatable => Err(Error::unsupported(format!("cannot negate {dtype}"))),
             _ => Self::new(dtype, self.shape().into(), Op::Map { input: self.clone(), op }),
         }
     }
@@ -238,7 +238,7 @@ impl Tensor {
 
     /// Its length in `dim`, or an error if it has no such dimension.
     pub fn len_of(&self, dim: usize) -> Result<u64> {
-        let lacking = || Error::Mismatch(format!("the shape {:?} has no dimension {dim}", self.shape()));
+        let lacking = || Error::mismatch(format!("the shape {:?} has no dimension {dim}", self.shape()));
         self.shape().get(dim).copied().ok_or_else(lacking)
     }
 
@@ -289,13 +289,13 @@ impl Op {
 
 fn checked_byte_len(dtype: DType, shape: &[u64]) -> Result<u64> {
     if shape.len() > NDIM_LIMIT {
-        return Err(Error::Limit(format!("a tensor has {} dimensions, over the limit of {NDIM_LIMIT}", shape.len())));
+        return Err(Error::limit(format!("a tensor has {} dimensions, over the limit of {NDIM_LIMIT}", shape.len())));
     }
     // Dimensions of length 0 count as 1 here, so that no partial product of a valid shape overflows.
     let bound = shape.iter().try_fold(dtype.size(), |bytes, &len| bytes.checked_mul(len.max(1)));
     match bound.filter(|&bytes| bytes <= BYTE_LIMIT) {
         Some(bytes) => Ok(if shape.contains(&0) { 0 } else { bytes }),
-        None => Err(Error::Limit(format!("{dtype} {shape:?} is over the limit of {BYTE_LIMIT} bytes for one tensor"))),
+        None => Err(Error::limit(format!("{dtype} {shape:?} is over the limit of {BYTE_LIMIT} bytes for one tensor"))),
     }
 }
 

@@ -36,7 +36,7 @@ impl<T> Tiles<T> {
     pub fn new(mut tiles: Vec<(Region, T)>) -> Result<Self> {
         tiles.retain(|(region, _)| !region.is_void());
         if let Some([(a, _), (b, _)]) = tiles.array_windows().find(|[(a, _), (b, _)]| a.len() != b.len()) {
-            return Err(Error::Mismatch(format!("the pieces {a} and {b} differ in their number of dimensions")));
+            return Err(Error::mismatch(format!("the pieces {a} and {b} differ in their number of dimensions")));
         }
         tiles.shrink_to_fit();
         let root = build(&mut tiles, 0, 0)?;
@@ -115,11 +115,11 @@ fn build<T>(tiles: &mut [(Region, T)], first: usize, depth: usize) -> Result<Nod
         }
     }
     if tiles.len() > TANGLE_LIMIT {
-        return Err(Error::Limit(format!("more than {TANGLE_LIMIT} pieces overlap or follow no grid")));
+        return Err(Error::limit(format!("more than {TANGLE_LIMIT} pieces overlap or follow no grid")));
     }
     for (index, (a, _)) in tiles.iter().enumerate() {
         if let Some((b, _)) = tiles[..index].iter().find(|(b, _)| a.overlaps(b)) {
-            return Err(Error::Mismatch(format!("the pieces {b} and {a} overlap")));
+            return Err(Error::mismatch(format!("the pieces {b} and {a} overlap")));
         }
     }
     Ok(Node::Leaf(first..first + tiles.len()))
@@ -129,7 +129,7 @@ fn build<T>(tiles: &mut [(Region, T)], first: usize, depth: usize) -> Result<Nod
 impl Pieces for Tiles<(crate::Tensor, Option<crate::Rank>)> {
     fn within(&self, region: &Region) -> Result<Vec<Piece>> {
         if let Some(hole) = self.hole(region) {
-            return Err(Error::Incomplete(format!("no piece holds the region {hole}")));
+            return Err(Error::incomplete(format!("no piece holds the region {hole}")));
         }
         let found = Tiles::within(self, region).into_iter();
         Ok(found

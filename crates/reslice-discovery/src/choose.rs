@@ -31,7 +31,7 @@ impl Finder<'_> {
             return self.chosen(&run, index, None);
         }
         if let Some(Tracker { file, tag }) = run.tracker.as_ref().filter(|_| self.selection.only_tracked) {
-            let absent = || Error::Incomplete(format!("{file} names the save {tag:?}, which is not there"));
+            let absent = || Error::incomplete(format!("{file} names the save {tag:?}, which is not there"));
             return self.chosen(&run, run.tracked().ok_or_else(absent)?, None);
         }
         if run.candidates.len() == 1 {
@@ -84,7 +84,7 @@ impl Finder<'_> {
             let wanted = wanted.into_iter().flatten().collect::<Vec<_>>().join(" and ");
             let tags: Vec<_> = run.candidates.iter().take(LISTED).map(|candidate| candidate.tag.as_str()).collect();
             let more = if run.candidates.len() > LISTED { " and older ones" } else { "" };
-            Error::Incomplete(format!("{} has no save with {wanted}; it has {}{more}", run.path, tags.join(", ")))
+            Error::incomplete(format!("{} has no save with {wanted}; it has {}{more}", run.path, tags.join(", ")))
         })
     }
 
@@ -113,7 +113,7 @@ impl Finder<'_> {
         }
         let more = if passed_over.len() > LISTED { "\n  and older ones" } else { "" };
         passed_over.truncate(LISTED);
-        Err(Error::Incomplete(format!("{} has no complete save:\n  {}{more}", run.path, passed_over.join("\n  "))))
+        Err(Error::incomplete(format!("{} has no complete save:\n  {}{more}", run.path, passed_over.join("\n  "))))
     }
 
     fn warn_of_tracker(&self, run: &Run, chosen: usize) {
@@ -137,7 +137,7 @@ impl Finder<'_> {
         if let Some(suffix) = &self.selection.suffix
             && !save.files.iter().chain([&save.path]).any(|file| file.name().contains(suffix))
         {
-            return Err(Error::Invalid(format!("--suffix {suffix} does not pick {}; use --step or --tag", save.path)));
+            return Err(Error::invalid(format!("--suffix {suffix} does not pick {}; use --step or --tag", save.path)));
         }
         tracing::debug!(path = %save.path, family = save.family, step = save.step, "chose a save");
         Ok(Chosen { step: save.step, is_pinned: self.is_selective() || run.candidates.len() == 1, save, candidate })

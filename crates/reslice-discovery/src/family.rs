@@ -31,8 +31,8 @@ pub trait Family: Send + Sync {
     fn check(&self, save: &Save, need: Need) -> Vec<Error>;
 
     /// How many ranks wrote `save`, where that is recorded.
-    fn world_size(&self, _save: &Save) -> Option<Rank> {
-        None
+    fn world_size(&self, _save: &Save) -> Result<Option<Rank>> {
+        Ok(None)
     }
 
     /// What that rank resumes from, for `latest --rank`: its own file, in families whose loaders take one.

@@ -34,7 +34,7 @@ impl<'a> Finder<'a> {
     /// The family that found `save`.
     pub(crate) fn family(&self, save: &Save) -> Result<&'a dyn Family> {
         let family = self.families.iter().find(|family| family.name() == save.family);
-        family.copied().ok_or_else(|| Error::Unsupported(format!("{} is in no format that can be read", save.path)))
+        family.copied().ok_or_else(|| Error::unsupported(format!("{} is in no format that can be read", save.path)))
     }
 
     /// What the first family to see a sign of itself finds in `folder`.

@@ -60,7 +60,7 @@ impl Finder<'_> {
         let judge = |index| self.resumable(&run, index, demands, &required);
         let Some(index) = self.asked_for(&run)? else { return self.first_complete(&run, judge) };
         let incomplete =
-            |problems: Vec<_>| Error::Incomplete(format!("{}: {}", run.candidates[index].path, summary(&problems)));
+            |problems: Vec<_>| Error::incomplete(format!("{}: {}", run.candidates[index].path, summary(&problems)));
         self.chosen(&run, index, Some(judge(index).map_err(incomplete)?))
     }
 
@@ -93,7 +93,7 @@ impl Finder<'_> {
         };
         match self.lacks(&save, candidate, &run.candidates[index + 1..], required) {
             Ok(problems) if problems.is_empty() => Ok(save),
-            Ok(problems) => Err(problems.into_iter().map(Error::Incomplete).collect()),
+            Ok(problems) => Err(problems.into_iter().map(Error::incomplete).collect()),
             Err(problem) => Err(vec![problem]),
         }
     }
@@ -142,7 +142,7 @@ impl Finder<'_> {
 }
 
 fn compile(globs: &[String]) -> Result<Vec<GlobMatcher>> {
-    let one = |glob: &String| Glob::new(glob).map_err(|cause| Error::Invalid(format!("--require {glob}: {cause}")));
+    let one = |glob: &String| Glob::new(glob).map_err(|cause| Error::invalid(format!("--require {glob}: {cause}")));
     globs.iter().map(|glob| Ok(one(glob)?.compile_matcher())).collect()
 }
 

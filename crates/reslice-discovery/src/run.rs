@@ -97,7 +97,7 @@ impl Finder<'_> {
     ///
     /// A trainer's root may hold the final weights beside its step folders. `prefer_steps` says which count then.
     pub fn list(&self, path: &Location, prefer_steps: bool) -> Result<Run> {
-        let stat = path.stat()?.ok_or_else(|| Error::NoSave(format!("{path} does not exist")))?;
+        let stat = path.stat()?.ok_or_else(|| Error::no_save(format!("{path} does not exist")))?;
         if !stat.is_folder {
             let save = self.families.iter().find_map(|family| family.find_by_file(path).transpose()).transpose()?;
             return Ok(Run::of(
@@ -113,13 +113,13 @@ impl Finder<'_> {
         match &run.tracker {
             _ if !run.candidates.is_empty() => Ok(Run { path: path.clone(), ..run }),
             Some(Tracker { file, tag }) => {
-                Err(Error::Incomplete(format!("{file} names the save {tag:?}, but no save is there")))
+                Err(Error::incomplete(format!("{file} names the save {tag:?}, but no save is there")))
             }
             None => {
                 let suffix = self.selection.suffix.as_ref().map(|suffix| format!(" with the suffix {suffix:?}"));
                 let lone = folder.files().find(|name| LONE_FILES.iter().any(|ending| name.ends_with(ending)));
                 let hint = lone.map(|name| format!(" in a known layout; to read {name}, give its own path"));
-                Err(Error::NoSave(format!("{path} holds no checkpoint{}", suffix.or(hint).unwrap_or_default())))
+                Err(Error::no_save(format!("{path} holds no checkpoint{}", suffix.or(hint).unwrap_or_default())))
             }
         }
     }
@@ -221,7 +221,7 @@ impl Finder<'_> {
         let inner = found.map(|found| Run::of(&candidate.path, found));
         let save = inner.and_then(|inner| inner.candidates.get(inner.tracked().unwrap_or(0))?.save.clone());
         let save =
-            save.ok_or_else(|| Error::Incomplete(format!("{} holds no checkpoint in a known format", candidate.path)))?;
+            save.ok_or_else(|| Error::incomplete(format!("{} holds no checkpoint in a known format", candidate.path)))?;
         Ok(Save { step: candidate.step.or(save.step), step_folder: Some(candidate.path.clone()), ..save })
     }
 }

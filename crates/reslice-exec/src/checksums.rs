@@ -20,7 +20,7 @@ type Part = (u32, u64);
 
 impl Checksums {
     pub(crate) fn new(plan: &FilePlan) -> Result<Self> {
-        let unsound = || Error::Invalid(format!("the checksums described for {:?} are unsound", plan.file.path));
+        let unsound = || Error::invalid(format!("the checksums described for {:?} are unsound", plan.file.path));
         let (segments, mut ranges) = (&plan.file.segments, Vec::new());
         for (index, segment) in segments.iter().enumerate() {
             if let Segment::Crc32 { of, .. } = segment {

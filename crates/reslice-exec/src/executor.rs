@@ -65,7 +65,7 @@ impl Executor {
     pub fn new(mut settings: Settings) -> Result<Self> {
         (settings.threads, settings.block_size) = (settings.threads.max(1), settings.block_size.max(1));
         let pool = rayon::ThreadPoolBuilder::new().num_threads(settings.threads).stack_size(8 << 20).build();
-        let pool = pool.map_err(|cause| Error::Limit(format!("cannot start {} threads: {cause}", settings.threads)))?;
+        let pool = pool.map_err(|cause| Error::limit(format!("cannot start {} threads: {cause}", settings.threads)))?;
         Ok(Self { settings, pool })
     }
 
@@ -134,7 +134,7 @@ impl Executor {
 /// A cast to fp16 has turned a finite number of the tensor `name` into an infinity.
 pub(crate) fn refuse_overflow(name: &str, notes: &Notes) -> Result<()> {
     let reason = "it has a value beyond 65504, which becomes infinite in fp16 (bf16 can hold it)";
-    notes.refuse(Allow::Overflow, Error::Unsupported(reason.into()).in_tensor(name))
+    notes.refuse(Allow::Overflow, Error::unsupported(reason).in_tensor(name))
 }
 
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

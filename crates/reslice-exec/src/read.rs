@@ -43,7 +43,7 @@ impl Executor {
     /// They are one job: a checksum is checked if together they take half of what it covers.
     pub fn read_each_into(&self, reads: Vec<(&str, &Tensor, &mut [u8])>) -> Result<()> {
         if let Some((name, tensor, buffer)) = reads.iter().find(|read| read.2.len() as u64 != read.1.byte_len()) {
-            let misfit = Error::Invalid(format!("{tensor} does not fit a buffer of {} bytes", buffer.len()));
+            let misfit = Error::invalid(format!("{tensor} does not fit a buffer of {} bytes", buffer.len()));
             return Err(misfit.in_tensor(name));
         }
         let tensors: Vec<_> =
@@ -116,7 +116,7 @@ impl Needs {
 /// The bytes of a small tensor, such as a sample of a weight, read on this thread. No checksum is checked.
 pub fn read(tensor: &Tensor) -> Result<Vec<u8>> {
     if tensor.byte_len() > READ_LIMIT {
-        return Err(Error::Limit(format!("{tensor} is too large to be read whole")));
+        return Err(Error::limit(format!("{tensor} is too large to be read whole")));
     }
     let work = lower(tensor, 0..tensor.element_count(), &Choice::default())?;
     let mut bytes = vec![0; tensor.byte_len() as usize];

@@ -55,7 +55,7 @@ impl Executor {
         let total = readable().flat_map(|(_, row, _)| row).map(Tensor::byte_len).fold(0, u64::saturating_add);
         let stored = sources.iter().map(|source| source.size()).fold(0, u64::saturating_add);
         if total > stored.saturating_mul(EXPANSION_LIMIT).saturating_add(FREE_BYTES) {
-            return Err(Error::Limit(format!("{stored} stored bytes stand for {total} bytes of tensors")));
+            return Err(Error::limit(format!("{stored} stored bytes stand for {total} bytes of tensors")));
         }
 
         let results: Vec<_> = rows.iter().map(|_| Mutex::new(InOrder::<Result<S::Part>>::starting_at(0))).collect();
@@ -103,7 +103,7 @@ fn open(row: &[Tensor], choice: &Choice, sources: &Sources) -> Result<u64> {
     let count = row.first().map_or(0, Tensor::element_count);
     for tensor in row {
         if tensor.element_count() != count {
-            return Err(Error::Mismatch(format!("{} and {tensor} cannot be read side by side", row[0])));
+            return Err(Error::mismatch(format!("{} and {tensor} cannot be read side by side", row[0])));
         }
         let work = lower(tensor, 0..count, choice)?;
         let mut sources = lock(sources);

@@ -151,7 +151,7 @@ impl<'a> Job<'a> {
         });
         if let Some(owed) = owed_at_the_end {
             for index in owed {
-                let unsummed = || Error::Invalid(format!("a checksum of {:?} was never summed", file.file.path));
+                let unsummed = || Error::invalid(format!("a checksum of {:?} was never summed", file.file.path));
                 sink.write_at(file.offsets[index], &checksums.encoded(file, index).ok_or_else(unsummed)?)?;
             }
             sink.finish()?;

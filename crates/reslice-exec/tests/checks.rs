@@ -216,7 +216,7 @@ impl Replicas for Holders {
     }
 
     fn absent(&self) -> Error {
-        Error::Incomplete("absent".into())
+        Error::incomplete("absent")
     }
 }
 

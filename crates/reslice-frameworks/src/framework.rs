@@ -107,6 +107,8 @@ pub struct Writer {
     pub pads_vocabulary: bool,
     /// Whether it wants Hugging Face's names, so that wrappers are dropped and the source's preset applied unasked.
     pub wants_hf_names: bool,
+    /// Whether it has one flat list of tensors, and so takes their [flat names](reslice_core::Entry::flat_name).
+    pub is_flat: bool,
 }
 
 impl Writer {
@@ -121,6 +123,7 @@ impl Writer {
             heeds: &[],
             pads_vocabulary: false,
             wants_hf_names: false,
+            is_flat: false,
         }
     }
 }

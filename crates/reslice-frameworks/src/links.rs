@@ -53,7 +53,7 @@ pub(crate) fn may_copy(file: &Location, folders: &[Location], notes: &Notes) -> 
         "{file} is a link to {real}, outside its folder, and is not copied; if the output needs it, put the file \
          itself in place of the link"
     );
-    notes.refuse(Allow::Missing, Error::Incomplete(fault))?;
+    notes.refuse(Allow::Missing, Error::incomplete(fault))?;
     Ok(false)
 }
 

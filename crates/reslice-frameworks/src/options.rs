@@ -95,7 +95,7 @@ impl WriteOptions {
             ("--name", self.name.is_some()),
         ];
         let given = flags.into_iter().find(|(flag, is_given)| *is_given && foreign.contains(flag));
-        given.map_or(Ok(()), |(flag, _)| Err(Error::Invalid(format!("{flag} does not apply to {why}"))))
+        given.map_or(Ok(()), |(flag, _)| Err(Error::invalid(format!("{flag} does not apply to {why}"))))
     }
 }
 

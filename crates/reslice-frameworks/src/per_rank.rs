@@ -139,7 +139,7 @@ pub(crate) fn missing_ranks(present: &[Rank], world_size: Rank, file_of: impl Fn
     let mut runs: Vec<_> = gaps.iter().take(RUNS_NAMED).map(run).collect();
     runs.extend((gaps.len() > RUNS_NAMED).then(|| "and more".into()));
     let file = file_of(gaps.first()?.0);
-    Some(Error::Incomplete(format!("{file} is missing (of {world_size} ranks, no file for {})", runs.join(", "))))
+    Some(Error::incomplete(format!("{file} is missing (of {world_size} ranks, no file for {})", runs.join(", "))))
 }
 
 #[cfg(test)]

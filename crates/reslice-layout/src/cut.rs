@@ -49,13 +49,13 @@ impl Cut {
     /// With the axes `[[1, 0]]` on the grid `[2, 2]`, rank `(i, j)` holds block `2j + i` of 4.
     pub fn on_grid(grid: &[Rank], axes: &[Vec<usize>]) -> Result<Self> {
         if grid.iter().try_fold(1, |ranks: Rank, &len| ranks.checked_mul(len)).is_none_or(|ranks| ranks == 0) {
-            return Err(Error::Invalid(format!("{grid:?} is no grid of ranks")));
+            return Err(Error::invalid(format!("{grid:?} is no grid of ranks")));
         }
         let mut used = vec![false; grid.len()];
         for &axis in axes.iter().flatten() {
             match used.get_mut(axis) {
-                None => return Err(Error::Invalid(format!("the grid {grid:?} has no axis {axis}"))),
-                Some(true) => return Err(Error::Invalid(format!("the grid's axis {axis} is used twice"))),
+                None => return Err(Error::invalid(format!("the grid {grid:?} has no axis {axis}"))),
+                Some(true) => return Err(Error::invalid(format!("the grid's axis {axis} is used twice"))),
                 Some(used) => *used = true,
             }
         }
@@ -67,7 +67,7 @@ impl Cut {
     pub fn reading_only(self, ranks: &[Rank]) -> Result<Self> {
         if let Some(rank) = ranks.iter().find(|&&rank| rank >= self.rank_count()) {
             let count = self.rank_count();
-            return Err(Error::Invalid(format!("`ranks` lists {rank}, but there are {count} tensor-parallel ranks")));
+            return Err(Error::invalid(format!("`ranks` lists {rank}, but there are {count} tensor-parallel ranks")));
         }
         let mut trusted = ranks.to_vec();
         trusted.sort_unstable();
@@ -117,20 +117,20 @@ impl Cut {
     /// they differ.
     pub fn join(&self, pieces: &[Tensor], complaint: impl Fn() -> Complaint) -> Result<Tensor> {
         if pieces.len() != self.rank_count() as usize {
-            return Err(Error::Mismatch(format!("{} pieces for {} ranks", pieces.len(), self.rank_count())));
+            return Err(Error::mismatch(format!("{} pieces for {} ranks", pieces.len(), self.rank_count())));
         }
         let mut blocks = Vec::new();
         for ranks in self.holders() {
             let is_read = |rank: &&Rank| self.trusted.as_ref().is_none_or(|only| only.binary_search(rank).is_ok());
             let copies: Vec<_> = ranks.iter().filter(is_read).map(|&rank| pieces[rank as usize].clone()).collect();
             blocks.push(match copies.as_slice() {
-                [] => return Err(Error::Invalid(format!("`ranks` leaves a block out: add one of {ranks:?}"))),
+                [] => return Err(Error::invalid(format!("`ranks` leaves a block out: add one of {ranks:?}"))),
                 [only] => only.clone(),
                 _ => Tensor::matching(copies, complaint())?,
             });
         }
         if let Some([a, b]) = blocks.array_windows().find(|[a, b]| a.shape() != b.shape()) {
-            return Err(Error::Mismatch(format!("one rank holds {a} and another {b}, but a cut has equal blocks")));
+            return Err(Error::mismatch(format!("one rank holds {a} and another {b}, but a cut has equal blocks")));
         }
         if let Some(dim) = self.fused_dim() {
             let parts = blocks.iter().map(|block| self.parts_of(block, dim)).collect::<Result<Vec<_>>>()?;
@@ -141,7 +141,7 @@ impl Cut {
             let rows = blocks.chunks(self.block_count(axes) as usize);
             blocks = rows.map(|row| Tensor::concat(row.to_vec(), *dim)).collect::<Result<_>>()?;
         }
-        blocks.pop().ok_or_else(|| Error::Incomplete("no rank holds a piece".into()))
+        blocks.pop().ok_or_else(|| Error::incomplete("no rank holds a piece"))
     }
 
     fn fused_dim(&self) -> Option<usize> {
@@ -157,7 +157,7 @@ impl Cut {
         for (dim, axes) in &self.dims {
             let (len, count) = (whole.len_of(*dim)?, u64::from(self.block_count(axes)));
             if len % count != 0 {
-                return Err(Error::Mismatch(format!(
+                return Err(Error::mismatch(format!(
                     "a length of {len} in dimension {dim} cannot be cut into {count} equal blocks for tp {}",
                     self.rank_count()
                 )));
@@ -193,7 +193,7 @@ pub fn split_by_ratio(tensor: &Tensor, dim: usize, ratio: &[u64]) -> Result<Vec<
     let (len, terms) = (tensor.len_of(dim)?, lowest_terms(ratio));
     let total = terms.iter().try_fold(0u64, |total, &term| total.checked_add(term));
     let Some(total) = total.filter(|&total| total > 0 && len % total == 0) else {
-        return Err(Error::Mismatch(format!(
+        return Err(Error::mismatch(format!(
             "a length of {len} in dimension {dim} does not divide in the ratio {ratio:?}"
         )));
     };

@@ -27,7 +27,7 @@ pub trait Holdings: Send + Sync {
 
     /// What to report if none of `holders` has its piece.
     fn absent(&self, holders: &[Rank]) -> Error {
-        Error::Incomplete(format!("none of the ranks {holders:?} has its piece"))
+        Error::incomplete(format!("none of the ranks {holders:?} has its piece"))
     }
 }
 

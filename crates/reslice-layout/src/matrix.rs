@@ -79,21 +79,21 @@ impl Layout {
     pub fn new(device_matrix: &[Rank], tensor_map: &[Vec<usize>]) -> Result<Self> {
         let lengths = [device_matrix.len(), tensor_map.len()].into_iter().chain(tensor_map.iter().map(Vec::len));
         if lengths.max() > Some(AXIS_LIMIT) {
-            return Err(Error::Limit(format!("a device matrix or tensor map may have at most {AXIS_LIMIT} entries")));
+            return Err(Error::limit(format!("a device matrix or tensor map may have at most {AXIS_LIMIT} entries")));
         }
         let (mut axes, mut stride) = (Vec::new(), 1 as Rank);
         for &size in device_matrix.iter().rev() {
             axes.push(Some(Axis { size, stride }));
             stride = stride.checked_mul(size).filter(|ranks| (1..=RANK_LIMIT).contains(ranks)).ok_or_else(|| {
-                Error::Limit(format!("the device matrix {device_matrix:?} must have 1 to {RANK_LIMIT} ranks"))
+                Error::limit(format!("the device matrix {device_matrix:?} must have 1 to {RANK_LIMIT} ranks"))
             })?;
         }
         let mut take = |&number: &usize| match axes.get_mut(number) {
             Some(Some(axis)) if axis.size == 1 => Ok(*axis),
             Some(slot) => {
-                slot.take().ok_or_else(|| Error::Mismatch(format!("the tensor map uses axis {number} twice")))
+                slot.take().ok_or_else(|| Error::mismatch(format!("the tensor map uses axis {number} twice")))
             }
-            None => Err(Error::Mismatch(format!("the device matrix {device_matrix:?} has no axis {number}"))),
+            None => Err(Error::mismatch(format!("the device matrix {device_matrix:?} has no axis {number}"))),
         };
         let cutting =
             tensor_map.iter().map(|numbers| numbers.iter().map(&mut take).collect()).collect::<Result<_>>()?;
@@ -114,10 +114,10 @@ impl Layout {
     pub fn with_optimizer_shards(self, shards: Rank) -> Result<Self> {
         let replicas = count(&self.free);
         if !replicas.is_multiple_of(shards) {
-            return Err(Error::Mismatch(format!("{shards} optimizer shards do not divide {replicas} replicas")));
+            return Err(Error::mismatch(format!("{shards} optimizer shards do not divide {replicas} replicas")));
         }
         if shards > 1 && (self.cutting.is_empty() || self.rows != Rows::Even) {
-            return Err(Error::Mismatch("optimizer sharding needs rows that are cut evenly".into()));
+            return Err(Error::mismatch("optimizer sharding needs rows that are cut evenly"));
         }
         Ok(Self { optimizer_shards: shards, ..self })
     }
@@ -126,7 +126,7 @@ impl Layout {
     pub fn with_row_counts(self, counts: &[u64]) -> Result<Self> {
         let blocks = self.grid().first().copied().unwrap_or(0);
         if counts.len() as u64 != blocks || blocks == 0 {
-            return Err(Error::Mismatch(format!("{} row counts are given for {blocks} blocks", counts.len())));
+            return Err(Error::mismatch(format!("{} row counts are given for {blocks} blocks", counts.len())));
         }
         let running_total = |end: &mut u64, &count: &u64| {
             *end = end.saturating_add(count);
@@ -256,7 +256,7 @@ impl Layout {
     pub fn blocks_within(&self, region: &Region, shape: &[u64]) -> Result<Vec<Vec<u64>>> {
         self.check_boxes(shape)?;
         if !region.fits(shape) {
-            return Err(Error::Mismatch(format!("the region {region} lies outside the shape {shape:?}")));
+            return Err(Error::mismatch(format!("the region {region} lies outside the shape {shape:?}")));
         }
         if region.is_void() {
             return Ok(Vec::new());
@@ -296,14 +296,14 @@ impl Layout {
             let parts = match &self.rows {
                 Rows::Ending(ends) if dim == 0 && ends.last() == Some(&len) => 1,
                 Rows::Ending(ends) if dim == 0 => {
-                    return Err(Error::Mismatch(format!("blocks that end at rows {ends:?} do not make {shape:?}")));
+                    return Err(Error::mismatch(format!("blocks that end at rows {ends:?} do not make {shape:?}")));
                 }
                 Rows::Fields(fields) if dim == 0 => blocks.saturating_mul(*fields),
                 _ => blocks,
             };
             if !len.is_multiple_of(parts) {
                 let cut = format!("the strategy cuts dimension {dim} of {shape:?} into {parts} equal parts");
-                return Err(Error::Mismatch(format!("{cut}, but {parts} does not divide {len}")));
+                return Err(Error::mismatch(format!("{cut}, but {parts} does not divide {len}")));
             }
         }
         Ok(())
@@ -311,7 +311,7 @@ impl Layout {
 
     fn check_boxes(&self, shape: &[u64]) -> Result<()> {
         if matches!(self.rows, Rows::Fields(_)) && !self.is_whole() {
-            return Err(Error::Unsupported("the pieces of a cut by fields are no regions".into()));
+            return Err(Error::unsupported("the pieces of a cut by fields are no regions"));
         }
         self.check(shape)
     }
@@ -319,7 +319,7 @@ impl Layout {
     fn check_ndim(&self, shape: &[u64]) -> Result<()> {
         let ndim = self.cutting.len();
         if shape.len() != ndim {
-            return Err(Error::Mismatch(format!(
+            return Err(Error::mismatch(format!(
                 "the strategy has a map of {ndim} dimensions for the shape {shape:?}"
             )));
         }

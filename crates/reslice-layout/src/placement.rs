@@ -85,7 +85,7 @@ pub fn local_shard(shape: &[u64], mesh: &[MeshAxis]) -> Result<LocalShard> {
     let mut held: Vec<Runs> = shape.iter().map(|&len| Runs(vec![0..len])).collect();
     for &MeshAxis { placement, size, coordinate } in mesh {
         if coordinate >= size {
-            return Err(Error::Mismatch(format!("the coordinate {coordinate} lies outside a mesh axis of {size}")));
+            return Err(Error::mismatch(format!("the coordinate {coordinate} lies outside a mesh axis of {size}")));
         }
         let (dim, sections) = match placement {
             Placement::Replicate => continue,
@@ -93,7 +93,7 @@ pub fn local_shard(shape: &[u64], mesh: &[MeshAxis]) -> Result<LocalShard> {
             Placement::StridedShard { dim, split_factor } => (dim, split_factor),
         };
         let Some(runs) = held.get_mut(dim).filter(|_| sections > 0) else {
-            return Err(Error::Mismatch(format!("{placement:?} does not apply to the shape {shape:?}")));
+            return Err(Error::mismatch(format!("{placement:?} does not apply to the shape {shape:?}")));
         };
         check_block_count(sections.saturating_add(runs.0.len() as u64))?;
         let len = runs.len();
@@ -165,7 +165,7 @@ fn blocks(held: &[Runs]) -> Result<Vec<Block>> {
 
 fn check_block_count(count: u64) -> Result<()> {
     if count > BLOCK_LIMIT {
-        return Err(Error::Limit(format!("one rank's shard would lie in more than {BLOCK_LIMIT} blocks")));
+        return Err(Error::limit(format!("one rank's shard would lie in more than {BLOCK_LIMIT} blocks")));
     }
     Ok(())
 }

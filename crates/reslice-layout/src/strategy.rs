@@ -73,7 +73,7 @@ impl Strategy {
         let mut listings: Vec<_> = listings.into_iter().collect();
         listings.sort_by_key(|listing| listing.stage);
         let width = listings.iter().map(|listing| listing.layout.ranks()).max();
-        let width = width.ok_or_else(|| Error::Mismatch("the strategy lists no tensor".into()))?;
+        let width = width.ok_or_else(|| Error::mismatch("the strategy lists no tensor"))?;
         let mut strategy = Self { width, stages: BTreeSet::new(), tensors: Vec::new(), by_name: HashMap::new() };
         let mut distinct = HashSet::new();
         for listing in listings {
@@ -87,12 +87,12 @@ impl Strategy {
         let Listing { stage, name, mut layout, shape } = listing;
         let (ranks, width) = (layout.ranks(), self.width);
         if stage >= RANK_LIMIT / width {
-            return Err(Error::Limit(format!(
+            return Err(Error::limit(format!(
                 "stage {stage} of {width} ranks is over the limit of {RANK_LIMIT} ranks"
             )));
         }
         if ranks != width && !layout.is_whole() {
-            return Err(Error::Mismatch(format!("it is cut over {ranks} ranks, but other tensors over {width}")));
+            return Err(Error::mismatch(format!("it is cut over {ranks} ranks, but other tensors over {width}")));
         }
         if ranks != width {
             layout = Layout::new(&[width], &vec![Vec::new(); layout.tensor_map().len()])?;
@@ -105,7 +105,7 @@ impl Strategy {
         }
         match self.tensors[index].in_stage(stage) {
             Some(earlier) if *earlier != layout => {
-                return Err(Error::Mismatch(format!("stage {stage} has two different layouts for it")));
+                return Err(Error::mismatch(format!("stage {stage} has two different layouts for it")));
             }
             Some(_) => {}
             None => self.tensors[index].layouts.push((stage, layout)),
@@ -142,7 +142,7 @@ impl Strategy {
         }
         let (first, last) = (self.stages.first().map_or(0, |first| first * self.width), self.world_size() - 1);
         let gap = if (first..last).contains(&rank) { format!(", without stage {stage}") } else { String::new() };
-        Err(Error::Invalid(format!("there is no rank {rank} in a strategy for ranks {first} to {last}{gap}")))
+        Err(Error::invalid(format!("there is no rank {rank} in a strategy for ranks {first} to {last}{gap}")))
     }
 
     /// The tensors, in the order of their lowest stages.

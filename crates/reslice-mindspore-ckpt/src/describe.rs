@@ -35,7 +35,7 @@ pub fn describe<'a>(
     for (name, tensor) in tensors {
         let dtype = tensor.dtype();
         let type_name = types::type_name(dtype).ok_or_else(|| {
-            Error::Unsupported(format!("a MindSpore .ckpt cannot hold {dtype}; leave it out with --exclude"))
+            Error::unsupported(format!("a MindSpore .ckpt cannot hold {dtype}; leave it out with --exclude"))
                 .in_tensor(name)
         })?;
         for slice in slices(tensor, options.slice_len.min(SLICE_LIMIT))? {

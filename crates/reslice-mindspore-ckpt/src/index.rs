@@ -61,7 +61,7 @@ impl Index {
             }
             count += 1;
             if count > RECORD_LIMIT {
-                return Err(Error::Limit(format!("{} has more than {RECORD_LIMIT} records", file.name())));
+                return Err(Error::limit(format!("{} has more than {RECORD_LIMIT} records", file.name())));
             }
             let record = Record::read(&mut cursor, file)?;
             if record.is_table {
@@ -113,10 +113,10 @@ fn check_kind(file: &Span, kind: Kind) -> Result<()> {
     let name = file.name();
     Err(match kind {
         Kind::Checkpoint => return Ok(()),
-        Kind::Encrypted(cipher) => Error::Unsupported(format!(
+        Kind::Encrypted(cipher) => Error::unsupported(format!(
             "{name} is encrypted with {cipher}; load it in MindSpore with its key, and save it without one"
         )),
-        Kind::Strategy => Error::Invalid(format!(
+        Kind::Strategy => Error::invalid(format!(
             "{name} is a MindSpore strategy and holds no tensors; pass it as --strategy, or to `strategy show`"
         )),
         Kind::Empty => Error::damaged(name, "it is empty"),
@@ -220,7 +220,7 @@ impl Record {
                 false => format!("of the unknown type {:?}", self.type_name),
             };
             let why = format!("{} in {} is {what}; leave it out with --exclude", self.name, file.name());
-            return Ok(Tensor::refused(DType::U8, self.dims, Error::Unsupported(why)));
+            return Ok(Tensor::refused(DType::U8, self.dims, Error::unsupported(why)));
         };
         let content = self.content(file)?;
         // Older releases give a scalar the dims [0], so only the content tells it from an empty vector.

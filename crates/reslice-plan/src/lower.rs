@@ -46,7 +46,7 @@ impl<'a> Lowering<'a> {
             return Err(why.clone());
         }
         if elements.end > tensor.element_count() {
-            return Err(Error::Invalid(format!("{tensor} has no elements {elements:?}")));
+            return Err(Error::invalid(format!("{tensor} has no elements {elements:?}")));
         }
         if !elements.is_empty() {
             Lattice::range(elements).unflatten(tensor.shape(), &mut |part| self.visit(tensor, part, None))?;
@@ -119,7 +119,7 @@ impl<'a> Lowering<'a> {
         let (hull, mut covered) = (wanted.hull(), 0);
         for piece in pieces.within(&hull)? {
             if !piece.region.fits(tensor.shape()) {
-                return Err(Error::Mismatch(format!("the piece {} lies outside {tensor}", piece.region)));
+                return Err(Error::mismatch(format!("the piece {} lies outside {tensor}", piece.region)));
             }
             check_holding(&piece.data, tensor, &piece.region.shape(), piece.rank)?;
             wanted.clone().within(&piece.region, &mut |part| {
@@ -130,7 +130,7 @@ impl<'a> Lowering<'a> {
         match wanted.element_count() {
             count if count == covered => Ok(()),
             count => {
-                Err(Error::Incomplete(format!("its pieces hold {covered} of the {count} elements needed in {hull}")))
+                Err(Error::incomplete(format!("its pieces hold {covered} of the {count} elements needed in {hull}")))
             }
         }
     }
@@ -161,7 +161,7 @@ impl<'a> Lowering<'a> {
     }
 
     fn matching(&mut self, copies: &[(Tensor, Option<Rank>)], complaint: Complaint, wanted: Lattice) -> Result<()> {
-        let Some((first, rank)) = copies.first() else { return Err(Error::Incomplete("it has no copy".into())) };
+        let Some((first, rank)) = copies.first() else { return Err(Error::incomplete("it has no copy")) };
         if copies.len() == 1 || self.choice.compare == Compare::Nothing {
             return self.visit(first, wanted, *rank);
         }
@@ -215,5 +215,5 @@ fn check_holding(held: &Tensor, whole: &Tensor, shape: &[u64], rank: Option<Rank
         return Ok(());
     }
     let holder = rank.map_or("a file".into(), |rank| format!("rank {rank}"));
-    Err(Error::Mismatch(format!("{holder} holds {held} where {} {shape:?} is expected", whole.dtype())))
+    Err(Error::mismatch(format!("{holder} holds {held} where {} {shape:?} is expected", whole.dtype())))
 }

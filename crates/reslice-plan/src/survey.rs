@@ -150,7 +150,7 @@ impl FilePlan {
         let mut offsets = vec![0u64];
         for segment in &file.segments {
             let end = offsets[offsets.len() - 1].checked_add(segment.byte_len());
-            offsets.push(end.ok_or_else(|| Error::Limit(format!("{} would have over 2^64 bytes", file.path)))?);
+            offsets.push(end.ok_or_else(|| Error::limit(format!("{} would have over 2^64 bytes", file.path)))?);
         }
         let mut reads = survey(&file.segments, None, stop)?;
         let replicas = ReplicaPlan::new(&mut reads, &file, index, only_needed_ranks);

@@ -29,7 +29,7 @@ impl Checkpoint {
             let cut = match (&options.to_strategy, options.rank) {
                 (Some(file), Some(rank)) => Some((strategy::open(&place(file)?)?, rank)),
                 (None, None) => None,
-                _ => return Err(Error::Invalid("one rank's slices need both `rank` and `to_strategy`".into())),
+                _ => return Err(Error::invalid("one rank's slices need both `rank` and `to_strategy`")),
             };
             let reslice::Opened { checkpoint: mut inner, path, .. } = reslice::open(&place(src)?, options)?;
             if let Some((strategy, rank)) = cut {

@@ -44,7 +44,7 @@ impl<'py> Reader<'_, 'py> {
         }
         if self.depth == DEPTH_LIMIT {
             let reason = format!("cannot save a value that holds itself, or nests more than {DEPTH_LIMIT} deep");
-            return Err(exception(object.py(), &Error::Limit(reason)));
+            return Err(exception(object.py(), &Error::limit(reason)));
         }
         self.depth += 1;
         let value = self.first_sight(object)?;
@@ -79,7 +79,7 @@ impl<'py> Reader<'_, 'py> {
     fn record(&mut self, record: &Object<'py>) -> PyResult<Value> {
         if record.getattr("kwargs")?.is_truthy()? || record.getattr("items")?.is_truthy()? {
             let reason = format!("cannot save {}: it has keyword arguments, or is a kind of list", record.repr()?);
-            return Err(exception(record.py(), &Error::Unsupported(reason)));
+            return Err(exception(record.py(), &Error::unsupported(reason)));
         }
         let form = if record.getattr("is_new")?.is_truthy()? { CallForm::New } else { CallForm::Reduce };
         let call =

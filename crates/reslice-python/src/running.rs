@@ -61,7 +61,7 @@ struct Meter(Mutex<(u64, u64)>);
 impl Call<'_> {
     pub(crate) fn options(&self) -> PyResult<Options> {
         let parsed = serde_json::from_str::<serde_json::Map<_, _>>(&self.options.extract::<String>()?);
-        let parsed = parsed.map_err(|cause| Error::Invalid(format!("the options cannot be read: {cause}")));
+        let parsed = parsed.map_err(|cause| Error::invalid(format!("the options cannot be read: {cause}")));
         let options = parsed.and_then(|mut all| {
             all.values().try_for_each(refuse_credentials)?;
             // A mapped file that shrinks raises SIGBUS, and a handler for that does not last in another's process:
@@ -73,7 +73,7 @@ impl Call<'_> {
             read(all.clone()).map_err(|cause| {
                 let is_bad = |entry: &(String, _)| read([entry.clone()].into_iter().collect()).is_err();
                 let name = all.into_iter().find(is_bad).map(|(name, _)| name).unwrap_or_default();
-                Error::Invalid(format!("{name}: {cause}"))
+                Error::invalid(format!("{name}: {cause}"))
             })
         });
         options.or_raise(self.options.py())

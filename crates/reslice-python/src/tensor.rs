@@ -26,7 +26,7 @@ impl Origin {
     /// Connections, and the threads that drive them, do not survive a fork: a read would wait for ever.
     fn check_process(&self) -> reslice::Result<()> {
         if self.location.store().is_remote() && self.process != std::process::id() {
-            return Err(Error::Invalid(format!("{} was opened before a fork; open it again here", self.location)));
+            return Err(Error::invalid(format!("{} was opened before a fork; open it again here", self.location)));
         }
         Ok(())
     }
@@ -45,7 +45,7 @@ impl Tensor {
     /// Borrows `data`, a dense numpy array of bytes; without it, the elements are zeros.
     #[new]
     fn new(py: Python<'_>, dtype: &str, shape: Vec<u64>, data: Option<Bound<'_, PyAny>>) -> PyResult<Self> {
-        let unknown = || Error::Unsupported(format!("no checkpoint holds tensors of the dtype {dtype}"));
+        let unknown = || Error::unsupported(format!("no checkpoint holds tensors of the dtype {dtype}"));
         let dtype = DType::from_name(dtype).ok_or_else(unknown).or_raise(py)?;
         let inner = match data {
             Some(data) => reslice::Tensor::stored(Span::memory("a tensor in memory", Array::new(&data)?), dtype, shape),

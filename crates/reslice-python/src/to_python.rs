@@ -196,6 +196,6 @@ impl<'py> Builder<'_, 'py> {
     }
 
     fn over_limit(&self, what: String) -> PyErr {
-        exception(self.py, &Error::Limit(format!("the plain data cannot be given to Python: {what}")))
+        exception(self.py, &Error::limit(format!("the plain data cannot be given to Python: {what}")))
     }
 }

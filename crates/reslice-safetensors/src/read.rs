@@ -88,7 +88,7 @@ fn read_json(span: &Span) -> Result<Vec<u8>> {
     };
     if length > MAX_HEADER_BYTES {
         let reason = format!("its header has {length} bytes, over the limit of {MAX_HEADER_BYTES}");
-        return Err(Error::Limit(format!("{}: {reason}", span.name())));
+        return Err(Error::limit(format!("{}: {reason}", span.name())));
     }
     span.slice(8, length)?;
     let (have, want) = (head.len(), 8 + length as usize);
@@ -110,7 +110,7 @@ fn tensor(bytes: Span, info: &TensorInfo, is_int4: bool) -> Result<Tensor> {
         }
         (Some(DType::F4x2) | None, _) => {
             let why = format!("{}: the rows of {} {shape:?} are not whole bytes", bytes.name(), info.dtype);
-            return Ok(Tensor::refused(DType::U8, vec![bytes.len()], Error::Unsupported(why)));
+            return Ok(Tensor::refused(DType::U8, vec![bytes.len()], Error::unsupported(why)));
         }
         (Some(dtype), _) => dtype,
     };

@@ -25,7 +25,7 @@ pub fn describe<N: Into<String>>(
     let (mut names, mut offset) = (HashSet::with_capacity(tensors.len()), 0);
     for (name, tensor) in &tensors {
         if name == METADATA_KEY || !names.insert(name) {
-            return Err(Error::Invalid(format!("the name {name} would be in a safetensors header twice")));
+            return Err(Error::invalid(format!("the name {name} would be in a safetensors header twice")));
         }
         let info = info(tensor, offset).map_err(|error| error.in_tensor(name))?;
         offset = info.data_offsets.1;
@@ -47,7 +47,7 @@ fn info(tensor: &Tensor, begin: usize) -> Result<TensorInfo> {
         return Err(why.clone());
     }
     let lacking = || format!("safetensors has no dtype for {}; use --to torch, or --exclude it", tensor.dtype());
-    let dtype = dtype::to_stored(tensor.dtype()).ok_or_else(|| Error::Unsupported(lacking()))?;
+    let dtype = dtype::to_stored(tensor.dtype()).ok_or_else(|| Error::unsupported(lacking()))?;
     let mut shape: Vec<usize> = tensor.shape().iter().map(|&len| len as usize).collect();
     if tensor.dtype() == DType::F4x2 {
         // safetensors counts the 4-bit values, and torch their pairs.
@@ -55,7 +55,7 @@ fn info(tensor: &Tensor, begin: usize) -> Result<TensorInfo> {
         shape.push(2 * pairs);
     }
     let end = usize::try_from(tensor.byte_len()).ok().and_then(|len| begin.checked_add(len));
-    let end = end.ok_or_else(|| Error::Limit("the file would be larger than any disk".into()))?;
+    let end = end.ok_or_else(|| Error::limit("the file would be larger than any disk"))?;
     Ok(TensorInfo { dtype, shape, data_offsets: (begin, end) })
 }
 
@@ -68,11 +68,11 @@ struct Json<'a> {
 impl Json<'_> {
     fn to_header(&self) -> Result<Vec<u8>> {
         let mut header = vec![0; 8];
-        serde_json::to_writer(&mut header, self).map_err(|error| Error::Invalid(error.to_string()))?;
+        serde_json::to_writer(&mut header, self).map_err(|error| Error::invalid(error.to_string()))?;
         header.resize(header.len().next_multiple_of(8), b' ');
         let length = header.len() as u64 - 8;
         if length > MAX_HEADER_BYTES {
-            return Err(Error::Limit(format!(
+            return Err(Error::limit(format!(
                 "the safetensors header would have {length} bytes, over the limit of {MAX_HEADER_BYTES}; \
                  use --to hf with a smaller --max-shard-size"
             )));

@@ -14,7 +14,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     #[error("{path} does not exist")]
     NotFound { path: String },
-    #[error("{path} exists already; use --force to replace it")]
+    #[error("{path} exists already")]
     Exists { path: String },
     #[error("{path} is cut short: it has {len} bytes, but {needed} are needed")]
     Short { path: String, len: u64, needed: u64 },
@@ -36,6 +36,16 @@ impl Error {
             io::ErrorKind::NotFound => Self::NotFound { path },
             _ => Self::Io { action, path, cause: Arc::new(cause) },
         }
+    }
+
+    /// Whether the disk or the network failed. That says nothing about the file, so asking again could succeed.
+    pub fn is_outage(&self) -> bool {
+        use io::ErrorKind::{InvalidFilename, InvalidInput, IsADirectory, NotADirectory, PermissionDenied};
+
+        let Self::Io { action, cause, .. } = self else { return false };
+        let is_about_the_file =
+            matches!(cause.kind(), InvalidFilename | InvalidInput | IsADirectory | NotADirectory | PermissionDenied);
+        !is_about_the_file && cause.raw_os_error() != Some(libc::ELOOP) && *action != "decompress"
     }
 
     /// Whether the system reported this `kind` of failure.

@@ -1,6 +1,5 @@
 //! Remembers that a store failed, even where the caller took the failure for an absent file.
 
-use std::io::ErrorKind;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use crate::{Error, Lent, Location, Result, Source};
@@ -12,7 +11,7 @@ pub(crate) struct Witness(Arc<Mutex<Option<Error>>>);
 impl Witness {
     pub(crate) fn see<T>(&self, result: Result<T>) -> Result<T> {
         if let Err(error) = &result
-            && is_outage(error)
+            && error.is_outage()
         {
             self.0.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert_with(|| error.clone());
         }
@@ -26,15 +25,6 @@ impl Witness {
     pub(crate) fn watch(&self, source: Arc<dyn Source>) -> Arc<dyn Source> {
         Arc::new(Watched { source, witness: self.clone() })
     }
-}
-
-/// Whether it says nothing about the files, so that asking again could give another answer.
-fn is_outage(error: &Error) -> bool {
-    use ErrorKind::{InvalidFilename, InvalidInput, IsADirectory, NotADirectory, PermissionDenied};
-
-    let Error::Io { cause, .. } = error else { return false };
-    !matches!(cause.kind(), InvalidFilename | InvalidInput | IsADirectory | NotADirectory | PermissionDenied)
-        && cause.raw_os_error() != Some(libc::ELOOP)
 }
 
 struct Watched {

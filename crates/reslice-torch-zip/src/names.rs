@@ -49,7 +49,7 @@ impl NamedTensor {
 /// # Errors
 /// If tensors are nested over [`MAX_NESTING`] deep, or shared nodes make far more paths than the graph has nodes.
 pub fn named_tensors(root: &Value) -> Result<Vec<NamedTensor>> {
-    let beyond = |what: &str| Error::Limit(format!("{}: {what}", file_of(root)));
+    let beyond = |what: &str| Error::limit(format!("{}: {what}", file_of(root)));
     let nodes = survey(root).ok_or_else(|| beyond("its containers hold too many items"))?;
     let mut budget = PATH_BYTES.0 + PATH_BYTES.1 * nodes.iter().filter(|node| node.is_fruitful).count();
     let mut found = Vec::new();

@@ -22,7 +22,7 @@ pub(crate) fn array(value: &Value) -> Option<Tensor> {
     let (file, shape) = (file_of(value), shape_of(&shape)?);
     let Some(element) = element_type(code) else {
         let why = format!("{file}: numpy's dtype {code} is not supported; leave it out with --exclude");
-        return Some(Tensor::refused(DType::U8, shape, Error::Unsupported(why)));
+        return Some(Tensor::refused(DType::U8, shape, Error::unsupported(why)));
     };
     let is_big_endian = dtype.state().and_then(|state| state.item(1)).is_some_and(|order| order.as_str() == Some(">"));
     // Protocol 5 gives an array that is dense in some other order of its axes the order "K", and those axes.

@@ -200,7 +200,7 @@ impl Rebuild {
     }
 
     fn unsupported(&self, why: &str) -> Error {
-        Error::Unsupported(format!("{}: {why}; leave it out with --exclude", file_of(&self.call)))
+        Error::unsupported(format!("{}: {why}; leave it out with --exclude", file_of(&self.call)))
     }
 
     fn malformed(&self) -> Error {

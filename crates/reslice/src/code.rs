@@ -30,7 +30,7 @@ impl Job<'_> {
             let names = code[..code.len().min(SHOWN)].join(", ");
             let file = if file.path.is_empty() { "the output" } else { &file.path };
             let fault = format!("loading {file} could run code: its pickle would name {names}{more}");
-            self.notes().refuse(Allow::Code, Error::Unsupported(fault))?;
+            self.notes().refuse(Allow::Code, Error::unsupported(fault))?;
         }
         Ok(())
     }

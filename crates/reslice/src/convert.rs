@@ -13,12 +13,12 @@ use crate::{Options, Report};
 /// Without a target, a ZeRO save goes to `converted.ckpt` in its root, and `per_file` writes beside each input.
 pub fn convert(source: &Location, target: Option<&Location>, options: &Options) -> Result<Report> {
     if options.names_a_layout() {
-        return Err(Error::Invalid("convert writes whole tensors; for another layout, use reshard".into()));
+        return Err(Error::invalid("convert writes whole tensors; for another layout, use reshard"));
     }
     Job::run(options, &[source, target.unwrap_or(source)], |job| {
         let (described, target) = described(job, source, target, Verb::Convert)?;
         let unsaid =
-            || Error::Invalid(format!("say where to write {source}: DST has a default only for ZeRO and --per-file"));
+            || Error::invalid(format!("say where to write {source}: DST has a default only for ZeRO and --per-file"));
         job.deliver(described, &target.ok_or_else(unsaid)?)
     })
 }
@@ -65,8 +65,8 @@ fn described(
             let (described, target) = job.describe_each_file(source, target)?;
             return Ok((described, Some(target)));
         }
-        (true, _, Verb::Reshard) => return Err(Error::Invalid("--per-file changes no layout; use convert".into())),
-        (false, Some(_), _) => return Err(Error::Invalid("--match needs --per-file".into())),
+        (true, _, Verb::Reshard) => return Err(Error::invalid("--per-file changes no layout; use convert")),
+        (false, Some(_), _) => return Err(Error::invalid("--match needs --per-file")),
         (false, None, _) => {}
     }
     let described = job.describe(source, target, verb)?;

@@ -152,7 +152,7 @@ fn guard_config(target: &Location, tops: &HashSet<String>) -> Result<()> {
     if tops.contains(name) || !config.is_file()? {
         return Ok(());
     }
-    Err(Error::Invalid(format!(
+    Err(Error::invalid(format!(
         "{config} may describe another model, and the source has no config to replace it with; \
          give --assets {target} --force if it describes the new weights, or else remove it"
     )))

@@ -42,7 +42,7 @@ impl Format {
         };
         writers().filter(|writer| writer.name == name).find_map(format).ok_or_else(|| {
             let (known, other) = (formats(), if verb == Verb::Convert { "reshard" } else { "convert" });
-            Error::Invalid(match nearest(name, known.iter().copied()) {
+            Error::invalid(match nearest(name, known.iter().copied()) {
                 _ if known.contains(&name) => format!("the format {name} is written by `{other}`"),
                 Some(near) => format!("there is no format {name:?}; did you mean {near}?"),
                 None => format!("there is no format {name:?}; the choices are {}", known.join(", ")),
@@ -60,7 +60,7 @@ impl Job<'_> {
                 "--part needs --step or --tag, so that all workers take the same: --tag {}",
                 chosen.candidate.tag
             );
-            return Err(Error::Invalid(format!("{source} holds several saves; {advice}")));
+            return Err(Error::invalid(format!("{source} holds several saves; {advice}")));
         }
         self.describe_save(chosen.save, target, verb)
     }
@@ -93,7 +93,7 @@ impl Job<'_> {
     /// What `reshard` takes of a save that is no job's ranks: its weights, unless that would drop an optimizer.
     fn state_without_ranks(&self, save: &Save) -> Result<State> {
         if self.has_optimizer(save) == Some(true) {
-            return Err(Error::Invalid(format!(
+            return Err(Error::invalid(format!(
                 "{} holds an optimizer but no job's ranks; give --state model to write the weights alone, or \
                  --state all to carry the optimizer if the format has a place for it",
                 save.path
@@ -122,7 +122,7 @@ impl Job<'_> {
     ) -> Result<Described> {
         if self.options.has_megatron_flags() && format.writer.name != "megatron" {
             let name = format.writer.name;
-            return Err(Error::Invalid(format!("Megatron's pipeline and expert flags need --to megatron, not {name}")));
+            return Err(Error::invalid(format!("Megatron's pipeline and expert flags need --to megatron, not {name}")));
         }
         let had_tensors = !checkpoint.entries.is_empty();
         let writer = Some(format.writer).filter(|_| !options.weights_only);
@@ -134,12 +134,13 @@ impl Job<'_> {
             } else {
                 "there is no tensor of that --state in"
             };
-            return Err(Error::Invalid(format!("the output would be empty: {why} {name}")));
+            return Err(Error::invalid(format!("the output would be empty: {why} {name}")));
         }
         let mut options = options.clone();
         options.changes = changes;
         let mut output = (format.describe)(&checkpoint, &options, self.notes())?;
         check_side_file_links(&mut output, &checkpoint.extras, self.notes())?;
+        self.notes().warn_of_losses();
         self.warn_of_output_options(format.writer, &output);
         let (step, tensors) = (checkpoint.extras.step, checkpoint.entries.len());
         Ok(Described { output, format: format.writer.name, saves: Vec::new(), step, tensors })
@@ -182,7 +183,7 @@ fn check_extension(target: &Location) -> Result<()> {
         Some("gguf" | "onnx" | "npz" | "h5") => "reslice does not write such files.",
         _ => return Ok(()),
     };
-    Err(Error::Invalid(format!("{target} names no format; {advice} With --to hf, it becomes a folder of that name")))
+    Err(Error::invalid(format!("{target} names no format; {advice} With --to hf, it becomes a folder of that name")))
 }
 
 fn extension(name: &str) -> Option<&str> {
@@ -191,6 +192,6 @@ fn extension(name: &str) -> Option<&str> {
 
 fn format_by_layout(options: &Options, own: Option<&'static str>, save: &Save) -> Result<&'static str> {
     let unknown =
-        || Error::Invalid(format!("{} has no ranks of its own, so --to must say which format to write", save.path));
+        || Error::invalid(format!("{} has no ranks of its own, so --to must say which format to write", save.path));
     if options.to_strategy.is_some() { Ok("safetensors") } else { own.ok_or_else(unknown) }
 }

@@ -73,7 +73,7 @@ pub fn diff(a: &Location, b: &Location, options: &Options) -> Result<Diff> {
         let differences = compare(job, &pairs, tolerance)?;
         let (only_in_a, only_in_b) = (names(only_in_a), unmatched(&theirs, &ours, options)?);
         if ours.entries.is_empty() && only_in_b.is_empty() {
-            return Err(Error::Invalid(format!("neither {a} nor {b} has a tensor to compare")));
+            return Err(Error::invalid(format!("neither {a} nor {b} has a tensor to compare")));
         }
         Ok(Diff {
             a: save_a.path.to_string(),
@@ -95,7 +95,8 @@ fn other_side(job: &Job, b: &Location) -> Result<(Location, Checkpoint)> {
     let side = Job::new(&options, &[])?;
     let wanted = side.wanted(State::Model);
     let save = side.finder().for_reading(b, wanted.state)?.save;
-    let checkpoint = side.read(&save, wanted)?;
+    let mut checkpoint = side.read(&save, wanted)?;
+    checkpoint.flatten_names();
     job.check_stores()?;
     Ok((save.path, checkpoint))
 }
@@ -171,7 +172,7 @@ impl Tolerance {
     fn of(options: &Options) -> Result<Option<Self>> {
         let (absolute, relative) = (options.atol.unwrap_or(0.0), options.rtol.unwrap_or(0.0));
         if !(absolute >= 0.0 && relative >= 0.0) {
-            return Err(Error::Invalid("--atol and --rtol must be numbers, and not negative".into()));
+            return Err(Error::invalid("--atol and --rtol must be numbers, and not negative"));
         }
         Ok(options.atol.or(options.rtol).map(|_| Self { absolute, relative }))
     }

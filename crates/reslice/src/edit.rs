@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use reslice_core::{Allow, Checkpoint, DType, Error, Location, Notes, Result, State};
+use reslice_core::{Allow, Checkpoint, DType, Entry, Error, Location, Notes, Result, Role, Setting, State, message};
 use reslice_frameworks::{Preset, PresetOptions, Writer, presets};
 use reslice_plan::edit::{self, Changes, Fit, Globs, NameMap, Substitution, nearest, subject};
 use reslice_plan::rules::Rules;
@@ -41,10 +41,10 @@ impl Edits {
     /// Reads the files that the options name, so that a bad one fails before any save is opened.
     pub(crate) fn load(options: &Options) -> Result<Self> {
         if options.strict && options.like.is_none() {
-            return Err(Error::Invalid("--strict needs --like TEMPLATE".into()));
+            return Err(Error::invalid("--strict needs --like TEMPLATE"));
         }
         if options.dtype.is_none() && !options.keep_dtype.is_empty() {
-            return Err(Error::Invalid("--keep-dtype needs --dtype".into()));
+            return Err(Error::invalid("--keep-dtype needs --dtype"));
         }
         let preset = presets().find(|preset| options.rules.as_ref().is_some_and(|it| it.as_os_str() == preset.name));
         let rules_file = located(&options.rules)?.filter(|_| preset.is_none());
@@ -109,13 +109,13 @@ impl Edits {
             let fault = "--vocab-size finds no embedding or output layer of a name that it knows; --like crops any";
             // A part of a model need not have one.
             if !self.reads_a_part && changes.left_out.is_empty() {
-                return Err(Error::Invalid(fault.into()));
+                return Err(Error::invalid(fault));
             }
             notes.warn(fault);
         }
         checkpoint = self.apply_preset(checkpoint, writer.is_some_and(|it| it.wants_hf_names), notes)?;
         if let Some(template) = &self.template {
-            let fit = fit(&mut checkpoint, &template.checkpoint, &template.location, template.is_strict, notes)?;
+            let fit = self.fit_to(template, &mut checkpoint, notes)?;
             changes.reshaped.extend(fit.names().map(String::from));
         }
         if let Some(dtype) = self.dtype.filter(|_| self.may_cast(&checkpoint)) {
@@ -127,7 +127,28 @@ impl Edits {
                 as_read.iter().map(String::as_str).chain(checkpoint.entries.iter().map(subject)).collect();
             self.rules.warn_about_idle_cuts(&names, notes);
         }
+        checkpoint.check_names()?;
+        if writer.is_none_or(|writer| writer.is_flat) {
+            checkpoint.flatten_names();
+        }
         Ok((checkpoint, changes))
+    }
+
+    /// Unless a state was asked for, only the template's weights are read. The run's other tensors then stay.
+    fn fit_to(&self, template: &Template, checkpoint: &mut Checkpoint, notes: &Notes) -> Result<Fit> {
+        let stays = |entry: &mut Entry| self.state.is_none() && matches!(entry.role, Role::Optimizer | Role::Other);
+        let others: Vec<_> = checkpoint.entries.extract_if(.., stays).collect();
+        let fit = fit(checkpoint, &template.checkpoint, &template.location, template.is_strict, notes)?;
+        let nameless = others.iter().find(|entry| entry.role.is_optimizer() && entry.tensor.element_count() > 1);
+        if let (Some(state), Some(weight)) = (nameless, fit.names().next()) {
+            return Err(Error::unsupported(message!(
+                "{weight} does not fit the template as it is, and the save does not say which weight {} belongs to; use {}",
+                &state.name,
+                Setting::State.to("model")
+            )));
+        }
+        checkpoint.entries.extend(others);
+        Ok(fit)
     }
 
     /// Rounded moments would spoil a resumed job, so they are cast only if nothing else was asked for.
@@ -178,7 +199,7 @@ fn load_rules(file: &Location) -> Result<Rules> {
     }
     let known: Vec<_> = presets().map(|preset| preset.name).collect();
     let typed = file.name().replace('_', "-").to_lowercase();
-    Err(Error::Invalid(match nearest(&typed, known.iter().copied()).filter(|_| !typed.ends_with(".toml")) {
+    Err(Error::invalid(match nearest(&typed, known.iter().copied()).filter(|_| !typed.ends_with(".toml")) {
         Some(near) => format!("--rules {file} is neither a file nor a preset; did you mean {near}?"),
         None => format!("--rules {file} is neither a file nor a preset; the presets are {}", known.join(", ")),
     }))
@@ -188,9 +209,15 @@ impl Template {
     fn open(location: Location, options: &Options) -> Result<Self> {
         let (state, no_mmap, control) = (options.state, options.no_mmap, options.control.clone());
         let plain = Options { state, no_mmap, control, ..Options::default() };
-        let opened = Job::run(&plain, &[&location], |job| job.open(&location, State::Model));
+        let opened = Job::run(&plain, &[&location], |job| {
+            let wanted = job.wanted(State::Model);
+            let save = job.finder().for_reading(&location, wanted.state)?.save;
+            let checkpoint = job.read(&save, wanted)?;
+            job.check_stores()?;
+            Ok(checkpoint)
+        });
         // An absent template must not read as a run that has no saves yet.
-        let (_, checkpoint) = opened.map_err(|error| Error::Invalid(format!("--like: {error}")))?;
+        let checkpoint = opened.map_err(|error| Error::invalid(format!("--like: {error}")))?;
         Ok(Self { location, checkpoint, is_strict: options.strict })
     }
 }
@@ -214,12 +241,12 @@ pub(crate) fn fit(
             "--like: no tensor of the source fits {name}{names}, so the output would be a copy of the template; see \
              --strip-prefix and --rename"
         );
-        notes.refuse(Allow::Missing, Error::Mismatch(fault))?;
+        notes.refuse(Allow::Missing, Error::mismatch(fault))?;
     }
     let report = fit.report();
     if is_strict && !report.is_empty() {
         let report = report.join("\n  ");
-        return Err(Error::Mismatch(format!("--strict: the tensors do not fit {name} as they are:\n  {report}")));
+        return Err(Error::mismatch(format!("--strict: the tensors do not fit {name} as they are:\n  {report}")));
     }
     report.into_iter().for_each(|paragraph| notes.warn(format!("--like: {paragraph}")));
     Ok(fit)

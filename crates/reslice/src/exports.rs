@@ -61,7 +61,7 @@ impl Exports {
         let objection = self.objection(target, &displaced, &files, &mut existing, &export, search)?;
         let is_own = objection.is_none() && !displaced.is_empty();
         if let Some(objection) = objection.filter(|_| !force) {
-            return Err(Error::Invalid(format!("{objection}; use --force to replace it")));
+            return Err(Error::invalid(format!("{objection}; use --force to replace it")));
         }
         existing.note_origins(&files)?;
         let report = if is_own { job.deliver_again(described, target)? } else { job.deliver(described, target)? };

@@ -32,7 +32,7 @@ impl Job<'_> {
         };
         for file in self.source_files(described, plan, &real_target) {
             if is_hit(&file.canonical()) || is_hit(&file.parent().canonical().join(file.name())) {
-                return Err(Error::Invalid(format!(
+                return Err(Error::invalid(format!(
                     "writing {target} could change the source's {file}; choose another place"
                 )));
             }
@@ -43,7 +43,7 @@ impl Job<'_> {
             if let Some(file) = located(file)?.filter(|file| file.canonical().to_string() == real_target.to_string())
                 && file.is_file()?
             {
-                return Err(Error::Invalid(format!("{file} is a source of this job; choose another place")));
+                return Err(Error::invalid(format!("{file} is a source of this job; choose another place")));
             }
         }
         Ok(())
@@ -105,12 +105,12 @@ impl Job<'_> {
         let saves: Vec<_> = saves.filter(|save| save.step.is_some() || save.position().is_some()).collect();
         let recorded = || self.step(&force.then(|| finder.for_examining(target).ok())??.save);
         if let Some([theirs, ours]) = later_step(&saves, recorded, described) {
-            return Err(Error::Invalid(format!(
+            return Err(Error::invalid(format!(
                 "{target} holds step {theirs}, which is later than step {ours}; choose another place"
             )));
         }
         if clears && saves.len() > 1 {
-            return Err(Error::Invalid(format!(
+            return Err(Error::invalid(format!(
                 "{target} holds {} saves; --force replaces one checkpoint, never a run",
                 saves.len()
             )));
@@ -124,7 +124,7 @@ fn check_is_one_checkpoint(target: &Folder, tops: &HashSet<String>) -> Result<()
     let place = &target.location;
     let count: usize = frameworks().map(|framework| framework.saves_among(target)).sum();
     if count > 1 {
-        return Err(Error::Invalid(format!("{place} holds the files of {count} saves; --force replaces only one")));
+        return Err(Error::invalid(format!("{place} holds the files of {count} saves; --force replaces only one")));
     }
     let tracked = Tracker::of_tag(target)?.map(|tracker| tracker.tag);
     let is_its_own =
@@ -134,7 +134,7 @@ fn check_is_one_checkpoint(target: &Folder, tops: &HashSet<String>) -> Result<()
         let is_a_tags = |file: &str| is_checkpoint_file(&format!("any/{file}"));
         if Folder::list(&place.join(name)).is_ok_and(|inner| inner.files().any(is_a_tags)) {
             let advice = "which --force does not replace; move it, or choose another place";
-            return Err(Error::Invalid(format!("{} is a save of its own, {advice}", place.join(name))));
+            return Err(Error::invalid(format!("{} is a save of its own, {advice}", place.join(name))));
         }
     }
     Ok(())

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use reslice_core::{Entry, Error, Location, Rank, Result, Role, State};
+use reslice_core::{Entry, Location, Notes, Optional, Rank, Result, Role, State};
 use reslice_discovery::Need;
 use serde::Serialize;
 
@@ -70,21 +70,35 @@ pub fn inspect(source: &Location, options: &Options) -> Result<Inspection> {
             path: save.path.to_string(),
             format: save.family,
             step: extras.step,
-            world_size: extras.world_size.or_else(|| framework.world_size(&save)),
+            world_size: match extras.world_size {
+                None => framework.world_size(&save).optional()?.flatten(),
+                known => known,
+            },
             layout: extras.layout,
             bytes_by_role,
-            tensors: checkpoint.entries.into_iter().map(TensorInfo::of).collect(),
+            tensors: checkpoint.entries.into_iter().map(|entry| TensorInfo::of(entry, job.notes())).collect(),
             classes: names.classes.into_iter().collect(),
             code: names.code.into_iter().collect(),
-            problems: framework.check(&save, Need::Tensors(State::All)).iter().map(Error::to_string).collect(),
+            problems: framework
+                .check(&save, Need::Tensors(State::All))
+                .iter()
+                .map(|problem| job.notes().spell(problem))
+                .collect(),
         })
     })
 }
 
 impl TensorInfo {
-    fn of(Entry { name, tensor, role, .. }: Entry) -> Self {
+    fn of(Entry { name, tensor, role, .. }: Entry, notes: &Notes) -> Self {
         let (dtype, shape, bytes) = (tensor.dtype().name(), tensor.shape().to_vec(), tensor.byte_len());
-        Self { name, dtype, shape, bytes, role: role_name(&role), unreadable: tensor.refusal().map(Error::to_string) }
+        Self {
+            name,
+            dtype,
+            shape,
+            bytes,
+            role: role_name(&role),
+            unreadable: tensor.refusal().map(|why| notes.spell(why)),
+        }
     }
 }
 

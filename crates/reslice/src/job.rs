@@ -39,8 +39,8 @@ impl<'a> Job<'a> {
         work: impl FnOnce(&Job) -> Result<R> + Send,
     ) -> Result<R> {
         // A report lists the warnings of its own job, also where the caller uses one `Options` for many.
-        let (mut own, callers) = (options.clone(), options.control.notes.clone());
-        own.control.notes = Notes::with_listener(move |warning| callers.warn(warning));
+        let mut own = options.clone();
+        own.control.notes = options.control.notes.for_one_job();
         let job = Job::new(&own, places)?;
         job.executor.install(|| work(&job))
     }
@@ -121,7 +121,7 @@ impl<'a> Job<'a> {
 
     /// Reads `save` for a fact about it, and keeps quiet.
     pub(crate) fn peek(&self, save: &Save, state: State) -> Result<Checkpoint> {
-        self.read_noting(save, Wanted { state, best_effort: true }, &Notes::default().allowing(&self.options.allow))
+        self.read_noting(save, Wanted { state, best_effort: true }, &self.notes.quiet())
     }
 }
 
@@ -137,7 +137,7 @@ impl Contents for Job<'_> {
 
 pub(crate) fn framework_of(save: &Save) -> Result<&'static dyn Framework> {
     let framework = framework_named(save.family);
-    framework.ok_or_else(|| Error::Unsupported(format!("{} is in no format that can be read", save.path)))
+    framework.ok_or_else(|| Error::unsupported(format!("{} is in no format that can be read", save.path)))
 }
 
 pub(crate) fn framework_named(family: &str) -> Option<&'static dyn Framework> {

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use reslice_core::{Error, Location, Notes, Rank, Result};
+use reslice_core::{Error, Location, Notes, Optional, Rank, Result};
 use reslice_discovery::{Chosen, Contents, Demands, Selection};
 use serde::Serialize;
 
@@ -90,9 +90,12 @@ pub fn saves(root: &Location, options: &Options) -> Result<Vec<SaveInfo>> {
                 step: status.candidate.step.or_else(|| job.step(save?)),
                 format: save.map(|save| save.family),
                 bytes: status.candidate.files().map_or(0, |files| files.iter().map(|file| file.stat.len).sum()),
-                world_size: save.and_then(|save| framework_of(save).ok()?.world_size(save)),
+                world_size: match save {
+                    Some(save) => framework_of(save).and_then(|it| it.world_size(save)).optional()?.flatten(),
+                    None => None,
+                },
                 complete: status.problems.is_empty(),
-                problems: status.problems.iter().map(Error::to_string).collect(),
+                problems: status.problems.iter().map(|problem| job.notes().spell(problem)).collect(),
                 tracked: status.is_tracked,
                 tag: status.candidate.tag,
             });
@@ -105,7 +108,7 @@ pub fn saves(root: &Location, options: &Options) -> Result<Vec<SaveInfo>> {
 fn check_links(root: &Location) -> Result<()> {
     let is_broken = |path: &&Path| !root.store().is_remote() && path.is_symlink() && !path.exists();
     root.path().ancestors().find(is_broken).map_or(Ok(()), |link| {
-        Err(Error::Invalid(format!("{} is a link to something that does not exist", link.display())))
+        Err(Error::invalid(format!("{} is a link to something that does not exist", link.display())))
     })
 }
 

@@ -64,8 +64,8 @@ pub use open::{Opened, explain, open};
 pub use options::{Control, Options};
 pub use report::{FileReport, Report};
 pub use reslice_core::{
-    Allow, Checkpoint, DType, Entry, Error, Extras, Key, Location, Notes, Rank, Region, Result, Role, SideFile, Span,
-    State, Tensor, Value,
+    Allow, Checkpoint, DType, Entry, Error, Extras, Hint, Key, Location, Loss, LossKind, Message, Notes, Parameter,
+    Rank, Region, Result, Role, Setting, SideFile, Span, Spelling, State, Tensor, Training, Value,
 };
 pub use reslice_exec::Progress;
 pub use reslice_plan::edit::nearest;

@@ -32,7 +32,7 @@ impl Opened {
         self.checkpoint.get(name).ok_or_else(|| {
             let near = nearest(name, self.checkpoint.entries.iter().map(|entry| entry.name.as_str()));
             let hint = near.map(|near| format!("; did you mean {near}?")).unwrap_or_default();
-            Error::Invalid(format!("{} has no tensor {name}{hint}", self.path))
+            Error::invalid(format!("{} has no tensor {name}{hint}", self.path))
         })
     }
 }

@@ -21,7 +21,7 @@ impl Job<'_> {
         let (format, options) = (Format::named(name, Verb::Convert)?, self.write_options()?);
         let own = format.writer.extensions;
         if own.is_empty() {
-            return Err(Error::Invalid(format!("--per-file needs a format that is one file, and {name} is a folder")));
+            return Err(Error::invalid(format!("--per-file needs a format that is one file, and {name} is a folder")));
         }
         let (folder, inputs) = self.inputs(source, own)?;
         let describe = |path: &String| {
@@ -58,7 +58,7 @@ impl Job<'_> {
     /// The folder, and the paths in it of the files to convert.
     fn inputs(&self, source: &Location, own_extensions: &[&str]) -> Result<(Location, Vec<String>)> {
         let pattern = self.options.matching.as_deref().unwrap_or_default();
-        let matching = Regex::new(pattern).map_err(|cause| Error::Invalid(format!("--match {pattern}: {cause}")))?;
+        let matching = Regex::new(pattern).map_err(|cause| Error::invalid(format!("--match {pattern}: {cause}")))?;
         let (folder, mut paths) = if source.is_file()? {
             (source.parent(), vec![source.name()])
         } else {
@@ -72,7 +72,7 @@ impl Job<'_> {
         }
         if paths.is_empty() {
             let matching = if pattern.is_empty() { String::new() } else { format!(" that matches {pattern}") };
-            return Err(Error::Invalid(format!("{source} holds no checkpoint file{matching}")));
+            return Err(Error::invalid(format!("{source} holds no checkpoint file{matching}")));
         }
         Ok((folder, paths))
     }

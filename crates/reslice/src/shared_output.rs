@@ -159,7 +159,7 @@ impl<'a> SharedOutput<'a> {
         }
         if let Some(file) = self.existing.any_missing(&self.shares.own)? {
             let (file, target) = (self.target.join(&file.path), self.target);
-            return Err(Error::Mismatch(format!(
+            return Err(Error::mismatch(format!(
                 "{file} was replaced or removed while this job ran; is another job writing to {target}?"
             )));
         }
@@ -171,6 +171,6 @@ impl<'a> SharedOutput<'a> {
 
     fn not_ours(&self, file: &OutputFile) -> Error {
         let reason = "it exists, but is not what this job writes; use --force to replace it";
-        Error::Mismatch(format!("{}: {reason}", self.target.join(&file.path)))
+        Error::mismatch(format!("{}: {reason}", self.target.join(&file.path)))
     }
 }

@@ -27,7 +27,7 @@ impl Shares {
                 .filter_map(|file| file.rank)
                 .max()
                 .map_or("no ranks".into(), |last| format!("the ranks 0 to {last}"));
-            return Err(Error::Invalid(format!("--rank {rank}: the output has {ranks}")));
+            return Err(Error::invalid(format!("--rank {rank}: the output has {ranks}")));
         }
         // Files that are no rank's go with rank 0.
         let (of_rank, mut others): (Vec<_>, Vec<_>) =

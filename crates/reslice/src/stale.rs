@@ -38,7 +38,7 @@ impl Job<'_> {
             let (file, is_removable) = (target.join(&path), folders.contains(folder_of(&path)));
             if !(options.force && is_removable) {
                 let advice = if is_removable { "use --force to replace it" } else { "remove its folder first" };
-                return Err(Error::Invalid(format!("{file} is part of another checkpoint; {advice}")));
+                return Err(Error::invalid(format!("{file} is part of another checkpoint; {advice}")));
             }
             stale.push(file);
         }

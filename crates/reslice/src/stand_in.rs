@@ -31,7 +31,7 @@ pub fn overwrite(source: &Location, target: &Location, files: Files, options: &O
         let mut described = job.describe(source, Some(target), verb)?;
         if files == Files::OfOneRank {
             let own = described.output.files.into_iter().find(|file| file.rank == options.rank && !file.is_marker);
-            let own = own.ok_or_else(|| Error::Invalid("the output has no file for that rank".into()))?;
+            let own = own.ok_or_else(|| Error::invalid("the output has no file for that rank"))?;
             described.output = Output::single(own.segments);
         }
         if !described.output.is_single_file() {

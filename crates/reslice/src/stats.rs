@@ -72,7 +72,7 @@ pub fn stats(source: &Location, options: &Options) -> Result<Stats> {
         let (save, checkpoint) = job.open(source, State::All)?;
         let entries = job.readable(checkpoint.entries);
         if entries.is_empty() {
-            return Err(Error::Invalid(format!("no tensor of {} is selected and can be read", save.path)));
+            return Err(Error::invalid(format!("no tensor of {} is selected and can be read", save.path)));
         }
         let rows: Vec<_> = entries.iter().map(|entry| vec![entry.tensor.clone()]).collect();
         let parts = job.executor.scan(&rows, &Choice::default(), &Gathering(&entries))?;

@@ -29,7 +29,7 @@ use crate::privacy::files_of;
 pub fn rank_list_for_transform(rank: Rank, source: Option<&Strategy>, target: Option<&Strategy>) -> Result<Vec<Rank>> {
     match target {
         Some(target) => target.stage_of(rank).map(|_| ())?,
-        None if rank > 0 => return Err(Error::Invalid(format!("there is no rank {rank} without a strategy"))),
+        None if rank > 0 => return Err(Error::invalid(format!("there is no rank {rank} without a strategy"))),
         None => {}
     }
     let ranks = source.map(|source| mindspore::ranks_among(source, target, rank, |_| true)).transpose()?;
@@ -47,12 +47,12 @@ pub fn rank_slices(checkpoint: &Checkpoint, strategy: &Strategy, rank: Rank) -> 
 /// Merges the strategy files of all ranks, which `folder` holds, into `target`: JSON if that ends in `.json`.
 pub fn merge(folder: &Location, target: &Location, options: &Options) -> Result<Strategy> {
     if !folder.is_folder()? {
-        return Err(Error::Invalid(format!("{folder} is no folder; give the one with each rank's strategy file")));
+        return Err(Error::invalid(format!("{folder} is no folder; give the one with each rank's strategy file")));
     }
     Job::run(options, &[folder, target], |job| {
         let real_target = target.canonical();
         if mindspore::files_in(folder)?.iter().any(|file| real_target.contains(&file.canonical())) {
-            return Err(Error::Invalid(format!("{target} is among the files to merge; choose another place")));
+            return Err(Error::invalid(format!("{target} is among the files to merge; choose another place")));
         }
         let file = mindspore::merge(folder)?;
         let strategy = file.strategy()?;
@@ -60,7 +60,7 @@ pub fn merge(folder: &Location, target: &Location, options: &Options) -> Result<
             (0..strategy.world_size() / strategy.width()).find(|stage| !strategy.stages().contains(stage))
         {
             let rank = strategy.ranks_of(stage).start;
-            return Err(Error::Incomplete(format!("{folder} has no strategy of stage {stage}, such as rank {rank}'s")));
+            return Err(Error::incomplete(format!("{folder} has no strategy of stage {stage}, such as rank {rank}'s")));
         }
         job.write_strategy(&file, &mindspore::files_in(folder)?, target).map(|()| strategy)
     })
@@ -81,10 +81,10 @@ impl Job<'_> {
             // A strategy has the suffix of a checkpoint, so a slip of the hand must not cost one.
             let own = self.options.strategy.as_ref().map(Location::parse).transpose()?;
             if own.is_some_and(|own| own.canonical().contains(&target.canonical())) {
-                return Err(Error::Invalid(format!("{target} is the source's own strategy; choose another place")));
+                return Err(Error::invalid(format!("{target} is the source's own strategy; choose another place")));
             }
             if StrategyFile::open(target).is_err() {
-                return Err(Error::Invalid(format!("{target} exists and is no strategy file; choose another place")));
+                return Err(Error::invalid(format!("{target} exists and is no strategy file; choose another place")));
             }
         }
         let bytes = if target.name().ends_with(".json") { file.to_json()?.into_bytes() } else { file.to_protobuf() };

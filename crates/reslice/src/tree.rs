@@ -38,7 +38,7 @@ pub fn write(root: &Value, target: &Location, options: &Options) -> Result<Repor
         return Job::run(options, &[target], |job| job.deliver(described, target));
     }
     if let Some(what) = first_non_tensor(root) {
-        return Err(Error::Unsupported(format!(
+        return Err(Error::unsupported(format!(
             "{target}: the format {format} takes only named tensors, and {what} is none; a .pt file takes plain data too"
         )));
     }

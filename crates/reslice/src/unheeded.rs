@@ -16,7 +16,7 @@ impl Job<'_> {
         let has_other_files = !options.source_files.iter().all(|(_, file)| is_itself(file));
         let given = [("--stage", options.stage.is_some()), ("--source-file", has_other_files)];
         if let Some(flag) = given_flags(given).next().filter(|_| !has_ranks) {
-            return Err(Error::Invalid(format!("{flag} does not apply to {path}, which has no ranks")));
+            return Err(Error::invalid(format!("{flag} does not apply to {path}, which has no ranks")));
         }
         if options.strategy.is_some() && !framework.takes_a_strategy() {
             self.notes().warn(format!("--strategy has no effect on {path}, which is in the format {family}"));
@@ -33,7 +33,7 @@ impl Job<'_> {
             ("--suffix", options.suffix.is_some()),
         ];
         given_flags(given).next().map_or(Ok(()), |flag| {
-            Err(Error::Invalid(format!("{flag} does not apply to --per-file; choose files of {source} with --match")))
+            Err(Error::invalid(format!("{flag} does not apply to --per-file; choose files of {source} with --match")))
         })
     }
 

@@ -20,7 +20,7 @@ impl FromStr for ByteSize {
         let power = ["", "k", "m", "g", "t"].iter().position(|known| *known == prefix);
         match power.zip(number.trim().parse::<f64>().ok()).map(|(power, number)| number * base.powi(power as i32)) {
             Some(bytes) if bytes >= 1.0 => Ok(Self(bytes.round() as u64)),
-            _ => Err(Error::Invalid(format!("{text:?} is not a size such as 5GB or 512MiB"))),
+            _ => Err(Error::invalid(format!("{text:?} is not a size such as 5GB or 512MiB"))),
         }
     }
 }
@@ -38,7 +38,7 @@ impl Part {
         if index < count {
             return Ok(Self { index, count });
         }
-        Err(Error::Invalid(format!(
+        Err(Error::invalid(format!(
             "there is no part {index}/{count}: parts count from 0 to one less than their number"
         )))
     }
@@ -50,7 +50,7 @@ impl FromStr for Part {
     fn from_str(text: &str) -> Result<Self> {
         let numbers =
             text.split_once('/').and_then(|(index, count)| index.trim().parse().ok().zip(count.trim().parse().ok()));
-        let (index, count) = numbers.ok_or_else(|| Error::Invalid(format!("{text:?} is not a part such as 0/8")))?;
+        let (index, count) = numbers.ok_or_else(|| Error::invalid(format!("{text:?} is not a part such as 0/8")))?;
         Self::new(index, count)
     }
 }
@@ -61,7 +61,7 @@ pub fn parse_dtype(text: &str) -> Result<DType> {
         "fp32" | "float32" | "f32" => Ok(DType::F32),
         "bf16" | "bfloat16" => Ok(DType::BF16),
         "fp16" | "float16" | "f16" => Ok(DType::F16),
-        _ => Err(Error::Invalid(format!("cannot cast to {text:?}: the choices are fp32, bf16 and fp16"))),
+        _ => Err(Error::invalid(format!("cannot cast to {text:?}: the choices are fp32, bf16 and fp16"))),
     }
 }
 
@@ -71,7 +71,7 @@ pub fn parse_state(text: &str) -> Result<State> {
         "model" => Ok(State::Model),
         "optimizer" => Ok(State::Optimizer),
         "all" => Ok(State::All),
-        _ => Err(Error::Invalid(format!("{text:?} is no state: the choices are model, optimizer and all"))),
+        _ => Err(Error::invalid(format!("{text:?} is no state: the choices are model, optimizer and all"))),
     }
 }
 

@@ -58,7 +58,7 @@ pub fn verify(source: &Location, options: &Options) -> Result<Verification> {
             let is_about_a_file = matches!(problem.root_cause(), Error::Store(_) | Error::Damaged { .. });
             seen.insert(if is_about_a_file { problem.root_cause() } else { problem }.to_string())
         };
-        found.problems = problems.iter().filter(is_new).map(Error::to_string).collect();
+        found.problems = problems.iter().filter(is_new).map(|problem| job.notes().spell(problem)).collect();
         Ok(Verification { ok: found.problems.is_empty(), warnings: job.notes().warnings(), ..found })
     })
 }
@@ -69,7 +69,7 @@ fn check_named_files(options: &Options) -> Result<()> {
     for (flag, file) in options.strategy.iter().map(|file| ("--strategy", file)).chain(rank_files) {
         let file = Location::parse(file)?;
         if file.stat()?.is_none() {
-            return Err(Error::Invalid(format!("{flag} {file} does not exist")));
+            return Err(Error::invalid(format!("{flag} {file} does not exist")));
         }
     }
     Ok(())

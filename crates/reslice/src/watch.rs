@@ -52,10 +52,10 @@ pub fn watch(
     mut tell: impl FnMut(&Watched) + Send,
 ) -> Result<()> {
     let interval = options.interval.map_or(Ok(DEFAULT_INTERVAL), Duration::try_from_secs_f64);
-    let interval = interval.map_err(|_| Error::Invalid("--interval must be a number of seconds".into()))?;
+    let interval = interval.map_err(|_| Error::invalid("--interval must be a number of seconds"))?;
     if options.step.is_some() || options.tag.is_some() || options.shares_the_output() {
-        return Err(Error::Invalid(
-            "watch takes every save whole: --step, --tag, --rank, --part and the like do not apply".into(),
+        return Err(Error::invalid(
+            "watch takes every save whole: --step, --tag, --rank, --part and the like do not apply",
         ));
     }
     options.to.as_deref().map(|name| Format::named(name, Verb::Convert)).transpose()?;

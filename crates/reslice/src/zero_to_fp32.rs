@@ -68,7 +68,7 @@ fn overwriting(options: &Options) -> Options {
 fn describe(job: &Job, source: &Location, format: &str, adjust: impl FnOnce(&mut WriteOptions)) -> Result<Described> {
     let save = job.finder().for_reading(source, State::Model)?.save;
     if !framework_of(&save)?.reads_fp32_masters() {
-        return Err(Error::Invalid(format!(
+        return Err(Error::invalid(format!(
             "{} is a {} checkpoint, not DeepSpeed's; use convert",
             save.path, save.family
         )));

@@ -70,11 +70,11 @@ fn one(terminal: &Terminal, root: &Location, field: Field, options: &Options) ->
         Field::Root => latest.root.clone(),
         Field::Tag => latest.tag.clone(),
         Field::Step => {
-            latest.step.ok_or_else(|| Error::Invalid(format!("{} records no step", latest.path)))?.to_string()
+            latest.step.ok_or_else(|| Error::invalid(format!("{} records no step", latest.path)))?.to_string()
         }
     };
     if text != printable(&text) || (root.path().to_str().is_none() && text.contains(char::REPLACEMENT_CHARACTER)) {
-        return Err(Error::Invalid(format!(
+        return Err(Error::invalid(format!(
             "{text} cannot be printed as it is; give a link to it that has a plain name"
         )));
     }
@@ -92,6 +92,6 @@ fn list(terminal: &Terminal, root: &Location, options: &Options) -> Result<()> {
     if saves.iter().any(|save| save.complete) {
         Ok(())
     } else {
-        Err(Error::Incomplete(format!("{root} has no complete save")))
+        Err(Error::incomplete(format!("{root} has no complete save")))
     }
 }

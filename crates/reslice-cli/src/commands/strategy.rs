@@ -108,7 +108,7 @@ impl Show {
         if let Some(name) = self.names.iter().find(|name| strategy.get(name).is_none()) {
             let near = reslice::nearest(name, strategy.tensors().iter().map(|listed| listed.name.as_str()));
             let hint = near.map_or(", so every rank holds it whole".into(), |near| format!("; did you mean {near}?"));
-            return Err(Error::Invalid(format!("{} does not list {name}{hint}", self.file)));
+            return Err(Error::invalid(format!("{} does not list {name}{hint}", self.file)));
         }
         let shown = Shown::of(&strategy, &self.names);
         terminal

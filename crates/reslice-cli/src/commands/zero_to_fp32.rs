@@ -58,7 +58,7 @@ impl ZeroToFp32 {
                 options.max_shard_size = Some(self.max_shard_size);
                 reslice::zero_to_fp32(&source, &target, self.safe_serialization, &options)?
             }
-            (None, None) => return Err(Error::Invalid("give CHECKPOINT_DIR and OUTPUT_DIR, or --input DIR".into())),
+            (None, None) => return Err(Error::invalid("give CHECKPOINT_DIR and OUTPUT_DIR, or --input DIR")),
         };
         show(terminal, &report)
     }

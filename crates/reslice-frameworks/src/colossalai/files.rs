@@ -74,7 +74,7 @@ impl Epoch {
     }
 
     pub(super) fn of(save: &Save) -> Result<(Self, Vec<Self>)> {
-        Self::around(&save.path)?.ok_or_else(|| Error::Incomplete(format!("{} is gone", save.path)))
+        Self::around(&save.path)?.ok_or_else(|| Error::incomplete(format!("{} is gone", save.path)))
     }
 
     pub(super) fn save(&self) -> Save {
@@ -112,7 +112,7 @@ impl Epoch {
         };
         let absent = grid.places().filter(|&(column, stage)| !self.present.contains(&(stage, column)));
         let problem = |(column, stage)| {
-            Error::Incomplete(format!("{} is missing; by {evidence} the job had {grid}", self.file(column, stage)))
+            Error::incomplete(format!("{} is missing; by {evidence} the job had {grid}", self.file(column, stage)))
         };
         absent.take(ABSENT_NAMED).map(problem).collect()
     }
@@ -123,7 +123,7 @@ impl Epoch {
         tensor_parallel::mapping(&root, "model", file)?;
         match root.get("epoch") {
             Some(epoch) if epoch.as_u64() == Some(self.number) => Ok(root),
-            Some(epoch) => Err(Error::Mismatch(format!("{file} holds epoch {epoch:?}, not {}", self.number))),
+            Some(epoch) => Err(Error::mismatch(format!("{file} holds epoch {epoch:?}, not {}", self.number))),
             None => Err(Error::damaged(file, "it has no `epoch`")),
         }
     }

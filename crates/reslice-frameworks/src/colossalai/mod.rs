@@ -51,7 +51,7 @@ impl Family for ColossalAi {
         let saves: Vec<_> = Epoch::all(folder, suffix).iter().map(Epoch::save).collect();
         if saves.is_empty() {
             let (folder, present) = (&folder.location, suffixes.iter().take(10).collect::<Vec<_>>());
-            return Err(Error::NoSave(format!(
+            return Err(Error::no_save(format!(
                 "{folder} holds no save with the suffix {suffix:?}; give --suffix with one of {present:?}"
             )));
         }
@@ -77,22 +77,22 @@ impl Family for ColossalAi {
         };
         for (file, found) in save.files.iter().zip(opened) {
             match found {
-                Ok(false) if is_needed => problems.push(Error::Incomplete(format!("{file} has no `optimizer`"))),
+                Ok(false) if is_needed => problems.push(Error::incomplete(format!("{file} has no `optimizer`"))),
                 found => problems.extend(found.err()),
             }
         }
         problems
     }
 
-    fn world_size(&self, save: &Save) -> Option<Rank> {
-        save.files.len().try_into().ok()
+    fn world_size(&self, save: &Save) -> Result<Option<Rank>> {
+        Ok(save.files.len().try_into().ok())
     }
 
     fn rank_path(&self, save: &Save, rank: Rank) -> Result<Location> {
         let (epoch, _) = Epoch::of(save)?;
         let grid = epoch.grid();
         if u64::from(rank) >= grid.size() {
-            return Err(Error::Invalid(format!("{} was saved with {grid}, so it has no rank {rank}", save.path)));
+            return Err(Error::invalid(format!("{} was saved with {grid}, so it has no rank {rank}", save.path)));
         }
         Ok(epoch.file(rank % grid.tp, rank / grid.tp))
     }

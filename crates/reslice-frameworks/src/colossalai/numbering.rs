@@ -38,7 +38,7 @@ pub(super) fn refuse_local_numbers(entries: &mut [Entry], stages: &[StageNames],
                 "stage {stage} uses the layer numbers of an earlier stage again; give --rules a file with a \
                  [[layers]] rule, such as name = \"{stack}{{n}}.{{rest}}\""
             );
-            entry.tensor = Tensor::refused(entry.tensor.dtype(), entry.tensor.shape().into(), Error::UnknownCut(why));
+            entry.tensor = Tensor::refused(entry.tensor.dtype(), entry.tensor.shape().into(), Error::unknown_cut(why));
         }
     }
 }

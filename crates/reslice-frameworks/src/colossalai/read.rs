@@ -74,11 +74,11 @@ pub(super) fn read(save: &Save, options: &ReadOptions, notes: &Notes) -> Result<
 fn check_grid(epoch: &Epoch, options: &ReadOptions) -> Result<()> {
     let tp = epoch.grid().tp;
     match options.rules.grid_size() {
-        Some(size) if size > tp => Err(Error::Incomplete(format!(
+        Some(size) if size > tp => Err(Error::incomplete(format!(
             "{} is missing; the rules' `grid` has {size} ranks, but there are files for {tp}",
             epoch.file(tp, 0)
         ))),
-        Some(size) if size < tp => Err(Error::Invalid(format!("the rules' `grid` has {size} ranks, but tp is {tp}"))),
+        Some(size) if size < tp => Err(Error::invalid(format!("the rules' `grid` has {size} ranks, but tp is {tp}"))),
         _ => Ok(()),
     }
 }

@@ -24,7 +24,7 @@ fn reshard(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> Re
 fn write(checkpoint: &Checkpoint, grid: Grid, options: &WriteOptions, notes: &Notes) -> Result<Output> {
     let (native, rules) = (checkpoint.extras.native::<Native>(), &options.rules);
     if grid.tp > 1 && !rules.has_splits() {
-        return Err(Error::Invalid(format!(
+        return Err(Error::invalid(format!(
             "no rule says how to cut tensors over {} ranks. Give --rules a file with rules such as\n    \
              [[split]]\n    name = \"*.up.weight\"\n    dim = 0",
             grid.tp

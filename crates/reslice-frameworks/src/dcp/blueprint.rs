@@ -76,7 +76,7 @@ impl BytesItem {
         let segments = match &self.payload {
             Payload::Stored(files, copies) => match copies.first() {
                 Some(place) => files.bytes_item(place).map(|span| vec![Segment::Copied(span)]),
-                None => Err(Error::Incomplete("the metadata names no file for it".into())),
+                None => Err(Error::incomplete("the metadata names no file for it")),
             },
             Payload::Value(value) => reslice_torch_zip::describe(value),
         };

@@ -29,7 +29,7 @@ pub(crate) fn check(save: &Save, need: Need) -> Vec<Error> {
     let mut problems = Vec::new();
     if !survey.has_model && need != Need::Tensors(State::Optimizer) {
         problems
-            .push(Error::Incomplete(format!("{} has a folder for the optimizer, but none for the model", save.path)));
+            .push(Error::incomplete(format!("{} has a folder for the optimizer, but none for the model", save.path)));
     }
     let parts: Vec<&Part> = match (need, &survey.optimizer) {
         (Need::Tensors(State::Model), _) => vec![survey.main()],
@@ -59,7 +59,7 @@ fn check_part(part: &Part, need: Need, problems: &mut Vec<Error>) -> Option<Rank
         items.retain(|item| item.is_tensor() && state.wants(&names.label(&item.fqn, &item.path).1));
         if items.is_empty() {
             let (place, what) = (&part.folder.location, if state == State::Model { "model" } else { "optimizer" });
-            problems.push(Error::Incomplete(format!("{place} holds no tensors of the {what}; see `reslice inspect`")));
+            problems.push(Error::incomplete(format!("{place} holds no tensors of the {what}; see `reslice inspect`")));
         }
         ends.fill(None);
         for place in items.iter().flat_map(|item| item.places()) {
@@ -85,7 +85,7 @@ pub(super) fn check_length(folder: &Folder, name: &str, needed: u64) -> Result<(
     let file = folder.location.inside(name)?;
     let stat = if name.contains('/') { file.stat()? } else { folder.entry(name).map(|entry| entry.stat) };
     match stat.filter(|stat| !stat.is_folder) {
-        None => Err(Error::Incomplete(format!("{file} is missing, though the metadata names it"))),
+        None => Err(Error::incomplete(format!("{file} is missing, though the metadata names it"))),
         Some(stat) if stat.len < needed => {
             Err(reslice_store::Error::Short { path: file.to_string(), len: stat.len, needed }.into())
         }
@@ -122,7 +122,7 @@ fn missing_companion(folder: &Folder, index: &Index) -> Option<Error> {
     ];
     let is_lacking = |name| folder.entry(name).is_none_or(|entry| entry.stat.len == 0);
     let (name, _) = wanted.into_iter().find(|(name, is_wanted)| *is_wanted && is_lacking(name))?;
-    Some(Error::Incomplete(format!("{} is missing or empty", folder.location.join(name))))
+    Some(Error::incomplete(format!("{} is missing or empty", folder.location.join(name))))
 }
 
 fn check_rest(top: &Folder, rest: &Rest, world_size: Option<Rank>, problems: &mut Vec<Error>) {
@@ -132,7 +132,7 @@ fn check_rest(top: &Folder, rest: &Rest, world_size: Option<Rank>, problems: &mu
     for name in top.folders().filter(|name| FILLED_LATER.contains(name)) {
         let mut paths = rest.side_files.iter().map(|it| &it.path).chain(rest.siblings.iter().map(|it| &it.prefix));
         if !paths.any(|path| path.split('/').next() == Some(name)) {
-            problems.push(Error::Incomplete(format!("{} is empty", top.location.join(name))));
+            problems.push(Error::incomplete(format!("{} is empty", top.location.join(name))));
         }
     }
     let sorted = Sorted::new(&rest.side_files);

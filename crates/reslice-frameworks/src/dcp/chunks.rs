@@ -28,7 +28,7 @@ pub(super) fn hole(stored: &Chunked) -> Result<Option<Region>> {
 }
 
 pub(super) fn hole_error(hole: &Region) -> Error {
-    Error::Incomplete(format!("no chunk holds the region {hole}; the files of a rank may be missing"))
+    Error::incomplete(format!("no chunk holds the region {hole}; the files of a rank may be missing"))
 }
 
 fn join_replicas(owner: &Owner, shape: &[u64], mut chunks: Vec<(Region, Place)>) -> Result<Vec<(Region, Tile)>> {

@@ -141,7 +141,7 @@ impl DataFiles {
         match &place.encoding {
             Encoding::Plain | Encoding::Raw(_) => Ok(stored),
             Encoding::Zstd => Ok(stored.decode_at_most(Codec::Zstd, limit)?),
-            Encoding::Unknown(name) => Err(Error::Unsupported(format!(
+            Encoding::Unknown(name) => Err(Error::unsupported(format!(
                 "{}: its items went through the transform {name}; only stream.zstd/1 can be undone",
                 stored.name()
             ))),

@@ -26,7 +26,7 @@ fn visit(path: &mut Vec<Key>, value: &Value, items: &mut Vec<BytesItem>, budget:
     let fqn = join(path);
     budget.spend(size_of::<BytesItem>() + 2 * fqn.len())?;
     if path.len() > DEPTH_LIMIT {
-        return Err(Error::Limit(format!("{fqn} is nested over {DEPTH_LIMIT} deep")));
+        return Err(Error::limit(format!("{fqn} is nested over {DEPTH_LIMIT} deep")));
     }
     if tensor_of(value).is_some() {
         return Ok(true);

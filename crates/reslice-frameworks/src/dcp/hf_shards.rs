@@ -42,7 +42,7 @@ fn shard_files(folder: &Folder) -> Vec<(&str, ShardName)> {
 pub(super) fn metadata(folder: &Folder) -> Result<Metadata> {
     let files = shard_files(folder);
     if let Some([(a, _), (b, _)]) = files.array_windows().find(|[(_, a), (_, b)]| a.count != b.count) {
-        return Err(Error::Mismatch(format!(
+        return Err(Error::mismatch(format!(
             "{}: {a} and {b} are of different saves; remove the stale ones",
             folder.location
         )));

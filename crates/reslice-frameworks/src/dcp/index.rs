@@ -109,11 +109,11 @@ fn world_size(folder: &Folder, metadata: &Metadata) -> Option<Rank> {
 
 fn no_metadata(folder: &Folder) -> Error {
     match megatron::backend(folder).filter(|backend| backend != megatron::BACKEND) {
-        Some(backend) => Error::Unsupported(format!(
+        Some(backend) => Error::unsupported(format!(
             "{} is in Megatron's {backend} format; load it in Megatron and save it with --ckpt-format torch_dist",
             folder.location
         )),
-        None => Error::Incomplete(format!(
+        None => Error::incomplete(format!(
             "{} is missing: the save is unfinished, or was copied without its hidden files",
             folder.location.join(METADATA_FILE)
         )),
@@ -171,7 +171,7 @@ impl Union {
 }
 
 fn extend(known: &mut Content, item: Item) -> Result<()> {
-    let differs = || Error::Mismatch(format!("its {} has another type or shape than the earlier ranks'", item.fqn));
+    let differs = || Error::mismatch(format!("its {} has another type or shape than the earlier ranks'", item.fqn));
     match (&mut *known, item.content) {
         (Content::Tensor(all), Content::Tensor(more)) if (all.dtype, &all.shape) == (more.dtype, &more.shape) => {
             all.chunks.extend(more.chunks);

@@ -38,7 +38,7 @@ pub(super) fn evidence(folder: &Location, metadata: &Metadata) -> Option<Error> 
     let count = files.first()?.count;
     let numbers: HashSet<u32> = files.iter().map(|file| file.number).collect();
     if let Some(number) = (1..=count).find(|number| !numbers.contains(number)) {
-        return Some(Error::Incomplete(format!(
+        return Some(Error::incomplete(format!(
             "{folder} has no file shard-*-model-{number:05}-of-{count:05}.safetensors, so the tensors in it are missing"
         )));
     }
@@ -50,7 +50,7 @@ pub(super) fn evidence(folder: &Location, metadata: &Metadata) -> Option<Error> 
         }
         None => format!("{folder}: {}, so the files of the highest ranks are missing", short_norm(&tensors)?),
     };
-    Some(Error::Incomplete(fault))
+    Some(Error::incomplete(fault))
 }
 
 fn tensors<'a>(metadata: &'a Metadata, files: &[ShardName]) -> Vec<Found<'a>> {

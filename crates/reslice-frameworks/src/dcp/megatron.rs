@@ -74,7 +74,7 @@ impl Flattening {
             Some(block) if grid.len() == whole.len() && element_count(whole).is_some() => {
                 Ok(Self { grid: grid.into(), block })
             }
-            _ => Err(Error::Mismatch(format!("{stored:?} is no grid of flattened blocks of {whole:?}"))),
+            _ => Err(Error::mismatch(format!("{stored:?} is no grid of flattened blocks of {whole:?}"))),
         }
     }
 
@@ -90,7 +90,7 @@ impl Flattening {
 
     pub(super) fn redo(&self, whole: &Tensor) -> Result<Tensor> {
         if whole.shape() != self.whole_shape() {
-            return Err(Error::Unsupported("Megatron stores it in flattened blocks, so its shape must stay".into()));
+            return Err(Error::unsupported("Megatron stores it in flattened blocks, so its shape must stay"));
         }
         let ndim = self.grid.len();
         let paired = self.grid.iter().zip(&self.block).flat_map(|(&count, &len)| [count, len]).collect();

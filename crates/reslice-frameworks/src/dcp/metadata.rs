@@ -142,7 +142,7 @@ impl Metadata {
 
 fn unpickle(span: &Span) -> Result<Value> {
     if span.len() > MAX_PICKLE_BYTES as u64 {
-        return Err(Error::Limit(format!("{} is over the limit of {MAX_PICKLE_BYTES} bytes", span.name())));
+        return Err(Error::limit(format!("{} is over the limit of {MAX_PICKLE_BYTES} bytes", span.name())));
     }
     let bytes = span.read_all()?;
     let reason = match reslice_pickle::parse(&bytes) {
@@ -233,7 +233,7 @@ impl Places<'_> {
         let named = field(&properties, "dtype").or_else(|| properties.state()?.item(0)).unwrap_or_default();
         let Some(dtype) = dtype_of(&named) else {
             let name = budget.text(named.global().map_or("of this tensor", |(_, name)| name))?;
-            let why = Error::Unsupported(format!("the dtype {name} is not supported; leave it out with --exclude"));
+            let why = Error::unsupported(format!("the dtype {name} is not supported; leave it out with --exclude"));
             return Ok(Content::Refused(DType::U8, shape, why.into()));
         };
 

@@ -59,8 +59,9 @@ impl Family for Dcp {
         check(save, need)
     }
 
-    fn world_size(&self, save: &Save) -> Option<Rank> {
-        index::Index::load(&Survey::of_save(save).ok()?.main().folder).ok()?.world_size
+    fn world_size(&self, save: &Save) -> Result<Option<Rank>> {
+        let survey = Survey::of_save(save)?;
+        Ok(index::Index::load(&survey.main().folder)?.world_size)
     }
 }
 

@@ -29,7 +29,7 @@ impl<'a> Budget<'a> {
     }
 
     pub(crate) fn spend(&mut self, bytes: usize) -> Result<()> {
-        let beyond = || Error::Limit(format!("{}: it describes far more than a file of its size can hold", self.file));
+        let beyond = || Error::limit(format!("{}: it describes far more than a file of its size can hold", self.file));
         self.left = self.left.checked_sub(bytes as u64).ok_or_else(beyond)?;
         Ok(())
     }

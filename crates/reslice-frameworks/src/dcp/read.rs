@@ -19,7 +19,7 @@ use crate::{ReadOptions, fsdp};
 pub(crate) fn read(save: &Save, options: &ReadOptions, notes: &Notes) -> Result<Checkpoint> {
     let given = [("--stage", options.stage.is_some()), ("--source-file", !options.source_files.is_empty())];
     if let Some((option, _)) = given.iter().find(|(_, is_given)| *is_given) {
-        return Err(Error::Invalid(format!(
+        return Err(Error::invalid(format!(
             "{option} does not apply to a {} save; choose with --include",
             save.family
         )));
@@ -180,15 +180,17 @@ impl Reader<'_> {
 
     fn add(&mut self, context: &Context, fqn: String, path: Vec<Key>, tensor: Tensor) {
         let (mut name, mut role) = context.names.label(&fqn, &path);
-        if self.state == State::All && !role.is_optimizer() {
-            name.clone_from(&fqn);
-        }
-        // Edits find a weight's state by the weight's name.
-        if let Role::State { of, .. } = &mut role {
-            of.insert_str(0, &self.blueprint.name_prefix());
-        }
+        let mut prefix = match role {
+            Role::Weight | Role::State { .. } => Some(self.blueprint.name_prefix()).filter(|prefix| !prefix.is_empty()),
+            _ => None,
+        };
+        let flat_name = match &prefix {
+            Some(prefix) if role.is_model() => format!("{prefix}{name}"),
+            _ => name.clone(),
+        };
         // Two optimizers may hold state for one parameter, and two folders may share a key.
-        if self.state != State::Model && !self.taken.insert(name.clone()) {
+        if self.state != State::Model && !self.taken.insert(flat_name) {
+            prefix = None;
             self.notes.warn("some tensors would get the same name, so the later ones are named by their whole keys");
             name = format!("{}{fqn}", context.part.prefix.replace('/', "."));
             role = if role.is_optimizer() { Role::Optimizer } else { role };
@@ -199,10 +201,11 @@ impl Reader<'_> {
             self.blueprint.optimizer_wrapper = path[..depth].into();
         }
         let is_where_expected = context.is_optimizer_folder == (self.has_optimizer_folder && role.is_optimizer());
-        if !is_where_expected || join(&path) != fqn {
-            self.blueprint.exceptions.insert(name.clone(), (context.is_optimizer_folder, fqn));
-        }
         let mut entry = Entry::new(name, tensor, role);
+        entry.prefix = prefix.map(Into::into);
+        if !is_where_expected || join(&path) != fqn {
+            self.blueprint.exceptions.insert(entry.flat_name().into(), (context.is_optimizer_folder, fqn));
+        }
         entry.path = Some(path);
         self.checkpoint.entries.push(entry);
     }
@@ -234,7 +237,7 @@ fn report_other_model(part: &Part, index: &Index, names: &Names, notes: &Notes) 
     // As in {"step": ..., "generator": {...}}: no key names the model, and what is left out must be it.
     let has_matrix = weights.iter().any(|tensor| tensor.shape.len() > 1);
     if names.wrapper().is_empty() && !has_matrix && others.iter().any(|(_, tensor)| tensor.shape.len() > 1) {
-        return notes.refuse(Allow::Missing, Error::Incomplete(message));
+        return notes.refuse(Allow::Missing, Error::incomplete(message));
     }
     notes.warn(message);
     Ok(())

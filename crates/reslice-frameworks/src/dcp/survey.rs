@@ -85,7 +85,7 @@ impl Survey {
     }
 
     pub(crate) fn of_save(save: &Save) -> Result<Self> {
-        let vanished = || Error::Incomplete(format!("{} has no .metadata and no rank files", save.path));
+        let vanished = || Error::incomplete(format!("{} has no .metadata and no rank files", save.path));
         Self::of(&Folder::list(&save.path)?)?.ok_or_else(vanished)
     }
 

@@ -86,7 +86,7 @@ fn state_dict(
             let changed = options.changes.left_out.iter().chain(&options.changes.reshaped).next();
             let edited = changed.map(String::as_str).or(options.vocab_size.map(|_| "the vocabulary"));
             if let Some(edited) = edited.filter(|_| entry.role.is_optimizer()) {
-                return Err(Error::Unsupported(format!(
+                return Err(Error::unsupported(format!(
                     "{top} can only be carried over whole, and would not fit once {edited} is edited; use --state model"
                 )));
             }
@@ -95,12 +95,12 @@ fn state_dict(
             }
         } else {
             let advice = "use --state model, or --to torch";
-            return Err(Error::Unsupported(format!("a Lightning file has no place for {}; {advice}", entry.name)));
+            return Err(Error::unsupported(format!("a Lightning file has no place for {}; {advice}", entry.name)));
         }
     }
     let mut names = HashSet::new();
     match weights.iter().find(|(name, _)| !names.insert(*name)) {
-        Some((name, _)) => Err(Error::Invalid(format!("two tensors would be named {name}"))),
+        Some((name, _)) => Err(Error::invalid(format!("two tensors would be named {name}"))),
         None => Ok(Value::ordered_dict(weights)),
     }
 }

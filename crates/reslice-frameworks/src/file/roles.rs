@@ -34,6 +34,9 @@ pub(super) fn of_graph(root: &Value, state: State) -> Result<Checkpoint> {
     let optimizers = optimizer_keys(root);
     let is_optimizers = |path: &[Key]| is_optimizer(root) || path.iter().any(|key| names_optimizer(key, &optimizers));
 
+    let has_prefix = state != State::Model && !wrappers.is_empty();
+    let prefix = has_prefix.then(|| wrappers.iter().map(|key| format!("{key}.")).collect::<String>().into());
+
     let mut checkpoint = Checkpoint::default();
     for mut named in tensors {
         let is_wrapped = named.path.starts_with(&wrappers);
@@ -46,12 +49,15 @@ pub(super) fn of_graph(root: &Value, state: State) -> Result<Checkpoint> {
         if !state.wants(&role) {
             continue;
         }
-        if state == State::Model {
+        let whole_path = named.path.clone();
+        if role.is_model() {
             named.path.drain(..wrappers.len());
         }
         let name = if named.path.is_empty() { "tensor".into() } else { named.name() };
         let mut entry = Entry::new(name, named.tensor, role);
-        entry.path = (named.path.len() > 1).then_some(named.path);
+        entry.prefix = prefix.clone().filter(|_| entry.role.is_model());
+        let path = if state == State::Model { named.path } else { whole_path };
+        entry.path = (path.len() > 1).then_some(path);
         checkpoint.entries.push(entry);
     }
 

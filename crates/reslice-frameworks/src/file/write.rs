@@ -8,10 +8,10 @@ use reslice_torch_zip::tensor_value;
 use crate::{WriteOptions, Writer};
 
 pub(super) const SAFETENSORS: Writer =
-    Writer { convert: Some(safetensors), extensions: &["safetensors"], ..Writer::named("safetensors") };
+    Writer { convert: Some(safetensors), extensions: &["safetensors"], is_flat: true, ..Writer::named("safetensors") };
 
 pub(super) const TORCH: Writer =
-    Writer { convert: Some(torch), extensions: &["pt", "pth", "bin"], ..Writer::named("torch") };
+    Writer { convert: Some(torch), extensions: &["pt", "pth", "bin"], is_flat: true, ..Writer::named("torch") };
 
 /// Metadata that describes the source's bytes, and would be untrue of the output's.
 const STALE_METADATA: [&str; 4] = ["format", "crc_num", "DCP_SHARDING_INFO", "DCP_VERSION"];

@@ -63,12 +63,12 @@ impl RankFiles {
         named.sort_by_key(|((_, kind, rank), _)| (*rank, *kind == Kind::Optimizer));
         // Two names for one file come of leading zeros, or of Accelerate's two spellings.
         if let Some([(_, a), (_, b)]) = named.array_windows().find(|[(a, _), (b, _)]| a.0 != b.0 || a == b) {
-            return Err(Error::Mismatch(format!(
+            return Err(Error::mismatch(format!(
                 "{place}: {a} and {b} are of different saves; remove the stale files"
             )));
         }
         let &((scheme, _, last), name) =
-            named.last().ok_or_else(|| Error::NoSave(format!("{place} has no rank files")))?;
+            named.last().ok_or_else(|| Error::no_save(format!("{place} has no rank files")))?;
         let files: Vec<_> = named.iter().map(|&((_, kind, rank), name)| (rank, kind, place.join(name))).collect();
         let world_size = match scheme {
             Scheme::Verl(size) if last < size => size,

@@ -138,7 +138,7 @@ impl Reader<'_> {
             ("Shard", Some(dim), _) => Ok(Placement::Shard { dim }),
             ("_StridedShard", Some(dim), Some(split_factor)) => Ok(Placement::StridedShard { dim, split_factor }),
             ("Shard" | "_StridedShard", ..) => Err(self.malformed("placements")),
-            (name, ..) => Err(Error::Unsupported(format!(
+            (name, ..) => Err(Error::unsupported(format!(
                 "its placement {name:.64} is neither Shard nor Replicate, so no rank holds its values; redistribute it \
                  before saving, or leave it out with --exclude"
             ))),
@@ -152,7 +152,7 @@ impl Reader<'_> {
         let order = self.budget.items(field(spec, "shard_order"))?;
         let mut mesh_dims = order.iter().filter_map(|entry| shape_of(&entry.arg(1)?));
         if !is_strided && mesh_dims.any(|dims| !dims.is_sorted()) {
-            return Err(Error::Unsupported("its shard_order is not that of its mesh; save it with DCP instead".into()));
+            return Err(Error::unsupported("its shard_order is not that of its mesh; save it with DCP instead"));
         }
         Ok(())
     }

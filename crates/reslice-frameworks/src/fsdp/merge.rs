@@ -92,7 +92,7 @@ impl Merger {
             (_, Err(why)) => known.parts = Err(why),
             _ if (dtype, &shape) != (known.dtype, &known.shape) => {
                 let earlier = format!("{} {:?}", known.dtype, known.shape);
-                known.parts = Err(Error::Mismatch(format!(
+                known.parts = Err(Error::mismatch(format!(
                     "it is {dtype} {shape:?} in {file}, but {earlier} in a lower rank's file"
                 )));
             }
@@ -112,7 +112,7 @@ impl Merger {
             }
             _ => {
                 known.parts =
-                    Err(Error::Mismatch(format!("it is sharded in only one of {file} and a lower rank's file")))
+                    Err(Error::mismatch(format!("it is sharded in only one of {file} and a lower rank's file")))
             }
         }
     }

@@ -40,14 +40,14 @@ impl Family for Fsdp {
         dcp::check(save, need)
     }
 
-    fn world_size(&self, save: &Save) -> Option<Rank> {
-        Some(rank_files(save).ok()?.world_size)
+    fn world_size(&self, save: &Save) -> Result<Option<Rank>> {
+        Ok(Some(rank_files(save)?.world_size))
     }
 
     fn rank_path(&self, save: &Save, rank: Rank) -> Result<Location> {
         let files = rank_files(save)?;
         if rank >= files.world_size {
-            return Err(Error::Invalid(format!("{} has {} ranks, so no rank {rank}", save.path, files.world_size)));
+            return Err(Error::invalid(format!("{} has {} ranks, so no rank {rank}", save.path, files.world_size)));
         }
         Ok(files.file_of(Kind::Model, rank))
     }

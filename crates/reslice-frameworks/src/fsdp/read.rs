@@ -76,7 +76,7 @@ fn weight(WholeTensor { path, mut tensor, .. }: WholeTensor) -> Entry {
     let name = join(&path);
     if matches!(name.rsplit('.').next(), Some("_flat_param" | "flat_param")) {
         let why = "FSDP1's LOCAL_STATE_DICT records no names or shapes; save with SHARDED_STATE_DICT";
-        tensor = refuse(&tensor, Error::Unsupported(why.into()));
+        tensor = refuse(&tensor, Error::unsupported(why));
     }
     let mut entry = Entry::new(name, tensor, Role::Weight);
     entry.path = Some(under("model", &path));
@@ -110,7 +110,7 @@ fn flat_optimizer(tensors: &[WholeTensor], files: &RankFiles) -> Option<Error> {
     let is_flat =
         files.world_size > 1 && !tensors.iter().any(|it| it.is_sharded) && tensors.iter().any(is_numbered_slice);
     is_flat.then(|| {
-        Error::Unsupported(format!(
+        Error::unsupported(format!(
             "{} holds FSDP1's slices of flat parameters, with no names or shapes; save FSDP.optim_state_dict() with \
              DCP, or take --state model",
             files.file_of(Kind::Optimizer, 0)

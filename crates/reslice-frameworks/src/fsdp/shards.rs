@@ -75,7 +75,7 @@ impl Arrangement {
             }
             _ => "are the files all of one save?".into(),
         };
-        Error::Incomplete(format!("no rank holds the region {hole}: {why}"))
+        Error::incomplete(format!("no rank holds the region {hole}: {why}"))
     }
 }
 
@@ -155,6 +155,6 @@ impl Replicas for Copies {
     }
 
     fn absent(&self) -> Error {
-        Error::Incomplete(format!("no file in {} holds this shard", self.of.arrangement.origin.files.folder))
+        Error::incomplete(format!("no file in {} holds this shard", self.of.arrangement.origin.files.folder))
     }
 }

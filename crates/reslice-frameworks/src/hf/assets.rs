@@ -35,7 +35,7 @@ impl Assets {
         let mut folders = Vec::new();
         if let Some(given) = &options.assets {
             if !given.is_folder()? {
-                return Err(Error::Invalid(format!("--assets {given} is not a folder")));
+                return Err(Error::invalid(format!("--assets {given} is not a folder")));
             }
             folders.push(Folder::list(given)?);
         }

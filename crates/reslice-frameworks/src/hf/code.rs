@@ -41,7 +41,7 @@ pub(super) struct Imports(Regex);
 impl Imports {
     pub(super) fn new() -> Result<Self> {
         let pattern = r"(?m)^[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?import[ \t]*(\([^)]*\)|[ \t](?:\\\r?\n|[^\n#;])*)";
-        Regex::new(pattern).map(Self).map_err(|error| Error::Invalid(error.to_string()))
+        Regex::new(pattern).map(Self).map_err(|error| Error::invalid(error.to_string()))
     }
 
     /// The paths that the imports in `source`, the text of the file at `path`, could mean. Most name no file.

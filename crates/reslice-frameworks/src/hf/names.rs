@@ -17,7 +17,7 @@ pub(super) fn check(checkpoint: &Checkpoint, expected: Option<&[String]>) -> Res
     let known: HashSet<&str> = expected.unwrap_or_default().iter().map(String::as_str).collect();
     let model = checkpoint.entries.iter().filter(|entry| entry.role.is_model());
     let complaint = model.filter(|entry| !known.contains(entry.name.as_str())).find_map(|entry| refusal(&entry.name));
-    complaint.map_or(Ok(()), |complaint| Err(Error::Invalid(complaint)))
+    complaint.map_or(Ok(()), |complaint| Err(Error::invalid(complaint)))
 }
 
 fn refusal(name: &str) -> Option<String> {

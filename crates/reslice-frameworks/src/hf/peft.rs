@@ -27,17 +27,15 @@ fn describe(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> R
     let mut checkpoint = names::unwrapped(checkpoint)?;
     checkpoint.entries.retain(|entry| entry.role.is_model());
     if !checkpoint.entries.iter().any(|entry| is_lora(&entry.name)) {
-        return Err(Error::Invalid(
-            "no tensor is a LoRA adapter's (lora_A, lora_B); for a whole model use --to hf".into(),
-        ));
+        return Err(Error::invalid("no tensor is a LoRA adapter's (lora_A, lora_B); for a whole model use --to hf"));
     }
     let assets = Assets::find(&checkpoint, options)?;
     let config = assets.read(CONFIG, notes)?.ok_or_else(|| {
         let why = "its alpha and targets cannot be told from the tensors";
-        Error::Incomplete(format!("found no {CONFIG}, and {why}; give the folder that has it with --assets"))
+        Error::incomplete(format!("found no {CONFIG}, and {why}; give the folder that has it with --assets"))
     })?;
     if config.json["peft_type"] != "LORA" {
-        return Err(Error::Unsupported(format!(
+        return Err(Error::unsupported(format!(
             "{} is not the config of a LoRA adapter: its peft_type is not LORA",
             config.name
         )));
@@ -57,7 +55,7 @@ fn adapter(entries: Vec<Entry>, bias: &str) -> Result<Vec<Entry>> {
     if adapters.len() > 1 {
         let adapters = Vec::from_iter(adapters).join(", ");
         let advice = "leave all but one out with --exclude '*.NAME.*' --exclude '*.NAME'";
-        return Err(Error::Invalid(format!("the source has several adapters ({adapters}); {advice}")));
+        return Err(Error::invalid(format!("the source has several adapters ({adapters}); {advice}")));
     }
     let adapted: HashSet<&str> = entries.iter().filter_map(|entry| Some(entry.name.rsplit_once(".lora_")?.0)).collect();
     let is_trained_too = |name: &str| match name.rsplit_once(".base_layer.") {

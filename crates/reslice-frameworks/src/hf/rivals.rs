@@ -19,7 +19,7 @@ pub fn check_rival_weights(files: &[OutputFile], target: &Location, is_removed: 
     for name in MODELS[..place].iter().chain(adapter).filter(|name| !is_removed(name)) {
         let rival = target.join(name);
         if rival.is_file()? {
-            return Err(Error::Invalid(format!(
+            return Err(Error::invalid(format!(
                 "from_pretrained would load {rival} in place of the new {}; move it, or choose another place",
                 MODELS[place]
             )));

@@ -77,7 +77,7 @@ pub(crate) fn check_progress(folder: &Folder, is_mid_run: bool) -> Vec<Error> {
 }
 
 fn lacking(folder: &Folder, name: &str) -> Error {
-    Error::Incomplete(format!("{} has no {name}", folder.location))
+    Error::incomplete(format!("{} has no {name}", folder.location))
 }
 
 fn check_state(file: &Location) -> Result<()> {

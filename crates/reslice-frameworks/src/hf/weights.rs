@@ -62,7 +62,7 @@ impl Weights {
             Some(_) => "shards, but no model.safetensors.index.json",
             None => "no weights: no model.safetensors, pytorch_model.bin, adapter or index",
         };
-        Err(Error::Incomplete(format!("{} has {lacks}", folder.location)))
+        Err(Error::incomplete(format!("{} has {lacks}", folder.location)))
     }
 
     fn at(file: Location) -> Result<Self> {
@@ -185,7 +185,7 @@ impl Shard {
         let parted = contents.entries.into_iter().partition(|entry| unseen.remove(entry.name.as_str()));
         match unseen.iter().min() {
             None => Ok(parted),
-            Some(name) => Err(Error::Incomplete(format!(
+            Some(name) => Err(Error::incomplete(format!(
                 "{} lacks the tensor {name}, which {} lists for it; they may be of different saves",
                 self.file,
                 index.name()

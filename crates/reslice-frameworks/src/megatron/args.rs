@@ -19,7 +19,7 @@ impl Heads {
     pub(super) fn new(queries: u64, groups: u64, size: u64) -> Result<Self> {
         let is_sound = |count: u64| (1..1 << 24).contains(&count);
         if ![queries, groups, size].into_iter().all(is_sound) || !queries.is_multiple_of(groups) {
-            return Err(Error::Mismatch(format!("{queries} heads of size {size} do not make {groups} query groups")));
+            return Err(Error::mismatch(format!("{queries} heads of size {size} do not make {groups} query groups")));
         }
         Ok(Self { queries, groups, size })
     }

@@ -29,7 +29,7 @@ pub(super) fn check(checkpoint: &Checkpoint, args: &Args, notes: &Notes) -> Resu
     let present: HashSet<String> = weights.map(|entry| names::local(&names::modern(&entry.name))).collect();
     let require = |name: &str| match present.contains(name) {
         true => Ok(()),
-        false => Err(Error::Incomplete(format!("there is no {name}, and Megatron would start it from random values"))),
+        false => Err(Error::incomplete(format!("there is no {name}, and Megatron would start it from random values"))),
     };
     let check_all = || {
         require(EMBEDDING)?;

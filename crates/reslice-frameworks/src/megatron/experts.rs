@@ -30,20 +30,18 @@ pub(super) fn is_packed(name: &str) -> bool {
 pub(super) fn are_grouped(chosen: Option<bool>, in_files: Option<bool>, args: &Args) -> Result<bool> {
     let is_local = args.text("transformer_impl").is_some_and(|it| it == "local");
     if chosen == Some(true) && is_local {
-        return Err(Error::Invalid(
-            "--moe-grouped-gemm needs Transformer Engine, but the model has the names of --transformer-impl local"
-                .into(),
+        return Err(Error::invalid(
+            "--moe-grouped-gemm needs Transformer Engine, but the model has the names of --transformer-impl local",
         ));
     }
     if let Some(are_grouped) = chosen.or(in_files) {
         return Ok(are_grouped);
     }
     if args.is_on("moe_grouped_gemm") && (is_local || args.is_on("moe_use_legacy_grouped_gemm")) {
-        return Err(Error::Unsupported(
+        return Err(Error::unsupported(
             "the source's job had --moe-grouped-gemm without Transformer Engine's experts. Before release 0.17 such a \
              job wants them packed in weight1 and weight2, which reslice does not write; choose the new job's experts \
-             with --moe-grouped-gemm=false or --moe-grouped-gemm"
-                .into(),
+             with --moe-grouped-gemm=false or --moe-grouped-gemm",
         ));
     }
     Ok(args.is_on("moe_grouped_gemm"))

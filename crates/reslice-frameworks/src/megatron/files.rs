@@ -55,14 +55,14 @@ impl Iteration {
     pub(super) fn open(location: &Location) -> Result<Self> {
         let folder = Folder::list(location)?;
         let mut attempts = folder.folders().filter(|name| rank_numbers(name).is_some()).map(|it| open(location, it));
-        let lowest = attempts.next().ok_or_else(|| Error::Incomplete(format!("{location} has no mp_rank folder")))?;
+        let lowest = attempts.next().ok_or_else(|| Error::incomplete(format!("{location} has no mp_rank folder")))?;
         let first = lowest.or_else(|problem| attempts.find_map(Result::ok).ok_or(problem))?;
         drop(attempts);
         let args = Args(first.1.get("args").unwrap_or_default());
         let [tp, pp, ep] = sizes_in(&args).unwrap_or_else(|| sizes_by_names(&folder));
         if !(1..=RANK_LIMIT).contains(&tp.saturating_mul(pp).saturating_mul(ep)) {
             let sizes = format!("tp {tp} x pp {pp} x ep {ep}");
-            return Err(Error::Limit(format!("{}: {sizes} is not within 1 to {RANK_LIMIT} ranks", first.0)));
+            return Err(Error::limit(format!("{}: {sizes} is not within 1 to {RANK_LIMIT} ranks", first.0)));
         }
         Ok(Self { folder, first, args, grid: Grid { tp: tp as u32, pp: pp as u32 }, ep: ep as u32 })
     }
@@ -104,7 +104,7 @@ impl Iteration {
     pub(super) fn absent_folders(&self) -> Vec<Error> {
         let problem = |place: Place| {
             let folder = self.folder.location.join(place.folder(self.grid, self.ep));
-            Error::Incomplete(format!("{folder} is missing; the job had {}", self.layout()))
+            Error::incomplete(format!("{folder} is missing; the job had {}", self.layout()))
         };
         self.places().filter(|place| !self.has(*place)).take(ABSENT_NAMED).map(problem).collect()
     }
@@ -120,10 +120,10 @@ impl Iteration {
         if found != expected {
             let [found, expected] = [found, expected].map(Option::unwrap_or_default);
             let like = if by_folder.is_some() { "its folder".into() } else { first_file.to_string() };
-            return Err(Error::Mismatch(format!("{file} is of iteration {found:?}, but {like} of {expected:?}")));
+            return Err(Error::mismatch(format!("{file} is of iteration {found:?}, but {like} of {expected:?}")));
         }
         if sizes_in(&Args(root.get("args").unwrap_or_default())) != sizes_in(&self.args) {
-            return Err(Error::Mismatch(format!("{file} is from a job with other parallel sizes than {first_file}")));
+            return Err(Error::mismatch(format!("{file} is from a job with other parallel sizes than {first_file}")));
         }
         Ok((file, root))
     }

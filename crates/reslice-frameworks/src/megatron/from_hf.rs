@@ -27,12 +27,12 @@ pub(super) fn with_local_names(checkpoint: Checkpoint, options: &PresetOptions, 
 
 fn apply(mut checkpoint: Checkpoint, has_engine: bool, options: &PresetOptions, notes: &Notes) -> Result<Checkpoint> {
     let config = Config::find("config.json", &checkpoint, options)?.ok_or_else(|| {
-        Error::Invalid(format!("{PRESET} needs the model's config.json; give its folder with --assets"))
+        Error::invalid(format!("{PRESET} needs the model's config.json; give its folder with --assets"))
     })?;
     let model_type = config.get("model_type").and_then(|it| it.as_str()).unwrap_or_default();
     if !MODEL_TYPES.contains(&model_type) || config.get("hidden_act").is_some_and(|it| it != "silu") {
         let known = MODEL_TYPES.join(", ");
-        return Err(Error::Unsupported(format!("{}: {PRESET} knows only {known}, with silu", config.file)));
+        return Err(Error::unsupported(format!("{}: {PRESET} knows only {known}, with silu", config.file)));
     }
     let [queries, groups, size] = config.heads()?;
     let heads = Heads::new(queries, groups, size).map_err(|error| error.within(&config.file))?;
@@ -67,7 +67,7 @@ fn check_rows(checkpoint: &Checkpoint, heads: Heads, config: &Config) -> Result<
         };
         if entry.tensor.shape().first() != Some(&(count * heads.size)) {
             let (name, file, size) = (&entry.name, &config.file, heads.size);
-            return Err(Error::Mismatch(format!("{name} is {}, but {file} has {count} heads of {size}", entry.tensor)));
+            return Err(Error::mismatch(format!("{name} is {}, but {file} has {count} heads of {size}", entry.tensor)));
         }
     }
     Ok(())
@@ -181,7 +181,7 @@ fn args(config: &Config, heads: Heads, has_engine: bool, checkpoint: &Checkpoint
         let is_mixtral = config.get("model_type").is_some_and(|it| it == "mixtral");
         let has_dense = config.get("mlp_only_layers").and_then(|it| it.as_array()).is_some_and(|it| !it.is_empty());
         if has_dense || config.count("decoder_sparse_step").is_some_and(|step| step > 1) {
-            return Err(Error::Unsupported(format!("{}: {PRESET} needs experts in every layer", config.file)));
+            return Err(Error::unsupported(format!("{}: {PRESET} needs experts in every layer", config.file)));
         }
         args.set("num_experts", experts);
         args.set("moe_router_topk", config.required("num_experts_per_tok")?);
@@ -211,7 +211,7 @@ fn set_positions(args: &mut Args, config: &Config, notes: &Notes) -> Result<()> 
         }
         Some(other) => {
             let why = format!("Megatron's flags cannot express its {other} rope scaling, so the job would run without");
-            notes.refuse(Allow::Missing, Error::Unsupported(format!("{}: {why}", config.file)))?;
+            notes.refuse(Allow::Missing, Error::unsupported(format!("{}: {why}", config.file)))?;
             args.set("rope_type", other);
         }
     }
@@ -228,7 +228,7 @@ fn set_window(args: &mut Args, config: &Config) -> Result<()> {
     if matches!(model_type, "qwen2" | "qwen3") {
         let layers = config.required("num_hidden_layers")?;
         if layers > LAYER_LIMIT {
-            return Err(Error::Limit(format!("{}: a model may have up to {LAYER_LIMIT} layers", config.file)));
+            return Err(Error::limit(format!("{}: a model may have up to {LAYER_LIMIT} layers", config.file)));
         }
         let full_layers = config.get("max_window_layers").and_then(|it| it.as_u64()).unwrap_or(DEFAULT_FULL_LAYERS);
         let slides = |layer: u64| match config.get("layer_types") {

@@ -84,7 +84,7 @@ impl Family for Megatron {
         let check = |place: &files::Place| {
             let (file, root) = iteration.open_rank(*place)?;
             if needs_optimizer && root.get("optimizer").is_none_or(|optimizer| optimizer.is_none()) {
-                return Err(Error::Incomplete(format!("{file} has no `optimizer`")));
+                return Err(Error::incomplete(format!("{file} has no `optimizer`")));
             }
             if needs_optimizer && iteration.args.is_on("use_distributed_optimizer") {
                 files::check_distributed_optimizer(&file, &root)?;
@@ -97,8 +97,8 @@ impl Family for Megatron {
         problems
     }
 
-    fn world_size(&self, save: &Save) -> Option<Rank> {
-        Iteration::open(&save.path).ok().map(|iteration| iteration.world_size())
+    fn world_size(&self, save: &Save) -> Result<Option<Rank>> {
+        Ok(Some(Iteration::open(&save.path)?.world_size()))
     }
 }
 

@@ -58,7 +58,7 @@ impl Pipeline {
         let chosen = Split::of_options(options);
         // One stage can hold its layers in only one way, so the source's settings have no say.
         if chosen != Split::default() || pp == 1 {
-            return Self::by(chosen, layers, pp).map_err(|why| Error::Invalid(format!("--pp {pp}: {why}")));
+            return Self::by(chosen, layers, pp).map_err(|why| Error::invalid(format!("--pp {pp}: {why}")));
         }
         let kept = Split::of_args(args);
         let by_pattern = stages_of_hybrid_pattern(args);
@@ -69,7 +69,7 @@ impl Pipeline {
             return Err(cannot_keep("its pipeline_model_parallel_layout", "it is not text", pp));
         }
         Self::by(kept.clone(), layers, pp).map_err(|why| match kept.flags().join(" ") {
-            flags if flags.is_empty() => Error::Invalid(format!("--pp {pp}: {why}")),
+            flags if flags.is_empty() => Error::invalid(format!("--pp {pp}: {why}")),
             flags => cannot_keep(&flags, &why, pp),
         })
     }
@@ -118,7 +118,7 @@ impl Pipeline {
 }
 
 fn cannot_keep(what: &str, why: &str, pp: u32) -> Error {
-    Error::Invalid(format!(
+    Error::invalid(format!(
         "the source's job had {what}, which --pp {pp} cannot keep: {why}. Give the new job's pipeline flags, such as \
          --pipeline-model-parallel-layout, or --num-virtual-stages-per-pipeline-rank 1 for equal stages"
     ))

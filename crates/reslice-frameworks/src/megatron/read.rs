@@ -113,7 +113,7 @@ fn check_supported(iteration: &Iteration, first: &Loaded) -> Result<()> {
     } else {
         return Ok(());
     };
-    Err(Error::Unsupported(why.into()))
+    Err(Error::unsupported(why))
 }
 
 /// From a rank's own names to those of a model on one rank.
@@ -137,7 +137,7 @@ impl Numbering {
             let (chunk, name) = without_chunk(name);
             if experts::is_packed(name) {
                 let advice = "grouped experts that share one tensor are not supported; save the model as torch_dist";
-                return Err(Error::Unsupported(advice.into()).in_tensor(name));
+                return Err(Error::unsupported(advice).in_tensor(name));
             }
             if let Some(layer) = Numbered::layer(name) {
                 let length = starts.entry(layer.before.into()).or_default().entry((chunk, place.stage)).or_default();
@@ -153,12 +153,12 @@ impl Numbering {
             in_order.sort_unstable();
             let total = in_order.into_iter().fold(0, |start, (_, run)| start + std::mem::replace(run, start));
             if let Some(expected) = args.layer_count().filter(|&expected| is_one_stack && expected != total) {
-                return Err(Error::Mismatch(format!("the files hold {total} layers, but num_layers is {expected}")));
+                return Err(Error::mismatch(format!("the files hold {total} layers, but num_layers is {expected}")));
             }
         }
         let held = local_experts * u64::from(iteration.ep);
         if let Some(expected) = args.count("num_experts").filter(|&expected| held > 0 && expected != held) {
-            return Err(Error::Mismatch(format!("the files hold {held} experts, but num_experts is {expected}")));
+            return Err(Error::mismatch(format!("the files hold {held} experts, but num_experts is {expected}")));
         }
         let is_interleaved = starts.values().flat_map(HashMap::keys).any(|(chunk, _)| *chunk > 0);
         Ok(Self {

@@ -15,14 +15,14 @@ pub(super) fn count_layers(params: &[Param], pp: u32, args: &Args) -> Result<u64
     let count = layers.iter().map(|layer| layer.number + 1).max().unwrap_or(0);
     let is_one_stack = layers.iter().all(|layer| layer.before == layers[0].before);
     if let Some(expected) = args.layer_count().filter(|&expected| is_one_stack && expected != count) {
-        return Err(Error::Mismatch(format!("there are tensors for {count} layers, but num_layers is {expected}")));
+        return Err(Error::mismatch(format!("there are tensors for {count} layers, but num_layers is {expected}")));
     }
     let numbers: HashSet<u64> = layers.iter().map(|layer| layer.number).collect();
     if let Some(absent) = (0..count.max(1)).find(|number| !numbers.contains(number)) {
-        return Err(Error::Mismatch(format!("layer {absent} has no tensors, and Megatron would load it untrained")));
+        return Err(Error::mismatch(format!("layer {absent} has no tensors, and Megatron would load it untrained")));
     }
     if pp > 1 && !is_one_stack {
-        return Err(Error::Unsupported("a model with several stacks of layers can only be written with --pp 1".into()));
+        return Err(Error::unsupported("a model with several stacks of layers can only be written with --pp 1"));
     }
     Ok(count)
 }

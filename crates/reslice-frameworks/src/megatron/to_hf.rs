@@ -49,7 +49,7 @@ pub(super) fn is_implied(checkpoint: &Checkpoint) -> bool {
 pub(super) fn apply(mut checkpoint: Checkpoint, options: &PresetOptions, notes: &Notes) -> Result<Checkpoint> {
     let (args, present) = (Args::of(&checkpoint.extras), Config::find("config.json", &checkpoint, options)?);
     if let Some(setting) = REFUSED.into_iter().find(|name| args.is_on(name)) {
-        return Err(Error::Unsupported(format!(
+        return Err(Error::unsupported(format!(
             "{PRESET} cannot convert a model with {setting}: its values would mean something else to Hugging Face"
         )));
     }
@@ -84,7 +84,7 @@ fn heads(args: &Args, config: Option<&Config>) -> Result<Option<Heads>> {
     let [queries, groups, size] = config.heads()?;
     let theirs = Heads::new(queries, groups, size).map_err(|error| error.within(&config.file))?;
     match own {
-        Some(own) if own != theirs => Err(Error::Mismatch(format!(
+        Some(own) if own != theirs => Err(Error::mismatch(format!(
             "{} is another model's: it has {queries} heads of size {size} in {groups} groups, but the save {} of \
              size {} in {}",
             config.file, own.queries, own.size, own.groups
@@ -95,7 +95,7 @@ fn heads(args: &Args, config: Option<&Config>) -> Result<Option<Heads>> {
 
 fn check_rows(fused: &Entry, heads: Option<Heads>) -> Result<()> {
     let Some(heads) = heads else {
-        return Err(Error::Invalid(format!(
+        return Err(Error::invalid(format!(
             "{PRESET} needs the head counts to unfuse {}, and the source has no `args`; give --assets a folder with \
              the model's config.json",
             fused.name
@@ -103,7 +103,7 @@ fn check_rows(fused: &Entry, heads: Option<Heads>) -> Result<()> {
     };
     if fused.tensor.shape().first() != Some(&heads.fused_rows()) {
         let (name, rows) = (&fused.name, heads.fused_rows());
-        return Err(Error::Mismatch(format!("{name} is {}, but the model's heads take {rows} rows", fused.tensor)));
+        return Err(Error::mismatch(format!("{name} is {}, but the model's heads take {rows} rows", fused.tensor)));
     }
     Ok(())
 }

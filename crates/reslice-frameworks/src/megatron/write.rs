@@ -128,10 +128,9 @@ fn prepare_names(checkpoint: &mut Checkpoint, args: &Args) -> Result<()> {
         });
     }
     if !checkpoint.entries.iter().any(|entry| Numbered::layer(subject(entry)).is_some()) {
-        return Err(Error::Invalid(
+        return Err(Error::invalid(
             "the tensors do not have Megatron's names, such as decoder.layers.0.mlp.linear_fc1.weight; for a Hugging \
-             Face model give --rules hf-to-megatron, or hf-to-megatron-local without Transformer Engine"
-                .into(),
+             Face model give --rules hf-to-megatron, or hf-to-megatron-local without Transformer Engine",
         ));
     }
     Ok(())
@@ -159,7 +158,7 @@ fn check_heads(args: &Args, grid: Grid) -> Result<()> {
     match args.heads()? {
         Some(heads) if heads.queries % tp != 0 || (heads.groups % tp != 0 && tp % heads.groups != 0) => {
             let (queries, groups) = (heads.queries, heads.groups);
-            Err(Error::Invalid(format!("--tp {tp} does not divide {queries} heads in {groups} query groups")))
+            Err(Error::invalid(format!("--tp {tp} does not divide {queries} heads in {groups} query groups")))
         }
         _ => Ok(()),
     }
@@ -179,7 +178,7 @@ fn pad_vocabulary(checkpoint: &mut Checkpoint, args: &Args, grid: Grid, options:
         .filter(|&padded| padded > 0 && padded <= rows.saturating_add(PADDING_LIMIT));
     let Some(padded) = padded.filter(|_| size <= rows) else {
         let name = &first.name;
-        return Err(Error::Invalid(format!("{name} has {rows} rows, not {size} tokens in a multiple of {multiple}")));
+        return Err(Error::invalid(format!("{name} has {rows} rows, not {size} tokens in a multiple of {multiple}")));
     };
     for entry in checkpoint.entries.iter_mut().filter(|entry| is_by_token(entry)) {
         entry.tensor = with_rows(&entry.tensor, padded).map_err(|error| error.in_tensor(&entry.name))?;

@@ -86,13 +86,13 @@ impl Release {
         let tp = by_width.map_or(by_names, |width| columns.checked_div(width).unwrap_or(0));
         if tp < by_names || tp > RANK_LIMIT || by_width.is_some_and(|width| width * tp != columns) {
             let (params, width) = (location.join(PARAMS), by_width.unwrap_or(0));
-            return Err(vec![Error::Mismatch(format!(
+            return Err(vec![Error::mismatch(format!(
                 "{params} gives `wo` {columns} columns, but there are files for {by_names} ranks with {width} each"
             ))]);
         }
         let absent = (0..tp as Rank).filter(|rank| present.binary_search(rank).is_err()).take(ABSENT_NAMED);
         problems.extend(absent.map(|rank| {
-            Error::Incomplete(format!("{} is missing; the model has {tp} ranks", location.join(file_name(rank))))
+            Error::incomplete(format!("{} is missing; the model has {tp} ranks", location.join(file_name(rank))))
         }));
         if problems.is_empty() { Ok(Self { folder, shape, ranks }) } else { Err(problems) }
     }

@@ -49,13 +49,13 @@ impl Family for Meta {
         problems
     }
 
-    fn world_size(&self, save: &Save) -> Option<Rank> {
-        Some(present_ranks(&Folder::list(&save.path).ok()?).len() as Rank)
+    fn world_size(&self, save: &Save) -> Result<Option<Rank>> {
+        Ok(Some(present_ranks(&Folder::list(&save.path)?).len() as Rank))
     }
 
     fn rank_path(&self, save: &Save, rank: Rank) -> Result<Location> {
         let file = save.path.join(file_name(rank));
-        if file.is_file()? { Ok(file) } else { Err(Error::Invalid(format!("{} has no rank {rank}", save.path))) }
+        if file.is_file()? { Ok(file) } else { Err(Error::invalid(format!("{} has no rank {rank}", save.path))) }
     }
 }
 
@@ -115,7 +115,7 @@ impl Framework for Meta {
 }
 
 fn no_optimizer(save: &Save) -> Error {
-    Error::Incomplete(format!("{} holds weights only, and no optimizer", save.path))
+    Error::incomplete(format!("{} holds weights only, and no optimizer", save.path))
 }
 
 /// How Meta's model cuts the tensor `name`, if it is one that is known.

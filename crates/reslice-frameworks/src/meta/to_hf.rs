@@ -61,7 +61,7 @@ pub(super) fn apply(mut checkpoint: Checkpoint, options: &PresetOptions, notes: 
         let tensor = match which.filter(|_| !is_scalar_state(entry)) {
             Some(which) => {
                 let advice = "give --assets a folder with the model's config.json or params.json";
-                let heads = heads.ok_or_else(|| Error::Invalid(format!("{PRESET} needs the head counts; {advice}")))?;
+                let heads = heads.ok_or_else(|| Error::invalid(format!("{PRESET} needs the head counts; {advice}")))?;
                 halves_from_pairs(&entry.tensor, heads[which], heads[2]).map_err(|it| it.in_tensor(&entry.name))?
             }
             None => entry.tensor.clone(),
@@ -88,11 +88,11 @@ fn heads(params: Option<&Config>, config: Option<&Config>) -> Result<Option<[u64
     let own = params.map(Shape::of).transpose()?.map(|shape| [shape.heads, shape.kv_heads, shape.head_size]);
     let Some(config) = config.filter(|config| config.get("num_attention_heads").is_some()) else { return Ok(own) };
     if let Some(other) = config.get("model_type").filter(|it| *it != "llama" && *it != "mistral") {
-        return Err(Error::Unsupported(format!("{} is for {other}, but {PRESET} makes a Llama", config.file)));
+        return Err(Error::unsupported(format!("{} is for {other}, but {PRESET} makes a Llama", config.file)));
     }
     let theirs = config.heads()?;
     match own {
-        Some(own) if own != theirs => Err(Error::Mismatch(format!(
+        Some(own) if own != theirs => Err(Error::mismatch(format!(
             "{} is another model's: its heads, key heads and head size are {theirs:?}, but {own:?} in {PARAMS}",
             config.file
         ))),
@@ -106,7 +106,7 @@ fn halves_from_pairs(weight: &Tensor, heads: u64, size: u64) -> Result<Tensor> {
         [rows, columns] if rows == heads * size && size.is_multiple_of(2) => {
             weight.reshape(vec![heads, size / 2, 2, columns])?.permute(vec![0, 2, 1, 3])?.reshape(vec![rows, columns])
         }
-        _ => Err(Error::Mismatch(format!("it is {weight}, not {heads} heads of an even {size} rows"))),
+        _ => Err(Error::mismatch(format!("it is {weight}, not {heads} heads of an even {size} rows"))),
     }
 }
 

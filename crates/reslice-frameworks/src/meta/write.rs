@@ -28,7 +28,7 @@ fn reshard(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> Re
     let source = checkpoint.extras.native::<Native>().map(|native| Grid { tp: native.tp, pp: 1 });
     match Grid::asked(options, source, NAME)? {
         Grid { tp, pp: 1 } => write(checkpoint, tp, options, notes),
-        Grid { pp, .. } => Err(Error::Invalid(format!("Meta's files have no stages, so --pp cannot be {pp}"))),
+        Grid { pp, .. } => Err(Error::invalid(format!("Meta's files have no stages, so --pp cannot be {pp}"))),
     }
 }
 
@@ -39,11 +39,11 @@ fn write(checkpoint: &Checkpoint, tp: u32, options: &WriteOptions, notes: &Notes
         Config::find(PARAMS, checkpoint, &folders)?.filter(|_| to_hf::is_implied(checkpoint)).ok_or_else(|| {
             let needs =
                 "names such as layers.0.attention.wq.weight, and a params.json beside the source or in --assets";
-            Error::Invalid(format!("Meta's files need {needs}"))
+            Error::invalid(format!("Meta's files need {needs}"))
         })?;
     let Shape { heads, kv_heads, .. } = Shape::of(&config)?;
     if heads % u64::from(tp) != 0 || kv_heads % u64::from(tp) != 0 {
-        return Err(Error::Invalid(format!("--tp {tp} does not divide {heads} heads and {kv_heads} key heads")));
+        return Err(Error::invalid(format!("--tp {tp} does not divide {heads} heads and {kv_heads} key heads")));
     }
     let cut_of = |name: &str, tensor: &Tensor| {
         if let Some(cut) = options.rules.cut_for_writing(name, tensor.ndim(), tp)? {
@@ -98,7 +98,7 @@ fn dim_by_generation(embedding: &Tensor, params: &Config) -> Result<usize> {
     if rows == LLAMA_3_VOCABULARY || theta.is_some_and(|theta| theta != CODE_LLAMA_THETA) {
         return Ok(0);
     }
-    Err(Error::Invalid(format!(
+    Err(Error::invalid(format!(
         "{} does not show how this model's loader cuts {EMBEDDING}; give a [[split]] rule for it, with dim = 0 for \
          Llama 3's code, or dim = 1 for earlier code",
         params.file

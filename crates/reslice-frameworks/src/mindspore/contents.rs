@@ -112,7 +112,7 @@ fn checksum_of_tensors(
         zero_len = zero_len.saturating_add(count);
         if zero_len > ZERO_LIMIT {
             let reason = format!("cannot check {CRC_KEY}, as {name} takes its scalars over {ZERO_LIMIT}");
-            return Err(Error::Limit(format!("{file}: {reason}")));
+            return Err(Error::limit(format!("{file}: {reason}")));
         }
         spans.extend(std::iter::repeat_n(zeros.clone(), (count / zeros.len()) as usize));
         spans.push(zeros.slice(0, count % zeros.len())?);

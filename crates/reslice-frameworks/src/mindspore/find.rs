@@ -64,7 +64,7 @@ pub(super) fn saves(folder: &Folder, selection: &Selection) -> Result<Option<Vec
         && let Some((_, b)) = candidates.find(|(key, _)| key.position == first.position && key.series != first.series)
     {
         let (a, b) = (&a.path, &b.path);
-        return Err(Error::Invalid(format!(
+        return Err(Error::invalid(format!(
             "no step tells {a} from {b}; give one of the files, or pick one with --suffix"
         )));
     }
@@ -239,7 +239,7 @@ impl Files {
         let placed = |file: &Location| Some((FileName::parse(&file.name())?.position?, file.clone()));
         let positions: BTreeMap<_, _> = files.by_rank.values().flatten().filter_map(placed).collect();
         match positions.values().collect::<Vec<_>>()[..] {
-            [a, b, ..] => Err(Error::Mismatch(format!("by their names, {a} and {b} are of different steps"))),
+            [a, b, ..] => Err(Error::mismatch(format!("by their names, {a} and {b} are of different steps"))),
             _ => Ok(files),
         }
     }
@@ -266,10 +266,10 @@ impl Files {
         let parts: BTreeSet<_> = in_folders.flatten().filter_map(part_of).collect();
         let (absent, _) = (0..).zip(parts).find(|(expected, part)| expected != part)?;
         let Self { tag, root, .. } = self;
-        Some(Error::Incomplete(format!("the save {tag} in {root} is in parts, but has no _part{absent} files")))
+        Some(Error::incomplete(format!("the save {tag} in {root} is in parts, but has no _part{absent} files")))
     }
 
     pub(super) fn lacking(&self, rank: Rank) -> Error {
-        Error::Incomplete(format!("rank {rank} has no file of the save {} in {}", self.tag, self.root))
+        Error::incomplete(format!("rank {rank} has no file of the save {} in {}", self.tag, self.root))
     }
 }

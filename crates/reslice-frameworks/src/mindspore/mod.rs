@@ -65,9 +65,9 @@ impl Family for MindSpore {
         Files::of(save).map_or_else(|problem| vec![problem], |files| read::check(files, need))
     }
 
-    fn world_size(&self, save: &Save) -> Option<Rank> {
-        let files = Files::of(save).ok()?;
-        files.folders.last().map(|last| last.saturating_add(1))
+    fn world_size(&self, save: &Save) -> Result<Option<Rank>> {
+        let files = Files::of(save)?;
+        Ok(files.folders.last().map(|last| last.saturating_add(1)))
     }
 
     fn rank_path(&self, save: &Save, rank: Rank) -> Result<Location> {

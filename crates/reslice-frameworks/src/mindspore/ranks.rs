@@ -129,7 +129,7 @@ impl Ranks {
         ];
         let reasons = reasons.into_iter().flatten().collect::<Vec<_>>().join(", and ");
         let which = if holders.len() == 1 { "rank" } else { "one of the ranks" };
-        Error::Incomplete(format!("it needs the piece of {which} {}, but {reasons}", some_of(holders)))
+        Error::incomplete(format!("it needs the piece of {which} {}, but {reasons}", some_of(holders)))
     }
 }
 
@@ -175,7 +175,7 @@ impl RankFile {
     fn open(parts: &[Location], forms: &Mutex<HashSet<Arc<Form>>>) -> Result<Self> {
         let (of_stages, whole): (Vec<_>, Vec<_>) = parts.iter().partition(|file| part_of(file).is_some());
         if let (Some(part), Some(whole)) = (of_stages.first(), whole.first()) {
-            return Err(Error::Mismatch(format!("{whole} and {part} were written by two jobs; keep one job's files")));
+            return Err(Error::mismatch(format!("{whole} and {part} were written by two jobs; keep one job's files")));
         }
         let mut file = Self::default();
         for part in parts {
@@ -266,7 +266,7 @@ fn check_clocks(ours: &Clocks, theirs: &Clocks) -> Result<()> {
             && a != b
         {
             let values = format!("{clock} is {a} in {first} and {b} in {second}");
-            return Err(Error::Mismatch(format!("the ranks' files are of different steps: {values}")));
+            return Err(Error::mismatch(format!("the ranks' files are of different steps: {values}")));
         }
     }
     Ok(())

@@ -58,7 +58,7 @@ pub(super) fn read(save: &Save, options: &ReadOptions, notes: &Notes) -> Result<
         ranks
     } else {
         if let Some(stage) = options.stage {
-            return Err(Error::Invalid(format!(
+            return Err(Error::invalid(format!(
                 "only a strategy tells which ranks are --stage {stage}; {ASK_FOR_STRATEGY}"
             )));
         }

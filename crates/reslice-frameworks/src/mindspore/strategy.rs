@@ -30,7 +30,7 @@ pub fn files_in(folder: &Location) -> Result<Vec<Location>> {
     let is_strategy = |name: &&str| !name.starts_with('.') && (name.ends_with(".ckpt") || name.ends_with(".json"));
     let files: Vec<_> = Folder::list(folder)?.files().filter(is_strategy).map(|name| folder.join(name)).collect();
     if files.is_empty() {
-        return Err(Error::Invalid(format!("{folder} holds no strategy file (*.ckpt or *.json)")));
+        return Err(Error::invalid(format!("{folder} holds no strategy file (*.ckpt or *.json)")));
     }
     Ok(files)
 }
@@ -63,7 +63,7 @@ pub fn pieces<'a>(entries: &'a [Entry], strategy: &Strategy, rank: Rank) -> Resu
         let (layout, whole) = (listed.in_stage(stage)?, &entry.tensor);
         let piece = match &listed.shape {
             Some(shape) if shape != whole.shape() && !layout.is_whole() && whole.refusal().is_none() => {
-                Err(Error::Mismatch(format!("its shape is {:?}, but the strategy is for {shape:?}", whole.shape())))
+                Err(Error::mismatch(format!("its shape is {:?}, but the strategy is for {shape:?}", whole.shape())))
             }
             _ => layout.cut(whole, rank),
         };
@@ -108,10 +108,10 @@ impl Parallelism {
 /// Optimizer state goes where its weight does. Counters are not listed, so that every rank gets them.
 pub fn make(checkpoint: &Checkpoint, rules: &Rules, sizes: Parallelism, notes: &Notes) -> Result<Strategy> {
     if [sizes.data, sizes.tensor, sizes.pipeline].contains(&0) {
-        return Err(Error::Invalid("--dp, --tp and --pp must be at least 1".into()));
+        return Err(Error::invalid("--dp, --tp and --pp must be at least 1"));
     }
     if sizes.tensor > 1 && !rules.has_splits() {
-        return Err(Error::Invalid(format!(
+        return Err(Error::invalid(format!(
             "--tp {} needs --rules with a [[split]] for each tensor to cut",
             sizes.tensor
         )));
@@ -164,9 +164,7 @@ fn layout_of(cut: &Cut, tensor: &Tensor, replicas: Rank) -> Result<Layout> {
         return Err(why.clone());
     }
     if cut.parts().len() > 1 {
-        return Err(Error::Unsupported(
-            "a strategy gives each rank one block, so it cannot cut fused `parts` apart".into(),
-        ));
+        return Err(Error::unsupported("a strategy gives each rank one block, so it cannot cut fused `parts` apart"));
     }
     let mut tensor_map = vec![Vec::new(); tensor.ndim()];
     for (dim, axes) in cut.dims() {

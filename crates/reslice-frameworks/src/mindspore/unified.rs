@@ -54,7 +54,7 @@ impl Framework for Unified {
     fn read(&self, save: &Save, options: &ReadOptions, notes: &Notes) -> Result<Checkpoint> {
         if options.strategy.is_some() || options.stage.is_some() || !options.source_files.is_empty() {
             let advice = "--strategy, --stage and --source-file do not apply; --to-strategy cuts it";
-            return Err(Error::Invalid(format!("{} holds whole tensors, so {advice}", save.path)));
+            return Err(Error::invalid(format!("{} holds whole tensors, so {advice}", save.path)));
         }
         let parts = parts(&save.path)?;
         let (mut checkpoint, mut tensors) = (Checkpoint::default(), Vec::new());
@@ -115,6 +115,7 @@ impl Framework for Unified {
             default_state: State::All,
             convert: Some(describe),
             heeds: &[Flag::MaxShardSize],
+            is_flat: true,
             ..Writer::named(NAME)
         };
         &[WRITER]
@@ -173,7 +174,7 @@ fn describe(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> R
     let (hyper, listed): (Vec<_>, Vec<_>) =
         kept.map(|Entry { name, tensor, .. }| (name.as_str(), tensor.clone())).partition(|(name, _)| is_hyper(name));
     if hyper.is_empty() && listed.is_empty() {
-        return Err(Error::Invalid(format!("a unified folder leaves out {GRADIENTS}, and there is nothing else")));
+        return Err(Error::invalid(format!("a unified folder leaves out {GRADIENTS}, and there is nothing else")));
     }
     let (limit, mut filled, mut total) = (options.max_shard_size.unwrap_or(PART_SIZE), 0u64, 0u64);
     let mut parts: Vec<Vec<(&str, Tensor)>> = Vec::new();

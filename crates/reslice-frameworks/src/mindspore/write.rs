@@ -28,12 +28,14 @@ pub(super) const CKPT: Writer = Writer {
         Ok(Output::single(Encoder::new(checkpoint, Format::Ckpt).segments(&tensors)?))
     }),
     reshard: Some(|checkpoint, options, notes| rank_files(checkpoint, Format::Ckpt, options, notes)),
+    is_flat: true,
     ..Writer::named(NAME)
 };
 
 pub(super) const SAFETENSORS: Writer = Writer {
     heeds: &[Flag::Name],
     reshard: Some(|checkpoint, options, notes| rank_files(checkpoint, Format::Safetensors, options, notes)),
+    is_flat: true,
     ..Writer::named("safetensors")
 };
 
@@ -82,7 +84,7 @@ fn rank_files(checkpoint: &Checkpoint, format: Format, options: &WriteOptions, n
     let strategy = options.to_strategy.as_ref().map(strategy::open).transpose()?;
     let ranks = match (&strategy, options.rank) {
         (None, Some(rank @ 1..)) => {
-            return Err(Error::Invalid(format!("there is no rank {rank}: without --to-strategy, rank 0 gets all")));
+            return Err(Error::invalid(format!("there is no rank {rank}: without --to-strategy, rank 0 gets all")));
         }
         (None, _) => vec![0],
         (Some(_), Some(rank)) => vec![rank],
@@ -90,7 +92,7 @@ fn rank_files(checkpoint: &Checkpoint, format: Format, options: &WriteOptions, n
     };
     if ranks.len() as u64 * checkpoint.entries.len() as u64 > PIECE_LIMIT {
         let size = format!("{} ranks x {} tensors", ranks.len(), checkpoint.entries.len());
-        return Err(Error::Limit(format!("{size} is over the limit of {PIECE_LIMIT} for one job; use --rank")));
+        return Err(Error::limit(format!("{size} is over the limit of {PIECE_LIMIT} for one job; use --rank")));
     }
     warn_of_losses(checkpoint, format, notes);
     if let Some(strategy) = strategy.as_ref().filter(|_| options.stage.is_none()) {
@@ -116,7 +118,7 @@ fn rank_files(checkpoint: &Checkpoint, format: Format, options: &WriteOptions, n
         files.extend(naming.meta(rank));
     }
     if files.is_empty() {
-        return Err(Error::Invalid(format!("the strategy gives none of these tensors to rank {}", some_of(&idle))));
+        return Err(Error::invalid(format!("the strategy gives none of these tensors to rank {}", some_of(&idle))));
     }
     if !idle.is_empty() && options.stage.is_none() {
         notes.warn(format!("no file for rank {}, to which the strategy gives none of these tensors", some_of(&idle)));
@@ -152,7 +154,7 @@ fn check_fit(checkpoint: &Checkpoint, strategy: &Strategy, options: &WriteOption
     let has_weights = checkpoint.entries.iter().any(|entry| entry.role.is_model());
     if has_weights && !lacking.is_empty() && !names.iter().any(|name| strategy.get(name).is_some()) {
         let fault = format!("--to-strategy cuts none of these tensors; it lists others: {}", some_of(&lacking));
-        notes.refuse(Allow::Missing, Error::Mismatch(fault))?;
+        notes.refuse(Allow::Missing, Error::mismatch(fault))?;
     } else if !lacking.is_empty() {
         notes.warn(format!("--to-strategy lists weights that the output will lack: {}", some_of(&lacking)));
     }
@@ -164,7 +166,7 @@ fn check_fit(checkpoint: &Checkpoint, strategy: &Strategy, options: &WriteOption
         );
         match options.rank {
             Some(_) => notes.warn(fault),
-            None => notes.refuse(Allow::Missing, Error::Incomplete(fault))?,
+            None => notes.refuse(Allow::Missing, Error::incomplete(fault))?,
         }
     }
     Ok(())
@@ -199,7 +201,7 @@ impl Naming {
         let given = options.name.as_deref().map(|name| name.strip_suffix(format.extension()).unwrap_or(name));
         if let Some(name) = given.filter(|name| name.is_empty() || name.starts_with('.') || name.contains(['/', '\0']))
         {
-            return Err(Error::Invalid(format!(
+            return Err(Error::invalid(format!(
                 "--name {name:?} must be the stem of a file's name, such as 'net{RANK}'"
             )));
         }

@@ -90,5 +90,5 @@ pub(crate) fn belongs_to_model(entry: &Entry) -> bool {
 
 /// The error of a preset that meets a tensor it does not know.
 pub(crate) fn no_name(preset: &str, name: &str) -> Error {
-    Error::Unsupported(format!("{preset} has no name for {name}; leave it out with --exclude, or write a rules file"))
+    Error::unsupported(format!("{preset} has no name for {name}; leave it out with --exclude, or write a rules file"))
 }

@@ -27,12 +27,12 @@ impl Grid {
             format_args!("{format} files; give --tp T and --pp P"),
         )?;
         if options.tp.or(options.pp).is_none() {
-            return Err(Error::Invalid(format!("give the layout of the {format} files with --tp T and --pp P")));
+            return Err(Error::invalid(format!("give the layout of the {format} files with --tp T and --pp P")));
         }
         let source = source.unwrap_or(Self::ONE);
         let grid = Self { tp: options.tp.unwrap_or(source.tp), pp: options.pp.unwrap_or(source.pp) };
         if !(1..=RANK_LIMIT).contains(&grid.size()) {
-            return Err(Error::Invalid(format!("{grid} must make 1 to {RANK_LIMIT} ranks")));
+            return Err(Error::invalid(format!("{grid} must make 1 to {RANK_LIMIT} ranks")));
         }
         Ok(grid)
     }
@@ -84,7 +84,7 @@ pub(crate) fn params(
     cut_of: impl Fn(&str, &Tensor) -> Result<Cut>,
 ) -> Result<Vec<Param>> {
     if let Some(stage) = options.stage {
-        return Err(Error::Invalid(format!(
+        return Err(Error::invalid(format!(
             "these files make up a whole model, but --stage {stage} reads only a part; --rank or --part shares the work"
         )));
     }
@@ -95,7 +95,7 @@ pub(crate) fn params(
     };
     let (model, rest): (Vec<_>, Vec<_>) = checkpoint.entries.iter().partition(|entry| entry.role.is_model());
     if model.is_empty() {
-        return Err(Error::Invalid("a rank's file needs the model's tensors, and none is selected".into()));
+        return Err(Error::invalid("a rank's file needs the model's tensors, and none is selected"));
     }
     let mut params = model.iter().copied().map(param).collect::<Result<Vec<_>>>()?;
     let index_of: HashMap<&str, usize> = model.iter().enumerate().map(|(at, it)| (it.name.as_str(), at)).collect();
@@ -137,12 +137,12 @@ pub(crate) fn check_state_has_a_place(
 
 /// `what` has no place in the output, and is never dropped unasked.
 pub(crate) fn cannot_carry(what: &str, _options: &WriteOptions, _notes: &Notes) -> Result<()> {
-    Err(Error::Unsupported(format!("cannot carry {what}; give --state model to write the weights alone")))
+    Err(Error::unsupported(format!("cannot carry {what}; give --state model to write the weights alone")))
 }
 
 /// The refusal to guess how a family would cut a tensor that it is not known to have.
 pub(crate) fn unknown_cut(name: &str) -> Error {
-    Error::Invalid(format!(
+    Error::invalid(format!(
         "it is not known how {name} is cut. Give --rules a file with\n    [[split]]\n    name = {name:?}\n    \
          dim = D\n  where D is the dimension to cut, or with `ranks = [0]` in place of `dim` if each rank holds it whole"
     ))

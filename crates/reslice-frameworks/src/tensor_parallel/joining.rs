@@ -75,10 +75,10 @@ fn pieces(group: &[Loaded], entry: &Entry, held: &Holders, is_cut_known: bool) -
     }
     // A rank whose copy is not trained has no state for it.
     let lacking = |file: &str| match entry.role.is_model() || is_cut_known {
-        true => Error::Incomplete(format!("{file} lacks it")),
-        false => {
-            Error::UnknownCut(format!("{file} lacks it, though other ranks have it, and no rule says why; see --rules"))
-        }
+        true => Error::incomplete(format!("{file} lacks it")),
+        false => Error::unknown_cut(format!(
+            "{file} lacks it, though other ranks have it, and no rule says why; see --rules"
+        )),
     };
     let mut held = held.iter().peekable();
     let piece = |(index, rank): (usize, &Loaded)| match held.next_if(|(holder, _)| *holder == index) {
@@ -127,7 +127,7 @@ pub(crate) fn sort_by_layer(entries: Vec<Entry>, layer_of: impl Fn(&str) -> Opti
 fn refusal(like: &Tensor, why: Error) -> Tensor {
     // Whoever selects the tensor names it.
     let why = match why {
-        Error::Within { subject, cause } if subject.starts_with("tensor ") => *cause,
+        Error::Within { subject, cause } if subject.to_string().starts_with("tensor ") => *cause,
         other => other,
     };
     Tensor::refused(like.dtype(), like.shape().to_vec(), why)

@@ -110,7 +110,7 @@ pub(crate) fn settle_optimizers(ranks: &mut [Loaded], options: &ReadOptions, not
     if ranks.iter().all(|rank| matches!(rank.optimizer, Held::Absent)) {
         return match ranks.first() {
             Some(first) if options.state == State::Optimizer => {
-                Err(Error::Incomplete(format!("{} has no `optimizer`", first.file)))
+                Err(Error::incomplete(format!("{} has no `optimizer`", first.file)))
             }
             _ => Ok(()),
         };
@@ -123,7 +123,7 @@ pub(crate) fn settle_optimizers(ranks: &mut [Loaded], options: &ReadOptions, not
     });
     let Some(problem) = problem else { return Ok(()) };
     if !options.best_effort {
-        return Err(Error::Unsupported(format!(
+        return Err(Error::unsupported(format!(
             "cannot merge the optimizer's state: {problem}; give --state model to take the weights alone"
         )));
     }

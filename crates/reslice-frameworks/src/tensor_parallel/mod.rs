@@ -69,11 +69,11 @@ pub(crate) fn first_problem(problems: Vec<Error>) -> Result<()> {
 /// Refuses read options that a save of `stages` stages cannot follow.
 pub(crate) fn check_read_options(options: &ReadOptions, stages: u32) -> Result<()> {
     if !options.source_files.is_empty() {
-        return Err(Error::Invalid("--source-file does not apply to tensor-parallel saves".into()));
+        return Err(Error::invalid("--source-file does not apply to tensor-parallel saves"));
     }
     match options.stage {
         Some(stage) if stage >= stages => {
-            Err(Error::Invalid(format!("--stage is {stage}, counting from 0, but the save has {stages} stages")))
+            Err(Error::invalid(format!("--stage is {stage}, counting from 0, but the save has {stages} stages")))
         }
         _ => Ok(()),
     }

@@ -27,7 +27,7 @@ pub(crate) fn check(checkpoint: &Checkpoint, notes: &Notes) -> Result<bool> {
         return Ok(embedding.is_some() && config.count("vocab_size").is_some());
     };
     let fault = format!("{shortfall}, so the files of the highest ranks seem to be missing");
-    notes.refuse(Allow::Missing, Error::Incomplete(fault))?;
+    notes.refuse(Allow::Missing, Error::incomplete(fault))?;
     Ok(false)
 }
 
@@ -52,7 +52,7 @@ pub(crate) fn check_width(checkpoint: &Checkpoint, rules: &Rules, tp: u32, notes
          tp{tp} on seem to be missing",
         embedding.name, norm.name
     );
-    notes.refuse(Allow::Missing, Error::Incomplete(fault))
+    notes.refuse(Allow::Missing, Error::incomplete(fault))
 }
 
 fn find_config(checkpoint: &Checkpoint) -> Result<Option<Config>> {

@@ -106,7 +106,7 @@ impl Optimizer {
 
     /// The optimizer of the tensor-parallel rank `column` of a stage that holds `params`.
     pub(crate) fn of_rank(&self, params: &[Param], column: Rank, grouping: Grouping) -> Result<Value> {
-        let lost = |why: String| reslice_core::Error::Unsupported(format!("{why}; use --state model"));
+        let lost = |why: String| reslice_core::Error::unsupported(format!("{why}; use --state model"));
         let members = members(&self.groups, params, |param| &param.weight, grouping)
             .ok_or_else(|| lost("the optimizer has no group for some of the tensors".into()))?;
         let (mut state, mut groups, mut masters, mut next) = (Vec::new(), Vec::new(), Vec::new(), 0);

@@ -43,6 +43,6 @@ impl Replicas for Listed {
     }
 
     fn absent(&self) -> Error {
-        Error::Incomplete("no rank holds a copy".into())
+        Error::incomplete("no rank holds a copy")
     }
 }

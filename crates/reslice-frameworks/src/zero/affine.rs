@@ -27,11 +27,11 @@ pub(super) fn join(map: &Value, slices: &[Tensor]) -> Result<Tensor> {
     }
     let dtype = slices.first().ok_or_else(malformed)?.dtype();
     if let Some(other) = slices.iter().find(|slice| slice.dtype() != dtype) {
-        return Err(Error::Mismatch(format!("one slice is {dtype} and another {other}")));
+        return Err(Error::mismatch(format!("one slice is {dtype} and another {other}")));
     }
     let tiles = Tiles::new(tiles)?;
     match tiles.hole(&Region::whole(&shape)) {
-        Some(hole) => Err(Error::Incomplete(format!("its affine map gives the region {hole} to no rank"))),
+        Some(hole) => Err(Error::incomplete(format!("its affine map gives the region {hole} to no rank"))),
         None => Tensor::from_pieces(dtype, shape, tiles),
     }
 }
@@ -39,7 +39,7 @@ pub(super) fn join(map: &Value, slices: &[Tensor]) -> Result<Tensor> {
 /// A piece's box in the whole tensor, and its elements; `None` if it has none.
 fn place(piece: &Value, whole: &[u64], slice: &Tensor) -> Result<Option<(Region, Tensor)>> {
     if piece.get("scale").is_some_and(|scale| scale.as_f64() != Some(1.0)) {
-        return Err(Error::Unsupported("its affine map scales the slices, which is not supported".into()));
+        return Err(Error::unsupported("its affine map scales the slices, which is not supported"));
     }
     let shape = piece.get("shape").as_ref().and_then(shape_of).ok_or_else(malformed)?;
     if shape.contains(&0) {
@@ -49,9 +49,8 @@ fn place(piece: &Value, whole: &[u64], slice: &Tensor) -> Result<Option<(Region,
         let side = piece.get(key).ok_or_else(malformed)?;
         let (offset, strides) = (side.item(0).and_then(|it| it.as_u64()), side.item(1).as_ref().and_then(shape_of));
         let (offset, strides) = offset.zip(strides).ok_or_else(malformed)?;
-        as_box(&shape, offset, &strides, within).ok_or_else(|| {
-            Error::Unsupported("its affine map has a piece that is no box, which is not supported".into())
-        })
+        as_box(&shape, offset, &strides, within)
+            .ok_or_else(|| Error::unsupported("its affine map has a piece that is no box, which is not supported"))
     };
     let (region, from) = (side("source", whole)?, side("dest", slice.shape())?);
     Ok(Some((region, slice.slice(&from)?)))
@@ -71,5 +70,5 @@ fn as_box(shape: &[u64], offset: u64, strides: &[u64], within: &[u64]) -> Option
 }
 
 fn malformed() -> Error {
-    Error::Mismatch("its entry in `affine_map` is malformed, or is for another number of ranks".into())
+    Error::mismatch("its entry in `affine_map` is malformed, or is for another number of ranks")
 }

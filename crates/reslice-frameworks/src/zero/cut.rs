@@ -59,7 +59,7 @@ impl<'a> Cut<'a> {
                 return Ok((*rank, tensor.clone()));
             }
             let (file, ranks, dtype) = (&state.file, self.ranks, dtype.unwrap_or(tensor.dtype()));
-            Err(Error::Mismatch(format!(
+            Err(Error::mismatch(format!(
                 "{file}: {what} is {tensor}, but `param_shapes` on {ranks} ranks gives {dtype} [{needed}]; \
                  the file may belong to another save"
             )))

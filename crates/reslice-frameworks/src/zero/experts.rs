@@ -64,7 +64,7 @@ impl Experts {
             });
             param.name = global.ok_or_else(|| {
                 let name = &param.name;
-                Error::Mismatch(format!(
+                Error::mismatch(format!(
                     "{file} spreads {name} over {parts} ranks, but the expert files do not fit that"
                 ))
             })?;

@@ -111,7 +111,7 @@ impl Files {
     pub(super) fn need(&self, name: Name, holder: impl FnOnce() -> String) -> Result<Location> {
         self.get(name).ok_or_else(|| {
             let (folder, holder) = (&self.folder.location, holder());
-            Error::Incomplete(format!(
+            Error::incomplete(format!(
                 "{folder} lacks {}, the file of {holder}; restore it or use another save",
                 name.text()
             ))

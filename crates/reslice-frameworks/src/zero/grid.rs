@@ -31,7 +31,7 @@ impl Grid {
     pub(super) fn checked(self) -> Result<Self> {
         let ranks = u64::from(self.dp) * u64::from(self.pp) * u64::from(self.tp);
         if ranks > RANK_LIMIT.into() {
-            return Err(Error::Limit(format!("{ranks} ranks are over the limit of {RANK_LIMIT}")));
+            return Err(Error::limit(format!("{ranks} ranks are over the limit of {RANK_LIMIT}")));
         }
         Ok(self)
     }

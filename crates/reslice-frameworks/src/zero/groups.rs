@@ -108,7 +108,7 @@ impl Partitions<'_> {
         }
         if declared.len() != flat_count {
             let (count, other) = (declared.len(), &self.first.location);
-            return Err(Error::Mismatch(format!("{file} names {count} flat tensors, but {other} holds {flat_count}")));
+            return Err(Error::mismatch(format!("{file} names {count} flat tensors, but {other} holds {flat_count}")));
         }
         Ok(declared)
     }
@@ -150,7 +150,7 @@ impl Partitions<'_> {
         let count = reference.flats[flat].partition_count.unwrap_or(ranks);
         if count != ranks && (self.experts.is_empty() || reference.cuts_parameters || ranks % count != 0) {
             let (file, model) = (&reference.file, &self.model.location);
-            return Err(Error::Mismatch(format!("{file} was cut for {count} ranks, but {model} was saved on {ranks}")));
+            return Err(Error::mismatch(format!("{file} was cut for {count} ranks, but {model} was saved on {ranks}")));
         }
         Ok(Placement::new(ranks / count, ranks, self.config))
     }

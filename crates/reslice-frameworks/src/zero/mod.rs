@@ -71,10 +71,11 @@ impl Family for Zero {
         problems
     }
 
-    fn world_size(&self, save: &Save) -> Option<Rank> {
-        let model = files::Files::list(&save.path).ok()?.first_model_file()?;
-        let model = model_file::ModelFile::open(&model).ok()?;
-        model.count("dp_world_size").ok()??.checked_mul(model.count("mp_world_size").ok()?.unwrap_or(1))
+    fn world_size(&self, save: &Save) -> Result<Option<Rank>> {
+        let Some(file) = files::Files::list(&save.path)?.first_model_file() else { return Ok(None) };
+        let model = model_file::ModelFile::open(&file)?;
+        let mp = model.count("mp_world_size")?.unwrap_or(1);
+        Ok(model.count("dp_world_size")?.and_then(|dp| dp.checked_mul(mp)))
     }
 }
 

@@ -92,7 +92,7 @@ impl ModelFile {
 
 /// The error for a file of `rank` that shows `found`, where the first rank's shows `expected`.
 pub(super) fn mixed(file: &Location, rank: Rank, found: &str, expected: &str) -> Error {
-    Error::Mismatch(format!(
+    Error::mismatch(format!(
         "{file}: rank {rank} has {found}, but the first rank has {expected}; files of two saves are mixed"
     ))
 }

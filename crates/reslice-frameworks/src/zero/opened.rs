@@ -53,7 +53,7 @@ impl Opened {
         }
         if run.has_experts() && (grid.tp > 1 || run.files.is_universal()) {
             let kind = if grid.tp > 1 { "with tensor parallelism" } else { "as a Universal checkpoint" };
-            return Err(Error::Unsupported(format!("{tag}: a mixture of experts (MoE) {kind} is not supported")).into());
+            return Err(Error::unsupported(format!("{tag}: a mixture of experts (MoE) {kind} is not supported")).into());
         }
         Ok(run)
     }
@@ -101,7 +101,7 @@ fn has_model_file_per_rank(files: &Files) -> Result<bool> {
     let shared = files.has(|name| matches!(name, Name::Model { .. }));
     if per_rank && shared && !files.is_universal() {
         let folder = &files.folder.location;
-        return Err(Error::Mismatch(format!(
+        return Err(Error::mismatch(format!(
             "{folder} has the model files of both stage 3 and a lower stage; remove those of the earlier save"
         )));
     }
@@ -115,7 +115,7 @@ fn open_model(files: &Files, mp: Rank, per_rank: bool) -> Result<ModelFile> {
 
 fn refuse_unknown_layouts(files: &Files, model: &ModelFile) -> Result<()> {
     if files.has_folder("offloaded_tensors") {
-        return Err(Error::Unsupported(format!(
+        return Err(Error::unsupported(format!(
             "{}: saves with NVMe offload (offloaded_tensors/) are not supported; save with offload to the CPU",
             files.folder.location
         )));
@@ -195,7 +195,7 @@ impl Opener<'_> {
             return Ok((None, None));
         }
         if !has_files && !self.per_rank && model.get("module").is_some() {
-            return Err(Error::Incomplete(format!(
+            return Err(Error::incomplete(format!(
                 "{} has no optim_states.pt file of any rank, and those hold the fp32 weights; for the weights in \
                  working precision, give {} as the source",
                 self.files.folder.location, model.location
@@ -214,7 +214,7 @@ impl Opener<'_> {
         all(ranks.iter().map(|(rank, state)| groups::check_same_save(reference, *rank, state)))?;
         if reference.cuts_parameters != self.per_rank {
             let (model, file) = (&model.location, &reference.file);
-            return Err(Error::Mismatch(format!("{model} and {file} are of different ZeRO stages")).into());
+            return Err(Error::mismatch(format!("{model} and {file} are of different ZeRO stages")).into());
         }
         let with_moments = self.need != Need::Tensors(State::Model);
         let optimizer =

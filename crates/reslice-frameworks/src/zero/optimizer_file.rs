@@ -116,7 +116,7 @@ impl OptimizerFile {
 }
 
 pub(super) fn auto_ep(file: &Location) -> Error {
-    Error::Unsupported(format!("{file}: saves of AutoEP jobs are not supported; use DeepSpeed's ds_to_universal.py"))
+    Error::unsupported(format!("{file}: saves of AutoEP jobs are not supported; use DeepSpeed's ds_to_universal.py"))
 }
 
 /// The `state` of a torch optimizer's state dict.
@@ -164,7 +164,7 @@ impl FlatState {
         let mut state = Self::default();
         let Some(dict) = dict else { return Ok(state) };
         if dict.entry_count().is_some_and(|count| count > STATE_LIMIT) {
-            return Err(Error::Limit(format!("{file}: a parameter has over {STATE_LIMIT} kinds of optimizer state")));
+            return Err(Error::limit(format!("{file}: a parameter has over {STATE_LIMIT} kinds of optimizer state")));
         }
         for (key, value) in named(file, "state", dict)? {
             match tensor_of(&value) {
@@ -186,7 +186,7 @@ impl FlatState {
 /// State that does not have one element for each of the master's, such as the scales of an 8-bit optimizer.
 pub(super) fn not_elementwise(file: &Location, key: &str, dtype: DType, shape: &[u64]) -> Tensor {
     let why = format!("{file}: the optimizer state `{key}` is not laid out like the weights, so it cannot be joined");
-    Tensor::refused(dtype, shape.into(), Error::Unsupported(why))
+    Tensor::refused(dtype, shape.into(), Error::unsupported(why))
 }
 
 /// State that is the same on all ranks, such as Adam's step. It keeps the type that it was saved in.

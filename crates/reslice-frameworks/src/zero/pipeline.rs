@@ -25,7 +25,7 @@ pub(super) fn open_layers(run: &Opened) -> Checked<Vec<Module>> {
     if layers.is_empty() {
         let folder = &run.files.folder.location;
         return Err(
-            Error::Incomplete(format!("{folder} is a pipeline's save, but has no layer_*model_states.pt")).into()
+            Error::incomplete(format!("{folder} is a pipeline's save, but has no layer_*model_states.pt")).into()
         );
     }
     let mut modules = Vec::new();
@@ -76,7 +76,7 @@ fn tied_modules(run: &Opened, tp: Rank) -> Result<Tied<'_>> {
         copies.extend((*first == param).then_some(master));
     }
     if tied.len() > TIED_LIMIT {
-        return Err(Error::Limit(format!("{}: over {TIED_LIMIT} tied modules", run.files.folder.location)));
+        return Err(Error::limit(format!("{}: over {TIED_LIMIT} tied modules", run.files.folder.location)));
     }
     Ok(tied)
 }

@@ -39,7 +39,7 @@ pub(super) struct Native {
 
 pub(super) fn read(save: &Save, options: &ReadOptions, notes: &Notes) -> Result<Checkpoint> {
     if options.stage.is_some() || !options.source_files.is_empty() {
-        return Err(Error::Invalid("--stage and --source-file do not apply to DeepSpeed saves".into()));
+        return Err(Error::invalid("--stage and --source-file do not apply to DeepSpeed saves"));
     }
     let run = Opened::open(&save.path, Need::Tensors(options.state))?;
     if run.files.is_universal() {
@@ -74,7 +74,7 @@ fn model_entries(run: &Opened, ranks: &[Vec<Slot>], slices: &Slices, exclude_fro
     let wholes: Vec<_> = first.iter().map(&mut join).collect();
     if let Some((tp, name)) = (1..).zip(&ranks[1..]).find_map(|(tp, slots)| Some((tp, unknown_to(first, slots)?))) {
         let folder = &run.files.folder.location;
-        return Err(Error::Mismatch(format!("{folder}: tensor-parallel rank {tp} has {name}, but rank 0 does not")));
+        return Err(Error::mismatch(format!("{folder}: tensor-parallel rank {tp} has {name}, but rank 0 does not")));
     }
 
     let has_masters = run.first().optimizer.is_some();
@@ -104,7 +104,7 @@ fn unknown_to<'a>(first: &[Slot], slots: &'a [Slot]) -> Option<&'a str> {
 }
 
 fn lost(run: &Opened, slot: &Slot) -> Tensor {
-    let why = Error::Unsupported(format!(
+    let why = Error::unsupported(format!(
         "{} has only a placeholder for it: the optimizer lacks it, and DeepSpeed saves such frozen weights only \
          since 0.9.1; leave it out with --exclude",
         run.first().model.location

@@ -38,7 +38,7 @@ impl<'a> Slices<'a> {
     pub(super) fn join(&self, name: &str, held: Vec<Option<Tensor>>, is_buffer: bool) -> Tensor {
         let first = held.first().cloned().flatten();
         let (dtype, shape) = first.map_or((DType::F32, Vec::new()), |first| (first.dtype(), first.shape().into()));
-        let lacking = |tp| Error::Mismatch(format!("tensor-parallel rank {tp} lacks it"));
+        let lacking = |tp| Error::mismatch(format!("tensor-parallel rank {tp} lacks it"));
         let slices = held.into_iter().enumerate().map(|(tp, slice)| slice.ok_or_else(|| lacking(tp))).collect();
         Result::and_then(slices, |slices| self.join_all(name, slices, is_buffer))
             .unwrap_or_else(|why| Tensor::refused(dtype, shape, why))
@@ -56,7 +56,7 @@ impl<'a> Slices<'a> {
             _ if has_rule => self.rules.join(name, &slices),
             None if self.rules.has_splits() => self.rules.join(name, &slices),
             Some(recorded) => recorded.join(name, slices, is_buffer).map_err(|error| error.within(self.file)),
-            None => Err(Error::Unsupported(format!(
+            None => Err(Error::unsupported(format!(
                 "{} is one of {} tensor-parallel ranks, and does not say how their slices join; give [[split]] rules \
                  with --rules",
                 self.file,
@@ -127,7 +127,7 @@ impl Recorded {
         let whole = match self.kinds.find(name) {
             Some(Kind::Affine(map)) => return affine::join(map, &slices),
             Some(Kind::Unsupported(kind)) => {
-                return Err(Error::Unsupported(format!(
+                return Err(Error::unsupported(format!(
                     "tensor-parallel slices of the kind `{kind}` cannot be joined; give [[split]] rules with --rules"
                 )));
             }
@@ -174,7 +174,7 @@ impl<T> Default for Patterns<T> {
 impl<T> Patterns<T> {
     fn add(&mut self, pattern: &Value, value: T) -> Result<()> {
         let unfit =
-            |why: &dyn std::fmt::Display| Error::Unsupported(format!("a pattern in `{INFO}` cannot be used: {why}"));
+            |why: &dyn std::fmt::Display| Error::unsupported(format!("a pattern in `{INFO}` cannot be used: {why}"));
         let pattern = super::model_file::name_of(pattern).ok_or_else(|| unfit(&"it is no short text"))?;
         self.added += 1;
         if let Some(name) = whole_name(&pattern) {
@@ -186,7 +186,7 @@ impl<T> Patterns<T> {
                 .build();
             self.regexes.push((regex.map_err(|why| unfit(&why))?, (self.added, value)));
         } else {
-            return Err(Error::Limit(format!("`{INFO}` has over {REGEX_LIMIT} regular expressions")));
+            return Err(Error::limit(format!("`{INFO}` has over {REGEX_LIMIT} regular expressions")));
         }
         Ok(())
     }

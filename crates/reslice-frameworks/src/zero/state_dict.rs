@@ -85,7 +85,7 @@ fn shape_fault<'a>(run: &Opened, slot: &'a Slot) -> Option<(&'a str, Error)> {
     let comparable = !run.has_placeholders() && saved.element_count() > 0 && !run.files.is_universal();
     (comparable && saved.element_count() != whole.element_count()).then(|| {
         let folder = &run.files.folder.location;
-        (slot.name.as_str(), Error::Mismatch(format!("{folder} declares it as {whole}, but `module` has {saved}")))
+        (slot.name.as_str(), Error::mismatch(format!("{folder} declares it as {whole}, but `module` has {saved}")))
     })
 }
 

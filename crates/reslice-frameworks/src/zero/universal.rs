@@ -72,7 +72,7 @@ pub(super) fn check_converter(run: &Opened, notes: &Notes) -> Result<()> {
     }
     let folder = &run.files.folder.location;
     if is_scrambled(run) {
-        let fault = Error::Mismatch(format!(
+        let fault = Error::mismatch(format!(
             "{folder} comes from a job with round_robin_gradients, whose tensors ds_to_universal.py mixes up; use the \
              ZeRO save that it was made from"
         ));
@@ -82,7 +82,7 @@ pub(super) fn check_converter(run: &Opened, notes: &Notes) -> Result<()> {
         return Ok(());
     }
     if let Some(buffer) = run.shards.iter().flat_map(|shard| shard.model.buffer_names()).next() {
-        let fault = Error::Incomplete(format!(
+        let fault = Error::incomplete(format!(
             "{folder} lacks {buffer}, since ds_to_universal.py leaves out a pipeline's buffers; use the ZeRO save \
              that it was made from"
         ));
@@ -110,7 +110,7 @@ fn is_scrambled(run: &Opened) -> bool {
 pub(super) fn refuse_experts(model: &ModelFile) -> Result<()> {
     if model.get("num_experts").is_some_and(|counts| counts.item_count().is_some_and(|layers| layers > 0)) {
         let file = &model.location;
-        return Err(Error::Unsupported(format!(
+        return Err(Error::unsupported(format!(
             "{file}: Universal checkpoints of MoE jobs are not supported; use the ZeRO save"
         )));
     }
@@ -120,7 +120,7 @@ pub(super) fn refuse_experts(model: &ModelFile) -> Result<()> {
 /// The folder of the parameter `name`. It must be one folder, whatever the name holds.
 pub(super) fn folder_of(parent: &Location, name: &str) -> Result<Location> {
     if name.contains('/') || name == OPTIMIZER_FILE {
-        return Err(Error::Unsupported(format!("the name {name:?} cannot be a folder of a Universal checkpoint")));
+        return Err(Error::unsupported(format!("the name {name:?} cannot be a folder of a Universal checkpoint")));
     }
     Ok(parent.inside(name)?)
 }
@@ -142,7 +142,7 @@ impl Reader {
         keys.sort_unstable();
         keys.dedup();
         if keys.len() > STATE_LIMIT {
-            return Err(Error::Limit(format!("{}: over {STATE_LIMIT} kinds of optimizer state", self.folder)));
+            return Err(Error::limit(format!("{}: over {STATE_LIMIT} kinds of optimizer state", self.folder)));
         }
         let step = if keys.iter().any(|key| &**key == STEP) { self.step(declared)? } else { None };
         keys.retain(|key| ![STEP, MASTER].contains(&&**key));
@@ -169,7 +169,7 @@ impl Reader {
         let mut steps = steps.into_iter().collect::<Result<Vec<_>>>()?.into_iter().zip(declared);
         let Some((Some(first), param)) = steps.next() else { return Ok(None) };
         match steps.find(|(step, _)| step.as_ref().and_then(Scalar::number) != first.number()) {
-            Some((_, other)) => Err(Error::Mismatch(format!(
+            Some((_, other)) => Err(Error::mismatch(format!(
                 "{} and {} hold different steps; files of two saves are mixed",
                 self.file(param, STEP)?,
                 self.file(other, STEP)?

@@ -79,14 +79,14 @@ pub(super) fn write(file: &StrategyFile) -> Result<String> {
         parallel_strategy_item: Some(Pairs(file.operators.iter().map(operator).collect())),
         parallel_layout_item: Pairs(layouts.collect::<Result<_>>()?),
     };
-    serde_json::to_string(&json).map(|text| text + "\n").map_err(|cause| Error::Invalid(cause.to_string()))
+    serde_json::to_string(&json).map(|text| text + "\n").map_err(|cause| Error::invalid(cause.to_string()))
 }
 
 fn flat_layout(item: &Item) -> Result<Layout> {
     let mut message = layout::with_every_entry(item.layout.clone());
     if message.tensor_map.len() > 1 && message.tensor_map.iter().any(|axes| axes.dim.len() > 1) {
         let reason = "several axes cut one of its dimensions, which JSON cannot say; write a .ckpt strategy";
-        return Err(Error::Unsupported(reason.into()).in_tensor(&item.name));
+        return Err(Error::unsupported(reason).in_tensor(&item.name));
     }
     Ok(Layout {
         dev_matrix: message.dev_matrix.swap_remove(0).dim,

@@ -35,7 +35,7 @@ fn tensor_map(entries: &[Axes]) -> Result<Vec<Vec<usize>>> {
 }
 
 fn natural<T: TryFrom<i64>>(number: i64, field: &str) -> Result<T> {
-    T::try_from(number).map_err(|_| Error::Mismatch(format!("{field} cannot be {number}")))
+    T::try_from(number).map_err(|_| Error::mismatch(format!("{field} cannot be {number}")))
 }
 
 pub(super) fn to_message(layout: &Layout) -> ParallelLayouts {

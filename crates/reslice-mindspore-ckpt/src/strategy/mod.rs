@@ -48,7 +48,7 @@ impl StrategyFile {
         let span = file.open()?;
         if span.len() > BYTE_LIMIT {
             let limit = format!("{file} is over the limit of {BYTE_LIMIT} bytes for a strategy");
-            return Err(Error::Limit(format!("{limit}; is it a checkpoint?")));
+            return Err(Error::limit(format!("{limit}; is it a checkpoint?")));
         }
         match span.read_all()?.as_slice() {
             [0xFF, 0xFE, ..] | [0xFE, 0xFF, ..] => Self::parse(span.name(), file.read_text()?.as_bytes()),
@@ -66,7 +66,7 @@ impl StrategyFile {
             }
             Kind::Strategy => decode(name, bytes)?,
             Kind::Checkpoint | Kind::Encrypted(_) | Kind::Safetensors => {
-                return Err(Error::Invalid(format!("{name} is a checkpoint, but a strategy file was expected")));
+                return Err(Error::invalid(format!("{name} is a checkpoint, but a strategy file was expected")));
             }
             Kind::Empty => return Err(Error::damaged(name, "it is empty, but a strategy was expected")),
             Kind::Other => {
@@ -141,7 +141,7 @@ impl StrategyFile {
                     Some(earlier) if layout::agree(&earlier.layout, &item.layout) => {}
                     Some(_) => {
                         let reason = format!("{first} and {name} cut it differently; keep only one run's strategies");
-                        return Err(Error::Mismatch(reason).in_tensor(&item.name));
+                        return Err(Error::mismatch(reason).in_tensor(&item.name));
                     }
                 }
             }
@@ -192,7 +192,7 @@ fn decode(name: &str, bytes: &[u8]) -> Result<(Vec<ParallelStrategyItem>, Vec<It
         return Err(Error::damaged(name, "the strategy is cut short"));
     }
     if count > ITEM_LIMIT {
-        return Err(Error::Limit(format!("{name} lists more than {ITEM_LIMIT} operators and tensors")));
+        return Err(Error::limit(format!("{name} lists more than {ITEM_LIMIT} operators and tensors")));
     }
     let message = ParallelStrategyMap::decode(bytes).map_err(|cause| Error::damaged(name, cause))?;
     let item =

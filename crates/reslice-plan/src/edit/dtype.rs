@@ -16,7 +16,7 @@ pub fn cast(checkpoint: &mut Checkpoint, dtype: DType, keep: &Globs, notes: &Not
     for (weight, scale) in scaled_weights(&checkpoint.entries) {
         if !kept[weight] && !kept[scale] && is_narrow_float(&checkpoint.entries[weight]) {
             let [weight, scale] = [weight, scale].map(|index| &checkpoint.entries[index].name);
-            return Err(Error::Unsupported(format!(
+            return Err(Error::unsupported(format!(
                 "{weight} is quantized, with its scales in {scale}, and reslice cannot dequantise it to {dtype}; \
                  leave out --dtype, or keep such tensors with --keep-dtype"
             )));

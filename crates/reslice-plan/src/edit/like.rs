@@ -1,10 +1,12 @@
 //! Fitting a checkpoint to the names and shapes of a template.
 
+use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 
 use reslice_core::{Checkpoint, Entry, Error, Region, Result, Role, Tensor};
 
 use super::by_rules::check_same_shape;
+use super::groups::forget;
 use super::{Ties, check_readable, is_scalar_state, subject};
 
 /// What did not fit as it was. Each item starts with a tensor's name.
@@ -52,46 +54,86 @@ impl Fit {
 ///
 /// Weights that the template ties stay tied if the source has only one of them, or loading the other would undo it.
 pub fn fit(checkpoint: &mut Checkpoint, template: &Checkpoint) -> Result<Fit> {
-    let sources: HashMap<&str, &Entry> = checkpoint.entries.iter().map(|entry| (entry.name.as_str(), entry)).collect();
-    let (mut fit, mut ties, mut entries) = (Fit::default(), Ties::new(), Vec::new());
+    let sources = Sources::of(&checkpoint.entries);
+    let mut fit = Fit::default();
+    let mut ties = Ties::new();
+    let mut entries = Vec::new();
+    // By the name of each weight of the source: the weight, and the template's tensor that it went into.
     let mut fitted = HashMap::new();
-    let in_source = |wanted: &Entry| sources.get(wanted.name.as_str()).copied();
+    let mut used = HashSet::new();
     let of_ties: HashMap<_, _> =
-        template.entries.iter().rev().filter_map(|it| Some((it.tensor.identity(), in_source(it)?))).collect();
+        template.entries.iter().rev().filter_map(|it| Some((it.tensor.identity(), sources.find(it)?))).collect();
     for wanted in &template.entries {
-        let Some(source) = in_source(wanted).or(of_ties.get(&wanted.tensor.identity()).copied()) else {
+        let namesake = sources.find(wanted);
+        let Some(source) = namesake.or(of_ties.get(&wanted.tensor.identity()).copied()) else {
             fit.absent.push(wanted.name.clone());
-            entries.push(Entry::new(&wanted.name, wanted.tensor.clone(), wanted.role.clone()));
+            entries.push(named_like(wanted, wanted.tensor.clone()));
             continue;
         };
-        check_readable(source).and(check_readable(wanted))?;
+        check_readable(source)?;
+        check_readable(wanted)?;
+        used.insert(source.flat_name());
+        let mut entry = match namesake {
+            Some(source) if source.flat_name() == wanted.flat_name() => source.clone(),
+            Some(source) => with_prefix_of(source.clone(), wanted),
+            None => named_like(wanted, source.tensor.clone()),
+        };
         let (have, want) = (source.tensor.shape(), wanted.tensor.shape());
         let line = || format!("{}: {have:?} to {want:?}", wanted.name);
-        let mut entry = source.clone();
-        if entry.name != wanted.name {
-            entry = Entry::new(&wanted.name, entry.tensor, wanted.role.clone());
-        }
         if have.len() == want.len() {
             fit.cropped.extend(have.iter().zip(want).any(|(have, want)| have > want).then(line));
             fit.padded.extend(have.iter().zip(want).any(|(have, want)| have < want).then(line));
             let pair = [source.tensor.clone(), wanted.tensor.clone()];
             entry.tensor = ties.once(&pair, || overlay(&pair[0], &pair[1])).map_err(|it| it.in_tensor(&entry.name))?;
-            fitted.insert(wanted.name.as_str(), (source, want));
+            fitted.entry(source.name.as_str()).or_insert((source, want));
         } else {
             fit.skipped.push(line());
             entry.tensor = wanted.tensor.clone();
         }
         entries.push(entry);
     }
-    let in_template: HashSet<&str> = template.entries.iter().map(|entry| entry.name.as_str()).collect();
-    for entry in checkpoint.entries.iter().filter(|entry| !in_template.contains(entry.name.as_str())) {
+    let mut unused = Vec::new();
+    for entry in checkpoint.entries.iter().filter(|entry| !used.contains(&entry.flat_name())) {
         match fitted.get(subject(entry)).filter(|_| matches!(entry.role, Role::State { .. })) {
             Some((weight, shape)) => entries.push(fit_state(entry, weight, shape)?),
-            None => fit.unused.push(entry.name.clone()),
+            None => unused.push(entry.clone()),
         }
     }
     checkpoint.entries = entries;
+    forget(checkpoint, &unused);
+    fit.unused = unused.into_iter().map(|entry| entry.name).collect();
     Ok(fit)
+}
+
+/// The source's entries, by what a template may call them.
+struct Sources<'a> {
+    by_flat_name: HashMap<Cow<'a, str>, &'a Entry>,
+    weights: HashMap<&'a str, &'a Entry>,
+}
+
+impl<'a> Sources<'a> {
+    fn of(entries: &'a [Entry]) -> Self {
+        let weights = entries.iter().filter(|entry| entry.role.is_model());
+        Self {
+            by_flat_name: entries.iter().map(|entry| (entry.flat_name(), entry)).collect(),
+            weights: weights.map(|entry| (entry.name.as_str(), entry)).collect(),
+        }
+    }
+
+    /// Weights pair up by their own names. But one side may be a flat file, whose names spell the other's paths.
+    fn find(&self, wanted: &Entry) -> Option<&'a Entry> {
+        let by_own_name = self.weights.get(wanted.name.as_str()).filter(|_| wanted.role.is_model());
+        by_own_name.or_else(|| self.by_flat_name.get(&*wanted.flat_name())).copied()
+    }
+}
+
+fn named_like(wanted: &Entry, tensor: Tensor) -> Entry {
+    with_prefix_of(Entry::new(&wanted.name, tensor, wanted.role.clone()), wanted)
+}
+
+fn with_prefix_of(mut entry: Entry, wanted: &Entry) -> Entry {
+    entry.prefix = wanted.prefix.clone();
+    entry
 }
 
 fn fit_state(state: &Entry, weight: &Entry, shape: &[u64]) -> Result<Entry> {
@@ -107,7 +149,7 @@ fn fit_state(state: &Entry, weight: &Entry, shape: &[u64]) -> Result<Entry> {
 fn overlay(source: &Tensor, ground: &Tensor) -> Result<Tensor> {
     let mut block: Region = source.shape().iter().zip(ground.shape()).map(|(&a, &b)| 0..a.min(b)).collect();
     let mut result = source.slice(&block)?.cast(ground.dtype()).map_err(|error| {
-        Error::Unsupported(format!("{error}, the template's dtype; leave it out with --exclude to keep the template's"))
+        Error::unsupported(format!("{error}, the template's dtype; leave it out with --exclude to keep the template's"))
     })?;
     for (dim, &len) in ground.shape().iter().enumerate().rev() {
         if block[dim].end < len {

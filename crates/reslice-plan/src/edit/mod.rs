@@ -16,8 +16,10 @@
 
 mod by_rules;
 mod dtype;
+mod groups;
 mod like;
 mod names;
+mod naming;
 mod select;
 mod shapes;
 mod unmatched;
@@ -56,18 +58,25 @@ pub fn subject(entry: &Entry) -> &str {
 
 /// What `entry` becomes when its [`subject`] gets another name, and it another tensor.
 pub fn derived(entry: &Entry, subject: &str, tensor: Tensor) -> Entry {
-    let Role::State { of, key } = &entry.role else { return Entry::new(subject, tensor, entry.role.clone()) };
-    let mut state = Entry::state(subject, key, tensor);
-    let shown = entry.name.strip_prefix("optimizer.").and_then(|name| name.strip_suffix(key)?.strip_suffix('.'));
-    if let Some(wrapper) = shown.and_then(|shown| of.strip_suffix(shown)) {
-        // DCP's state for the weight `model.P` is called `optimizer.P.KEY`, also once that weight is just `P`.
-        let unwrapped = subject.strip_prefix(wrapper).filter(|_| Some(subject) != shown);
-        state.name = format!("optimizer.{}.{key}", unwrapped.unwrap_or(subject));
-    } else if let Some((before, after)) = around(&entry.name, of) {
-        // A family may name its state otherwise, as in MindSpore's `moment1.OF`.
-        state.name = format!("{before}{subject}{after}");
-    }
-    state
+    let mut result = match &entry.role {
+        Role::State { of, key } => {
+            let mut state = Entry::state(subject, key, tensor);
+            // A family may name its state otherwise, as in MindSpore's `moment1.OF`.
+            if let Some((before, after)) = around(&entry.name, of).filter(|_| !is_usual_name(&entry.name, of, key)) {
+                state.name = format!("{before}{subject}{after}");
+            }
+            state
+        }
+        role => Entry::new(subject, tensor, role.clone()),
+    };
+    result.prefix = entry.prefix.clone();
+    result.parameter = entry.parameter;
+    result
+}
+
+fn is_usual_name(name: &str, of: &str, key: &str) -> bool {
+    let rest = name.strip_prefix("optimizer.").and_then(|rest| rest.strip_prefix(of));
+    rest.and_then(|rest| rest.strip_prefix('.')) == Some(key)
 }
 
 /// What stands before and after `part` in `name`, between dots if it can: `a` is also a letter of `exp_avg`.

@@ -5,46 +5,55 @@ use std::collections::{HashMap, HashSet};
 use std::fmt;
 
 use regex::Regex;
-use reslice_core::{Checkpoint, Entry, Error, Location, Notes, Result, Role, Value};
+use reslice_core::{Checkpoint, Entry, Error, Location, Notes, Result, Value};
 use serde::de::{Deserializer, MapAccess, Visitor};
 
-use super::{Unmatched, derived, subject};
+use super::groups::Successors;
+use super::naming::Naming;
+use super::{Unmatched, subject};
 
 /// Gives each tensor the name that `rename` returns for it, and says whether there was any.
 ///
 /// For optimizer state, `rename` is asked about the parameter's name, and only then about the whole name.
-pub fn rename_with(checkpoint: &mut Checkpoint, mut rename: impl FnMut(&str) -> Option<String>) -> bool {
-    let wrapper = checkpoint.entries.iter().find_map(model_wrapper).unwrap_or_default().to_owned();
+pub fn rename_with(checkpoint: &mut Checkpoint, rename: impl FnMut(&str) -> Option<String>) -> bool {
+    rename_as(checkpoint, Naming::Own, rename)
+}
+
+/// As [`rename_with`], for a user's pattern, which may know weights by their paths.
+pub(super) fn rename_by_pattern(checkpoint: &mut Checkpoint, rename: impl Fn(&str) -> Option<String>) -> bool {
+    let naming = Naming::of_rename(&checkpoint.entries, &rename);
+    rename_as(checkpoint, naming, rename)
+}
+
+fn rename_as(checkpoint: &mut Checkpoint, naming: Naming, mut rename: impl FnMut(&str) -> Option<String>) -> bool {
     let mut new_names = HashMap::new();
+    let mut successors = Successors::default();
     let mut matched = false;
     for entry in &mut checkpoint.entries {
-        if let Some(name) = rename(subject(entry)) {
+        let old = naming.subject(entry);
+        if let Some(name) = rename(&old) {
             matched = true;
-            if name != subject(entry) {
-                if let Some(old) = subject(entry).strip_prefix(&wrapper).filter(|old| *old != name) {
-                    new_names.insert(old.to_owned(), name.strip_prefix(&wrapper).unwrap_or(&name).to_owned());
-                }
-                *entry = derived(entry, &name, entry.tensor.clone());
+            if name != old {
+                let renamed = naming.derived(entry, &name, entry.tensor.clone());
+                successors.add(entry, &renamed);
+                new_names.insert(subject(entry).to_owned(), subject(&renamed).to_owned());
+                *entry = renamed;
             }
         } else if subject(entry) != entry.name
             && let Some(name) = rename(&entry.name)
         {
-            (entry.name, entry.path, matched) = (name, None, true);
+            matched = true;
+            entry.name = name;
+            entry.path = None;
         }
     }
+    successors.apply(&mut checkpoint.extras.training);
     if let Some((_, groups)) = checkpoint.extras.entries.iter_mut().find(|(key, _)| key == "param_groups")
         && let Some(items) = groups.items().filter(|_| !new_names.is_empty())
     {
         *groups = Value::list(items.into_iter().map(|group| renamed_group(group, &new_names)));
     }
     matched
-}
-
-/// What the weights' names start with, and the optimizer's names for them do not: DCP's `model.`, or nothing.
-fn model_wrapper(entry: &Entry) -> Option<&str> {
-    let Role::State { of, key } = &entry.role else { return None };
-    let parameter = entry.name.strip_prefix("optimizer.")?.strip_suffix(key)?.strip_suffix('.')?;
-    of.strip_suffix(parameter)
 }
 
 /// One of the optimizer's groups, with the parameters that it lists by name under their new names.
@@ -60,7 +69,7 @@ fn renamed_group(mut group: Value, new_names: &HashMap<String, String>) -> Value
 
 /// Takes `prefix` off the front of each name that has it, once.
 pub fn strip_prefix(checkpoint: &mut Checkpoint, prefix: &str, notes: &Notes) {
-    if !rename_with(checkpoint, |name| name.strip_prefix(prefix).map(str::to_owned)) {
+    if !rename_by_pattern(checkpoint, |name| name.strip_prefix(prefix).map(str::to_owned)) {
         Unmatched::new(notes).warn("--strip-prefix", prefix, names(checkpoint));
     }
 }
@@ -92,7 +101,7 @@ pub struct Substitution {
 impl Substitution {
     /// Parses `REGEX=REPLACEMENT`. Groups are `$1`, `\1` or `${name}`, and `\=` is an `=` within the expression.
     pub fn parse(text: &str) -> Result<Self> {
-        let bad = |why: String| Error::Invalid(format!("--rename '{text}': {why}"));
+        let bad = |why: String| Error::invalid(format!("--rename '{text}': {why}"));
         let split = text.match_indices('=').map(|(at, _)| at).find(|&at| !text[..at].ends_with('\\'));
         let at = split.ok_or_else(|| bad("expected REGEX=REPLACEMENT, such as '^head\\.=classifier.'".into()))?;
         let regex = Regex::new(&text[..at]).map_err(|error| bad(error.to_string()))?;
@@ -120,7 +129,9 @@ impl Substitution {
     /// Renames the tensors that it matches.
     pub fn apply(&self, checkpoint: &mut Checkpoint, notes: &Notes) {
         let Self { regex, replacement } = self;
-        if !rename_with(checkpoint, |name| regex.is_match(name).then(|| regex.replace_all(name, replacement).into())) {
+        if !rename_by_pattern(checkpoint, |name| {
+            regex.is_match(name).then(|| regex.replace_all(name, replacement).into())
+        }) {
             Unmatched::new(notes).warn("--rename", regex.as_str(), names(checkpoint));
         }
     }
@@ -149,15 +160,19 @@ impl NameMap {
                 Some('/' | '#' | '`') => "; JSON has no comments or fences, so remove that line",
                 _ => "",
             };
-            Error::Invalid(format!("{file} is no name map like {{\"old\": \"new\"}}: {error}{hint}"))
+            Error::invalid(format!("{file} is no name map like {{\"old\": \"new\"}}: {error}{hint}"))
         })?;
         Ok(Self { file: file.into(), names })
     }
 
     /// Renames the tensors that it lists.
     pub fn apply(&self, checkpoint: &mut Checkpoint, notes: &Notes) {
-        let present: HashSet<&str> =
-            checkpoint.entries.iter().flat_map(|entry| [&entry.name, subject(entry)]).collect();
+        let naming = Naming::of(&checkpoint.entries, |name| self.names.contains_key(name));
+        let mut present = HashSet::new();
+        for entry in &checkpoint.entries {
+            present.insert(naming.subject(entry));
+            present.extend((subject(entry) != entry.name).then(|| entry.name.as_str().into()));
+        }
         let mut idle: Vec<&String> = self.names.keys().filter(|name| !present.contains(name.as_str())).collect();
         idle.sort_unstable();
         let mut unmatched = Unmatched::new(notes);
@@ -165,11 +180,13 @@ impl NameMap {
             unmatched.warn(&format!("{}:", self.file), name, names(checkpoint));
         }
         // Optimizer state follows its weight, unless the map lists it too.
-        let listed: Vec<_> = names(checkpoint).map(|name| self.names.get(name)).collect();
-        rename_with(checkpoint, |name| self.names.get(name).cloned());
+        let own_name = |entry: &Entry| self.names.get(&entry.name).filter(|_| subject(entry) != entry.name);
+        let listed: Vec<_> = checkpoint.entries.iter().map(own_name).collect();
+        rename_by_pattern(checkpoint, |name| self.names.get(name).cloned());
         for (entry, name) in checkpoint.entries.iter_mut().zip(listed) {
             if let Some(name) = name.filter(|name| **name != entry.name) {
-                (entry.name, entry.path) = (name.clone(), None);
+                entry.name = name.clone();
+                entry.path = None;
             }
         }
     }

@@ -3,6 +3,8 @@
 use globset::{GlobBuilder, GlobMatcher};
 use reslice_core::{Checkpoint, Entry, Error, Notes, Result};
 
+use super::groups::forget;
+use super::naming::Naming;
 use super::{Unmatched, subject};
 
 /// The globs of one option. `*` crosses dots. A glob for a weight also matches its optimizer state.
@@ -17,7 +19,7 @@ impl Globs {
     pub fn new(option: &'static str, globs: &[String]) -> Result<Self> {
         let compile = |text: &String| match GlobBuilder::new(text).literal_separator(false).build() {
             Ok(glob) => Ok(glob.compile_matcher()),
-            Err(error) => Err(Error::Invalid(format!("{option} \"{text}\" is no glob: {}", error.kind()))),
+            Err(error) => Err(Error::invalid(format!("{option} \"{text}\" is no glob: {}", error.kind()))),
         };
         Ok(Self { option, globs: globs.iter().map(compile).collect::<Result<_>>()? })
     }
@@ -35,7 +37,8 @@ impl Globs {
             let is_match = |name: &str| name == glob.glob().glob() || glob.is_match(name);
             let mut is_used = false;
             for (entry, matched) in entries.iter().zip(&mut matched) {
-                if is_match(&entry.name) || (subject(entry) != entry.name && is_match(subject(entry))) {
+                let is_own_match = is_match(&entry.name) || (subject(entry) != entry.name && is_match(subject(entry)));
+                if is_own_match || (entry.prefix.is_some() && is_match(&Naming::Path.subject(entry))) {
                     (*matched, is_used) = (true, true);
                 }
             }
@@ -51,10 +54,16 @@ impl Globs {
 ///
 /// Returns the names of the others.
 pub fn select(checkpoint: &mut Checkpoint, include: &Globs, exclude: &Globs, notes: &Notes) -> Vec<String> {
-    let (included, excluded) =
-        (include.matches(&checkpoint.entries, notes), exclude.matches(&checkpoint.entries, notes));
-    let mut kept =
-        included.iter().zip(&excluded).map(|(included, excluded)| (*included || include.is_empty()) && !excluded);
-    let left_out = checkpoint.entries.extract_if(.., |_| kept.next() == Some(false));
-    left_out.map(|entry| entry.name).collect()
+    let included = include.matches(&checkpoint.entries, notes);
+    let excluded = exclude.matches(&checkpoint.entries, notes);
+    let mut left_out = Vec::new();
+    for (index, entry) in std::mem::take(&mut checkpoint.entries).into_iter().enumerate() {
+        if (included[index] || include.is_empty()) && !excluded[index] {
+            checkpoint.entries.push(entry);
+        } else {
+            left_out.push(entry);
+        }
+    }
+    forget(checkpoint, &left_out);
+    left_out.into_iter().map(|entry| entry.name).collect()
 }

@@ -14,7 +14,7 @@ pub(super) fn unfuse(fused: &Tensor, dim: usize, sizes: &[u64], groups: u64) -> 
         return split_by_ratio(fused, dim, sizes);
     }
     let parts = split_by_ratio(&grouped(fused, dim, groups)?, dim + 1, sizes).map_err(|_| {
-        Error::Mismatch(format!(
+        Error::mismatch(format!(
             "dimension {dim} of {fused} does not divide into {groups} groups of the ratio {sizes:?}"
         ))
     })?;
@@ -35,7 +35,7 @@ pub(super) fn fuse(parts: &[Tensor], dim: usize, groups: u64) -> Result<Tensor> 
 pub(super) fn unstack(stacked: &Tensor, dim: usize) -> Result<Vec<Tensor>> {
     let count = stacked.len_of(dim)?;
     if count > STACK_LIMIT {
-        return Err(Error::Limit(format!("{stacked} would unstack into more than {STACK_LIMIT} tensors")));
+        return Err(Error::limit(format!("{stacked} would unstack into more than {STACK_LIMIT} tensors")));
     }
     let mut shape = stacked.shape().to_vec();
     shape.remove(dim);
@@ -46,7 +46,7 @@ pub(super) fn unstack(stacked: &Tensor, dim: usize) -> Result<Vec<Tensor>> {
 fn grouped(tensor: &Tensor, dim: usize, groups: u64) -> Result<Tensor> {
     let len = tensor.len_of(dim)?;
     if len.checked_rem(groups) != Some(0) {
-        return Err(Error::Mismatch(format!("dimension {dim} of {tensor} does not divide into {groups} groups")));
+        return Err(Error::mismatch(format!("dimension {dim} of {tensor} does not divide into {groups} groups")));
     }
     let mut shape = tensor.shape().to_vec();
     shape.splice(dim..=dim, [groups, len / groups]);

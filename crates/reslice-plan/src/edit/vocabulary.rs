@@ -41,7 +41,7 @@ pub fn crop_vocabulary(checkpoint: &mut Checkpoint, size: u64) -> Result<bool> {
         check_readable(entry)?;
         let rows = entry.tensor.len_of(dim).map_err(|error| error.in_tensor(&entry.name))?;
         if size == 0 || size > rows {
-            return Err(Error::Invalid(format!(
+            return Err(Error::invalid(format!(
                 "--vocab-size is {size}, but {} has {rows} rows; it only removes padding, and --like can add rows",
                 entry.name
             )));

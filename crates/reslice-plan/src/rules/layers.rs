@@ -101,7 +101,7 @@ impl Rules {
             }
         }
         if stages > 1 && totals.iter().all(|(total, _)| *total == 0) {
-            return Err(Error::Invalid(format!(
+            return Err(Error::invalid(format!(
                 "no rule says which tensors are the layers to spread over {stages} stages. Give --rules a file \
                  with, for example,\n    [[layers]]\n    name = \"layers.{{n}}.{{rest}}\""
             )));
@@ -153,7 +153,7 @@ fn as_module(mut tensor: String) -> String {
 
 fn number(fields: &Fields, field: &str) -> Result<u64> {
     let text = fields.get(field).unwrap_or("0");
-    let too_high = || Error::Limit(format!("the layer or chunk number {text} is over the limit of {LAYER_LIMIT}"));
+    let too_high = || Error::limit(format!("the layer or chunk number {text} is over the limit of {LAYER_LIMIT}"));
     text.parse().ok().filter(|&number| number < LAYER_LIMIT).ok_or_else(too_high)
 }
 
@@ -171,7 +171,7 @@ fn starts(
     let counts = rule.counts.as_ref().filter(|counts| !has_all(counts));
     if let Some(counts) = counts.filter(|counts| counts.len() != run_count) {
         let listed = counts.len();
-        return Err(Error::Invalid(format!("{at} has {listed} `counts`, but the save has {run_count} runs of layers")));
+        return Err(Error::invalid(format!("{at} has {listed} `counts`, but the save has {run_count} runs of layers")));
     }
     let mut next = 0;
     for (&(chunk, stage), run) in &mut runs {
@@ -180,7 +180,7 @@ fn starts(
             let index = chunk as usize * stages + stage;
             if counts[index] < length {
                 let count = counts[index];
-                return Err(Error::Invalid(format!("{at} gives stage {stage} {count} layers, but it holds {length}")));
+                return Err(Error::invalid(format!("{at} gives stage {stage} {count} layers, but it holds {length}")));
             }
             next = counts[..index].iter().sum();
         }
@@ -198,7 +198,7 @@ fn runs(Located { at, rule }: &Located<Layers>, total: u64, stages: u32, chunks:
         Some(counts) => counts.clone(),
         None if stages * chunks == 0 || total < stages * chunks || !total.is_multiple_of(chunks) => {
             let chunks = if chunks > 1 { format!(" of {chunks} chunks") } else { String::new() };
-            return Err(Error::Invalid(format!(
+            return Err(Error::invalid(format!(
                 "{at} finds {total} layers, which cannot fill {stages} stages{chunks}"
             )));
         }
@@ -227,7 +227,7 @@ fn place_the_rest(placed: &mut [Placed], stages: u32) {
 
 pub(super) fn check_counts(counts: &[u64]) -> Result<()> {
     if counts.iter().fold(0, |sum: u64, &count| sum.saturating_add(count)) > LAYER_LIMIT {
-        return Err(Error::Limit(format!("`counts` has more than {LAYER_LIMIT} layers")));
+        return Err(Error::limit(format!("`counts` has more than {LAYER_LIMIT} layers")));
     }
     Ok(())
 }

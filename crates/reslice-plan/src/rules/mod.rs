@@ -176,7 +176,7 @@ impl Rules {
         let Some(Located { at, rule }) = self.0.split.iter().find(|split| split.rule.name.is_match(name)) else {
             return Ok(None);
         };
-        let fail = |why: String| Error::Invalid(format!("{at} cannot cut {name} over {ranks} ranks: {why}"));
+        let fail = |why: String| Error::invalid(format!("{at} cannot cut {name} over {ranks} ranks: {why}"));
         let cut = match &rule.how {
             _ if ranks == 1 => return Ok(Some(Cut::whole(1))),
             How::Whole => Cut::whole(ranks),

@@ -96,7 +96,7 @@ struct RenameTable {
 
 pub(super) fn tables(text: &str, file: &str) -> Result<Tables> {
     if text.len() > SIZE_LIMIT {
-        return Err(Error::Limit(format!("{file}: a rules file may have at most {SIZE_LIMIT} bytes")));
+        return Err(Error::limit(format!("{file}: a rules file may have at most {SIZE_LIMIT} bytes")));
     }
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
     let source = Source { file, text: &text, line_ends: text.match_indices('\n').map(|(at, _)| at).collect() };
@@ -153,12 +153,12 @@ impl Source<'_> {
         } else {
             ""
         };
-        Error::Invalid(format!("{}:{number}: {}{hint}\n    {line}", self.file, message.trim_end()))
+        Error::invalid(format!("{}:{number}: {}{hint}\n    {line}", self.file, message.trim_end()))
     }
 }
 
-fn invalid<T>(why: impl Into<String>) -> Result<T> {
-    Err(Error::Invalid(why.into()))
+fn invalid<T>(why: impl Into<reslice_core::Message>) -> Result<T> {
+    Err(Error::invalid(why))
 }
 
 /// A pattern that names are matched against.

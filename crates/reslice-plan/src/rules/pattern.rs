@@ -49,9 +49,9 @@ impl Pattern {
     /// Parses a pattern in which the placeholders `numbers` match digits only.
     pub(crate) fn with_numbers(text: &str, numbers: &[&str]) -> Result<Self> {
         if text.is_empty() || text.len() > LENGTH_LIMIT {
-            return Err(Error::Invalid(format!("a pattern must have 1 to {LENGTH_LIMIT} bytes")));
+            return Err(Error::invalid(format!("a pattern must have 1 to {LENGTH_LIMIT} bytes")));
         }
-        let bad = |why: &str| Error::Invalid(format!("the pattern {text:?} {why}"));
+        let bad = |why: &str| Error::invalid(format!("the pattern {text:?} {why}"));
         let (mut tokens, mut rest, mut stars) = (Vec::new(), text, 0);
         while !rest.is_empty() {
             if let Some(after) = rest.strip_prefix('*') {

@@ -55,7 +55,7 @@ pub(super) fn open(window: &mut Window) -> Result<Archive> {
         match name {
             "constants.pkl" => {
                 let advice = "save the module's state_dict() with torch.save";
-                return Err(Error::Unsupported(format!("{file} is a TorchScript program, not a checkpoint; {advice}")));
+                return Err(Error::unsupported(format!("{file} is a TorchScript program, not a checkpoint; {advice}")));
             }
             "data.pkl" => {
                 let limit = entry.stored_len.saturating_mul(INFLATED_PICKLE.1).saturating_add(INFLATED_PICKLE.0);
@@ -107,7 +107,7 @@ fn directory(window: &mut Window) -> Result<(Vec<Entry>, u64)> {
         let is_deflated = entry.compression() == CompressionMethod::DEFLATE;
         if entry.encrypted() || !(is_deflated || entry.compression() == CompressionMethod::STORE) {
             let reason = "is encrypted, or compressed by another method than deflate";
-            return Err(Error::Unsupported(format!("{file}: the record {name} {reason}")));
+            return Err(Error::unsupported(format!("{file}: the record {name} {reason}")));
         }
         let (offset, stored_len, len) = (entry.header_start(), entry.compressed_size(), entry.size());
         if if is_deflated { len / MAX_DEFLATE_RATIO > stored_len } else { len != stored_len } {
@@ -146,7 +146,7 @@ fn contents(window: &Window, entry: &Entry, directory_start: u64) -> Result<Span
 fn read(window: &Window, entry: &Entry, contents: &Span, limit: u64) -> Result<Vec<u8>> {
     if entry.len > limit {
         let reason = format!("the record {} has {} bytes, over the limit of {limit}", entry.name, entry.len);
-        return Err(Error::Limit(format!("{}: {reason}", contents.name())));
+        return Err(Error::limit(format!("{}: {reason}", contents.name())));
     }
     let bytes = match Arc::ptr_eq(contents.source(), window.span.source()) {
         true => window.bytes(contents.start() - window.span.start(), contents.len())?.into_owned(),

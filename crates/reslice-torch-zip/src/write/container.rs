@@ -59,7 +59,7 @@ impl Zip {
             return Ok(());
         }
         if self.len + len > MAX_BYTES {
-            return Err(Error::Limit("the file would be larger than any disk".into()));
+            return Err(Error::limit("the file would be larger than any disk"));
         }
         let mut record = Record { name: record_name.into(), offset: self.len, len, crc: Crc::OfSegment(0) };
         self.local_header(&record);

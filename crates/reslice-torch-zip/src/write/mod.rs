@@ -29,7 +29,7 @@ pub fn describe(root: &Value) -> Result<Vec<Segment>> {
     if let Some(error) = failure {
         return Err(error);
     }
-    let pickle = pickle.map_err(|error| Error::Unsupported(error.to_string()))?;
+    let pickle = pickle.map_err(|error| Error::unsupported(error.to_string()))?;
 
     // Names only serve error messages, so a graph that is too tangled to name is still written.
     let named = named_tensors(root).unwrap_or_default();
@@ -140,5 +140,5 @@ impl Writer {
 }
 
 fn unknown(reference: &Value) -> Error {
-    Error::Unsupported(format!("{}: cannot write {reference:?}, whose contents are not known", file_of(reference)))
+    Error::unsupported(format!("{}: cannot write {reference:?}, whose contents are not known", file_of(reference)))
 }

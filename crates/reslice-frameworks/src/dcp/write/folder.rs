@@ -64,7 +64,7 @@ impl Contents {
         let mut seen = HashSet::with_capacity(self.tensors.len());
         let mut fqns = self.tensors.iter().map(|keyed| &keyed.fqn).chain(self.items.iter().map(|item| &item.fqn));
         match fqns.find(|fqn| !seen.insert(*fqn)) {
-            Some(fqn) => Err(Error::Invalid(format!("two values would get the key {fqn}; rename one of them"))),
+            Some(fqn) => Err(Error::invalid(format!("two values would get the key {fqn}; rename one of them"))),
             None => Ok(()),
         }
     }
@@ -73,7 +73,7 @@ impl Contents {
 /// A chunk is a `torch.save` file of its own.
 fn chunk(fqn: &str, tensor: &Tensor, region: &Region) -> Result<Vec<Segment>> {
     if tensor.dtype() == DType::I4x2 {
-        return Err(Error::Unsupported("torch has no packed 4-bit integers; leave it out with --exclude".into()));
+        return Err(Error::unsupported("torch has no packed 4-bit integers; leave it out with --exclude"));
     }
     let mut segments = reslice_torch_zip::describe(&tensor_value(tensor.slice(region)?))?;
     for segment in &mut segments {

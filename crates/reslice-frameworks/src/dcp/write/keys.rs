@@ -3,7 +3,6 @@
 use std::collections::HashSet;
 
 use reslice_core::{Checkpoint, Entry, Key, Result, Role, Value};
-use reslice_plan::edit::subject;
 
 use super::folder::{Contents, KeyedTensor};
 use crate::dcp::blueprint::{Blueprint, BytesItem, FolderKeys, Payload};
@@ -30,24 +29,20 @@ pub(super) fn wrapped(checkpoint: &Checkpoint, wrap: &[String]) -> Result<Conten
     let model = keys(&[], wrap.iter().map(String::as_str));
     let outer = &model[..model.len().saturating_sub(1)];
     let optimizer = keys(outer, ["optimizer"]);
-    // With the whole state, the names of a DCP source's weights start with its own wrapper.
-    let old_wrapper = checkpoint.extras.native::<Blueprint>().map(Blueprint::name_prefix);
-    let old_wrapper = old_wrapper.filter(|old| !old.is_empty() && !wrap.is_empty());
     let mut contents = Contents::default();
     for entry in &checkpoint.entries {
+        // `wrap` takes the place of the keys that the source nests the model under.
+        let name = if wrap.is_empty() { entry.flat_name() } else { entry.name.as_str().into() };
         // Where the name spells out the source's nesting, that is kept. torch makes a dict's keys strings.
-        let nested = entry.path.as_deref().filter(|path| join(path) == entry.name).unwrap_or_default();
+        let nested = entry.path.as_deref().filter(|path| join(path) == name).unwrap_or_default();
         let nested: Vec<String> = nested.iter().map(Key::to_string).collect();
         let under = |outer| match nested.as_slice() {
-            [] => keys(outer, [entry.name.as_str()]),
+            [] => keys(outer, [&*name]),
             nested => keys(outer, nested.iter().map(String::as_str)),
         };
         let path = match named_state(entry) {
             Some((of, key)) => keys(&optimizer, ["state", of, key]),
-            None if entry.role.is_model() => match old_wrapper.as_ref().and_then(|old| entry.name.strip_prefix(old)) {
-                Some(parameter) => keys(&model, [parameter]),
-                None => under(&model),
-            },
+            None if entry.role.is_model() => under(&model),
             None if !entry.role.is_optimizer() || optimizer_depth(&under(&[])).is_some() => under(outer),
             None => keys(&optimizer, [inside_optimizer(entry).as_str()]),
         };
@@ -115,10 +110,9 @@ pub(super) fn restored(checkpoint: &Checkpoint, blueprint: &Blueprint) -> Result
     {
         list_parameters_anew(&mut optimizer.as_mut().unwrap_or(&mut main).items, groups);
     }
-    let wrapper = Wrapper::after_edits(checkpoint, blueprint);
     for entry in &checkpoint.entries {
-        let path = entry.path.clone().unwrap_or_else(|| renamed_path(entry, blueprint, &wrapper));
-        let exception = blueprint.exceptions.get(&entry.name).filter(|_| entry.path.is_some());
+        let path = entry.path.clone().unwrap_or_else(|| renamed_path(entry, blueprint));
+        let exception = blueprint.exceptions.get(&*entry.flat_name()).filter(|_| entry.path.is_some());
         let (is_apart, fqn) = exception.cloned().unwrap_or_else(|| (entry.role.is_optimizer(), join(&path)));
         let folder = optimizer.as_mut().filter(|_| is_apart).unwrap_or(&mut main);
         let mut tensor = entry.tensor.clone();
@@ -154,37 +148,17 @@ fn list_parameters_anew(items: &mut [BytesItem], groups: &Value) {
     }
 }
 
-/// The keys around the model, and what they add to its entries' names.
-#[derive(Default)]
-struct Wrapper<'a> {
-    keys: &'a [Key],
-    prefix: String,
-}
-
-impl<'a> Wrapper<'a> {
-    /// There is none left if every weight was renamed and some have lost it, as with `--strip-prefix model.`.
-    fn after_edits(checkpoint: &Checkpoint, blueprint: &'a Blueprint) -> Self {
-        let prefix = blueprint.name_prefix();
-        let model = || checkpoint.entries.iter().filter(|entry| entry.role.is_model());
-        if model().all(|entry| entry.path.is_none()) && model().any(|entry| !entry.name.starts_with(&prefix)) {
-            return Self::default();
-        }
-        Self { keys: &blueprint.model_wrapper, prefix }
-    }
-}
-
-fn renamed_path(entry: &Entry, blueprint: &Blueprint, wrapper: &Wrapper) -> Vec<Key> {
-    let (name, optimizer) = (entry.name.as_str(), &blueprint.optimizer_wrapper);
-    // A weight and its state go by one name, so they stay a pair.
-    let unwrapped = subject(entry).strip_prefix(&wrapper.prefix);
-    match (named_state(entry), unwrapped) {
-        (Some((of, key)), _) if blueprint.main.is_megatron => {
-            keys(&[], [format!("optimizer.state.{key}.{of}").as_str()])
-        }
+fn renamed_path(entry: &Entry, blueprint: &Blueprint) -> Vec<Key> {
+    let name = entry.name.as_str();
+    let optimizer = &blueprint.optimizer_wrapper;
+    // An edit such as taking `model.` off the paths has moved the weight out from under the wrapper.
+    let is_unwrapped = entry.prefix.is_none() && !blueprint.name_prefix().is_empty();
+    match named_state(entry) {
+        Some((of, key)) if blueprint.main.is_megatron => keys(&[], [format!("optimizer.state.{key}.{of}").as_str()]),
         _ if blueprint.main.is_megatron => keys(&[], [name]),
-        (Some((_, key)), _) => keys(optimizer, ["state", unwrapped.unwrap_or(subject(entry)), key]),
-        _ if entry.role.is_optimizer() => keys(optimizer, [inside_optimizer(entry).as_str()]),
-        (_, Some(parameter)) if entry.role.is_model() => keys(wrapper.keys, [parameter]),
-        _ => keys(&[], [name]),
+        Some((of, key)) => keys(optimizer, ["state", of, key]),
+        None if entry.role.is_optimizer() => keys(optimizer, [inside_optimizer(entry).as_str()]),
+        None if entry.role.is_model() && !is_unwrapped => keys(&blueprint.model_wrapper, [name]),
+        None => keys(&[], [name]),
     }
 }

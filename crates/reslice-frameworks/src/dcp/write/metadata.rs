@@ -75,7 +75,7 @@ impl MetadataWriter {
             fields.push(("mcore_data", Value::dict(unflattened_shapes.iter().map(|(fqn, shape)| (fqn, facts(shape))))));
         }
         let root = Value::new_object(Value::new_global(METADATA, "Metadata"), Value::dict(fields));
-        reslice_pickle::write(&root, &mut |_| None).map_err(|cause| Error::Limit(format!(".metadata: {cause}")))
+        reslice_pickle::write(&root, &mut |_| None).map_err(|cause| Error::limit(format!(".metadata: {cause}")))
     }
 
     fn add_key(&mut self, fqn: Value, path: &[Key], described: Value) {

@@ -42,7 +42,7 @@ pub(super) fn reshard(checkpoint: &Checkpoint, options: &WriteOptions, notes: &N
     let files = match checkpoint.extras.native::<Blueprint>() {
         Some(_) if !options.wrap.is_empty() => {
             let advice = "to nest the model under others, use `reslice convert --to dcp --wrap KEY`";
-            return Err(Error::Invalid(format!("reshard keeps the keys of the source; {advice}")));
+            return Err(Error::invalid(format!("reshard keeps the keys of the source; {advice}")));
         }
         Some(blueprint) => {
             let mut files = restore(checkpoint, blueprint, shares, notes)?;
@@ -83,10 +83,10 @@ fn shares(options: &WriteOptions, ranks: Rank) -> Result<Shares> {
         "DCP, which loads into any mesh; give --world-size N, or choose another format with --to",
     )?;
     if !(1..=WORLD_SIZE_LIMIT).contains(&ranks) {
-        return Err(Error::Invalid(format!("--world-size must be from 1 to {WORLD_SIZE_LIMIT}, not {ranks}")));
+        return Err(Error::invalid(format!("--world-size must be from 1 to {WORLD_SIZE_LIMIT}, not {ranks}")));
     }
     if let Some(rank) = options.rank.filter(|&rank| rank >= ranks) {
-        return Err(Error::Invalid(format!("--rank {rank} is not among the {ranks} ranks of the result")));
+        return Err(Error::invalid(format!("--rank {rank} is not among the {ranks} ranks of the result")));
     }
     Ok(Shares { ranks, file_bytes: options.max_shard_size.unwrap_or(DEFAULT_FILE_BYTES) })
 }
@@ -130,7 +130,7 @@ fn stale_groups(checkpoint: &Checkpoint) -> Option<String> {
 }
 
 fn optimizer_refusal(why: &str) -> Error {
-    Error::Unsupported(format!(
+    Error::unsupported(format!(
         "cannot carry the optimizer: {why}; give --state model to write the weights alone, or use \
          `reslice convert --to dcp --state all` and set the groups in the job"
     ))
@@ -160,7 +160,7 @@ fn report_foreign_losses(checkpoint: &Checkpoint, options: &WriteOptions, notes:
     let names = lost[..lost.len().min(NAMED)].join(", ");
     let why = format!("DCP has no place for these parts of a {} save: {names}{more}", extras.format);
     if !options.best_effort {
-        return Err(Error::Unsupported(why).within("cannot carry all that --state asks for"));
+        return Err(Error::unsupported(why).within("cannot carry all that --state asks for"));
     }
     notes.warn(format!("not carried: {why}"));
     Ok(())

@@ -104,7 +104,7 @@ impl<'a> Model<'a> {
     }
 
     fn refuse(&self, fault: String) -> Result<()> {
-        self.notes.refuse(Allow::Missing, Error::Mismatch(fault))
+        self.notes.refuse(Allow::Missing, Error::mismatch(fault))
     }
 }
 
@@ -125,7 +125,7 @@ fn check_sizes(model: &Model) -> Result<()> {
             _ => continue,
         };
         if let Some(stated) = model.text[key].as_u64().filter(|stated| *stated != length) {
-            return Err(Error::Mismatch(format!(
+            return Err(Error::mismatch(format!(
                 "{} has {key} {stated}, but {} is {}; give --assets a folder with this model's config",
                 model.config.name, entry.name, entry.tensor
             )));

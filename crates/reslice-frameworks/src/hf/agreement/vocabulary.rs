@@ -111,7 +111,7 @@ pub(super) fn new_size(model: &Model) -> Result<Option<u64>> {
         if model.family.is_none() {
             return Ok(None);
         }
-        return Err(Error::Mismatch(format!(
+        return Err(Error::mismatch(format!(
             "{} has {size} rows and {} has {}, so no {SIZE} fits both; --vocab-size crops them alike",
             first.name,
             other.name,
@@ -130,13 +130,13 @@ pub(super) fn new_size(model: &Model) -> Result<Option<u64>> {
     }
     let facts = format!("{file} has a {SIZE} of {stated}, but {} has {size} rows", first.name);
     if size < stated && !is_asked {
-        return Err(Error::Mismatch(format!(
+        return Err(Error::mismatch(format!(
             "{facts}; give --assets a folder with this model's config, or --vocab-size {size} if the rows are right"
         )));
     }
     // torch's Embedding refuses a padding index past its end.
     if let Some(padding) = model.text["pad_token_id"].as_u64().filter(|id| (size..stated).contains(id)) {
-        return Err(Error::Mismatch(format!("{facts}, which leaves out its pad_token_id {padding}")));
+        return Err(Error::mismatch(format!("{facts}, which leaves out its pad_token_id {padding}")));
     }
     if !is_asked {
         let advice = format!("if the last rows are padding, --vocab-size {stated} removes them");

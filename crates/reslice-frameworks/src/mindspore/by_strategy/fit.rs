@@ -41,7 +41,7 @@ pub(super) fn unsaved(
     if missing.is_empty() {
         return Ok(Vec::new());
     }
-    let fault = Error::Incomplete(format!(
+    let fault = Error::incomplete(format!(
         "the strategy lists tensors that no file has, as when a stage's files are lost: {}",
         some_of(&missing)
     ));
@@ -61,7 +61,7 @@ pub(super) fn refuse_unlisted_pieces(tensors: &mut [(String, Tensor)], strategy:
         if is_whole || tensor.ndim() == 0 || tensor.refusal().is_some() {
             continue;
         }
-        let why = Error::Unsupported(format!(
+        let why = Error::unsupported(format!(
             "each rank has only a piece of it, since the strategy cuts {of}, but the strategy does not list it; give \
              one that was saved with only_trainable_params=False, or --state model"
         ));
@@ -94,7 +94,7 @@ pub(super) fn check_pieces_differ(ranks: &Ranks, strategy: &Strategy) -> Result<
         }
     }
     let Some(name) = example else { return Ok(()) };
-    Err(Error::Mismatch(format!(
+    Err(Error::mismatch(format!(
         "the ranks hold equal pieces of every tensor that the strategy cuts, such as {name}: {INTEGRATED}"
     )))
 }

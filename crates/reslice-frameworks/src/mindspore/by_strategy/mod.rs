@@ -25,17 +25,17 @@ pub(super) fn stages(files: &mut Files, strategy: &Strategy, options: &ReadOptio
     let only = || format!("the strategy {name} describes only stage {}", some_of(&described));
     if let Some(stage) = options.stage {
         if !strategy.stages().contains(&stage) {
-            return Err(Error::Invalid(format!("there is no --stage {stage}: {}", only())));
+            return Err(Error::invalid(format!("there is no --stage {stage}: {}", only())));
         }
         files.by_rank.retain(|rank, _| strategy.ranks_of(stage).contains(rank));
         return Ok(vec![stage]);
     }
     let advice = "give the merged strategy or the folder of all ranks' strategies, or pick one stage with --stage";
     if (0..).zip(&described).any(|(expected, &stage)| stage != expected) {
-        return Err(Error::Mismatch(format!("{}; {advice}", only())));
+        return Err(Error::mismatch(format!("{}; {advice}", only())));
     }
     match files.by_rank.keys().next_back().max(files.folders.last()).filter(|&&rank| rank >= strategy.world_size()) {
-        Some(rank) => Err(Error::Mismatch(format!(
+        Some(rank) => Err(Error::mismatch(format!(
             "{} has a rank {rank}, but the strategy {name} ends at rank {}. If it is this run's, {advice}",
             files.root,
             strategy.world_size() - 1
@@ -73,7 +73,7 @@ pub(super) fn read(
     if tensors.is_empty() {
         let names: Vec<_> = strategy.tensors().iter().map(|listed| &listed.name).collect();
         let root = &ranks.files.root;
-        return Err(Error::Mismatch(format!(
+        return Err(Error::mismatch(format!(
             "the strategy is not that of {root}, whose files have none of {}",
             some_of(&names)
         )));
@@ -105,7 +105,7 @@ fn whole(ranks: &Arc<Ranks>, listed: &Listed, places: &[(&Stage, Arc<Layout>)]) 
         if let Some(recorded) = listed.shape.as_ref().filter(|recorded| !layout.is_whole() && **recorded != shape) {
             let hint = if recorded == piece.shape() { INTEGRATED } else { "is it this run's strategy?" };
             let found = format!("pieces of {:?} make {shape:?}, but the strategy says {recorded:?}", piece.shape());
-            return Err(Error::Mismatch(format!("{found}: {hint}")));
+            return Err(Error::mismatch(format!("{found}: {hint}")));
         }
         let held = Held::new(ranks, &listed.name);
         return layout.join(stage.ranks.start, piece.dtype(), shape, held).map(Some);

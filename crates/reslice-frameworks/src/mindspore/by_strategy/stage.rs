@@ -115,7 +115,7 @@ impl<'a> Stage<'a> {
             let absent: Vec<Rank> = range.clone().filter(|&rank| !ranks.is_present(rank)).collect();
             let lack =
                 format!("{why}, and {} has no file of this save for rank {}", ranks.files.root, some_of(&absent));
-            ranks.faults(range.clone()).next().cloned().or((!absent.is_empty()).then_some(Error::Incomplete(lack)))
+            ranks.faults(range.clone()).next().cloned().or((!absent.is_empty()).then_some(Error::incomplete(lack)))
         });
         Self { number, ranks: range, names, first_holders, doubt }
     }

@@ -178,7 +178,7 @@ impl Cutter<'_> {
         }
         if let ([first, second, ..], 3) = (&runs[..], self.old.stage) {
             let (a, b) = (&params[first[0]].name, &params[second[0]].name);
-            return Err(Error::Unsupported(format!(
+            return Err(Error::unsupported(format!(
                 "{a} and {b} share a group but not a dtype, which only stage 3 allows"
             )));
         }
@@ -189,7 +189,7 @@ impl Cutter<'_> {
         let placement = Placement::new(group.parts.len() as Rank, self.target.grid.dp, &self.target.config);
         let pick = |part: &'g Vec<Param>| {
             let params = members.iter().map(|&index| part.get(index)).collect::<Option<Vec<_>>>();
-            params.ok_or_else(|| Error::Mismatch("the expert-parallel ranks have different parameters".into()))
+            params.ok_or_else(|| Error::mismatch("the expert-parallel ranks have different parameters"))
         };
         let params = pick(&group.parts[0])?;
         let counts: Vec<_> = params.iter().map(|param| param.master.element_count()).collect();
@@ -219,7 +219,7 @@ impl Cutter<'_> {
         for (key, _) in fullest.iter().flat_map(|param| &param.moments) {
             let moment = |param: &&Param| match param.moments.iter().find(|(other, _)| other == key) {
                 Some((_, tensor)) => Ok(self.source.held(&state_name(&param.name, key, tensor), tensor)),
-                None => Err(Error::Incomplete(format!("{} has no {key}, but others of its group do", param.name))),
+                None => Err(Error::incomplete(format!("{} has no {key}, but others of its group do", param.name))),
             };
             moments.push((key.clone(), lay_out(params.iter().map(moment).collect::<Result<_>>()?)?));
         }

@@ -21,14 +21,14 @@ pub(super) struct Source<'a> {
 impl<'a> Source<'a> {
     pub(super) fn of(checkpoint: &'a Checkpoint, format: &str) -> Result<Self> {
         let native = checkpoint.extras.native::<Native>().ok_or_else(|| {
-            Error::Unsupported(format!(
+            Error::unsupported(format!(
                 "the format {format} can only be written from a DeepSpeed save, which records the job's parameter \
                  groups; the source is {}",
                 checkpoint.extras.format
             ))
         })?;
         if native.state != State::All {
-            return Err(Error::Invalid(format!(
+            return Err(Error::invalid(format!(
                 "a job resumes from weights and optimizer state, so {format} needs --state all"
             )));
         }
@@ -41,7 +41,7 @@ impl<'a> Source<'a> {
         }
         let read: HashSet<_> = native.entries.iter().map(|entry| entry.name.as_str()).collect();
         if let Some(new) = checkpoint.entries.iter().find(|entry| !read.contains(entry.name.as_str())) {
-            return Err(Error::Invalid(format!("an edit has added {}, which the job has no place for", new.name)));
+            return Err(Error::invalid(format!("an edit has added {}, which the job has no place for", new.name)));
         }
         // What could not be joined stays refused, also if it was left out: one rank's slice must not stand in for it.
         for entry in &native.entries {
@@ -55,7 +55,7 @@ impl<'a> Source<'a> {
     /// The shards of such saves are cut anew as they lie, without passing through whole tensors.
     pub(super) fn refuse_edits_of_parallel_saves(&self) -> Result<()> {
         match self.edited.filter(|_| !self.is_plain()) {
-            Some(name) => Err(Error::Unsupported(format!(
+            Some(name) => Err(Error::unsupported(format!(
                 "an edit has changed {name}, but pipeline, tensor-parallel, MoE and stage 0 saves are only resharded \
                  unchanged; leave the edits out, or use convert"
             ))),
@@ -115,7 +115,7 @@ fn check_kept<'a>(entry: &Entry, now: Option<&'a Tensor>) -> Result<&'a Tensor> 
         Some(now) => format!("an edit has reshaped {name} from {was:?} to {:?}", now.shape()),
         None => format!("{name} was left out or renamed"),
     };
-    Err(Error::Invalid(format!(
+    Err(Error::invalid(format!(
         "{fault}, but the job needs it as it was to resume; leave the edits out, or use convert"
     )))
 }

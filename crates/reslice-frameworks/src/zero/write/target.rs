@@ -31,7 +31,7 @@ impl Target {
         let stage = stage(run, options, given.as_ref())?;
         let dp = options.world_size.unwrap_or(run.grid.dp);
         if dp == 0 {
-            return Err(Error::Invalid("--world-size must be at least 1".into()));
+            return Err(Error::invalid("--world-size must be at least 1"));
         }
         let grid = Grid { dp, ..run.grid }.checked()?;
         refuse_what_cannot_change(run, stage, dp)?;
@@ -81,7 +81,7 @@ impl Target {
 /// The saved loss scaler replaces the job's own, so an fp16 job would go on with the one of a bf16 job: none.
 fn refuse_other_precision(run: &Opened, given: &Config, working: DType) -> Result<()> {
     match given.precision() {
-        Some(asked) if asked != working && run.config.precision() != Some(asked) => Err(Error::Unsupported(format!(
+        Some(asked) if asked != working && run.config.precision() != Some(asked) => Err(Error::unsupported(format!(
             "--ds-config asks for {asked}, but the run's working weights and loss scaler are those of {working}; keep \
              the precision, or start a new run from the converted weights"
         ))),
@@ -97,7 +97,7 @@ fn refuse_unrecorded_round_robin(source: &Source) -> Result<()> {
     for group in &optimizer.groups {
         let order: Vec<_> = group.parts[0].iter().map(|param| places.get(param.name.as_str())).collect();
         if !order.is_sorted() && undo_round_robin(order, run.grid.dp).is_sorted() {
-            return Err(Error::Invalid(format!(
+            return Err(Error::invalid(format!(
                 "{} does not record its config, and its job seems to use round_robin_gradients; give the job's config \
                  with --ds-config",
                 run.files.folder.location
@@ -113,10 +113,9 @@ fn is_round_robin(run: &Opened, config: &Config, stage: u8) -> Result<bool> {
     let depends_on_release = is_dealt != config.round_robin(stage, None);
     let was_so = run.stage() == stage && run.config.round_robin(stage, None);
     if depends_on_release && !was_so {
-        return Err(Error::Invalid(
+        return Err(Error::invalid(
             "the DeepSpeed that made the save ignores round_robin_gradients at stage 1, but 0.13 or later follows it, \
-             and would load the weights in the wrong order; give a --ds-config with that setting off"
-                .into(),
+             and would load the weights in the wrong order; give a --ds-config with that setting off",
         ));
     }
     Ok(is_dealt)
@@ -127,11 +126,11 @@ fn stage(run: &Opened, options: &WriteOptions, given: Option<&Config>) -> Result
     if let (Some(asked), Some(configured), Some(file)) = (options.zero_stage, configured, &options.ds_config)
         && asked != configured
     {
-        return Err(Error::Invalid(format!("--zero-stage is {asked}, but {file} has stage {configured}")));
+        return Err(Error::invalid(format!("--zero-stage is {asked}, but {file} has stage {configured}")));
     }
     match options.zero_stage.or(configured).unwrap_or(run.stage()) {
         stage if stage == run.stage() || (1..=3).contains(&stage) => Ok(stage),
-        stage => Err(Error::Invalid(format!("a ZeRO save can be written for stage 1, 2 or 3, not for stage {stage}"))),
+        stage => Err(Error::invalid(format!("a ZeRO save can be written for stage 1, 2 or 3, not for stage {stage}"))),
     }
 }
 
@@ -159,5 +158,5 @@ fn refuse_what_cannot_change(run: &Opened, stage: u8, dp: u32) -> Result<()> {
     } else {
         return Ok(());
     };
-    Err(Error::Unsupported(format!("{}: {why}", run.files.folder.location)))
+    Err(Error::unsupported(format!("{}: {why}", run.files.folder.location)))
 }

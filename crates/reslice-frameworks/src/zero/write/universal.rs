@@ -27,7 +27,7 @@ type Groups<'a> = Vec<(&'a Group, Vec<&'a Param>)>;
 pub(in crate::zero) fn describe(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> Result<Output> {
     refuse_foreign_options(options, UNIVERSAL)?;
     if options.world_size.is_some() || options.zero_stage.is_some() || options.ds_config.is_some() {
-        return Err(Error::Invalid(format!(
+        return Err(Error::invalid(format!(
             "{UNIVERSAL} loads on any number of ranks and at any stage; leave out --world-size, --zero-stage and --ds-config"
         )));
     }
@@ -58,7 +58,7 @@ fn file(path: &str, root: &Value) -> Result<OutputFile> {
 
 fn groups(run: &Opened) -> Result<(&Optimizer, Groups<'_>)> {
     let refuse =
-        |why: &str| Error::Unsupported(format!("{} cannot become {UNIVERSAL}: {why}", run.files.folder.location));
+        |why: &str| Error::unsupported(format!("{} cannot become {UNIVERSAL}: {why}", run.files.folder.location));
     let stages: Vec<_> = run.stages_of(0).filter_map(|shard| shard.optimizer.as_ref()).collect();
     let first = *stages.first().ok_or_else(|| refuse("it has no ZeRO optimizer, and so no names for its state"))?;
     if run.has_experts() {

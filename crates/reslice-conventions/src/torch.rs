@@ -1,0 +1,117 @@
+//! torch's own state dicts, which nearly every trainer builds on.
+//!
+//! An optimizer's is `{state: {ID: {step, exp_avg, ..}}, param_groups: [{lr, .., params: [ID]}]}`. `Optimizer.state_dict`
+//! makes each ID a number, and `torch.distributed.checkpoint.state_dict.get_state_dict` a name (torch 2.13).
+
+use reslice_core::{Group, LossScale, Member, MemberId, Optimizer, OptimizerKind, Scheduler, SchedulerKind, Value};
+
+/// The key of an optimizer's state for each parameter.
+pub const STATE: &str = "state";
+/// The key of an optimizer's groups.
+pub const PARAM_GROUPS: &str = "param_groups";
+/// The key of a group's parameters.
+pub const PARAMS: &str = "params";
+
+/// The optimizer that has these `param_groups`, if they are a list of dicts.
+pub fn read_optimizer(param_groups: &Value) -> Option<Optimizer> {
+    let groups = param_groups.items()?.iter().map(read_group).collect::<Option<_>>()?;
+    Some(optimizer_of(groups))
+}
+
+/// The optimizer of `groups`, whose settings show its kind.
+pub fn optimizer_of(groups: Vec<Group>) -> Optimizer {
+    let all_have = |key| !groups.is_empty() && groups.iter().all(|group| group.setting(key).is_some());
+    let kind = if all_have("betas") && all_have("eps") {
+        OptimizerKind::Adam
+    } else if all_have("momentum") && all_have("nesterov") {
+        OptimizerKind::Sgd
+    } else {
+        OptimizerKind::Other
+    };
+    Optimizer { kind, groups }
+}
+
+/// One of `param_groups`, if it is a dict with string keys.
+pub fn read_group(saved: &Value) -> Option<Group> {
+    let mut group = Group::default();
+    for (key, value) in saved.entries()? {
+        let key = key.as_str()?;
+        if key == PARAMS {
+            group.members_position = Some(group.settings.len());
+            group.members = value.items()?.iter().map(read_member).collect::<Option<_>>()?;
+        } else {
+            group.settings.push((key.into(), value));
+        }
+    }
+    // Apex's and Transformer Engine's optimizers count here, and not for each parameter.
+    group.step = group.setting("step").and_then(Value::as_u64);
+    Some(group)
+}
+
+fn read_member(id: &Value) -> Option<Member> {
+    let id = match id.as_str() {
+        Some(name) => MemberId::Name(name.into()),
+        None => MemberId::Position(id.as_i64()?),
+    };
+    Some(Member::new(id))
+}
+
+/// The `param_groups` of `optimizer`, which refer to its parameters as its members do.
+pub fn write_groups(optimizer: &Optimizer) -> Value {
+    let id = |member: &Member| match &member.id {
+        MemberId::Name(name) => Value::from(name),
+        MemberId::Position(position) => Value::from(*position),
+    };
+    let groups = optimizer.groups.iter();
+    Value::list(groups.map(|group| write_group(group, Value::list(group.members.iter().map(id)))))
+}
+
+/// One of `param_groups`, which lists `params`.
+pub fn write_group(group: &Group, params: Value) -> Value {
+    let mut entries = group.settings.clone();
+    let position = group.members_position.unwrap_or(usize::MAX).min(entries.len());
+    entries.insert(position, (PARAMS.into(), params));
+    Value::dict(entries)
+}
+
+/// The scheduler that has this state dict, whoever's it is.
+pub fn read_scheduler(state: &Value) -> Option<Scheduler> {
+    const COUNTERS: [(&str, SchedulerKind); 3] = [
+        ("last_epoch", SchedulerKind::Torch),
+        ("last_batch_iteration", SchedulerKind::DeepSpeed),
+        ("num_steps", SchedulerKind::Megatron),
+    ];
+    if !state.is_mapping() {
+        return None;
+    }
+    let counter = COUNTERS.into_iter().find(|(key, _)| state.get(key).is_some());
+    let kind = counter.map_or(SchedulerKind::Other, |(_, kind)| kind);
+    Some(Scheduler { kind, state: state.clone() })
+}
+
+/// The loss scale in a state dict of `torch.amp.GradScaler`, which is empty if scaling is off.
+pub fn read_grad_scaler(state: &Value) -> Option<LossScale> {
+    Some(LossScale {
+        scale: state.get("scale")?.as_f64()?,
+        is_dynamic: true,
+        good_steps: state.get("_growth_tracker").and_then(|steps| steps.as_u64()),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn groups_are_saved_again_as_they_were() {
+        let betas = Value::list([0.9.into(), 0.95.into()]);
+        let params = Value::list(["w".into(), "b".into()]);
+        let group = Value::dict([("lr", 0.5.into()), (PARAMS, params), ("betas", betas), ("eps", 1e-8.into())]);
+        let saved = Value::list([group]);
+        let optimizer = read_optimizer(&saved).unwrap();
+        assert_eq!(optimizer.kind, OptimizerKind::Adam);
+        assert_eq!(optimizer.groups[0].members, [Member::named("w"), Member::named("b")]);
+        assert_eq!(optimizer.groups[0].betas(), Some([0.9, 0.95]));
+        assert_eq!(write_groups(&optimizer), saved);
+    }
+}
