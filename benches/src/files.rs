@@ -18,12 +18,16 @@ pub(crate) fn derive(shapes: &Shapes, dtype: DType, commands: &[&str]) -> Result
     for (name, shape) in shapes {
         let start = end;
         end += shape.iter().product::<u64>() * dtype.size();
-        let entry = json!({ "dtype": format!("{dtype:?}"), "shape": shape, "data_offsets": [start, end] });
+        let entry =
+            json!({ "dtype": format!("{dtype:?}"), "shape": shape, "data_offsets": [start, end] });
         header.insert(name.clone(), entry);
     }
     let header = serde_json::to_vec(&header)?;
     let head = Segment::Literal([&(header.len() as u64).to_le_bytes(), &header[..]].concat());
-    write_segments("WHOLE", vec![head, Segment::tensor("", noise(DType::U8, &[end])?)])?;
+    write_segments(
+        "WHOLE",
+        vec![head, Segment::tensor("", noise(DType::U8, &[end])?)],
+    )?;
     commands.iter().try_for_each(|command| reslice(command))?;
     Ok(fs::remove_file("WHOLE")?)
 }
@@ -46,7 +50,11 @@ pub(crate) fn save(path: &str, value: &Value) -> Result<()> {
 
 pub(crate) fn write_segments(path: &str, segments: Vec<Segment>) -> Result<()> {
     let plan = Plan::new(vec![OutputFile::new("", segments)], &false.into())?;
-    let options = StagingOptions { force: false, sync: false, is_replaceable: |_| false };
+    let options = StagingOptions {
+        force: false,
+        sync: false,
+        is_replaceable: |_| false,
+    };
     let files = [(String::new(), plan.files[0].byte_len())];
     let staging = Staging::begin(&Location::local(path), Layout::File, &files, options)?;
     Executor::new(Settings::default())?.write(&plan, &staging)?;
@@ -55,7 +63,10 @@ pub(crate) fn write_segments(path: &str, segments: Vec<Segment>) -> Result<()> {
 
 fn reslice(arguments: &str) -> Result<()> {
     let binary = std::env::var_os("RESLICE").context("RESLICE must name the reslice binary")?;
-    let status = Command::new(binary).args(arguments.split(' ')).args(["--no-sync", "--quiet"]).status()?;
+    let status = Command::new(binary)
+        .args(arguments.split(' '))
+        .args(["--no-sync", "--quiet"])
+        .status()?;
     ensure!(status.success(), "reslice {arguments} failed");
     Ok(())
 }

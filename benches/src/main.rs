@@ -20,11 +20,18 @@ const TINY_TENSORS: u64 = 100_000;
 const TENSORS_PER_RANK: u64 = 1000;
 
 fn main() -> Result<()> {
-    let [_, kind, size] = &std::env::args().collect::<Vec<_>>()[..] else { bail!("usage: make-input KIND SIZE") };
+    let [_, kind, size] = &std::env::args().collect::<Vec<_>>()[..] else {
+        bail!("usage: make-input KIND SIZE")
+    };
     let size: f64 = size.parse()?;
-    let (count, elements) = (size as u64, |dtype: DType| (size * f64::from(1 << 30)) as u64 / dtype.size());
+    let (count, elements) = (size as u64, |dtype: DType| {
+        (size * f64::from(1 << 30)) as u64 / dtype.size()
+    });
     match kind.as_str() {
-        "blob" => write_segments("blob", vec![Segment::tensor("", noise(DType::U8, &[count])?)]),
+        "blob" => write_segments(
+            "blob",
+            vec![Segment::tensor("", noise(DType::U8, &[count])?)],
+        ),
         "torch" => torch(&llama(elements(DType::F32))),
         "transposed" => transposed(&llama(elements(DType::F32))),
         "tiny" => derive(
@@ -44,31 +51,65 @@ fn main() -> Result<()> {
 }
 
 fn alike(count: u64, shape: &[u64]) -> Shapes {
-    (0..count).map(|index| (format!("model.layers.{index}.weight"), shape.to_vec())).collect()
+    (0..count)
+        .map(|index| (format!("model.layers.{index}.weight"), shape.to_vec()))
+        .collect()
 }
 
 fn torch(shapes: &Shapes) -> Result<()> {
-    fs::write("columns.toml", "[[split]]\nname = \"*norm.weight\"\nranks = [0]\n\n[[split]]\nname = \"*\"\ndim = 1\n")?;
-    let entry = |(name, shape): &(String, Vec<u64>)| Ok((name.clone(), tensor_value(noise(DType::F32, shape)?)));
-    save("pytorch_model.bin", &Value::dict(shapes.iter().map(entry).collect::<Result<Vec<_>>>()?))
+    fs::write(
+        "columns.toml",
+        "[[split]]\nname = \"*norm.weight\"\nranks = [0]\n\n[[split]]\nname = \"*\"\ndim = 1\n",
+    )?;
+    let entry = |(name, shape): &(String, Vec<u64>)| {
+        Ok((name.clone(), tensor_value(noise(DType::F32, shape)?)))
+    };
+    save(
+        "pytorch_model.bin",
+        &Value::dict(shapes.iter().map(entry).collect::<Result<Vec<_>>>()?),
+    )
 }
 
 /// Every tensor is a view of the storage `flat`, as `tensor.t()` would be: its first stride is 1.
 fn transposed(shapes: &Shapes) -> Result<()> {
-    let total: u64 = shapes.iter().map(|(_, shape)| shape.iter().product::<u64>()).sum();
+    let total: u64 = shapes
+        .iter()
+        .map(|(_, shape)| shape.iter().product::<u64>())
+        .sum();
     let class = Value::new_global("torch", "FloatStorage");
-    let storage = Value::persistent(Value::tuple(["storage".into(), class, "0".into(), "cpu".into(), total.into()]));
-    let (mut entries, mut offset) = (vec![("flat", tensor_value(noise(DType::F32, &[total])?))], 0u64);
+    let storage = Value::persistent(Value::tuple([
+        "storage".into(),
+        class,
+        "0".into(),
+        "cpu".into(),
+        total.into(),
+    ]));
+    let (mut entries, mut offset) = (
+        vec![("flat", tensor_value(noise(DType::F32, &[total])?))],
+        0u64,
+    );
     for (name, shape) in shapes {
         let tuple = |numbers: &[u64]| Value::tuple(numbers.iter().map(|&number| number.into()));
-        let view = [storage.clone(), offset.into(), tuple(shape), tuple(&[1, shape[0]][..shape.len()])];
-        entries.push((name, Value::reduce(Value::new_global("torch._utils", "_rebuild_tensor"), view)));
+        let view = [
+            storage.clone(),
+            offset.into(),
+            tuple(shape),
+            tuple(&[1, shape[0]][..shape.len()]),
+        ];
+        entries.push((
+            name,
+            Value::reduce(Value::new_global("torch._utils", "_rebuild_tensor"), view),
+        ));
         offset += shape.iter().product::<u64>();
     }
     save("model.pt", &Value::dict(entries))
 }
 
 fn dcp(shapes: &Shapes, ranks: u64) -> Result<()> {
-    derive(shapes, DType::BF16, &["convert WHOLE one --to dcp --wrap model"])?;
+    derive(
+        shapes,
+        DType::BF16,
+        &["convert WHOLE one --to dcp --wrap model"],
+    )?;
     reshard_here(ranks)
 }

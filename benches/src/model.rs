@@ -12,14 +12,19 @@ static NOISE: LazyLock<Span> = LazyLock::new(|| {
     let mut random = fastrand::Rng::with_seed(0);
     Span::memory(
         "noise",
-        (0..1 << 23).flat_map(|_| (random.u16(..) & 0x83FF | 0x3800).to_le_bytes()).collect::<Vec<_>>(),
+        (0..1 << 23)
+            .flat_map(|_| (random.u16(..) & 0x83FF | 0x3800).to_le_bytes())
+            .collect::<Vec<_>>(),
     )
 });
 
 /// The widest Llama of about `parameters` that has at least eight layers.
 pub(crate) fn llama(parameters: u64) -> Shapes {
     let layers = |width: u64| (parameters as f64 / (width * width) as f64 - 16.0) / 13.0;
-    let width = [4096, 2048, 1024, 512].into_iter().find(|&width| layers(width) >= 8.0).unwrap_or(256);
+    let width = [4096, 2048, 1024, 512]
+        .into_iter()
+        .find(|&width| layers(width) >= 8.0)
+        .unwrap_or(256);
     let (inner, keys, vocabulary) = (width * 7 / 2, width / 4, width * 8);
     let layer = [
         ("input_layernorm", vec![width]),
@@ -34,10 +39,17 @@ pub(crate) fn llama(parameters: u64) -> Shapes {
     ];
     let mut shapes = vec![("model.embed_tokens.weight".into(), vec![vocabulary, width])];
     for number in 0..layers(width).round().max(2.0) as u64 {
-        shapes
-            .extend(layer.iter().map(|(name, shape)| (format!("model.layers.{number}.{name}.weight"), shape.clone())));
+        shapes.extend(layer.iter().map(|(name, shape)| {
+            (
+                format!("model.layers.{number}.{name}.weight"),
+                shape.clone(),
+            )
+        }));
     }
-    shapes.extend([("model.norm.weight".into(), vec![width]), ("lm_head.weight".into(), vec![vocabulary, width])]);
+    shapes.extend([
+        ("model.norm.weight".into(), vec![width]),
+        ("lm_head.weight".into(), vec![vocabulary, width]),
+    ]);
     shapes
 }
 

@@ -10,7 +10,10 @@ use reslice_frameworks::{ReadOptions, frameworks};
 use reslice_fuzz::{file, read_some};
 use reslice_store::{Entry, Result, Source, Span, Stat, Store};
 
-const SAVE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/corpus/dcp/fsdp2-adam/input");
+const SAVE: &str = concat!(
+    env!("CARGO_MANIFEST_DIR"),
+    "/../tests/corpus/dcp/fsdp2-adam/input"
+);
 
 /// The local disk, with the input in place of `.metadata`.
 #[derive(Debug)]
@@ -31,18 +34,31 @@ impl Store for Swapped {
 
     fn open(&self, path: &Path) -> Result<Arc<dyn Source>> {
         assert!(path.starts_with(SAVE), "{path:?} is outside the save");
-        let span = if path.ends_with(".metadata") { self.0.clone() } else { Location::local(path).open()? };
+        let span = if path.ends_with(".metadata") {
+            self.0.clone()
+        } else {
+            Location::local(path).open()?
+        };
         Ok(span.source().clone())
     }
 }
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let dcp = frameworks().find(|framework| framework.name() == "dcp").unwrap();
+    let dcp = frameworks()
+        .find(|framework| framework.name() == "dcp")
+        .unwrap();
     let folder = Folder::list(&Location::new(Arc::new(Swapped(file(bytes))), SAVE)).unwrap();
-    let save = dcp.find(&folder, &Selection::default()).unwrap().unwrap().saves.remove(0);
+    let save = dcp
+        .find(&folder, &Selection::default())
+        .unwrap()
+        .unwrap()
+        .saves
+        .remove(0);
     let mut options = ReadOptions::default();
     options.state = [State::Model, State::Optimizer, State::All][bytes.len() % 3];
-    let Ok(checkpoint) = dcp.read(&save, &options, &Notes::default()) else { return };
+    let Ok(checkpoint) = dcp.read(&save, &options, &Notes::default()) else {
+        return;
+    };
     let _ = dcp.check(&save, Need::Resume);
     read_some(checkpoint.entries.iter().take(4).map(|entry| &entry.tensor));
 });

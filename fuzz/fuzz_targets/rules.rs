@@ -15,7 +15,9 @@ const NAMES: [&str; 6] = [
 ];
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
-    let Ok(rules) = Rules::parse(text, "input") else { return };
+    let Ok(rules) = Rules::parse(text, "input") else {
+        return;
+    };
     let tensor = Tensor::zeros(DType::F32, vec![12, 4]).unwrap();
     for name in NAMES {
         let _ = rules.join(name, &vec![tensor.clone(); 4]);
@@ -24,6 +26,15 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
         }
     }
     let _ = rules.stages_of(&NAMES.map(String::from), 2);
-    let entries = NAMES.map(|name| Entry::new(name, tensor.clone(), Role::Weight)).into();
-    let _ = apply_rules(&mut Checkpoint { entries, ..Default::default() }, &rules, &Notes::default());
+    let entries = NAMES
+        .map(|name| Entry::new(name, tensor.clone(), Role::Weight))
+        .into();
+    let _ = apply_rules(
+        &mut Checkpoint {
+            entries,
+            ..Default::default()
+        },
+        &rules,
+        &Notes::default(),
+    );
 });

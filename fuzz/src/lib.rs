@@ -9,7 +9,11 @@ pub fn file(bytes: &[u8]) -> Span {
 
 /// Reads the first few small tensors, so that offsets and strides from the input are followed.
 pub fn read_some<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) {
-    for tensor in tensors.into_iter().filter(|tensor| tensor.byte_len() <= 1 << 14).take(32) {
+    for tensor in tensors
+        .into_iter()
+        .filter(|tensor| tensor.byte_len() <= 1 << 14)
+        .take(32)
+    {
         if let Ok(bytes) = reslice_exec::read(tensor) {
             assert_eq!(bytes.len() as u64, tensor.byte_len());
         }

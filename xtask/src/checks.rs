@@ -23,9 +23,13 @@ pub(crate) fn lint() -> Result<()> {
     let peers = Peers::locate()?;
     succeed(&mut cargo("fmt --all --check"))?;
     succeed(&mut cargo("fmt --check --manifest-path fuzz/Cargo.toml"))?;
-    succeed(&mut cargo("clippy --workspace --all-targets --locked -- --deny warnings"))?;
+    succeed(&mut cargo(
+        "clippy --workspace --all-targets --locked -- --deny warnings",
+    ))?;
     succeed(
-        cargo("clippy --manifest-path fuzz/Cargo.toml --target-dir").arg(target()).args(["--", "--deny", "warnings"]),
+        cargo("clippy --manifest-path fuzz/Cargo.toml --target-dir")
+            .arg(target())
+            .args(["--", "--deny", "warnings"]),
     )?;
     succeed(cargo("doc --workspace --no-deps --locked").env("RUSTDOCFLAGS", "--deny warnings"))?;
     succeed(&mut command(peers.tool("ruff")?, "check"))?;
@@ -39,8 +43,17 @@ pub(crate) fn build_wheel(flags: &str) -> Result<PathBuf> {
     if folder.exists() {
         fs::remove_dir_all(&folder)?;
     }
-    succeed(command(Peers::locate()?.tool("maturin")?, &format!("build --locked {flags} --out")).arg(&folder))?;
-    Ok(fs::read_dir(folder)?.next().context("maturin made no wheel")??.path())
+    succeed(
+        command(
+            Peers::locate()?.tool("maturin")?,
+            &format!("build --locked {flags} --out"),
+        )
+        .arg(&folder),
+    )?;
+    Ok(fs::read_dir(folder)?
+        .next()
+        .context("maturin made no wheel")??
+        .path())
 }
 
 /// Installs a fresh wheel beside both frameworks, and gives the interpreter that runs pytest.
@@ -53,14 +66,25 @@ pub(crate) fn install_wheel() -> Result<PathBuf> {
 }
 
 pub(crate) fn python(interpreter: &Path, pytest: &[OsString]) -> Result<()> {
-    let words = [interpreter.into(), "-m".into(), "pytest".into(), repository().join("tests/python").into()];
+    let words = [
+        interpreter.into(),
+        "-m".into(),
+        "pytest".into(),
+        repository().join("tests/python").into(),
+    ];
     servers::hold(&[&words, pytest].concat())
 }
 
 pub(crate) fn interop(interpreter: &Path, pytest: &[OsString]) -> Result<()> {
     Peers::locate()?.megatron()?;
     // Built as for the Rust tests, since other features would mean compiling the dependencies again.
-    succeed(&mut cargo("test --workspace --locked --test corpus --no-run"))?;
+    succeed(&mut cargo(
+        "test --workspace --locked --test corpus --no-run",
+    ))?;
     let mut tests = command(interpreter, "-m pytest tests/interop --durations 10");
-    succeed(tests.args(pytest).env("RESLICE", target().join("debug/reslice")))
+    succeed(
+        tests
+            .args(pytest)
+            .env("RESLICE", target().join("debug/reslice")),
+    )
 }

@@ -1,5 +1,9 @@
 //! The project's chores: `cargo xtask --help`.
-#![allow(clippy::print_stdout, clippy::print_stderr, reason = "this is a program for a terminal")]
+#![allow(
+    clippy::print_stdout,
+    clippy::print_stderr,
+    reason = "this is a program for a terminal"
+)]
 
 mod bench;
 mod checks;

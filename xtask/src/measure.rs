@@ -26,14 +26,23 @@ impl Usage {
     /// Runs `command` without its output, and fails with that if it does.
     pub(crate) fn of(command: &mut Command) -> Result<Self> {
         let mut log = tempfile::tempfile()?;
-        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log.try_clone()?);
+        command
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .stderr(log.try_clone()?);
         let start = Instant::now();
-        let id = command.spawn().with_context(|| format!("cannot run {:?}", command.get_program()))?.id();
+        let id = command
+            .spawn()
+            .with_context(|| format!("cannot run {:?}", command.get_program()))?
+            .id();
         let mut status = 0;
         // SAFETY: all zeros are a valid `rusage`, and both pointers outlive the call.
         let (waited, usage) = unsafe {
             let mut usage: libc::rusage = std::mem::zeroed();
-            (libc::wait4(id as libc::pid_t, &mut status, 0, &mut usage), usage)
+            (
+                libc::wait4(id as libc::pid_t, &mut status, 0, &mut usage),
+                usage,
+            )
         };
         let seconds = start.elapsed().as_secs_f64();
         ensure!(waited > 0, io::Error::last_os_error());
@@ -41,13 +50,23 @@ impl Usage {
             let mut said = String::new();
             log.rewind()?;
             log.read_to_string(&mut said)?;
-            bail!("{:?} {:?} failed:\n{said}", command.get_program(), command.get_args().collect::<Vec<_>>());
+            bail!(
+                "{:?} {:?} failed:\n{said}",
+                command.get_program(),
+                command.get_args().collect::<Vec<_>>()
+            );
         }
-        Ok(Self { seconds, peak_mib: (usage.ru_maxrss as u64).div_ceil(1024) })
+        Ok(Self {
+            seconds,
+            peak_mib: (usage.ru_maxrss as u64).div_ceil(1024),
+        })
     }
 
     pub(crate) fn best(self, other: Self) -> Self {
-        Self { seconds: self.seconds.min(other.seconds), peak_mib: self.peak_mib.max(other.peak_mib) }
+        Self {
+            seconds: self.seconds.min(other.seconds),
+            peak_mib: self.peak_mib.max(other.peak_mib),
+        }
     }
 }
 
@@ -59,19 +78,28 @@ pub(crate) fn warm_or_evict(path: &Path, cache: Cache) -> Result<()> {
         // Evicted in both cases, so that every input is cached as reading leaves it, and not as its writer did.
         fadvise(&file, 0, None, Advice::DontNeed)?;
         if cache == Cache::Warm {
-            io::copy(&mut io::BufReader::with_capacity(1 << 17, &mut file), &mut io::sink())?;
+            io::copy(
+                &mut io::BufReader::with_capacity(1 << 17, &mut file),
+                &mut io::sink(),
+            )?;
         }
     }
     Ok(())
 }
 
 pub(crate) fn bytes_under(path: &Path) -> Result<u64> {
-    files_under(path)?.iter().map(|file| Ok(file.metadata()?.len())).sum()
+    files_under(path)?
+        .iter()
+        .map(|file| Ok(file.metadata()?.len()))
+        .sum()
 }
 
 fn files_under(path: &Path) -> Result<Vec<PathBuf>> {
     if !path.is_dir() {
         return Ok(vec![path.into()]);
     }
-    Ok(fs::read_dir(path)?.map(|entry| files_under(&entry?.path())).collect::<Result<Vec<_>>>()?.concat())
+    Ok(fs::read_dir(path)?
+        .map(|entry| files_under(&entry?.path()))
+        .collect::<Result<Vec<_>>>()?
+        .concat())
 }

@@ -16,7 +16,10 @@ impl Peers {
     pub(crate) fn locate() -> Result<Self> {
         let usual = || std::env::home_dir().map(|home| home.join(".cache/reslice-peers"));
         Ok(Self {
-            root: std::env::var_os("PEERS").map(PathBuf::from).or_else(usual).context("there is no home folder")?,
+            root: std::env::var_os("PEERS")
+                .map(PathBuf::from)
+                .or_else(usual)
+                .context("there is no home folder")?,
         })
     }
 
@@ -35,8 +38,16 @@ impl Peers {
     /// The interpreter with torch, DeepSpeed, Lightning, transformers, megatron-core and Ray.
     pub(crate) fn torch(&self) -> Result<PathBuf> {
         let python = self.with_cpu_torch("torch", "python=3.11")?;
-        self.pip("torch", "tests/interop/requirements-torch.txt", "--no-build-isolation")?;
-        self.pip("torch", "tests/interop/requirements-megatron.txt", "--no-build-isolation --no-deps")?;
+        self.pip(
+            "torch",
+            "tests/interop/requirements-torch.txt",
+            "--no-build-isolation",
+        )?;
+        self.pip(
+            "torch",
+            "tests/interop/requirements-megatron.txt",
+            "--no-build-isolation --no-deps",
+        )?;
         self.pip("torch", "tests/interop/requirements-python.txt", "")?;
         Ok(python)
     }
@@ -51,7 +62,11 @@ impl Peers {
     /// The interpreter with Megatron-LM's `load_checkpoint`, whose wheel needs a newer Python.
     pub(crate) fn megatron(&self) -> Result<PathBuf> {
         let python = self.with_cpu_torch("megatron", "python=3.12")?;
-        self.pip("megatron", "tests/interop/requirements-megatron-training.txt", "")?;
+        self.pip(
+            "megatron",
+            "tests/interop/requirements-megatron-training.txt",
+            "",
+        )?;
         Ok(python)
     }
 
@@ -59,9 +74,18 @@ impl Peers {
     fn with_cpu_torch(&self, name: &str, python_version: &str) -> Result<PathBuf> {
         let python = self.program(name, "python");
         if !python.exists() {
-            let mut create = command("micromamba", "create --yes --quiet --channel conda-forge --prefix");
-            create.arg(self.root.join(name)).args([python_version, "pytorch-cpu=2.13", "pip", "numpy"]);
-            succeed(&mut create).context("the frameworks are installed with micromamba, which must be on PATH")?;
+            let mut create = command(
+                "micromamba",
+                "create --yes --quiet --channel conda-forge --prefix",
+            );
+            create.arg(self.root.join(name)).args([
+                python_version,
+                "pytorch-cpu=2.13",
+                "pip",
+                "numpy",
+            ]);
+            succeed(&mut create)
+                .context("the frameworks are installed with micromamba, which must be on PATH")?;
         }
         Ok(python)
     }
@@ -76,9 +100,12 @@ impl Peers {
 
     /// Installs a requirements file, unless this very text was installed before.
     fn pip(&self, name: &str, requirements: &str, flags: &str) -> Result<()> {
-        let wanted =
-            fs::read(repository().join(requirements)).with_context(|| format!("cannot read {requirements}"))?;
-        let stamp = self.root.join(name).join(format!("installed-{}", requirements.replace('/', "-")));
+        let wanted = fs::read(repository().join(requirements))
+            .with_context(|| format!("cannot read {requirements}"))?;
+        let stamp = self
+            .root
+            .join(name)
+            .join(format!("installed-{}", requirements.replace('/', "-")));
         if fs::read(&stamp).is_ok_and(|installed| installed == wanted) {
             return Ok(());
         }

@@ -4,7 +4,8 @@ use clap::{Parser, Subcommand};
 use reslice::{Options, Result};
 
 use crate::commands::{
-    Answer, convert, diff, inspect, latest, manual, plan, stats, strategy, verify, watch, zero_to_fp32,
+    Answer, convert, diff, inspect, latest, manual, plan, stats, strategy, verify, watch,
+    zero_to_fp32,
 };
 use crate::flags::Manners;
 use crate::terminal::Terminal;

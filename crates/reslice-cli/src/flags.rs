@@ -251,6 +251,8 @@ pub(crate) struct Manners {
 }
 
 fn rank_and_path(text: &str) -> Result<(Rank, PathBuf), &'static str> {
-    let pair = text.split_once('=').and_then(|(rank, path)| Some((rank.parse().ok()?, path.into())));
+    let pair = text
+        .split_once('=')
+        .and_then(|(rank, path)| Some((rank.parse().ok()?, path.into())));
     pair.ok_or("expected a rank and a path, such as 3=run/rank_3/net.ckpt")
 }

@@ -40,14 +40,20 @@ pub fn run(words: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
         Err(usage) => return show_usage(&usage, &words),
     };
     let (terminal, signals) = (Terminal::new(&cli.manners), Signals::catch());
-    let result = cli.command.run(&terminal, terminal.options(&cli.manners, signals.stop()));
+    let result = cli
+        .command
+        .run(&terminal, terminal.options(&cli.manners, signals.stop()));
     terminal.clear_progress();
     match result {
         Ok(Answer::Yes) => 0,
         Ok(Answer::No) => 1,
         Err(error) => {
             terminal.error(error.message().spelled(flags::spell));
-            if matches!(error, Error::Interrupted) { signals.status() } else { COULD_NOT_RUN }
+            if matches!(error, Error::Interrupted) {
+                signals.status()
+            } else {
+                COULD_NOT_RUN
+            }
         }
     }
 }

@@ -17,10 +17,16 @@ pub(crate) struct Signals {
 impl Signals {
     /// A signal asks the job to stop and clear up. A second Ctrl-C does not wait for that.
     pub(crate) fn catch() -> Self {
-        let signals = Self { stop: Arc::default(), caught: Arc::default() };
+        let signals = Self {
+            stop: Arc::default(),
+            caught: Arc::default(),
+        };
         // Without a handler the job still runs, and the next run clears what a signal left.
         let _ = flag::register_conditional_default(SIGINT, signals.stop());
-        for signal in [SIGINT, SIGTERM, SIGHUP].into_iter().filter(|&signal| signal != SIGHUP || !is_ignored(signal)) {
+        for signal in [SIGINT, SIGTERM, SIGHUP]
+            .into_iter()
+            .filter(|&signal| signal != SIGHUP || !is_ignored(signal))
+        {
             let _ = flag::register_usize(signal, signals.caught.clone(), signal as usize);
             let _ = flag::register(signal, signals.stop());
         }
@@ -45,6 +51,7 @@ fn is_ignored(signal: i32) -> bool {
     // SAFETY: all zeros are a valid `sigaction`, and with a null new action the call only fills it in.
     unsafe {
         let mut current: libc::sigaction = std::mem::zeroed();
-        libc::sigaction(signal, std::ptr::null(), &mut current) == 0 && current.sa_sigaction == libc::SIG_IGN
+        libc::sigaction(signal, std::ptr::null(), &mut current) == 0
+            && current.sa_sigaction == libc::SIG_IGN
     }
 }

@@ -10,16 +10,32 @@ use crate::terminal::printable;
 const WIDEST: usize = 100;
 
 /// `rows` under `heads`, in columns. A head that ends in `>` has its column flush right.
-pub(crate) fn table<const N: usize>(heads: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Vec<String> {
+pub(crate) fn table<const N: usize>(
+    heads: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> Vec<String> {
     let head = heads.map(|head| head.trim_end_matches('>').to_owned());
-    let rows: Vec<_> = [head].into_iter().chain(rows.into_iter().map(|row| row.map(|cell| printable(&cell)))).collect();
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(WIDEST);
+    let rows: Vec<_> = [head]
+        .into_iter()
+        .chain(rows.into_iter().map(|row| row.map(|cell| printable(&cell))))
+        .collect();
+    let width = |column: usize| {
+        rows.iter()
+            .map(|row| row[column].chars().count())
+            .max()
+            .unwrap_or(0)
+            .min(WIDEST)
+    };
     let widths: [usize; N] = std::array::from_fn(width);
     let line = |row: &[String; N]| {
-        let cells = row.iter().zip(widths).zip(heads).map(|((cell, width), head)| match head.ends_with('>') {
-            true => format!("{cell:>width$}"),
-            false => format!("{cell:<width$}"),
-        });
+        let cells = row
+            .iter()
+            .zip(widths)
+            .zip(heads)
+            .map(|((cell, width), head)| match head.ends_with('>') {
+                true => format!("{cell:>width$}"),
+                false => format!("{cell:<width$}"),
+            });
         cells.collect::<Vec<_>>().join("  ").trim_end().to_owned()
     };
     rows.iter().map(line).collect()
@@ -42,7 +58,9 @@ pub(crate) fn or_dash(value: Option<impl Display>) -> String {
 pub(crate) fn number(value: f64) -> String {
     match value.abs() {
         size if size < 1e6 && value.fract() == 0.0 => format!("{value}"),
-        size if (0.01..1e4).contains(&size) => format!("{value:.*}", (3.0 - size.log10().floor()) as usize),
+        size if (0.01..1e4).contains(&size) => {
+            format!("{value:.*}", (3.0 - size.log10().floor()) as usize)
+        }
         _ => format!("{value:.3e}"),
     }
 }

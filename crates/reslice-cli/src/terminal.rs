@@ -12,7 +12,8 @@ use tracing::Level;
 
 use crate::flags::Manners;
 
-const BAR: &str = "{wide_bar} {binary_bytes} of {binary_total_bytes}, {binary_bytes_per_sec}, {eta} left";
+const BAR: &str =
+    "{wide_bar} {binary_bytes} of {binary_total_bytes}, {binary_bytes_per_sec}, {eta} left";
 
 #[derive(Clone)]
 pub(crate) struct Terminal {
@@ -25,14 +26,19 @@ pub(crate) struct Terminal {
 impl Terminal {
     pub(crate) fn new(manners: &Manners) -> Self {
         if manners.verbose > 0 {
-            crate::trace::start(if manners.verbose == 1 { Level::DEBUG } else { Level::TRACE });
+            crate::trace::start(if manners.verbose == 1 {
+                Level::DEBUG
+            } else {
+                Level::TRACE
+            });
         }
         let target = if manners.quiet || manners.verbose > 0 {
             ProgressDrawTarget::hidden()
         } else {
             ProgressDrawTarget::stderr()
         };
-        let style = ProgressStyle::with_template(BAR).unwrap_or_else(|_| ProgressStyle::default_bar());
+        let style =
+            ProgressStyle::with_template(BAR).unwrap_or_else(|_| ProgressStyle::default_bar());
         Self {
             json: manners.json,
             quiet: manners.quiet,
@@ -43,12 +49,15 @@ impl Terminal {
     /// Options that report to this terminal.
     pub(crate) fn options(&self, manners: &Manners, stop: Arc<AtomicBool>) -> Options {
         let (mut options, terminal, bar) = (Options::default(), self.clone(), self.bar.clone());
-        (options.threads, options.reads) = (manners.threads.map(Into::into), manners.reads.map(Into::into));
+        (options.threads, options.reads) = (
+            manners.threads.map(Into::into),
+            manners.reads.map(Into::into),
+        );
         (options.block_size, options.no_mmap) = (manners.block_size, manners.no_mmap);
         options.allow = manners.allow.clone();
         options.control.stop = stop;
-        options.control.notes =
-            Notes::with_listener(move |warning| terminal.warn(warning)).with_spelling(crate::flags::spell);
+        options.control.notes = Notes::with_listener(move |warning| terminal.warn(warning))
+            .with_spelling(crate::flags::spell);
         options.control.progress = Some(Arc::new(move |done, total| {
             // One command may write many times, as `watch` does.
             if bar.is_finished() || bar.length() != Some(total) {
@@ -61,21 +70,37 @@ impl Terminal {
     }
 
     /// The command's result: `value` under `--json`, and else the lines of `text`.
-    pub(crate) fn result(&self, value: &impl Serialize, text: impl FnOnce() -> Vec<String>) -> Result<()> {
+    pub(crate) fn result(
+        &self,
+        value: &impl Serialize,
+        text: impl FnOnce() -> Vec<String>,
+    ) -> Result<()> {
         self.clear_progress();
         let mut out = io::BufWriter::new(io::stdout().lock());
         let written = if self.json {
             let json = serde_json::to_string(value).map_err(io::Error::from);
-            json.and_then(|json| writeln!(out, "{}", escape_controls(&json, |c| format!("\\u{:04x}", u32::from(c)))))
+            json.and_then(|json| {
+                writeln!(
+                    out,
+                    "{}",
+                    escape_controls(&json, |c| format!("\\u{:04x}", u32::from(c)))
+                )
+            })
         } else {
-            text().iter().try_for_each(|line| writeln!(out, "{}", printable(line)))
+            text()
+                .iter()
+                .try_for_each(|line| writeln!(out, "{}", printable(line)))
         };
         finish(written.and_then(|()| out.flush()))
     }
 
     /// Text of our own, such as a completion script.
     pub(crate) fn verbatim(&self, text: &[u8]) -> Result<()> {
-        finish(io::stdout().write_all(text).and_then(|()| io::stdout().flush()))
+        finish(
+            io::stdout()
+                .write_all(text)
+                .and_then(|()| io::stdout().flush()),
+        )
     }
 
     /// What was done, for a person. `-q` and `--json` leave it out.
@@ -104,7 +129,11 @@ impl Terminal {
     fn say(&self, label: &str, text: impl Display) {
         let lines: Vec<_> = text.to_string().lines().map(printable).collect();
         let say = || writeln!(io::stderr(), "{label}{}", lines.join("\n  "));
-        let _ = if self.bar.length().is_some() { self.bar.suspend(say) } else { say() };
+        let _ = if self.bar.length().is_some() {
+            self.bar.suspend(say)
+        } else {
+            say()
+        };
     }
 }
 
@@ -121,9 +150,9 @@ pub fn printable_lines(text: &str) -> String {
 /// A reader that has seen enough, such as `head`, is no failure.
 fn finish(written: io::Result<()>) -> Result<()> {
     match written {
-        Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
-            Err(Error::Store(reslice::StoreError::io("write to", "standard output", cause)))
-        }
+        Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => Err(Error::Store(
+            reslice::StoreError::io("write to", "standard output", cause),
+        )),
         _ => Ok(()),
     }
 }
@@ -137,7 +166,11 @@ fn escape_controls(text: &str, escape: fn(char) -> String) -> String {
     let mut escaped = String::with_capacity(text.len());
     for c in text.chars() {
         let reorders = matches!(c, '\u{202A}'..='\u{202E}' | '\u{2066}'..='\u{2069}');
-        if c.is_control() || reorders { escaped.push_str(&escape(c)) } else { escaped.push(c) }
+        if c.is_control() || reorders {
+            escaped.push_str(&escape(c))
+        } else {
+            escaped.push(c)
+        }
     }
     escaped
 }

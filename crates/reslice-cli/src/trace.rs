@@ -9,9 +9,15 @@ use tracing_subscriber::prelude::*;
 use crate::terminal::printable;
 
 pub(crate) fn start(level: Level) {
-    let log = tracing_subscriber::fmt().with_max_level(level).with_writer(Line::default);
+    let log = tracing_subscriber::fmt()
+        .with_max_level(level)
+        .with_writer(Line::default);
     let ours = Targets::new().with_target("reslice", level);
-    let _ = log.with_timer(tracing_subscriber::fmt::time::uptime()).finish().with(ours).try_init();
+    let _ = log
+        .with_timer(tracing_subscriber::fmt::time::uptime())
+        .finish()
+        .with(ours)
+        .try_init();
 }
 
 /// One event, which goes to stderr as one line, with nothing in it that a terminal would obey.

@@ -55,10 +55,14 @@ macro_rules! families {
 families!(align colossalai dcp fsdp hf megatron mindspore torch zero);
 
 fn folders(parent: &str) -> Vec<String> {
-    let entries =
-        fs::read_dir(corpus(parent)).unwrap().map(|entry| entry.unwrap()).filter(|entry| entry.path().is_dir());
-    let mut names: Vec<_> =
-        entries.map(|entry| entry.file_name().into_string().unwrap()).filter(|name| name != "__pycache__").collect();
+    let entries = fs::read_dir(corpus(parent))
+        .unwrap()
+        .map(|entry| entry.unwrap())
+        .filter(|entry| entry.path().is_dir());
+    let mut names: Vec<_> = entries
+        .map(|entry| entry.file_name().into_string().unwrap())
+        .filter(|name| name != "__pycache__")
+        .collect();
     names.sort();
     names
 }
@@ -67,13 +71,17 @@ fn run_family(family: &str) {
     let cases = folders(family);
     assert!(!cases.is_empty());
     for name in cases.iter().map(|case| format!("{family}/{case}")) {
-        let case: Case = serde_json::from_slice(&fs::read(corpus(&name).join("case.json")).unwrap()).unwrap();
+        let case: Case =
+            serde_json::from_slice(&fs::read(corpus(&name).join("case.json")).unwrap()).unwrap();
         case.checks.iter().for_each(|check| run_check(&name, check));
     }
 }
 
 fn run_check(case: &str, check: &Check) {
-    let (scratch, about) = (Scratch::of(case), format!("{case}: {}", check.args.join(" ")));
+    let (scratch, about) = (
+        Scratch::of(case),
+        format!("{case}: {}", check.args.join(" ")),
+    );
     assert!(
         !check.tensors.is_empty() || !check.stdout_has.is_empty() || check.fails_naming.is_some(),
         "{about} expects nothing"
@@ -86,15 +94,31 @@ fn run_check(case: &str, check: &Check) {
         assert_eq!(step.status, Some(0), "{case}: {args:?}: {}", step.stderr);
     }
     let before = scratch.snapshot("");
-    let (result, after) = (outcome(&mut scratch.command(&check.args)), scratch.snapshot(""));
-    assert!(input.iter().all(|(path, hash)| after.get(path) == Some(hash)), "{about} changed its input");
+    let (result, after) = (
+        outcome(&mut scratch.command(&check.args)),
+        scratch.snapshot(""),
+    );
+    assert!(
+        input
+            .iter()
+            .all(|(path, hash)| after.get(path) == Some(hash)),
+        "{about} changed its input"
+    );
     if check.fails_naming.is_some() {
-        assert!(matches!(result.status, Some(1 | 2)) && !result.stderr.is_empty(), "{about}: {result:?}");
+        assert!(
+            matches!(result.status, Some(1 | 2)) && !result.stderr.is_empty(),
+            "{about}: {result:?}"
+        );
         assert_eq!(after, before, "{about}");
     } else {
         assert_eq!(result.status, Some(0), "{about}: {}", result.stderr);
     }
-    for word in check.fails_naming.iter().flatten().chain(&check.warns_naming) {
+    for word in check
+        .fails_naming
+        .iter()
+        .flatten()
+        .chain(&check.warns_naming)
+    {
         assert!(
             result.stderr.to_lowercase().contains(&word.to_lowercase()),
             "{about}: no {word:?} in {}",
@@ -102,26 +126,56 @@ fn run_check(case: &str, check: &Check) {
         );
     }
     for text in &check.stdout_has {
-        assert!(result.stdout.contains(text), "{about}: no {text:?} in {}", result.stdout);
+        assert!(
+            result.stdout.contains(text),
+            "{about}: no {text:?} in {}",
+            result.stdout
+        );
     }
     for (glob, expected) in &check.tensors {
-        let glob = globset::GlobBuilder::new(glob).literal_separator(true).build().unwrap().compile_matcher();
-        let mut found: Vec<_> =
-            after.keys().filter(|path| glob.is_match(path)).flat_map(|path| scratch.digests(path)).collect();
+        let glob = globset::GlobBuilder::new(glob)
+            .literal_separator(true)
+            .build()
+            .unwrap()
+            .compile_matcher();
+        let mut found: Vec<_> = after
+            .keys()
+            .filter(|path| glob.is_match(path))
+            .flat_map(|path| scratch.digests(path))
+            .collect();
         found.sort();
         assert_eq!(found, Vec::from_iter(scratch.expected(expected)), "{about}");
     }
 }
 
 fn prepare(scratch: &Scratch, steps: &Prepare) {
-    steps.mkdir.iter().for_each(|name| fs::create_dir_all(scratch.path(name)).unwrap());
-    steps.copy.iter().for_each(|(new, old)| copy(&scratch.path(old), &scratch.path(new)));
+    steps
+        .mkdir
+        .iter()
+        .for_each(|name| fs::create_dir_all(scratch.path(name)).unwrap());
+    steps
+        .copy
+        .iter()
+        .for_each(|(new, old)| copy(&scratch.path(old), &scratch.path(new)));
     for path in steps.remove.iter().map(|name| scratch.path(name)) {
-        if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }.unwrap();
+        if path.is_dir() {
+            fs::remove_dir_all(path)
+        } else {
+            fs::remove_file(path)
+        }
+        .unwrap();
     }
-    steps.write.iter().for_each(|(name, text)| scratch.write(name, text));
+    steps
+        .write
+        .iter()
+        .for_each(|(name, text)| scratch.write(name, text));
     for (name, &len) in &steps.truncate {
-        File::options().write(true).open(scratch.path(name)).unwrap().set_len(len).unwrap();
+        File::options()
+            .write(true)
+            .open(scratch.path(name))
+            .unwrap()
+            .set_len(len)
+            .unwrap();
     }
     for (name, &offset) in &steps.flip {
         let mut bytes = fs::read(scratch.path(name)).unwrap();

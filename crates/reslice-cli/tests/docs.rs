@@ -21,20 +21,36 @@ struct Example {
 }
 
 fn pages(folder: &Path) -> Vec<PathBuf> {
-    let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    let paths = fs::read_dir(folder)
+        .unwrap()
+        .map(|entry| entry.unwrap().path());
     paths
-        .flat_map(|path| if path.is_dir() { pages(&path) } else { vec![path] })
+        .flat_map(|path| {
+            if path.is_dir() {
+                pages(&path)
+            } else {
+                vec![path]
+            }
+        })
         .filter(|path| path.extension().is_some_and(|e| e == "md"))
         .collect()
 }
 
 fn all_pages() -> Vec<PathBuf> {
-    [vec![repository().join("README.md")], pages(&repository().join("docs"))].concat()
+    [
+        vec![repository().join("README.md")],
+        pages(&repository().join("docs")),
+    ]
+    .concat()
 }
 
 fn examples(page: &str) -> Vec<Example> {
     let mut examples: Vec<Example> = Vec::new();
-    for block in page.split("```console\n").skip(1).map(|rest| rest.split("```").next().unwrap()) {
+    for block in page
+        .split("```console\n")
+        .skip(1)
+        .map(|rest| rest.split("```").next().unwrap())
+    {
         let (mut lines, mut here_document) = (block.lines(), None::<String>);
         while let Some(line) = lines.next() {
             let Some(command) = line.strip_prefix("$ ") else {
@@ -44,14 +60,22 @@ fn examples(page: &str) -> Vec<Example> {
             let mut command = command.to_owned();
             here_document = command
                 .split_once("<<")
-                .map(|(_, rest)| rest.split(['\'', ' ']).find(|word| !word.is_empty()).unwrap().into())
+                .map(|(_, rest)| {
+                    rest.split(['\'', ' '])
+                        .find(|word| !word.is_empty())
+                        .unwrap()
+                        .into()
+                })
                 .or(here_document);
             while command.ends_with('\\') || here_document.is_some() {
                 let line = lines.next().unwrap();
                 here_document.take_if(|end| end == line);
                 command = format!("{command}\n{line}");
             }
-            examples.push(Example { command, ..Example::default() });
+            examples.push(Example {
+                command,
+                ..Example::default()
+            });
         }
     }
     examples
@@ -60,9 +84,15 @@ fn examples(page: &str) -> Vec<Example> {
 fn run(page: &Path, examples: &[Example]) {
     let scratch = Scratch::empty();
     copy(&corpus(""), &scratch.path("tests/corpus"));
-    let script: String =
-        examples.iter().map(|example| format!("{}\necho \"{DIVIDER}$?\"\n", example.command)).collect();
-    let path = format!("{}:{}", Path::new(BINARY).parent().unwrap().display(), std::env::var("PATH").unwrap());
+    let script: String = examples
+        .iter()
+        .map(|example| format!("{}\necho \"{DIVIDER}$?\"\n", example.command))
+        .collect();
+    let path = format!(
+        "{}:{}",
+        Path::new(BINARY).parent().unwrap().display(),
+        std::env::var("PATH").unwrap()
+    );
     let shown = outcome(
         Command::new("bash")
             .args(["-c", &format!("exec 2>&1\n{script}")])
@@ -72,15 +102,22 @@ fn run(page: &Path, examples: &[Example]) {
     .stdout;
     let mut rest = shown.as_str();
     for Example { command, output } in examples {
-        let (mut said, after) =
-            rest.split_once(DIVIDER).unwrap_or_else(|| panic!("{}: {command}\n{rest}", page.display()));
+        let (mut said, after) = rest
+            .split_once(DIVIDER)
+            .unwrap_or_else(|| panic!("{}: {command}\n{rest}", page.display()));
         let (status, whole);
         ((status, rest), whole) = (after.split_once('\n').unwrap(), said);
         assert_eq!(status, "0", "{}: {command}\n{whole}", page.display());
-        for text in output.iter().flat_map(|line| line.split("...")).map(str::trim) {
+        for text in output
+            .iter()
+            .flat_map(|line| line.split("..."))
+            .map(str::trim)
+        {
             said = said
                 .split_once(text)
-                .unwrap_or_else(|| panic!("{}: {command}\nlacks {text:?}:\n{whole}", page.display()))
+                .unwrap_or_else(|| {
+                    panic!("{}: {command}\nlacks {text:?}:\n{whole}", page.display())
+                })
                 .1;
         }
     }
@@ -102,8 +139,11 @@ fn every_example_runs_and_prints_what_its_page_shows() {
 #[test]
 fn every_link_leads_to_a_file() {
     for page in all_pages() {
-        for link in
-            fs::read_to_string(&page).unwrap().split("](").skip(1).map(|rest| rest.split([')', '#']).next().unwrap())
+        for link in fs::read_to_string(&page)
+            .unwrap()
+            .split("](")
+            .skip(1)
+            .map(|rest| rest.split([')', '#']).next().unwrap())
         {
             assert!(
                 link.starts_with("http") || page.parent().unwrap().join(link).exists(),
@@ -117,14 +157,18 @@ fn every_link_leads_to_a_file() {
 #[test]
 fn every_test_that_the_guarantees_name_exists() {
     let page = fs::read_to_string(repository().join("docs/guarantees.md")).unwrap();
-    let named: Vec<_> = page.split('`').filter_map(|code| code.split_once(".rs::")).collect();
+    let named: Vec<_> = page
+        .split('`')
+        .filter_map(|code| code.split_once(".rs::"))
+        .collect();
     assert!(named.len() > 15);
     for (file, test) in named {
         let paths = fs::read_dir(repository().join("crates"))
             .unwrap()
             .map(|entry| entry.unwrap().path().join(format!("tests/{file}.rs")));
-        let has_it =
-            |path: PathBuf| fs::read_to_string(path).is_ok_and(|source| source.contains(&format!("fn {test}(")));
+        let has_it = |path: PathBuf| {
+            fs::read_to_string(path).is_ok_and(|source| source.contains(&format!("fn {test}(")))
+        };
         assert!(paths.into_iter().any(has_it), "{file}.rs has no {test}");
     }
 }

@@ -19,8 +19,13 @@ fn plant(scratch: &Scratch, name: &str, rank: u32, value: f32) {
     let stack = scratch.ok(&format!("plan input --explain {name}")).stdout;
     let piece = stack.split_once(&format!("on rank {rank}:")).unwrap().1;
     let number = |after: &str, text: &str| {
-        text.split_once(after)
-            .map(|(_, rest)| rest.split(|c: char| !c.is_ascii_digit()).next().unwrap().parse::<usize>().unwrap())
+        text.split_once(after).map(|(_, rest)| {
+            rest.split(|c: char| !c.is_ascii_digit())
+                .next()
+                .unwrap()
+                .parse::<usize>()
+                .unwrap()
+        })
     };
     let (before, _) = piece.split_once(" from byte ").unwrap();
     let mut bytes = scratch.read(&optimizer_file(rank));
@@ -32,23 +37,45 @@ fn plant(scratch: &Scratch, name: &str, rank: u32, value: f32) {
 #[test]
 fn every_sound_save_of_the_corpus_verifies_and_equals_its_export() {
     let mut checked = 0;
-    for family in fs::read_dir(corpus("")).unwrap().flatten().filter(|family| family.path().is_dir()) {
-        for case in fs::read_dir(family.path()).unwrap().flatten().filter(|case| case.path().join("case.json").exists())
+    for family in fs::read_dir(corpus(""))
+        .unwrap()
+        .flatten()
+        .filter(|family| family.path().is_dir())
+    {
+        for case in fs::read_dir(family.path())
+            .unwrap()
+            .flatten()
+            .filter(|case| case.path().join("case.json").exists())
         {
             let spec: serde_json::Value =
                 serde_json::from_slice(&fs::read(case.path().join("case.json")).unwrap()).unwrap();
             let is_plain = |check: &&serde_json::Value| {
                 check.as_object().unwrap().len() == 2 && check["args"][2] == "out/m.safetensors"
             };
-            let Some(check) =
-                spec["checks"].as_array().unwrap().iter().filter(is_plain).find(|check| check.get("tensors").is_some())
+            let Some(check) = spec["checks"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .filter(is_plain)
+                .find(|check| check.get("tensors").is_some())
             else {
                 continue;
             };
-            let args: Vec<_> = check["args"].as_array().unwrap().iter().map(|word| word.as_str().unwrap()).collect();
+            let args: Vec<_> = check["args"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(|word| word.as_str().unwrap())
+                .collect();
             let scratch = Scratch::of(case.path().to_str().unwrap());
             let (source, flags) = (
-                scratch.ok(&format!("inspect {} {} --json", args[1], args[3..].join(" "))).json(),
+                scratch
+                    .ok(&format!(
+                        "inspect {} {} --json",
+                        args[1],
+                        args[3..].join(" ")
+                    ))
+                    .json(),
                 args[3..].join(" "),
             );
             let source = source["path"].as_str().unwrap();
@@ -67,9 +94,18 @@ fn verify_lists_every_problem() {
     plant(&scratch, "blocks.1.down.weight", 0, 7.0);
     fs::remove_file(scratch.path(optimizer_file(1))).unwrap();
     scratch.write(&optimizer_file(3), &scratch.read(&optimizer_file(3))[..900]);
-    let report = scratch.exits(1, "verify input --json", &["CRC-32", "rank_0", "rank_1", "rank_3"]).json();
+    let report = scratch
+        .exits(
+            1,
+            "verify input --json",
+            &["CRC-32", "rank_0", "rank_1", "rank_3"],
+        )
+        .json();
     assert_eq!(report["ok"], false);
-    assert!(!report["problems"].to_string().contains("rank_2"), "{report}");
+    assert!(
+        !report["problems"].to_string().contains("rank_2"),
+        "{report}"
+    );
     scratch.refuses("verify nowhere", &["nowhere"]);
 }
 
@@ -77,7 +113,10 @@ fn verify_lists_every_problem() {
 fn verify_sees_ranks_at_different_steps_and_does_not_fall_back() {
     let scratch = Scratch::of("zero/stage2-tags");
     let file = "bf16_zero_pp_rank_1_mp_rank_00_optim_states.pt";
-    scratch.write(&format!("input/global_step10/{file}"), scratch.read(&format!("input/global_step2/{file}")));
+    scratch.write(
+        &format!("input/global_step10/{file}"),
+        scratch.read(&format!("input/global_step2/{file}")),
+    );
     scratch.exits(1, "verify input", &["step", "rank_1"]);
     scratch.ok("verify input --step 2");
 }
@@ -86,13 +125,23 @@ fn verify_sees_ranks_at_different_steps_and_does_not_fall_back() {
 fn verify_compares_replicas_that_convert_would_not_read() {
     let scratch = Scratch::empty();
     let layout = json!({ "w": { "dev_matrix": [2, 2], "tensor_map": [0] } });
-    scratch.write("s.json", json!({ "parallel_strategy_item": {}, "parallel_layout_item": layout }).to_string());
+    scratch.write(
+        "s.json",
+        json!({ "parallel_strategy_item": {}, "parallel_layout_item": layout }).to_string(),
+    );
     for (rank, value) in [1.0, 2.0, 1.0, 2.0].into_iter().enumerate() {
-        scratch.write_tensors(&format!("run/rank_{rank}/net.safetensors"), &[("w", &[1], &[value])]);
+        scratch.write_tensors(
+            &format!("run/rank_{rank}/net.safetensors"),
+            &[("w", &[1], &[value])],
+        );
     }
     scratch.ok("verify run --strategy s.json");
     scratch.write_tensors("run/rank_3/net.safetensors", &[("w", &[1], &[2.5])]);
-    scratch.exits(1, "verify run --strategy s.json", &["tensor w", "rank_1", "rank_3"]);
+    scratch.exits(
+        1,
+        "verify run --strategy s.json",
+        &["tensor w", "rank_1", "rank_3"],
+    );
 }
 
 #[test]
@@ -103,7 +152,9 @@ fn stats_names_the_rank_and_file_of_each_bad_number() {
     plant(&scratch, name, 2, f32::NAN);
     plant(&scratch, name, 3, f32::INFINITY);
     for flags in ["", "--block-size 4"] {
-        let stats = scratch.exits(1, &format!("stats input --json {flags}"), &[name]).json();
+        let stats = scratch
+            .exits(1, &format!("stats input --json {flags}"), &[name])
+            .json();
         let bad: Vec<_> = stats["tensors"]
             .as_array()
             .unwrap()
@@ -114,7 +165,10 @@ fn stats_names_the_rank_and_file_of_each_bad_number() {
             { "rank": 2, "file": optimizer_file(2), "nan": 1, "inf": 0 },
             { "rank": 3, "file": optimizer_file(3), "nan": 0, "inf": 1 },
         ]);
-        assert_eq!((bad.len(), &bad[0]["name"], &bad[0]["holders"]), (1, &json!(name), &holders));
+        assert_eq!(
+            (bad.len(), &bad[0]["name"], &bad[0]["holders"]),
+            (1, &json!(name), &holders)
+        );
     }
 }
 
@@ -123,16 +177,30 @@ fn stats_gives_range_mean_and_norm_and_notices_zeros() {
     let scratch = Scratch::empty();
     scratch.write_tensors(
         "m.safetensors",
-        &[("w", &[2, 2], &[3.0, -4.0, 0.0, 12.0]), ("z", &[2], &[0.0, -0.0]), ("e", &[0], &[])],
+        &[
+            ("w", &[2, 2], &[3.0, -4.0, 0.0, 12.0]),
+            ("z", &[2], &[0.0, -0.0]),
+            ("e", &[0], &[]),
+        ],
     );
     let stats = scratch.ok("stats m.safetensors --json").json();
     let of = |name: &str| {
-        let tensor = stats["tensors"].as_array().unwrap().iter().find(|tensor| tensor["name"] == name).unwrap();
+        let tensor = stats["tensors"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|tensor| tensor["name"] == name)
+            .unwrap();
         json!(["min", "max", "mean", "norm", "all_zero"].map(|key| &tensor[key]))
     };
     assert_eq!(of("w"), json!([-4.0, 12.0, 2.75, 13.0, false]));
     assert_eq!(of("e"), json!([null, null, null, 0.0, false]));
-    assert!(scratch.ok("stats m.safetensors").stdout.contains("z: all zero in m.safetensors"));
+    assert!(
+        scratch
+            .ok("stats m.safetensors")
+            .stdout
+            .contains("z: all zero in m.safetensors")
+    );
 }
 
 #[test]
@@ -160,7 +228,9 @@ fn diff_puts_the_largest_difference_first() {
             ("theirs", &[4], ones),
         ],
     );
-    let diff = scratch.exits(1, "diff a b --json --block-size 8", &[]).json();
+    let diff = scratch
+        .exits(1, "diff a b --json --block-size 8", &[])
+        .json();
     let rows = diff["differences"]
         .as_array()
         .unwrap()
@@ -172,8 +242,16 @@ fn diff_puts_the_largest_difference_first() {
         ["small", "values", 1, 0.25, [3]]
     ]);
     assert_eq!(json!(rows.collect::<Vec<_>>()), expected);
-    assert_eq!((&diff["only_in_a"], &diff["only_in_b"]), (&json!(["mine"]), &json!(["theirs"])));
-    for (flags, status) in [("--atol 0.25", 0), ("--atol 0.24", 1), ("--rtol 0.2", 0), ("--rtol 0.19", 1)] {
+    assert_eq!(
+        (&diff["only_in_a"], &diff["only_in_b"]),
+        (&json!(["mine"]), &json!(["theirs"]))
+    );
+    for (flags, status) in [
+        ("--atol 0.25", 0),
+        ("--atol 0.24", 1),
+        ("--rtol 0.2", 0),
+        ("--rtol 0.19", 1),
+    ] {
         scratch.exits(status, &format!("diff a b --include small {flags}"), &[]);
     }
 }
@@ -185,7 +263,11 @@ fn diff_is_exact_unless_a_tolerance_is_given() {
         scratch.write_tensors(name, &[("w", &[1], &[value])]);
     }
     scratch.ok("convert plus half.safetensors --dtype bf16");
-    for (line, exact, tolerant) in [("plus minus", 1, 0), ("plus half.safetensors", 1, 0), ("plus nan", 1, 1)] {
+    for (line, exact, tolerant) in [
+        ("plus minus", 1, 0),
+        ("plus half.safetensors", 1, 0),
+        ("plus nan", 1, 1),
+    ] {
         scratch.exits(exact, &format!("diff {line}"), &[]);
         scratch.exits(tolerant, &format!("diff {line} --atol 1e30"), &[]);
     }
@@ -203,10 +285,18 @@ fn diff_goes_across_world_sizes_and_steps() {
 #[test]
 fn a_mistyped_option_is_neither_equality_nor_damage() {
     let scratch = Scratch::of("mindspore/mp4-to-mp2");
-    scratch.exits(2, "verify input --strategy absent.ckpt", &["--strategy absent.ckpt"]);
+    scratch.exits(
+        2,
+        "verify input --strategy absent.ckpt",
+        &["--strategy absent.ckpt"],
+    );
     scratch.write_tensors("a.safetensors", &[("w", &[1], &[1.0])]);
     scratch.write_tensors("b.safetensors", &[("w", &[1], &[2.0])]);
-    scratch.exits(2, "diff a.safetensors b.safetensors --include v", &["to compare"]);
+    scratch.exits(
+        2,
+        "diff a.safetensors b.safetensors --include v",
+        &["to compare"],
+    );
 }
 
 #[test]
@@ -214,10 +304,16 @@ fn explain_gives_the_place_in_the_file_and_the_names_of_the_target() {
     let scratch = Scratch::of("megatron/llama-tp2-pp2-bf16");
     scratch.ok("plan input out --explain lm_head.weight");
     let values: Vec<f32> = (0..4096).map(|index| index as f32).collect();
-    scratch.write_tensors("in.safetensors", &[("a", &[4096], &values), ("b", &[4096], &values)]);
+    scratch.write_tensors(
+        "in.safetensors",
+        &[("a", &[4096], &values), ("b", &[4096], &values)],
+    );
     scratch.ok("convert in.safetensors in.pt");
     let line = scratch.ok("plan in.pt --explain b").stdout;
     let start: usize = line.trim().rsplit(' ').next().unwrap().parse().unwrap();
     assert!(start > 4 * values.len(), "{line}");
-    assert_eq!(scratch.read("in.pt")[start + 4..start + 8], 1f32.to_le_bytes());
+    assert_eq!(
+        scratch.read("in.pt")[start + 4..start + 8],
+        1f32.to_le_bytes()
+    );
 }

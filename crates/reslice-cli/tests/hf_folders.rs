@@ -10,14 +10,26 @@ use support::Scratch;
 
 const EMBEDDING: &str = "model.embed_tokens.weight";
 const HEAD: &str = "lm_head.weight";
-const LAYERS: [&str; 2] = ["model.layers.0.mlp.up_proj.weight", "model.layers.1.mlp.up_proj.weight"];
+const LAYERS: [&str; 2] = [
+    "model.layers.0.mlp.up_proj.weight",
+    "model.layers.1.mlp.up_proj.weight",
+];
 const LLAMA: [&str; 4] = [EMBEDDING, LAYERS[0], LAYERS[1], HEAD];
 
 /// Matrices of `rows` by 2, of which no two are equal.
 fn write_weights(scratch: &Scratch, file: &str, names: &[&str], rows: u64) {
-    let shapes: Vec<_> = names.iter().map(|name| [if name.contains("layers") { 3 } else { rows }, 2]).collect();
-    let values: Vec<_> = shapes.iter().enumerate().map(|(at, shape)| vec![at as f32; 2 * shape[0] as usize]).collect();
-    let tensors: Vec<_> = (0..names.len()).map(|at| (names[at], &shapes[at][..], &values[at][..])).collect();
+    let shapes: Vec<_> = names
+        .iter()
+        .map(|name| [if name.contains("layers") { 3 } else { rows }, 2])
+        .collect();
+    let values: Vec<_> = shapes
+        .iter()
+        .enumerate()
+        .map(|(at, shape)| vec![at as f32; 2 * shape[0] as usize])
+        .collect();
+    let tensors: Vec<_> = (0..names.len())
+        .map(|at| (names[at], &shapes[at][..], &values[at][..]))
+        .collect();
     scratch.write_tensors(file, &tensors);
 }
 
@@ -27,7 +39,10 @@ fn model(names: &[&str], changes: Value) -> Scratch {
     write_weights(&scratch, "in/model.safetensors", names, 5);
     let mut config = json!({"model_type": "llama", "architectures": ["LlamaForCausalLM"], "num_hidden_layers": 2,
         "vocab_size": 5, "hidden_size": 2, "intermediate_size": 3});
-    config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    config
+        .as_object_mut()
+        .unwrap()
+        .extend(changes.as_object().unwrap().clone());
     scratch.write("in/config.json", config.to_string());
     scratch
 }
@@ -47,18 +62,38 @@ fn the_config_counts_the_layers_that_there_are() {
     for (changes, word) in [
         (json!({"num_hidden_layers": 3}), "model.layers.2 random"),
         (json!({"num_hidden_layers": 1}), "ignore model.layers.1"),
-        (json!({"model_type": "new", "num_hidden_layers": null, "n_layer": 3}), "n_layer 3"),
-        (json!({"model_type": "new", "text_config": {"num_hidden_layers": 3}}), "text_config.num_hidden_layers 3"),
+        (
+            json!({"model_type": "new", "num_hidden_layers": null, "n_layer": 3}),
+            "n_layer 3",
+        ),
+        (
+            json!({"model_type": "new", "text_config": {"num_hidden_layers": 3}}),
+            "text_config.num_hidden_layers 3",
+        ),
     ] {
         let scratch = model(&LLAMA, changes);
         scratch.refuses("convert in out", &[word, "--allow missing"]);
         scratch.refuses("convert in out --exclude *.inv_freq", &[word]);
         scratch.exits(0, "convert in out --allow missing", &[word]);
     }
-    converts_quietly(&model(&LLAMA, json!({"num_hidden_layers": 1, "num_nextn_predict_layers": 1})), "convert in out");
-    model(&LLAMA, json!({})).exits(0, "convert in out --exclude *.layers.0.*", &["model.layers.0 random"]);
+    converts_quietly(
+        &model(
+            &LLAMA,
+            json!({"num_hidden_layers": 1, "num_nextn_predict_layers": 1}),
+        ),
+        "convert in out",
+    );
+    model(&LLAMA, json!({})).exits(
+        0,
+        "convert in out --exclude *.layers.0.*",
+        &["model.layers.0 random"],
+    );
 
-    let halves = ["encoder.block.0.w", "encoder.block.1.w", "decoder.block.0.w"];
+    let halves = [
+        "encoder.block.0.w",
+        "encoder.block.1.w",
+        "decoder.block.0.w",
+    ];
     let t5 = |decoder| json!({"model_type": "t5", "num_hidden_layers": null, "num_layers": 2, "num_decoder_layers": decoder});
     converts_quietly(&model(&halves, t5(1)), "convert in out");
     model(&halves, t5(2)).refuses("convert in out", &["decoder.block.1"]);
@@ -74,15 +109,31 @@ fn the_vocabulary_follows_edits_and_growth_and_nothing_else() {
     assert_eq!(config(&scratch, "like")["vocab_size"], 4);
     scratch.exits(0, "convert in grown --assets cropped", &["--vocab-size 4"]);
     assert_eq!(config(&scratch, "grown")["vocab_size"], 5);
-    scratch.refuses("convert cropped out --assets in", &["vocab_size of 5", "4 rows"]);
+    scratch.refuses(
+        "convert cropped out --assets in",
+        &["vocab_size of 5", "4 rows"],
+    );
 
-    let scratch = model(&LLAMA, json!({"model_type": "llava", "text_config": {"num_hidden_layers": 2}}));
+    let scratch = model(
+        &LLAMA,
+        json!({"model_type": "llava", "text_config": {"num_hidden_layers": 2}}),
+    );
     scratch.ok("convert in out --vocab-size 4");
     let written = config(&scratch, "out");
-    assert_eq!([&written["vocab_size"], &written["text_config"]["vocab_size"]], [4, 4]);
+    assert_eq!(
+        [
+            &written["vocab_size"],
+            &written["text_config"]["vocab_size"]
+        ],
+        [4, 4]
+    );
 
-    model(&["w"], json!({})).refuses("convert in out.safetensors --vocab-size 4", &["no embedding"]);
-    model(&LLAMA, json!({"intermediate_size": 4})).refuses("convert in out", &["intermediate_size"]);
+    model(&["w"], json!({})).refuses(
+        "convert in out.safetensors --vocab-size 4",
+        &["no embedding"],
+    );
+    model(&LLAMA, json!({"intermediate_size": 4}))
+        .refuses("convert in out", &["intermediate_size"]);
 }
 
 #[test]
@@ -90,8 +141,20 @@ fn the_head_is_tied_as_the_config_says() {
     let tied = json!({"tie_word_embeddings": true});
     model(&LLAMA[..3], json!({})).refuses("convert in out", &[HEAD, "tie_word_embeddings"]);
     converts_quietly(&model(&LLAMA[..3], tied.clone()), "convert in out");
-    converts_quietly(&model(&[EMBEDDING, LAYERS[0], LAYERS[1], "score.weight"], json!({})), "convert in out");
-    converts_quietly(&model(&["embed_tokens.weight", "layers.0.w", "layers.1.w"], json!({})), "convert in out");
+    converts_quietly(
+        &model(
+            &[EMBEDDING, LAYERS[0], LAYERS[1], "score.weight"],
+            json!({}),
+        ),
+        "convert in out",
+    );
+    converts_quietly(
+        &model(
+            &["embed_tokens.weight", "layers.0.w", "layers.1.w"],
+            json!({}),
+        ),
+        "convert in out",
+    );
     model(&LLAMA, json!({})).exits(0, "convert in out --exclude lm_head.*", &[HEAD]);
 
     let scratch = model(&LLAMA, tied);
@@ -104,8 +167,14 @@ fn the_head_is_tied_as_the_config_says() {
             false => (name, &[5, 2][..], &values[..]),
         }),
     );
-    converts_quietly(&scratch, "convert in out --dtype bf16 --keep-dtype lm_head.*");
-    converts_quietly(&scratch, "convert out/model.safetensors again --exclude lm_head.* --assets in");
+    converts_quietly(
+        &scratch,
+        "convert in out --dtype bf16 --keep-dtype lm_head.*",
+    );
+    converts_quietly(
+        &scratch,
+        "convert out/model.safetensors again --exclude lm_head.* --assets in",
+    );
 }
 
 #[test]
@@ -113,22 +182,41 @@ fn names_are_those_that_from_pretrained_loads() {
     for model_type in ["llama", "new"] {
         let scratch = model(&LLAMA, json!({"model_type": model_type}));
         scratch.ok("convert in net.safetensors --rename ^=net.");
-        scratch.refuses("convert net.safetensors out --assets in", &["embed_tokens", "--strip-prefix net."]);
-        scratch.refuses("convert in out --rename ^=model.", &["--strip-prefix model."]);
-        write_weights(&scratch, "full/model.safetensors", &[&LLAMA[..], &["model.layers.1.norm.weight"]].concat(), 5);
-        scratch.refuses("convert in out --assets full", &["model.layers.1.norm.weight", "--allow missing"]);
+        scratch.refuses(
+            "convert net.safetensors out --assets in",
+            &["embed_tokens", "--strip-prefix net."],
+        );
+        scratch.refuses(
+            "convert in out --rename ^=model.",
+            &["--strip-prefix model."],
+        );
+        write_weights(
+            &scratch,
+            "full/model.safetensors",
+            &[&LLAMA[..], &["model.layers.1.norm.weight"]].concat(),
+            5,
+        );
+        scratch.refuses(
+            "convert in out --assets full",
+            &["model.layers.1.norm.weight", "--allow missing"],
+        );
     }
-    converts_quietly(&model(&["anything"], json!({"model_type": "new"})), "convert in out");
+    converts_quietly(
+        &model(&["anything"], json!({"model_type": "new"})),
+        "convert in out",
+    );
 }
 
 #[test]
 fn configs_are_json_as_python_reads_it() {
     let scratch = model(&["w"], json!({}));
-    let text =
-        r#"{"model_type": "mamba2", "time_step_limit": [0.0, Infinity], "transformers_weights": "a.safetensors"}"#;
+    let text = r#"{"model_type": "mamba2", "time_step_limit": [0.0, Infinity], "transformers_weights": "a.safetensors"}"#;
     scratch.write("in/config.json", text);
     scratch.ok("convert in out");
-    assert_eq!(scratch.read("out/config.json"), text.replace("a.safe", "model.safe").as_bytes());
+    assert_eq!(
+        scratch.read("out/config.json"),
+        text.replace("a.safe", "model.safe").as_bytes()
+    );
     scratch.write("in/generation_config.json", "{");
     scratch.refuses("convert in other", &["generation_config.json"]);
     for text in [&text[..40], r#"{"model_type": "x",}"#, "[]", ""] {
@@ -142,22 +230,44 @@ fn no_weights_are_added_beside_a_rival() {
     let scratch = Scratch::of("zero/stage3-bf16-w4");
     for rival in ["model.safetensors", "model.safetensors.index.json"] {
         scratch.write(&format!("{rival}.d/{rival}"), "old");
-        scratch.refuses(&format!("zero-to-fp32 input {rival}.d"), &[rival, "from_pretrained"]);
+        scratch.refuses(
+            &format!("zero-to-fp32 input {rival}.d"),
+            &[rival, "from_pretrained"],
+        );
     }
     let scratch = Scratch::of("megatron/llama-tp2-pp2-bf16");
     scratch.write("hf/model.safetensors", "old");
-    scratch.refuses("convert input hf --stage 1 --max-shard-size 1KB", &["hf/model.safetensors"]);
+    scratch.refuses(
+        "convert input hf --stage 1 --max-shard-size 1KB",
+        &["hf/model.safetensors"],
+    );
 }
 
 #[test]
 fn what_the_index_omits_is_kept() {
     let scratch = Scratch::empty();
-    write_weights(&scratch, "in/model-00001-of-00002.safetensors", &["a", "b"], 1);
+    write_weights(
+        &scratch,
+        "in/model-00001-of-00002.safetensors",
+        &["a", "b"],
+        1,
+    );
     write_weights(&scratch, "in/model-00002-of-00002.safetensors", &["c"], 1);
-    write_weights(&scratch, "in/model-00003-of-00003.safetensors", &["stale"], 1);
-    scratch.write("in/model.safetensors.index.json", r#"{"weight_map": {"a": "model-00001-of-00002.safetensors"}}"#);
+    write_weights(
+        &scratch,
+        "in/model-00003-of-00003.safetensors",
+        &["stale"],
+        1,
+    );
+    scratch.write(
+        "in/model.safetensors.index.json",
+        r#"{"weight_map": {"a": "model-00001-of-00002.safetensors"}}"#,
+    );
     scratch.ok("convert in out.safetensors");
-    assert_eq!(Vec::from_iter(scratch.digests("out.safetensors").into_keys()), ["a", "b", "c"]);
+    assert_eq!(
+        Vec::from_iter(scratch.digests("out.safetensors").into_keys()),
+        ["a", "b", "c"]
+    );
     write_weights(&scratch, "in/model-00002-of-00002.safetensors", &["b"], 1);
     scratch.refuses("convert in other.safetensors", &["two shards hold b"]);
 }
@@ -167,33 +277,78 @@ fn a_template_that_takes_nothing_is_refused() {
     let scratch = model(&["w"], json!({}));
     for name in ["other", "w"] {
         scratch.write_tensors("like.safetensors", &[(name, &[1], &[0.0])]);
-        scratch.refuses("convert in out.safetensors --like like.safetensors", &["template", "--allow missing"]);
+        scratch.refuses(
+            "convert in out.safetensors --like like.safetensors",
+            &["template", "--allow missing"],
+        );
     }
-    scratch.exits(0, "convert in out.safetensors --like like.safetensors --allow missing", &["template"]);
+    scratch.exits(
+        0,
+        "convert in out.safetensors --like like.safetensors --allow missing",
+        &["template"],
+    );
 }
 
 #[test]
 fn only_the_code_that_is_named_or_imported_is_copied() {
     let map = json!({"AutoModel": "net.Net", "AutoConfig": "org/repo--elsewhere.Config"});
     let scratch = model(&["w"], json!({"model_type": "new", "auto_map": map}));
-    scratch.write("in/tokenizer_config.json", r#"{"auto_map": {"AutoTokenizer": ["words.Slow", null]}}"#);
-    scratch.write("in/preprocessor_config.json", r#"{"auto_map": {"AutoProcessor": "pixels.Processor"}}"#);
+    scratch.write(
+        "in/tokenizer_config.json",
+        r#"{"auto_map": {"AutoTokenizer": ["words.Slow", null]}}"#,
+    );
+    scratch.write(
+        "in/preprocessor_config.json",
+        r#"{"auto_map": {"AutoProcessor": "pixels.Processor"}}"#,
+    );
     scratch.write(
         "in/net.py",
         "import torch\nfrom . import (a,  # why\n  b as c)\nif x:\n  from .ops.fast import f\n# import train",
     );
-    scratch.write("in/ops/fast.py", "from ..net import Net\nfrom .. import d\nfrom ...outside import e");
-    for name in ["a", "b", "d", "words", "pixels", "train", "elsewhere", "modeling_old", "ops/other", "../outside"] {
+    scratch.write(
+        "in/ops/fast.py",
+        "from ..net import Net\nfrom .. import d\nfrom ...outside import e",
+    );
+    for name in [
+        "a",
+        "b",
+        "d",
+        "words",
+        "pixels",
+        "train",
+        "elsewhere",
+        "modeling_old",
+        "ops/other",
+        "../outside",
+    ] {
         scratch.write(&format!("in/{name}.py"), "");
     }
     scratch.ok("convert in out");
-    let code: Vec<_> = scratch.files("out").into_iter().filter(|name| name.ends_with(".py")).collect();
-    assert_eq!(code, ["a.py", "b.py", "d.py", "net.py", "ops/fast.py", "pixels.py", "words.py"]);
+    let code: Vec<_> = scratch
+        .files("out")
+        .into_iter()
+        .filter(|name| name.ends_with(".py"))
+        .collect();
+    assert_eq!(
+        code,
+        [
+            "a.py",
+            "b.py",
+            "d.py",
+            "net.py",
+            "ops/fast.py",
+            "pixels.py",
+            "words.py"
+        ]
+    );
 }
 
 #[test]
 fn a_link_is_followed_only_within_its_folder_or_the_hub_cache() {
-    for (link, target) in [("tokenizer.json", "../home/secret.jinja"), ("additional_chat_templates", "../home")] {
+    for (link, target) in [
+        ("tokenizer.json", "../home/secret.jinja"),
+        ("additional_chat_templates", "../home"),
+    ] {
         let scratch = model(&LLAMA, json!({}));
         scratch.write("home/secret.jinja", "secret");
         scratch.write("in/vocab.txt", "words");
@@ -201,12 +356,24 @@ fn a_link_is_followed_only_within_its_folder_or_the_hub_cache() {
         symlink(target, scratch.path("in").join(link)).unwrap();
         scratch.refuses("convert in out", &[link, "outside its folder"]);
         scratch.ok("convert in out --allow missing");
-        assert_eq!(scratch.files("out"), ["config.json", "merges.txt", "model.safetensors", "vocab.txt"]);
+        assert_eq!(
+            scratch.files("out"),
+            [
+                "config.json",
+                "merges.txt",
+                "model.safetensors",
+                "vocab.txt"
+            ]
+        );
     }
     let scratch = Scratch::empty();
     write_weights(&scratch, "cache/snapshots/x/model.safetensors", &["w"], 1);
     scratch.write("cache/blobs/1f", "words");
-    symlink("../../blobs/1f", scratch.path("cache/snapshots/x/tokenizer.json")).unwrap();
+    symlink(
+        "../../blobs/1f",
+        scratch.path("cache/snapshots/x/tokenizer.json"),
+    )
+    .unwrap();
     scratch.ok("convert cache/snapshots/x out");
     assert_eq!(scratch.read("out/tokenizer.json"), b"words");
 }
@@ -215,12 +382,19 @@ fn a_link_is_followed_only_within_its_folder_or_the_hub_cache() {
 fn a_reshard_copies_no_side_file_through_a_link_out() {
     for (case, link, flag) in [
         ("megatron/meta-llama3-mp2", "input/tokenizer.model", "--tp"),
-        ("zero/trainer-stage3-w2", "input/checkpoint-2/notes.txt", "--world-size"),
+        (
+            "zero/trainer-stage3-w2",
+            "input/checkpoint-2/notes.txt",
+            "--world-size",
+        ),
     ] {
         let scratch = Scratch::of(case);
         scratch.write("secret", "secret");
         symlink(scratch.path("secret"), scratch.path(link)).unwrap();
-        scratch.refuses(&format!("reshard input out {flag} 1"), &[link, "outside its folder"]);
+        scratch.refuses(
+            &format!("reshard input out {flag} 1"),
+            &[link, "outside its folder"],
+        );
     }
 }
 
@@ -236,5 +410,8 @@ fn metas_embedding_is_cut_as_its_generation_does() {
         assert!(scratch.digests("rank.safetensors")["tok_embeddings.weight"].contains(shape));
     }
     scratch.write("one/params.json", params.replace("10000.0", "1000000.0"));
-    scratch.refuses("reshard one other --tp 2", &["tok_embeddings.weight", "[[split]]"]);
+    scratch.refuses(
+        "reshard one other --tp 2",
+        &["tok_embeddings.weight", "[[split]]"],
+    );
 }

@@ -12,7 +12,10 @@ const TENSOR_BYTES: usize = 24 << 20;
 const OLD: &[u8] = b"an earlier output";
 
 /// Where each kind of target keeps its weights.
-const TARGETS: [(&str, &str); 2] = [("out.safetensors", "out.safetensors"), ("out", "out/model.safetensors")];
+const TARGETS: [(&str, &str); 2] = [
+    ("out.safetensors", "out.safetensors"),
+    ("out", "out/model.safetensors"),
+];
 
 /// A folder with the sources `large` and `small`, and an earlier output.
 struct Scene {
@@ -25,13 +28,27 @@ impl Scene {
     fn new((target, weights): (&'static str, &str)) -> Self {
         let folder = tempfile::tempdir().expect("a folder");
         for (name, len) in [("large", TENSOR_BYTES), ("small", 64)] {
-            let header = format!(r#"{{"w":{{"dtype":"F32","shape":[{}],"data_offsets":[0,{len}]}}}}"#, len / 4);
-            let bytes = [&(header.len() as u64).to_le_bytes()[..], header.as_bytes(), &vec![0x40; len]].concat();
+            let header = format!(
+                r#"{{"w":{{"dtype":"F32","shape":[{}],"data_offsets":[0,{len}]}}}}"#,
+                len / 4
+            );
+            let bytes = [
+                &(header.len() as u64).to_le_bytes()[..],
+                header.as_bytes(),
+                &vec![0x40; len],
+            ]
+            .concat();
             fs::write(folder.path().join(format!("{name}.safetensors")), bytes).expect("write");
         }
         let weights = folder.path().join(weights);
-        fs::create_dir_all(weights.parent().expect("a parent")).and_then(|()| fs::write(&weights, OLD)).expect("write");
-        Self { folder, target, weights }
+        fs::create_dir_all(weights.parent().expect("a parent"))
+            .and_then(|()| fs::write(&weights, OLD))
+            .expect("write");
+        Self {
+            folder,
+            target,
+            weights,
+        }
     }
 
     fn spawn(&self, source: &str, flags: &[&str]) -> Child {
@@ -44,7 +61,13 @@ impl Scene {
             "--dtype=bf16",
             "--threads=1",
         ]);
-        command.args(flags).current_dir(&self.folder).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().expect("run")
+        command
+            .args(flags)
+            .current_dir(&self.folder)
+            .stdout(Stdio::null())
+            .stderr(Stdio::piped())
+            .spawn()
+            .expect("run")
     }
 
     /// A scene, and a job in it that is stopped before it has written half of its output.
@@ -67,15 +90,27 @@ impl Scene {
     }
 
     fn work_folders(&self) -> Vec<PathBuf> {
-        let paths = fs::read_dir(&self.folder).expect("list").flatten().map(|entry| entry.path());
-        paths.filter(|path| path.extension().is_some_and(|extension| extension == "partial")).collect()
+        let paths = fs::read_dir(&self.folder)
+            .expect("list")
+            .flatten()
+            .map(|entry| entry.path());
+        paths
+            .filter(|path| {
+                path.extension()
+                    .is_some_and(|extension| extension == "partial")
+            })
+            .collect()
     }
 
     fn has_written(&self, offset: u64) -> bool {
-        let staged =
-            self.work_folders().into_iter().flat_map(|work| [work.join("new"), work.join("new/model.safetensors")]);
+        let staged = self
+            .work_folders()
+            .into_iter()
+            .flat_map(|work| [work.join("new"), work.join("new/model.safetensors")]);
         let mut byte = [0];
-        staged.flat_map(File::open).any(|file| file.read_exact_at(&mut byte, offset).is_ok() && byte != [0])
+        staged
+            .flat_map(File::open)
+            .any(|file| file.read_exact_at(&mut byte, offset).is_ok() && byte != [0])
     }
 
     #[track_caller]
@@ -101,7 +136,12 @@ fn stop(job: &Child) {
     send(job, libc::SIGSTOP);
     // SAFETY: all zeros is a valid `siginfo_t`, and WNOWAIT leaves the child for `Child` to wait for.
     unsafe {
-        libc::waitid(libc::P_PID, job.id(), &mut std::mem::zeroed(), libc::WSTOPPED | libc::WEXITED | libc::WNOWAIT)
+        libc::waitid(
+            libc::P_PID,
+            job.id(),
+            &mut std::mem::zeroed(),
+            libc::WSTOPPED | libc::WEXITED | libc::WNOWAIT,
+        )
     };
 }
 
@@ -109,12 +149,18 @@ fn stop(job: &Child) {
 fn finish(job: Child) -> (Option<i32>, String) {
     send(&job, libc::SIGCONT);
     let output = job.wait_with_output().expect("wait");
-    (output.status.code(), String::from_utf8_lossy(&output.stderr).into_owned())
+    (
+        output.status.code(),
+        String::from_utf8_lossy(&output.stderr).into_owned(),
+    )
 }
 
 #[test]
 fn sigint_and_sigterm_leave_nothing() {
-    for (target, signal) in TARGETS.into_iter().flat_map(|target| [(target, libc::SIGINT), (target, libc::SIGTERM)]) {
+    for (target, signal) in TARGETS
+        .into_iter()
+        .flat_map(|target| [(target, libc::SIGINT), (target, libc::SIGTERM)])
+    {
         let (scene, job) = Scene::midway(target, &[]);
         send(&job, signal);
         assert_ne!(finish(job).0, Some(0));
@@ -134,7 +180,16 @@ fn what_sigkill_leaves_is_no_save_and_the_next_run_clears_it() {
         let root = tempfile::tempdir().unwrap();
         let moved = root.path().join(left.file_name().unwrap());
         fs::rename(&left, &moved).unwrap();
-        assert_eq!(Command::new(RESLICE).arg("latest").arg(root.path()).output().unwrap().status.code(), Some(1));
+        assert_eq!(
+            Command::new(RESLICE)
+                .arg("latest")
+                .arg(root.path())
+                .output()
+                .unwrap()
+                .status
+                .code(),
+            Some(1)
+        );
         fs::rename(&moved, &left).unwrap();
 
         assert_eq!(finish(scene.spawn("small", &[])).0, Some(0));
@@ -145,14 +200,27 @@ fn what_sigkill_leaves_is_no_save_and_the_next_run_clears_it() {
 
 #[test]
 fn a_source_that_is_cut_or_overwritten_midway_is_an_error() {
-    let changes: [fn(&File) -> std::io::Result<()>; 2] =
-        [|file| file.set_len(200), |file| file.write_all_at(b"x", 200)];
-    for (flags, change) in [&[][..], &["--no-mmap"]].into_iter().flat_map(|flags| changes.map(|change| (flags, change)))
+    let changes: [fn(&File) -> std::io::Result<()>; 2] = [
+        |file| file.set_len(200),
+        |file| file.write_all_at(b"x", 200),
+    ];
+    for (flags, change) in [&[][..], &["--no-mmap"]]
+        .into_iter()
+        .flat_map(|flags| changes.map(|change| (flags, change)))
     {
         let (scene, job) = Scene::midway(TARGETS[0], flags);
-        change(&File::options().write(true).open(scene.folder.path().join("large.safetensors")).unwrap()).unwrap();
+        change(
+            &File::options()
+                .write(true)
+                .open(scene.folder.path().join("large.safetensors"))
+                .unwrap(),
+        )
+        .unwrap();
         let (code, said) = finish(job);
-        assert!(code == Some(2) && said.contains("large.safetensors changed"), "{flags:?}: {code:?} {said}");
+        assert!(
+            code == Some(2) && said.contains("large.safetensors changed"),
+            "{flags:?}: {code:?} {said}"
+        );
         scene.assert_old();
     }
 }
@@ -182,7 +250,12 @@ fn two_runs_with_one_target_each_leave_a_whole_result() {
 /// Runs `script` with `reslice` as `$0`, and returns all that it printed.
 fn shell(folder: &Path, wrapper: &[&str], script: &str) -> String {
     let mut command = Command::new("env");
-    let output = command.args(wrapper).args(["sh", "-c", script, RESLICE]).current_dir(folder).output().expect("run");
+    let output = command
+        .args(wrapper)
+        .args(["sh", "-c", script, RESLICE])
+        .current_dir(folder)
+        .output()
+        .expect("run");
     String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned()
 }
 
@@ -190,9 +263,15 @@ fn shell(folder: &Path, wrapper: &[&str], script: &str) -> String {
 fn a_limit_on_file_size_leaves_nothing() {
     for target in TARGETS {
         let scene = Scene::new(target);
-        let script = format!("ulimit -f 1000; \"$0\" convert large.safetensors {} --force; echo exit $?", scene.target);
+        let script = format!(
+            "ulimit -f 1000; \"$0\" convert large.safetensors {} --force; echo exit $?",
+            scene.target
+        );
         let said = shell(scene.folder.path(), &[], &script);
-        assert!(said.starts_with("exit 2") && said.contains("too large"), "{said}");
+        assert!(
+            said.starts_with("exit 2") && said.contains("too large"),
+            "{said}"
+        );
         scene.assert_old();
     }
 }
@@ -203,8 +282,16 @@ fn a_mount_point_is_a_target_and_a_full_one_stays_as_it_was() {
     let scene = Scene::new(TARGETS[1]);
     let script = r#"mount -t tmpfs -o size=1m small out && echo mine > out/notes && "$0" convert -q small.safetensors out --force
         echo exit $?; cp -r out before; "$0" convert large.safetensors out --force; echo exit $?; diff -r before out && ls -A out"#;
-    let said = shell(scene.folder.path(), &["unshare", "--map-root-user", "--mount"], script);
-    assert!(said.contains("exit 0\nexit 2\nmodel.safetensors\nnotes\n") && said.contains("not enough space"), "{said}");
+    let said = shell(
+        scene.folder.path(),
+        &["unshare", "--map-root-user", "--mount"],
+        script,
+    );
+    assert!(
+        said.contains("exit 0\nexit 2\nmodel.safetensors\nnotes\n")
+            && said.contains("not enough space"),
+        "{said}"
+    );
 }
 
 #[test]
@@ -224,8 +311,16 @@ fn a_folder_from_a_containers_image_is_a_target() {
             done
             find . -mindepth 1 | sort | xargs"#
         );
-        let said = shell(scene.folder.path(), &["unshare", "--map-root-user", "--mount"], &script);
+        let said = shell(
+            scene.folder.path(),
+            &["unshare", "--map-root-user", "--mount"],
+            &script,
+        );
         let new = "./empty ./empty/model.safetensors ./new ./new/model.safetensors";
-        assert_eq!(said, format!("{new} ./out ./out/logs ./out/logs/notes ./out/model.safetensors\n"), "{options}");
+        assert_eq!(
+            said,
+            format!("{new} ./out ./out/logs ./out/logs/notes ./out/model.safetensors\n"),
+            "{options}"
+        );
     }
 }

@@ -24,13 +24,17 @@ struct Call {
 
 #[test]
 fn damaged_checkpoints_are_read_or_refused() {
-    let count = std::env::var("RESLICE_MUTATIONS").map_or(MUTATIONS_PER_FAMILY, |count| count.parse().unwrap());
+    let count = std::env::var("RESLICE_MUTATIONS")
+        .map_or(MUTATIONS_PER_FAMILY, |count| count.parse().unwrap());
     let families = folders(&corpus(""));
     assert!(families.len() >= 6, "{families:?}");
     for family in families {
         let calls = calls(&family);
         let refused = (0..count).filter(|&seed| is_refused(&calls, seed)).count();
-        assert!(refused > 0, "no mutation of {family} touched a file that is read");
+        assert!(
+            refused > 0,
+            "no mutation of {family} touched a file that is read"
+        );
     }
 }
 
@@ -39,7 +43,15 @@ fn is_refused(calls: &[Call], seed: u64) -> bool {
     let call = &calls[random.usize(..calls.len())];
     let scratch = Scratch::of(&call.case);
     let is_named = |file: &PathBuf| call.args.iter().any(|arg| file.starts_with(arg));
-    let file = random.choice(scratch.snapshot("").into_keys().filter(is_named).collect::<Vec<_>>()).unwrap();
+    let file = random
+        .choice(
+            scratch
+                .snapshot("")
+                .into_keys()
+                .filter(is_named)
+                .collect::<Vec<_>>(),
+        )
+        .unwrap();
     let mut bytes = fs::read(scratch.path(&file)).unwrap();
     mutate(&mut bytes, &mut random);
     fs::write(scratch.path(&file), bytes).unwrap();
@@ -49,18 +61,35 @@ fn is_refused(calls: &[Call], seed: u64) -> bool {
     let args = match random.u8(..6) {
         0 => vec!["inspect", &call.args[1]],
         1 => vec!["verify", &call.args[1]],
-        _ => call.args.iter().map(String::as_str).chain(["--no-sync"]).collect(),
+        _ => call
+            .args
+            .iter()
+            .map(String::as_str)
+            .chain(["--no-sync"])
+            .collect(),
     };
     let (status, stderr) = run(&scratch, &args);
-    let context = format!("seed {seed}, {} of {}: reslice {}\n{stderr}", file.display(), call.case, args.join(" "));
-    assert!(matches!(status, Some(0..=2)) && !stderr.contains("panicked"), "exit {status:?}: {context}");
+    let context = format!(
+        "seed {seed}, {} of {}: reslice {}\n{stderr}",
+        file.display(),
+        call.case,
+        args.join(" ")
+    );
+    assert!(
+        matches!(status, Some(0..=2)) && !stderr.contains("panicked"),
+        "exit {status:?}: {context}"
+    );
     assert!(!stderr.contains("Usage:"), "{context}");
 
     let mut after = scratch.snapshot("");
     after.retain(|path, _| !path.starts_with("out"));
     assert_eq!(after, before, "{context}");
-    let left: Vec<_> = fs::read_dir(scratch.path("out")).unwrap().map(|entry| entry.unwrap().file_name()).collect();
-    let is_result = |name: &std::ffi::OsString| status == Some(0) && !name.to_string_lossy().starts_with('.');
+    let left: Vec<_> = fs::read_dir(scratch.path("out"))
+        .unwrap()
+        .map(|entry| entry.unwrap().file_name())
+        .collect();
+    let is_result =
+        |name: &std::ffi::OsString| status == Some(0) && !name.to_string_lossy().starts_with('.');
     assert!(left.iter().all(is_result), "left {left:?}: {context}");
     status != Some(0)
 }
@@ -71,7 +100,12 @@ fn mutate(bytes: &mut Vec<u8>, random: &mut Rng) {
     }
     // Headers and directories lie at the ends of a file.
     let near = random.usize(..bytes.len().min(1500));
-    let at = [near, near, bytes.len() - 1 - near, random.usize(..bytes.len())][random.usize(..4)];
+    let at = [
+        near,
+        near,
+        bytes.len() - 1 - near,
+        random.usize(..bytes.len()),
+    ][random.usize(..4)];
     let end = bytes.len().min(at + random.usize(1..=8));
     match random.u8(..8) {
         0 => bytes.truncate(at),
@@ -81,10 +115,14 @@ fn mutate(bytes: &mut Vec<u8>, random: &mut Rng) {
         4 => bytes[at] ^= 1 << random.u8(..8),
         // Changing a number mostly leaves a file that parses, and so reaches the checks behind the parser.
         _ => {
-            let is_number = |at: &usize| bytes[*at].is_ascii_digit() || matches!(bytes[at - 1], b'K' | 0x08);
+            let is_number =
+                |at: &usize| bytes[*at].is_ascii_digit() || matches!(bytes[at - 1], b'K' | 0x08);
             let at = (at.max(1)..bytes.len()).find(is_number).unwrap_or(at);
-            bytes[at] =
-                if bytes[at].is_ascii_digit() { random.u8(b'0'..=b'9') } else { [0, 1, 3, 127][random.usize(..4)] };
+            bytes[at] = if bytes[at].is_ascii_digit() {
+                random.u8(b'0'..=b'9')
+            } else {
+                [0, 1, 3, 127][random.usize(..4)]
+            };
         }
     }
 }
@@ -92,7 +130,12 @@ fn mutate(bytes: &mut Vec<u8>, random: &mut Rng) {
 /// The exit status, or `None` after a signal or a hang, and what was said.
 fn run(scratch: &Scratch, args: &[&str]) -> (Option<i32>, String) {
     let mut log: File = tempfile::tempfile().unwrap();
-    let mut child = scratch.command(args).stdout(Stdio::null()).stderr(log.try_clone().unwrap()).spawn().unwrap();
+    let mut child = scratch
+        .command(args)
+        .stdout(Stdio::null())
+        .stderr(log.try_clone().unwrap())
+        .spawn()
+        .unwrap();
     let start = Instant::now();
     while child.try_wait().unwrap().is_none() && start.elapsed() < HANG {
         std::thread::sleep(Duration::from_millis(2));
@@ -107,17 +150,24 @@ fn run(scratch: &Scratch, args: &[&str]) -> (Option<i32>, String) {
 /// The family's checks that write tensors and need no preparing.
 fn calls(family: &str) -> Vec<Call> {
     let mut calls = Vec::new();
-    for case in folders(&corpus(family)).into_iter().map(|case| format!("{family}/{case}")) {
+    for case in folders(&corpus(family))
+        .into_iter()
+        .map(|case| format!("{family}/{case}"))
+    {
         let json: serde_json::Value =
             serde_json::from_slice(&fs::read(corpus(&case).join("case.json")).unwrap()).unwrap();
         for check in json["checks"].as_array().unwrap() {
             let args: Vec<String> = serde_json::from_value(check["args"].clone()).unwrap();
-            let is_ready = check.get("tensors").is_some() && check.get("prepare").or(check.get("first")).is_none();
+            let is_ready = check.get("tensors").is_some()
+                && check.get("prepare").or(check.get("first")).is_none();
             if is_ready
                 && matches!(args[0].as_str(), "convert" | "reshard")
                 && args.get(2).is_some_and(|to| to.starts_with("out/"))
             {
-                calls.push(Call { case: case.clone(), args });
+                calls.push(Call {
+                    case: case.clone(),
+                    args,
+                });
             }
         }
     }
@@ -126,8 +176,13 @@ fn calls(family: &str) -> Vec<Call> {
 }
 
 fn folders(parent: &Path) -> Vec<String> {
-    let entries = fs::read_dir(parent).unwrap().map(|entry| entry.unwrap()).filter(|entry| entry.path().is_dir());
-    let mut names: Vec<String> = entries.map(|entry| entry.file_name().into_string().unwrap()).collect();
+    let entries = fs::read_dir(parent)
+        .unwrap()
+        .map(|entry| entry.unwrap())
+        .filter(|entry| entry.path().is_dir());
+    let mut names: Vec<String> = entries
+        .map(|entry| entry.file_name().into_string().unwrap())
+        .collect();
     names.retain(|name| name != "__pycache__");
     names.sort();
     names

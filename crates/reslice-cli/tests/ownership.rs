@@ -16,7 +16,8 @@ const COMPARING: &str = "comparing every byte";
 fn write_model(scratch: &Scratch, folder: &str, last: f32) {
     let mut values = vec![0.5; 1024];
     values[1023] = last;
-    let tensors = ["a.weight", "b.weight", "c.weight", "d.weight"].map(|name| (name, &[64, 16][..], &values[..]));
+    let tensors = ["a.weight", "b.weight", "c.weight", "d.weight"]
+        .map(|name| (name, &[64, 16][..], &values[..]));
     scratch.write_tensors(&format!("{folder}/model.safetensors"), &tensors);
 }
 
@@ -50,7 +51,10 @@ fn skip_existing_sees_a_change_in_one_element() {
         if !has_records {
             remove(&scratch, RECORDS);
         }
-        scratch.refuses(&sharded("second", "--skip-existing"), &["not what this job writes", "--force"]);
+        scratch.refuses(
+            &sharded("second", "--skip-existing"),
+            &["not what this job writes", "--force"],
+        );
         scratch.ok(&sharded("second", "--skip-existing --force"));
         scratch.ok("diff second out");
     }
@@ -66,10 +70,16 @@ fn a_record_spares_the_comparison_until_source_options_or_file_change() {
     assert!(!again.stderr.contains(COMPARING), "{}", again.stderr);
 
     remove(&scratch, RECORDS);
-    assert_eq!(scratch.exits(0, job, &[COMPARING]).json()["skipped"], serde_json::json!([""]));
+    assert_eq!(
+        scratch.exits(0, job, &[COMPARING]).json()["skipped"],
+        serde_json::json!([""])
+    );
     assert!(!scratch.ok(job).stderr.contains(COMPARING));
 
-    scratch.refuses(&format!("{job} --rename ^a=e"), &["not what this job writes"]);
+    scratch.refuses(
+        &format!("{job} --rename ^a=e"),
+        &["not what this job writes"],
+    );
     write_model(&scratch, "first", 3.0);
     scratch.refuses(job, &["not what this job writes"]);
     scratch.ok(&format!("{job} --force"));
@@ -85,7 +95,9 @@ fn the_comparison_covers_checksums_whatever_the_blocks() {
     scratch.ok(job);
     // Each entry of the central directory has a CRC-32 at its byte 16.
     let bytes = scratch.read("out.pt");
-    let entries: Vec<_> = (0..bytes.len() - 4).filter(|&at| bytes[at..].starts_with(b"PK\x01\x02")).collect();
+    let entries: Vec<_> = (0..bytes.len() - 4)
+        .filter(|&at| bytes[at..].starts_with(b"PK\x01\x02"))
+        .collect();
     assert!(entries.len() > 4);
     for entry in entries {
         scratch.write("out.pt", &bytes);
@@ -98,9 +110,15 @@ fn the_comparison_covers_checksums_whatever_the_blocks() {
 fn a_record_covers_the_ranks_beside_the_file_that_was_named() {
     let scratch = Scratch::empty();
     let layout = r#"{"w": {"dev_matrix": [2], "tensor_map": [0]}}"#;
-    scratch.write("s.json", format!(r#"{{"parallel_strategy_item": {{}}, "parallel_layout_item": {layout}}}"#));
+    scratch.write(
+        "s.json",
+        format!(r#"{{"parallel_strategy_item": {{}}, "parallel_layout_item": {layout}}}"#),
+    );
     for rank in 0..2 {
-        scratch.write_tensors(&format!("run/rank_{rank}/net.safetensors"), &[("w", &[1], &[1.0])]);
+        scratch.write_tensors(
+            &format!("run/rank_{rank}/net.safetensors"),
+            &[("w", &[1], &[1.0])],
+        );
     }
     let job = "convert run/rank_0/net.safetensors m.safetensors --strategy s.json --skip-existing";
     scratch.ok(job);
@@ -111,13 +129,25 @@ fn a_record_covers_the_ranks_beside_the_file_that_was_named() {
 #[test]
 fn per_file_converts_a_changed_file_again_and_no_other() {
     let scratch = two_models();
-    copy(&scratch.path("first/model.safetensors"), &scratch.path("files/a.safetensors"));
-    copy(&scratch.path("first/model.safetensors"), &scratch.path("files/b.safetensors"));
+    copy(
+        &scratch.path("first/model.safetensors"),
+        &scratch.path("files/a.safetensors"),
+    );
+    copy(
+        &scratch.path("first/model.safetensors"),
+        &scratch.path("files/b.safetensors"),
+    );
     let job = "convert files out --per-file --to mindspore --skip-existing --json";
     scratch.ok(job);
-    copy(&scratch.path("second/model.safetensors"), &scratch.path("files/b.safetensors"));
+    copy(
+        &scratch.path("second/model.safetensors"),
+        &scratch.path("files/b.safetensors"),
+    );
     scratch.refuses(job, &["b.ckpt", "--force"]);
-    assert_eq!(scratch.ok(&format!("{job} --force")).json()["skipped"], serde_json::json!(["a.ckpt"]));
+    assert_eq!(
+        scratch.ok(&format!("{job} --force")).json()["skipped"],
+        serde_json::json!(["a.ckpt"])
+    );
     scratch.ok("diff second out/b.ckpt");
 }
 
@@ -125,7 +155,10 @@ fn per_file_converts_a_changed_file_again_and_no_other() {
 fn parts_of_two_models_get_no_index() {
     let scratch = two_models();
     scratch.ok(&sharded("first", "--part 0/2"));
-    assert_eq!(scratch.ok(&sharded("second", "--part 1/2 --json")).json()["complete"], false);
+    assert_eq!(
+        scratch.ok(&sharded("second", "--part 1/2 --json")).json()["complete"],
+        false
+    );
     assert!(!scratch.path("out").join(INDEX).exists());
 
     let last = scratch.ok(&sharded("second", "--part 0/2 --force --json -v"));
@@ -156,7 +189,11 @@ fn ranks_of_a_copy_of_the_source_are_proven_by_their_bytes() {
     copy(&scratch.path("input"), &scratch.path("elsewhere/input"));
     scratch.ok("reshard input whole --world-size 2");
     scratch.ok("reshard input out --world-size 2 --rank 0");
-    scratch.exits(0, "reshard elsewhere/input out --world-size 2 --rank 1 -v", &[COMPARING]);
+    scratch.exits(
+        0,
+        "reshard elsewhere/input out --world-size 2 --rank 1 -v",
+        &[COMPARING],
+    );
     assert_eq!(scratch.snapshot("out"), scratch.snapshot("whole"));
 }
 
@@ -169,9 +206,15 @@ fn two_jobs_at_once_never_leave_an_index_over_two_models() {
         }
         let start = |source| {
             let line = sharded(source, "--skip-existing --force --no-sync -q");
-            scratch.command(line.split(' ')).stderr(Stdio::null()).spawn().unwrap()
+            scratch
+                .command(line.split(' '))
+                .stderr(Stdio::null())
+                .spawn()
+                .unwrap()
         };
-        let succeeded = ["first", "second"].map(start).map(|mut job| job.wait().unwrap().success());
+        let succeeded = ["first", "second"]
+            .map(start)
+            .map(|mut job| job.wait().unwrap().success());
         if scratch.path("out").join(INDEX).exists() {
             let is_whole = |source| scratch.run(&format!("diff {source} out")).status == Some(0);
             assert!(is_whole("first") || is_whole("second"), "round {round}");
@@ -208,7 +251,10 @@ fn watch_spares_another_runs_export() {
 
 #[test]
 fn a_restarted_watch_replaces_its_export_of_a_save_that_is_gone() {
-    for (target, file) in [("best.safetensors", "best.safetensors"), ("best", "best/model.safetensors")] {
+    for (target, file) in [
+        ("best.safetensors", "best.safetensors"),
+        ("best", "best/model.safetensors"),
+    ] {
         let scratch = Scratch::empty();
         let job = format!("watch run {target} --once");
         let rotate = |old: u8, new: u8| {
@@ -218,7 +264,10 @@ fn a_restarted_watch_replaces_its_export_of_a_save_that_is_gone() {
         write_model(&scratch, "run/checkpoint-5", 5.0);
         scratch.ok(&job);
         rotate(5, 6);
-        scratch.refuses(&format!("{job} --dtype bf16"), &["these options", "--force"]);
+        scratch.refuses(
+            &format!("{job} --dtype bf16"),
+            &["these options", "--force"],
+        );
         scratch.ok(&job);
         scratch.ok(&format!("diff run {target}"));
         assert_eq!(scratch.files(RECORDS).len(), 1);
@@ -239,7 +288,10 @@ fn a_restarted_watch_reads_no_finished_export() {
     }
     let job = "watch run out/{step} --once --json -v";
     assert_eq!(scratch.ok(job).stdout.lines().count(), 3);
-    assert_eq!(scratch.files("out"), [1, 2, 3].map(|step| format!("{step}/model.safetensors")));
+    assert_eq!(
+        scratch.files("out"),
+        [1, 2, 3].map(|step| format!("{step}/model.safetensors"))
+    );
     let before = (scratch.snapshot("out"), scratch.snapshot(RECORDS));
     let again = scratch.ok(job);
     assert_eq!(again.stdout, "");
@@ -274,7 +326,10 @@ fn new_weights_do_not_go_under_the_config_of_the_old() {
     scratch.write("out/config.json", r#"{"model_type": "toy"}"#);
     scratch.ok("convert first out --skip-existing");
     for flags in ["", "--skip-existing", "--part 0/2 --max-shard-size 5000"] {
-        scratch.refuses(&format!("convert second out --force {flags}"), &["out/config.json", "--assets out"]);
+        scratch.refuses(
+            &format!("convert second out --force {flags}"),
+            &["out/config.json", "--assets out"],
+        );
     }
     scratch.ok("convert second out --force --assets out");
     scratch.ok("diff second out");

@@ -23,14 +23,35 @@ fn variable(name: &str) -> String {
 
 /// A new folder in the store that `RESLICE_TEST_{store}` names.
 fn folder_in(store: &str) -> Location {
-    assert!(variable("AWS_ENDPOINT_URL").starts_with("http://127.0.0.1:") && !variable("AWS_ACCESS_KEY_ID").is_empty());
-    Location::parse(format!("{}/cli/{:x}", variable(&format!("RESLICE_TEST_{store}")), fastrand::u64(..)))
-        .expect("a URL")
+    assert!(
+        variable("AWS_ENDPOINT_URL").starts_with("http://127.0.0.1:")
+            && !variable("AWS_ACCESS_KEY_ID").is_empty()
+    );
+    Location::parse(format!(
+        "{}/cli/{:x}",
+        variable(&format!("RESLICE_TEST_{store}")),
+        fastrand::u64(..)
+    ))
+    .expect("a URL")
 }
 
 fn files_of(folder: &Location) -> Files {
-    let read = |name: String| (name.clone(), folder.join(name).open().and_then(|file| file.read_all()).expect("read"));
-    folder.walk().expect("walk").into_iter().map(|entry| read(entry.name)).collect()
+    let read = |name: String| {
+        (
+            name.clone(),
+            folder
+                .join(name)
+                .open()
+                .and_then(|file| file.read_all())
+                .expect("read"),
+        )
+    };
+    folder
+        .walk()
+        .expect("walk")
+        .into_iter()
+        .map(|entry| read(entry.name))
+        .collect()
 }
 
 fn local_files(path: PathBuf) -> Files {
@@ -38,8 +59,15 @@ fn local_files(path: PathBuf) -> Files {
 }
 
 fn upload(files: &Files, folder: &Location) -> reslice_store::Result<()> {
-    let sizes: Vec<_> = files.iter().map(|(name, bytes)| (name.clone(), bytes.len() as u64)).collect();
-    let options = StagingOptions { force: true, sync: false, is_replaceable: |_| false };
+    let sizes: Vec<_> = files
+        .iter()
+        .map(|(name, bytes)| (name.clone(), bytes.len() as u64))
+        .collect();
+    let options = StagingOptions {
+        force: true,
+        sync: false,
+        is_replaceable: |_| false,
+    };
     let staging = Staging::begin(folder, Layout::SharedFolder, &sizes, options)?;
     for (name, bytes) in files {
         let sink = staging.create(name, bytes.len() as u64)?;
@@ -58,20 +86,26 @@ fn uploaded(case: &str, store: &str) -> (Scratch, Location) {
 
 fn sorted_children(folder: &Path) -> Vec<String> {
     let entries = Location::local(folder).list().expect("list").into_iter();
-    entries.filter(|entry| entry.stat.is_folder).map(|entry| entry.name).collect()
+    entries
+        .filter(|entry| entry.stat.is_folder)
+        .map(|entry| entry.name)
+        .collect()
 }
 
 /// The first call of `command` in the case's checks that takes its input to an output and succeeds.
 fn first_call(case: &str, command: &str) -> Option<Vec<String>> {
     let description: serde_json::Value =
         serde_json::from_slice(&fs::read(corpus(case).join("case.json")).ok()?).ok()?;
-    let is_plain = |check: &&serde_json::Value| check["tensors"].is_object() && corpus(case).join("input").is_dir();
+    let is_plain = |check: &&serde_json::Value| {
+        check["tensors"].is_object() && corpus(case).join("input").is_dir()
+    };
     let calls = description["checks"]
         .as_array()?
         .iter()
         .filter(is_plain)
         .flat_map(|check| [&check["first"][0], &check["args"]]);
-    let mut calls = calls.filter_map(|call| serde_json::from_value::<Vec<String>>(call.clone()).ok());
+    let mut calls =
+        calls.filter_map(|call| serde_json::from_value::<Vec<String>>(call.clone()).ok());
     calls.find(|call| {
         matches!(&call[..], [first, source, target, ..] if first == command && source.starts_with("input") && target.starts_with("out/"))
             && outcome(&mut Scratch::of(case).command(call)).status == Some(0)
@@ -82,13 +116,20 @@ fn assert_same_as_locally(case: &str, call: &[String], store: &str) {
     let (scratch, remote) = uploaded(case, store);
     let place = |word: &String| {
         let is_path = matches!(word.split('/').next(), Some("input" | "out"));
-        if is_path { remote.join(word).to_string() } else { word.clone() }
+        if is_path {
+            remote.join(word).to_string()
+        } else {
+            word.clone()
+        }
     };
     let mut command = scratch.command(call.iter().map(place));
     let result = outcome(command.env("AWS_ENDPOINT_URL", variable("RESLICE_TEST_FLAKY_ENDPOINT")));
     assert_eq!(result.status, Some(0), "{case} {call:?}: {}", result.stderr);
     outcome(&mut scratch.command(call));
-    assert!(files_of(&remote.join("out")) == local_files(scratch.path("out")), "{case} {call:?}");
+    assert!(
+        files_of(&remote.join("out")) == local_files(scratch.path("out")),
+        "{case} {call:?}"
+    );
 }
 
 #[test]
@@ -96,7 +137,10 @@ fn assert_same_as_locally(case: &str, call: &[String], store: &str) {
 fn each_family_converts_from_and_to_s3_over_a_link_that_drops_requests() {
     let mut converted = Vec::new();
     for family in sorted_children(&corpus("")) {
-        let cases: Vec<_> = sorted_children(&corpus(&family)).iter().map(|case| format!("{family}/{case}")).collect();
+        let cases: Vec<_> = sorted_children(&corpus(&family))
+            .iter()
+            .map(|case| format!("{family}/{case}"))
+            .collect();
         for command in ["convert", "reshard"] {
             // The choice among saves can rest on times of change, which an upload does not keep.
             let calls = cases
@@ -109,8 +153,20 @@ fn each_family_converts_from_and_to_s3_over_a_link_that_drops_requests() {
             }
         }
     }
-    for family in ["colossalai", "dcp", "fsdp", "hf", "megatron", "mindspore", "torch", "zero"] {
-        assert!(converted.iter().any(|name| name == family), "no case of {family} among {converted:?}");
+    for family in [
+        "colossalai",
+        "dcp",
+        "fsdp",
+        "hf",
+        "megatron",
+        "mindspore",
+        "torch",
+        "zero",
+    ] {
+        assert!(
+            converted.iter().any(|name| name == family),
+            "no case of {family} among {converted:?}"
+        );
     }
 }
 
@@ -120,12 +176,24 @@ fn a_run_on_hdfs_is_found_converted_and_resharded() {
     let (scratch, remote) = uploaded(ZERO, "HDFS");
     let mut files = local_files(scratch.path("input"));
     files.retain(|name, _| name.contains("pp_rank_0"));
-    let unfinished = files.into_iter().map(|(name, bytes)| (name.replace("step2", "step10"), bytes)).collect();
+    let unfinished = files
+        .into_iter()
+        .map(|(name, bytes)| (name.replace("step2", "step10"), bytes))
+        .collect();
     upload(&unfinished, &remote.join("input")).unwrap();
     remote.join("input/latest").remove_file().unwrap();
-    assert_eq!(scratch.ok(&format!("latest {remote}/input")).stdout.trim(), format!("{remote}/input/global_step2"));
+    assert_eq!(
+        scratch.ok(&format!("latest {remote}/input")).stdout.trim(),
+        format!("{remote}/input/global_step2")
+    );
     let on_default = format!("hdfs://{}/input", remote.path().display());
-    assert_eq!(scratch.ok(&format!("latest {on_default} --print step")).stdout.trim(), "2");
+    assert_eq!(
+        scratch
+            .ok(&format!("latest {on_default} --print step"))
+            .stdout
+            .trim(),
+        "2"
+    );
     for command in ["convert", "reshard"] {
         assert_same_as_locally(ZERO, &first_call(ZERO, command).unwrap(), "HDFS");
     }
@@ -139,21 +207,29 @@ fn parts_add_up_and_a_job_that_was_cut_off_is_taken_up() {
         scratch.ok("reshard input out --world-size 3");
         let expected = local_files(scratch.path("out"));
         let job = |target: &str, flags: &str| {
-            scratch.ok(&format!("reshard {remote}/input {remote}/{target} --step 2 --world-size 3 {flags}"))
+            scratch.ok(&format!(
+                "reshard {remote}/input {remote}/{target} --step 2 --world-size 3 {flags}"
+            ))
         };
 
         thread::scope(|scope| {
-            ["--part 0/3", "--part 1/3", "--part 2/3"].map(|part| scope.spawn(move || job("parts", part))).len()
+            ["--part 0/3", "--part 1/3", "--part 2/3"]
+                .map(|part| scope.spawn(move || job("parts", part)))
+                .len()
         });
         assert!(files_of(&remote.join("parts")) == expected, "{store}");
 
         job("resumed", "--part 0/2");
         let before = remote.join("resumed").walk().unwrap();
-        assert!(!before.is_empty() && before.iter().all(|file| file.name != "latest"), "{store}");
+        assert!(
+            !before.is_empty() && before.iter().all(|file| file.name != "latest"),
+            "{store}"
+        );
         job("resumed", "--skip-existing");
         let after = remote.join("resumed").walk().unwrap();
         assert!(
-            before.iter().all(|file| after.contains(file)) && files_of(&remote.join("resumed")) == expected,
+            before.iter().all(|file| after.contains(file))
+                && files_of(&remote.join("resumed")) == expected,
             "{store}"
         );
     }
@@ -162,14 +238,22 @@ fn parts_add_up_and_a_job_that_was_cut_off_is_taken_up() {
 /// An address that passes all on to the server whose URL is in the variable `server`, but holds back requests that have
 /// `trigger` in them. Each goes on when the sender that comes through the channel is dropped.
 fn gate(server: &str, trigger: &'static str) -> (SocketAddr, mpsc::Receiver<mpsc::Sender<()>>) {
-    let (listener, (reached, receiver)) = (TcpListener::bind("127.0.0.1:0").expect("listen"), mpsc::channel());
+    let (listener, (reached, receiver)) = (
+        TcpListener::bind("127.0.0.1:0").expect("listen"),
+        mpsc::channel(),
+    );
     let address = listener.local_addr().expect("an address");
-    let server: SocketAddr = variable(server).rsplit('/').next().and_then(|host| host.parse().ok()).expect("a URL");
+    let server: SocketAddr = variable(server)
+        .rsplit('/')
+        .next()
+        .and_then(|host| host.parse().ok())
+        .expect("a URL");
     thread::spawn(move || -> std::io::Result<()> {
         loop {
             let (mut client, _) = listener.accept()?;
             let mut server = TcpStream::connect(server)?;
-            let (mut from_server, mut to_client, reached) = (server.try_clone()?, client.try_clone()?, reached.clone());
+            let (mut from_server, mut to_client, reached) =
+                (server.try_clone()?, client.try_clone()?, reached.clone());
             thread::spawn(move || std::io::copy(&mut from_server, &mut to_client));
             thread::spawn(move || {
                 let mut buffer = vec![0; 1 << 16];
@@ -198,16 +282,26 @@ fn run_with_pause(
     let (address, reached) = gate("AWS_ENDPOINT_URL", trigger);
     let endpoint = format!("http://{address}");
     let mut command = scratch.command(line.split(' '));
-    let job = command.env("AWS_ENDPOINT_URL", endpoint).stderr(std::process::Stdio::piped()).spawn().expect("run");
+    let job = command
+        .env("AWS_ENDPOINT_URL", endpoint)
+        .stderr(std::process::Stdio::piped())
+        .spawn()
+        .expect("run");
     let go_on = reached.recv_timeout(HANG).expect("the request never came");
     meanwhile(job.id());
     drop((reached, go_on));
     let output = job.wait_with_output().expect("wait");
-    (output.status.code(), String::from_utf8_lossy(&output.stderr).into_owned())
+    (
+        output.status.code(),
+        String::from_utf8_lossy(&output.stderr).into_owned(),
+    )
 }
 
 fn write_large(scratch: &Scratch, value: f32) {
-    scratch.write_tensors("input/large.safetensors", &[("w", &[4 << 20], &vec![value; 4 << 20])]);
+    scratch.write_tensors(
+        "input/large.safetensors",
+        &[("w", &[4 << 20], &vec![value; 4 << 20])],
+    );
 }
 
 #[test]
@@ -221,7 +315,10 @@ fn an_object_that_changes_midway_is_an_error() {
     put(1.0);
     let line = format!("convert {remote}/large.safetensors out.safetensors");
     let (status, said) = run_with_pause(&scratch, &line, "if-match", |_| put(2.0));
-    assert!(status == Some(2) && said.contains(&format!("{remote}/large.safetensors changed")), "{said}");
+    assert!(
+        status == Some(2) && said.contains(&format!("{remote}/large.safetensors changed")),
+        "{said}"
+    );
     assert_eq!(scratch.snapshot("").len(), 1);
 }
 
@@ -234,8 +331,11 @@ fn an_interrupted_upload_is_aborted() {
     write_large(&scratch, 1.0);
     // MinIO keeps an object's unfinished uploads under the hash of its name.
     let hash = Sha256::digest(target.to_string().trim_start_matches("s3://"));
-    let folder = Path::new(&variable("RESLICE_TEST_S3_UPLOADS"))
-        .join(hash.iter().map(|byte| format!("{byte:02x}")).collect::<String>());
+    let folder = Path::new(&variable("RESLICE_TEST_S3_UPLOADS")).join(
+        hash.iter()
+            .map(|byte| format!("{byte:02x}"))
+            .collect::<String>(),
+    );
     let uploads = || fs::read_dir(&folder).map_or(0, Iterator::count);
     let line = format!("convert input/large.safetensors {target} --reads 1 --threads 1");
     let (status, said) = run_with_pause(&scratch, &line, "partNumber=1&", |process| {
@@ -243,14 +343,24 @@ fn an_interrupted_upload_is_aborted() {
         // SAFETY: it takes no pointer, and the number is that of a child that has not been waited for.
         unsafe { libc::kill(process as libc::pid_t, libc::SIGTERM) };
     });
-    assert_eq!((status, uploads(), target.stat().unwrap()), (Some(128 + libc::SIGTERM), 0, None), "{said}");
+    assert_eq!(
+        (status, uploads(), target.stat().unwrap()),
+        (Some(128 + libc::SIGTERM), 0, None),
+        "{said}"
+    );
 }
 
 /// An address that refuses connections while the socket lives. A port that was merely freed could go to anyone.
 fn closed_address() -> (Socket, SocketAddr) {
     let socket = Socket::new(Domain::IPV4, Type::STREAM, None).expect("a socket");
-    socket.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into()).expect("bind");
-    let address = socket.local_addr().ok().and_then(|address| address.as_socket()).expect("an address");
+    socket
+        .bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into())
+        .expect("bind");
+    let address = socket
+        .local_addr()
+        .ok()
+        .and_then(|address| address.as_socket())
+        .expect("an address");
     (socket, address)
 }
 
@@ -259,21 +369,45 @@ fn closed_address() -> (Socket, SocketAddr) {
 fn a_wrong_key_an_absent_bucket_and_an_unreachable_server_each_get_one_line() {
     let (scratch, url) = (Scratch::of(ZERO), folder_in("S3").to_string());
     let (_held, closed) = closed_address();
-    let (closed_endpoint, closed_hdfs) = (format!("http://{closed}"), format!("hdfs://{closed}/run"));
+    let (closed_endpoint, closed_hdfs) =
+        (format!("http://{closed}"), format!("hdfs://{closed}/run"));
     let cases = [
-        (url.as_str(), Some(("AWS_ACCESS_KEY_ID", "a-mistaken-key")), "the access key is unknown"),
-        (&url, Some(("AWS_SECRET_ACCESS_KEY", "a-mistaken-secret")), "the secret key is wrong"),
+        (
+            url.as_str(),
+            Some(("AWS_ACCESS_KEY_ID", "a-mistaken-key")),
+            "the access key is unknown",
+        ),
+        (
+            &url,
+            Some(("AWS_SECRET_ACCESS_KEY", "a-mistaken-secret")),
+            "the secret key is wrong",
+        ),
         ("s3://absent/run", None, "the bucket absent does not exist"),
-        (&url, Some(("AWS_ENDPOINT_URL", &closed_endpoint)), "Connection refused"),
+        (
+            &url,
+            Some(("AWS_ENDPOINT_URL", &closed_endpoint)),
+            "Connection refused",
+        ),
         (&closed_hdfs, None, "Connection refused"),
     ];
     for (url, setting, cause) in cases {
         // `latest` must not take any of these for a run with no saves yet.
-        for arguments in [&["inspect", url][..], &["latest", url], &["convert", "input", url, "--to", "torch"]] {
-            let Outcome { status, stderr, .. } = outcome(scratch.command(arguments).arg("-q").envs(setting));
-            assert!(status == Some(2) && stderr.lines().count() == 1, "{arguments:?}: {status:?} {stderr}");
+        for arguments in [
+            &["inspect", url][..],
+            &["latest", url],
+            &["convert", "input", url, "--to", "torch"],
+        ] {
+            let Outcome { status, stderr, .. } =
+                outcome(scratch.command(arguments).arg("-q").envs(setting));
+            assert!(
+                status == Some(2) && stderr.lines().count() == 1,
+                "{arguments:?}: {status:?} {stderr}"
+            );
             assert!(stderr.contains(url) && stderr.contains(cause), "{stderr}");
-            assert!(!stderr.contains("a-mistaken") && !stderr.contains(&variable("AWS_SECRET_ACCESS_KEY")));
+            assert!(
+                !stderr.contains("a-mistaken")
+                    && !stderr.contains(&variable("AWS_SECRET_ACCESS_KEY"))
+            );
         }
     }
 }
@@ -289,13 +423,20 @@ fn a_name_node_that_refuses_is_told_from_one_that_is_silent() {
         ("dfs.namenode.rpc-address.pair.a", closed.to_string()),
         ("dfs.namenode.rpc-address.pair.b", closed.to_string()),
     ];
-    let settings =
-        settings.map(|(name, value)| format!("<property><name>{name}</name><value>{value}</value></property>"));
-    scratch.write("core-site.xml", format!("<configuration>{}</configuration>", settings.concat()));
+    let settings = settings.map(|(name, value)| {
+        format!("<property><name>{name}</name><value>{value}</value></property>")
+    });
+    scratch.write(
+        "core-site.xml",
+        format!("<configuration>{}</configuration>", settings.concat()),
+    );
     let cases = [
         ("hdfs:///run".to_owned(), "Connection refused"),
         ("hdfs://pair/run".to_owned(), "Connection refused"),
-        (format!("hdfs://{}/run", silent.local_addr().unwrap()), "no answer in 10 seconds"),
+        (
+            format!("hdfs://{}/run", silent.local_addr().unwrap()),
+            "no answer in 10 seconds",
+        ),
     ];
     thread::scope(|scope| {
         for (url, cause) in &cases {
@@ -303,7 +444,10 @@ fn a_name_node_that_refuses_is_told_from_one_that_is_silent() {
             command.env("HADOOP_CONF_DIR", scratch.path(""));
             scope.spawn(move || {
                 let Outcome { status, stderr, .. } = outcome(&mut command);
-                assert!(status == Some(2) && stderr.lines().count() == 1, "{url}: {status:?} {stderr}");
+                assert!(
+                    status == Some(2) && stderr.lines().count() == 1,
+                    "{url}: {status:?} {stderr}"
+                );
                 assert!(stderr.contains(url) && stderr.contains(cause), "{stderr}");
             });
         }
@@ -316,10 +460,17 @@ fn a_slow_first_answer_from_a_live_name_node_is_waited_for() {
     let (scratch, remote) = uploaded(ZERO, "HDFS");
     // Each connection to a name node starts with this word.
     let (address, reached) = gate("RESLICE_TEST_HDFS", "hrpc");
-    let line = format!("latest hdfs://{address}{}/input --print step", remote.path().display());
+    let line = format!(
+        "latest hdfs://{address}{}/input --print step",
+        remote.path().display()
+    );
     thread::scope(|scope| {
         let job = scope.spawn(|| scratch.ok(&line));
-        let held = [(); 2].map(|()| reached.recv_timeout(HANG).expect("the connection never came"));
+        let held = [(); 2].map(|()| {
+            reached
+                .recv_timeout(HANG)
+                .expect("the connection never came")
+        });
         drop((reached, held));
         assert_eq!(job.join().unwrap().stdout.trim(), "2");
     });
@@ -331,7 +482,14 @@ fn hdfs_heeds_the_clusters_umask_and_a_private_source() {
     use std::os::unix::fs::PermissionsExt;
 
     let (scratch, remote) = (Scratch::empty(), folder_in("HDFS"));
-    let mode = |place: Location| place.store().permissions(place.path()).expect("stat").expect("there").mode;
+    let mode = |place: Location| {
+        place
+            .store()
+            .permissions(place.path())
+            .expect("stat")
+            .expect("there")
+            .mode
+    };
     scratch.write_tensors("w.safetensors", &[("w", &[1], &[1.0])]);
     for (name, umask, source, expected) in [
         ("open", "022", 0o644, [0o755, 0o644]),
@@ -339,15 +497,23 @@ fn hdfs_heeds_the_clusters_umask_and_a_private_source() {
         ("own", "022", 0o600, [0o700, 0o600]),
     ] {
         let property = format!("<name>fs.permissions.umask-mode</name><value>{umask}</value>");
-        scratch.write("conf/core-site.xml", format!("<configuration><property>{property}</property></configuration>"));
+        scratch.write(
+            "conf/core-site.xml",
+            format!("<configuration><property>{property}</property></configuration>"),
+        );
         for (path, mode) in [("", 0o755), ("w.safetensors", source)] {
-            fs::set_permissions(scratch.path(path), fs::Permissions::from_mode(mode)).expect("chmod");
+            fs::set_permissions(scratch.path(path), fs::Permissions::from_mode(mode))
+                .expect("chmod");
         }
         let target = remote.join(name);
         let mut convert = scratch.command(["convert", "w.safetensors", &target.to_string()]);
         let done = outcome(convert.env("HADOOP_CONF_DIR", scratch.path("conf")));
         assert_eq!(done.status, Some(0), "{}", done.stderr);
-        assert_eq!([mode(target.clone()), mode(target.join("model.safetensors"))], expected, "{name}");
+        assert_eq!(
+            [mode(target.clone()), mode(target.join("model.safetensors"))],
+            expected,
+            "{name}"
+        );
     }
     scratch.ok(&format!("convert {remote}/own back.pt"));
     assert_eq!(mode(Location::local(scratch.path("back.pt"))), 0o600);
@@ -361,7 +527,10 @@ fn records_prove_whose_a_remote_file_is() {
     for store in ["S3", "HDFS"] {
         let (scratch, remote) = (Scratch::empty(), folder_in(store));
         let save = |step: u8| {
-            scratch.write_tensors(&format!("run/checkpoint-{step}/model.safetensors"), &[("w", &[1], &[step.into()])])
+            scratch.write_tensors(
+                &format!("run/checkpoint-{step}/model.safetensors"),
+                &[("w", &[1], &[step.into()])],
+            )
         };
         let watch = format!("watch run {remote}/best --once");
         for step in [1, 2] {
@@ -377,7 +546,10 @@ fn records_prove_whose_a_remote_file_is() {
         scratch.ok(&format!("convert run/checkpoint-3 {remote}/best --force"));
         let job = format!("convert {remote}/best {remote}/m.pt --skip-existing -v");
         scratch.ok(&job);
-        assert!(!scratch.ok(&job).stderr.contains("comparing every byte"), "{store}");
+        assert!(
+            !scratch.ok(&job).stderr.contains("comparing every byte"),
+            "{store}"
+        );
         scratch.ok(&format!("convert run/checkpoint-4 {remote}/best --force"));
         scratch.exits(2, &job, &["not what this job writes"]);
 

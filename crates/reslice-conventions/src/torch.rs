@@ -3,7 +3,9 @@
 //! An optimizer's is `{state: {ID: {step, exp_avg, ..}}, param_groups: [{lr, .., params: [ID]}]}`. `Optimizer.state_dict`
 //! makes each ID a number, and `torch.distributed.checkpoint.state_dict.get_state_dict` a name (torch 2.13).
 
-use reslice_core::{Group, LossScale, Member, MemberId, Optimizer, OptimizerKind, Scheduler, SchedulerKind, Value};
+use reslice_core::{
+    Group, LossScale, Member, MemberId, Optimizer, OptimizerKind, Scheduler, SchedulerKind, Value,
+};
 
 /// The key of an optimizer's state for each parameter.
 pub const STATE: &str = "state";
@@ -14,13 +16,18 @@ pub const PARAMS: &str = "params";
 
 /// The optimizer that has these `param_groups`, if they are a list of dicts.
 pub fn read_optimizer(param_groups: &Value) -> Option<Optimizer> {
-    let groups = param_groups.items()?.iter().map(read_group).collect::<Option<_>>()?;
+    let groups = param_groups
+        .items()?
+        .iter()
+        .map(read_group)
+        .collect::<Option<_>>()?;
     Some(optimizer_of(groups))
 }
 
 /// The optimizer of `groups`, whose settings show its kind.
 pub fn optimizer_of(groups: Vec<Group>) -> Optimizer {
-    let all_have = |key| !groups.is_empty() && groups.iter().all(|group| group.setting(key).is_some());
+    let all_have =
+        |key| !groups.is_empty() && groups.iter().all(|group| group.setting(key).is_some());
     let kind = if all_have("betas") && all_have("eps") {
         OptimizerKind::Adam
     } else if all_have("momentum") && all_have("nesterov") {
@@ -38,7 +45,11 @@ pub fn read_group(saved: &Value) -> Option<Group> {
         let key = key.as_str()?;
         if key == PARAMS {
             group.members_position = Some(group.settings.len());
-            group.members = value.items()?.iter().map(read_member).collect::<Option<_>>()?;
+            group.members = value
+                .items()?
+                .iter()
+                .map(read_member)
+                .collect::<Option<_>>()?;
         } else {
             group.settings.push((key.into(), value));
         }
@@ -69,7 +80,10 @@ pub fn write_groups(optimizer: &Optimizer) -> Value {
 /// One of `param_groups`, which lists `params`.
 pub fn write_group(group: &Group, params: Value) -> Value {
     let mut entries = group.settings.clone();
-    let position = group.members_position.unwrap_or(usize::MAX).min(entries.len());
+    let position = group
+        .members_position
+        .unwrap_or(usize::MAX)
+        .min(entries.len());
     entries.insert(position, (PARAMS.into(), params));
     Value::dict(entries)
 }
@@ -84,9 +98,14 @@ pub fn read_scheduler(state: &Value) -> Option<Scheduler> {
     if !state.is_mapping() {
         return None;
     }
-    let counter = COUNTERS.into_iter().find(|(key, _)| state.get(key).is_some());
+    let counter = COUNTERS
+        .into_iter()
+        .find(|(key, _)| state.get(key).is_some());
     let kind = counter.map_or(SchedulerKind::Other, |(_, kind)| kind);
-    Some(Scheduler { kind, state: state.clone() })
+    Some(Scheduler {
+        kind,
+        state: state.clone(),
+    })
 }
 
 /// The loss scale in a state dict of `torch.amp.GradScaler`, which is empty if scaling is off.
@@ -94,7 +113,9 @@ pub fn read_grad_scaler(state: &Value) -> Option<LossScale> {
     Some(LossScale {
         scale: state.get("scale")?.as_f64()?,
         is_dynamic: true,
-        good_steps: state.get("_growth_tracker").and_then(|steps| steps.as_u64()),
+        good_steps: state
+            .get("_growth_tracker")
+            .and_then(|steps| steps.as_u64()),
     })
 }
 
@@ -106,11 +127,19 @@ mod tests {
     fn groups_are_saved_again_as_they_were() {
         let betas = Value::list([0.9.into(), 0.95.into()]);
         let params = Value::list(["w".into(), "b".into()]);
-        let group = Value::dict([("lr", 0.5.into()), (PARAMS, params), ("betas", betas), ("eps", 1e-8.into())]);
+        let group = Value::dict([
+            ("lr", 0.5.into()),
+            (PARAMS, params),
+            ("betas", betas),
+            ("eps", 1e-8.into()),
+        ]);
         let saved = Value::list([group]);
         let optimizer = read_optimizer(&saved).unwrap();
         assert_eq!(optimizer.kind, OptimizerKind::Adam);
-        assert_eq!(optimizer.groups[0].members, [Member::named("w"), Member::named("b")]);
+        assert_eq!(
+            optimizer.groups[0].members,
+            [Member::named("w"), Member::named("b")]
+        );
         assert_eq!(optimizer.groups[0].betas(), Some([0.9, 0.95]));
         assert_eq!(write_groups(&optimizer), saved);
     }

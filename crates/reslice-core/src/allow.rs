@@ -47,7 +47,9 @@ impl FromStr for Allow {
         let known = Self::ALL.into_iter().find(|allow| allow.name() == text);
         known.ok_or_else(|| {
             let choices = Self::ALL.map(Self::name).join(", ");
-            Error::invalid(format!("{text:?} cannot be allowed; the choices are {choices}"))
+            Error::invalid(format!(
+                "{text:?} cannot be allowed; the choices are {choices}"
+            ))
         })
     }
 }

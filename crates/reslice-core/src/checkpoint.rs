@@ -26,7 +26,9 @@ impl Checkpoint {
     /// Gives each tensor its [flat name](Entry::flat_name). This comes after all edits.
     pub fn flatten_names(&mut self) {
         for entry in &mut self.entries {
-            let Some(prefix) = entry.prefix.take() else { continue };
+            let Some(prefix) = entry.prefix.take() else {
+                continue;
+            };
             match &mut entry.role {
                 Role::State { of, .. } => of.insert_str(0, &prefix),
                 _ => entry.name.insert_str(0, &prefix),
@@ -37,8 +39,15 @@ impl Checkpoint {
     /// Fails if two tensors have one name.
     pub fn check_names(&self) -> Result<()> {
         let mut seen = HashSet::with_capacity(self.entries.len());
-        match self.entries.iter().find(|entry| !seen.insert(entry.flat_name())) {
-            Some(entry) => Err(Error::invalid(format!("two tensors would be named {}", entry.flat_name()))),
+        match self
+            .entries
+            .iter()
+            .find(|entry| !seen.insert(entry.flat_name()))
+        {
+            Some(entry) => Err(Error::invalid(format!(
+                "two tensors would be named {}",
+                entry.flat_name()
+            ))),
             None => Ok(()),
         }
     }
@@ -67,7 +76,14 @@ pub struct Entry {
 impl Entry {
     /// An entry with no nested path.
     pub fn new(name: impl Into<String>, tensor: Tensor, role: Role) -> Self {
-        Self { name: name.into(), tensor, role, path: None, prefix: None, parameter: None }
+        Self {
+            name: name.into(),
+            tensor,
+            role,
+            path: None,
+            prefix: None,
+            parameter: None,
+        }
     }
 
     /// Its name in a flat output.
@@ -80,7 +96,14 @@ impl Entry {
 
     /// The optimizer's state `key` for the parameter `of`, under its usual name: `optimizer.OF.KEY`.
     pub fn state(of: &str, key: &str, tensor: Tensor) -> Self {
-        Self::new(format!("optimizer.{of}.{key}"), tensor, Role::State { of: of.into(), key: key.into() })
+        Self::new(
+            format!("optimizer.{of}.{key}"),
+            tensor,
+            Role::State {
+                of: of.into(),
+                key: key.into(),
+            },
+        )
     }
 }
 
@@ -190,7 +213,10 @@ pub struct Extras {
 impl Extras {
     /// The inert value under `key`.
     pub fn entry(&self, key: &str) -> Option<&Value> {
-        self.entries.iter().find(|(name, _)| name == key).map(|(_, value)| value)
+        self.entries
+            .iter()
+            .find(|(name, _)| name == key)
+            .map(|(_, value)| value)
     }
 
     /// [`native`](Self::native), if it is a `T`.

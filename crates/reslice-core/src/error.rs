@@ -78,20 +78,30 @@ constructors! {
 impl Error {
     /// A file that is not what its format demands.
     pub fn damaged(file: impl Display, reason: impl Display) -> Self {
-        Self::Damaged { file: file.to_string(), reason: reason.to_string() }
+        Self::Damaged {
+            file: file.to_string(),
+            reason: reason.to_string(),
+        }
     }
 
     /// Says which rank, file, save or option this error is about.
     pub fn within(self, subject: impl Into<Message>) -> Self {
         match self {
             Self::Interrupted => self,
-            _ => Self::Within { subject: subject.into(), cause: Box::new(self) },
+            _ => Self::Within {
+                subject: subject.into(),
+                cause: Box::new(self),
+            },
         }
     }
 
     /// Says which tensor this error is about, unless `name` is empty.
     pub fn in_tensor(self, name: &str) -> Self {
-        if name.is_empty() { self } else { self.within(format!("tensor {name}")) }
+        if name.is_empty() {
+            self
+        } else {
+            self.within(format!("tensor {name}"))
+        }
     }
 
     /// What went wrong, with the options that would help as [hints](Message::hints).
@@ -111,7 +121,11 @@ impl Error {
             | Self::NoSave(message) => message.clone(),
             Self::Interrupted => "interrupted".into(),
             Self::NotAllowed { allow, cause } => {
-                message!("{}; to go on all the same, give {}", cause.message(), Setting::Allow.to(allow))
+                message!(
+                    "{}; to go on all the same, give {}",
+                    cause.message(),
+                    Setting::Allow.to(allow)
+                )
             }
             Self::Within { subject, cause } => message!("{}: {}", subject, cause.message()),
         }

@@ -75,7 +75,11 @@ impl LossKind {
 impl Loss {
     /// A loss that names no key or file.
     pub fn new(kind: LossKind, reason: impl Into<Message>) -> Self {
-        Self { kind, names: Vec::new(), reason: reason.into() }
+        Self {
+            kind,
+            names: Vec::new(),
+            reason: reason.into(),
+        }
     }
 
     /// The same loss, of these keys or files.

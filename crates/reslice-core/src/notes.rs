@@ -27,34 +27,52 @@ struct Collected {
 impl Notes {
     /// Notes that also pass each warning to `listener` as it comes.
     pub fn with_listener(listener: impl Fn(&str) + Send + Sync + 'static) -> Self {
-        Self { listener: Some(Arc::new(listener)), ..Self::default() }
+        Self {
+            listener: Some(Arc::new(listener)),
+            ..Self::default()
+        }
     }
 
     /// The same notes, whose texts name options as `spelling` writes them.
     pub fn with_spelling(self, spelling: Spelling) -> Self {
-        Self { spelling: Some(spelling), ..self }
+        Self {
+            spelling: Some(spelling),
+            ..self
+        }
     }
 
     /// The same notes, for a job that goes on past these kinds of fault.
     pub fn allowing(self, allowed: &[Allow]) -> Self {
-        Self { allowed: allowed.to_vec(), ..self }
+        Self {
+            allowed: allowed.to_vec(),
+            ..self
+        }
     }
 
     /// Empty notes for one job, which pass each warning on to these.
     pub fn for_one_job(&self) -> Self {
         let outer = self.clone();
         let listener = Arc::new(move |warning: &str| outer.warn(warning));
-        Self { listener: Some(listener), ..self.quiet() }
+        Self {
+            listener: Some(listener),
+            ..self.quiet()
+        }
     }
 
     /// Empty notes with the same settings, whose warnings go nowhere.
     pub fn quiet(&self) -> Self {
-        Self { allowed: self.allowed.clone(), spelling: self.spelling, ..Self::default() }
+        Self {
+            allowed: self.allowed.clone(),
+            spelling: self.spelling,
+            ..Self::default()
+        }
     }
 
     /// The text of `message` for this caller.
     pub fn spell(&self, message: impl Into<Message>) -> String {
-        message.into().spelled(self.spelling.unwrap_or(Hint::to_string))
+        message
+            .into()
+            .spelled(self.spelling.unwrap_or(Hint::to_string))
     }
 
     /// Whether the job goes on past this kind of fault.
@@ -65,7 +83,10 @@ impl Notes {
     /// Fails with `fault`, or only warns of it if the caller allowed its kind.
     pub fn refuse(&self, allow: Allow, fault: Error) -> Result<()> {
         if !self.allows(allow) {
-            return Err(Error::NotAllowed { allow, cause: Box::new(fault) });
+            return Err(Error::NotAllowed {
+                allow,
+                cause: Box::new(fault),
+            });
         }
         self.warn(fault);
         Ok(())
@@ -114,7 +135,9 @@ impl Notes {
     }
 
     fn lock(&self) -> MutexGuard<'_, Collected> {
-        self.collected.lock().unwrap_or_else(PoisonError::into_inner)
+        self.collected
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
     }
 }
 

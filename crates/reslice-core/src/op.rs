@@ -71,18 +71,28 @@ pub struct Complaint {
 impl Complaint {
     /// About pieces that are compared only for want of a rule. That they differ is no sign of damage.
     pub fn unknown_cut(text: impl Into<Message>) -> Self {
-        Self { text: Arc::new(text.into()), is_damage: false }
+        Self {
+            text: Arc::new(text.into()),
+            is_damage: false,
+        }
     }
 
     /// The same kind of complaint, with `text` in front.
     pub fn after(&self, text: impl Display) -> Self {
-        Self { text: Arc::new(message!("{text}{}", &*self.text)), is_damage: self.is_damage }
+        Self {
+            text: Arc::new(message!("{text}{}", &*self.text)),
+            is_damage: self.is_damage,
+        }
     }
 
     /// The error for a difference, which `found` describes.
     pub fn error(&self, found: impl Display) -> Error {
         let message = message!("{found}: {}", &*self.text);
-        if self.is_damage { Error::mismatch(message) } else { Error::unknown_cut(message) }
+        if self.is_damage {
+            Error::mismatch(message)
+        } else {
+            Error::unknown_cut(message)
+        }
     }
 
     /// Whether the pieces are known to be copies, so that a caller who allows damage may take the first.
@@ -93,7 +103,10 @@ impl Complaint {
 
 impl<T: Into<Message>> From<T> for Complaint {
     fn from(text: T) -> Self {
-        Self { text: Arc::new(text.into()), is_damage: true }
+        Self {
+            text: Arc::new(text.into()),
+            is_damage: true,
+        }
     }
 }
 

@@ -14,12 +14,17 @@ pub struct Output {
 impl Output {
     /// A result that is one file.
     pub fn single(segments: Vec<Segment>) -> Self {
-        Self { files: vec![OutputFile::new("", segments)] }
+        Self {
+            files: vec![OutputFile::new("", segments)],
+        }
     }
 
     /// The command-line words that a job needs to load the result.
     pub fn job_flags(&self) -> Vec<String> {
-        self.files.iter().flat_map(|file| file.job_flags.clone()).collect()
+        self.files
+            .iter()
+            .flat_map(|file| file.job_flags.clone())
+            .collect()
     }
 
     /// Whether the result is one file, and not a folder.
@@ -67,26 +72,39 @@ impl OutputFile {
 
     /// The same file, as one of `rank`'s.
     pub fn of_rank(self, rank: Rank) -> Self {
-        Self { rank: Some(rank), ..self }
+        Self {
+            rank: Some(rank),
+            ..self
+        }
     }
 
     /// The same file, as a marker.
     pub fn marker(self) -> Self {
-        Self { is_marker: true, ..self }
+        Self {
+            is_marker: true,
+            ..self
+        }
     }
 
     /// Its size in bytes.
     pub fn byte_len(&self) -> u64 {
-        self.segments.iter().map(Segment::byte_len).fold(0, u64::saturating_add)
+        self.segments
+            .iter()
+            .map(Segment::byte_len)
+            .fold(0, u64::saturating_add)
     }
 
     /// Adds segments that were described as a file of their own, such as one zip among many.
     pub fn append(&mut self, segments: Vec<Segment>) {
         let first = self.segments.len();
-        self.segments.extend(segments.into_iter().map(|segment| match segment {
-            Segment::Crc32 { of, encoding } => Segment::Crc32 { of: first + of.start..first + of.end, encoding },
-            other => other,
-        }));
+        self.segments
+            .extend(segments.into_iter().map(|segment| match segment {
+                Segment::Crc32 { of, encoding } => Segment::Crc32 {
+                    of: first + of.start..first + of.end,
+                    encoding,
+                },
+                other => other,
+            }));
     }
 }
 
@@ -116,7 +134,10 @@ pub enum Segment {
 impl Segment {
     /// A tensor's elements, which errors call `name`.
     pub fn tensor(name: impl Into<String>, tensor: Tensor) -> Self {
-        Self::Tensor { name: name.into(), tensor }
+        Self::Tensor {
+            name: name.into(),
+            tensor,
+        }
     }
 
     /// Its size in bytes.

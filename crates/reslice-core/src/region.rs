@@ -15,7 +15,11 @@ impl Region {
 
     /// The box of `shape` whose first corner is `start`.
     pub fn at(start: &[u64], shape: &[u64]) -> Self {
-        start.iter().zip(shape).map(|(&start, &len)| start..start.saturating_add(len)).collect()
+        start
+            .iter()
+            .zip(shape)
+            .map(|(&start, &len)| start..start.saturating_add(len))
+            .collect()
     }
 
     /// Its first corner.
@@ -41,27 +45,39 @@ impl Region {
     /// Whether it lies within a tensor of this shape.
     pub fn fits(&self, shape: &[u64]) -> bool {
         self.len() == shape.len()
-            && self.iter().zip(shape).all(|(range, &len)| range.start <= range.end && range.end <= len)
+            && self
+                .iter()
+                .zip(shape)
+                .all(|(range, &len)| range.start <= range.end && range.end <= len)
     }
 
     /// Whether some element is in both.
     pub fn overlaps(&self, other: &Self) -> bool {
-        self.iter().zip(other.iter()).all(|(a, b)| a.start.max(b.start) < a.end.min(b.end))
+        self.iter()
+            .zip(other.iter())
+            .all(|(a, b)| a.start.max(b.start) < a.end.min(b.end))
     }
 
     /// The elements in both, if there are any.
     pub(crate) fn intersect(&self, other: &Self) -> Option<Self> {
-        let common = self.iter().zip(other.iter()).map(|(a, b)| a.start.max(b.start)..a.end.min(b.end));
+        let common = self
+            .iter()
+            .zip(other.iter())
+            .map(|(a, b)| a.start.max(b.start)..a.end.min(b.end));
         self.overlaps(other).then(|| common.collect())
     }
 
     /// The same box with another range in dimension `dim`.
     pub fn with(&self, dim: usize, range: Range<u64>) -> Self {
-        self.iter().enumerate().map(|(d, old)| if d == dim { range.clone() } else { old.clone() }).collect()
+        self.iter()
+            .enumerate()
+            .map(|(d, old)| if d == dim { range.clone() } else { old.clone() })
+            .collect()
     }
 
     fn lengths(&self) -> impl Iterator<Item = u64> {
-        self.iter().map(|range| range.end.saturating_sub(range.start))
+        self.iter()
+            .map(|range| range.end.saturating_sub(range.start))
     }
 }
 
@@ -87,14 +103,19 @@ impl FromIterator<Range<u64>> for Region {
 
 impl fmt::Display for Region {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let ranges: Vec<_> = self.iter().map(|range| format!("{}:{}", range.start, range.end)).collect();
+        let ranges: Vec<_> = self
+            .iter()
+            .map(|range| format!("{}:{}", range.start, range.end))
+            .collect();
         write!(f, "[{}]", ranges.join(", "))
     }
 }
 
 /// The product of `shape`, unless it overflows.
 pub fn element_count(shape: &[u64]) -> Option<u64> {
-    shape.iter().try_fold(1u64, |count, &len| count.checked_mul(len))
+    shape
+        .iter()
+        .try_fold(1u64, |count, &len| count.checked_mul(len))
 }
 
 /// The strides, in elements, of a dense row-major tensor of this shape.

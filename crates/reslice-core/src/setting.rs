@@ -102,7 +102,10 @@ settings! {
 impl Setting {
     /// The hint to give it this value.
     pub fn to(self, value: impl Display) -> Hint {
-        Hint { setting: self, value: Some(value.to_string()) }
+        Hint {
+            setting: self,
+            value: Some(value.to_string()),
+        }
     }
 }
 
@@ -117,7 +120,10 @@ pub struct Hint {
 
 impl From<Setting> for Hint {
     fn from(setting: Setting) -> Self {
-        Self { setting, value: None }
+        Self {
+            setting,
+            value: None,
+        }
     }
 }
 

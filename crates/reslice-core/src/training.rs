@@ -29,7 +29,9 @@ pub struct Training {
 impl Training {
     /// Every group of every optimizer.
     pub fn groups(&self) -> impl Iterator<Item = &Group> {
-        self.optimizers.iter().flat_map(|optimizer| &optimizer.groups)
+        self.optimizers
+            .iter()
+            .flat_map(|optimizer| &optimizer.groups)
     }
 
     /// Follows an edit, which has made each parameter in `successors` into none, one or several.
@@ -46,7 +48,10 @@ impl Training {
                     };
                     for name in names.iter().filter(|name| placed.insert(*name)) {
                         let id = MemberId::Name(name.clone());
-                        group.members.push(Member { id, ..member.clone() });
+                        group.members.push(Member {
+                            id,
+                            ..member.clone()
+                        });
                     }
                 }
             }
@@ -247,7 +252,12 @@ pub struct Grid {
 
 impl Default for Grid {
     fn default() -> Self {
-        Self { dp: None, tp: 1, pp: 1, ep: 1 }
+        Self {
+            dp: None,
+            tp: 1,
+            pp: 1,
+            ep: 1,
+        }
     }
 }
 

@@ -30,15 +30,20 @@ impl Finder<'_> {
         if let Some(index) = self.asked_for(&run)? {
             return self.chosen(&run, index, None);
         }
-        if let Some(Tracker { file, tag }) = run.tracker.as_ref().filter(|_| self.selection.only_tracked) {
-            let absent = || Error::incomplete(format!("{file} names the save {tag:?}, which is not there"));
+        if let Some(Tracker { file, tag }) =
+            run.tracker.as_ref().filter(|_| self.selection.only_tracked)
+        {
+            let absent =
+                || Error::incomplete(format!("{file} names the save {tag:?}, which is not there"));
             return self.chosen(&run, run.tracked().ok_or_else(absent)?, None);
         }
         if run.candidates.len() == 1 {
             self.warn_of_tracker(&run, 0);
             return self.chosen(&run, 0, None);
         }
-        self.first_complete(&run, |index| self.complete(&run.candidates[index], Need::Tensors(state)))
+        self.first_complete(&run, |index| {
+            self.complete(&run.candidates[index], Need::Tensors(state))
+        })
     }
 
     /// The save under `path` that was asked for, or else the tracked or the newest one, whatever its condition.
@@ -55,8 +60,15 @@ impl Finder<'_> {
     /// The save that `candidate` is or holds, or all that keeps it from having what is needed.
     pub fn complete(&self, candidate: &Candidate, need: Need) -> Result<Save, Vec<Error>> {
         let save = self.open(candidate).map_err(|problem| vec![problem])?;
-        let problems = self.family(&save).map_err(|problem| vec![problem])?.check(&save, need);
-        if problems.is_empty() { Ok(save) } else { Err(problems) }
+        let problems = self
+            .family(&save)
+            .map_err(|problem| vec![problem])?
+            .check(&save, need);
+        if problems.is_empty() {
+            Ok(save)
+        } else {
+            Err(problems)
+        }
     }
 
     fn is_selective(&self) -> bool {
@@ -69,8 +81,9 @@ impl Finder<'_> {
             return Ok(None);
         }
         let (step, tag) = (self.selection.step, self.selection.tag.as_ref());
-        let by_name =
-            |c: &Candidate| step.is_none_or(|step| c.step == Some(step)) && tag.is_none_or(|tag| &c.tag == tag);
+        let by_name = |c: &Candidate| {
+            step.is_none_or(|step| c.step == Some(step)) && tag.is_none_or(|tag| &c.tag == tag)
+        };
         let by_contents = |c: &Candidate| {
             let may_be = |save: Save| {
                 step.is_none_or(|step| self.step_of(&save) == Some(step))
@@ -78,13 +91,37 @@ impl Finder<'_> {
             };
             (c.step.is_none() || run.candidates.len() == 1) && self.open(c).is_ok_and(may_be)
         };
-        let found = run.candidates.iter().position(by_name).or_else(|| run.candidates.iter().position(by_contents));
+        let found = run
+            .candidates
+            .iter()
+            .position(by_name)
+            .or_else(|| run.candidates.iter().position(by_contents));
         found.map(Some).ok_or_else(|| {
-            let wanted = [step.map(|step| format!("step {step}")), tag.map(|tag| format!("the tag {tag}"))];
-            let wanted = wanted.into_iter().flatten().collect::<Vec<_>>().join(" and ");
-            let tags: Vec<_> = run.candidates.iter().take(LISTED).map(|candidate| candidate.tag.as_str()).collect();
-            let more = if run.candidates.len() > LISTED { " and older ones" } else { "" };
-            Error::incomplete(format!("{} has no save with {wanted}; it has {}{more}", run.path, tags.join(", ")))
+            let wanted = [
+                step.map(|step| format!("step {step}")),
+                tag.map(|tag| format!("the tag {tag}")),
+            ];
+            let wanted = wanted
+                .into_iter()
+                .flatten()
+                .collect::<Vec<_>>()
+                .join(" and ");
+            let tags: Vec<_> = run
+                .candidates
+                .iter()
+                .take(LISTED)
+                .map(|candidate| candidate.tag.as_str())
+                .collect();
+            let more = if run.candidates.len() > LISTED {
+                " and older ones"
+            } else {
+                ""
+            };
+            Error::incomplete(format!(
+                "{} has no save with {wanted}; it has {}{more}",
+                run.path,
+                tags.join(", ")
+            ))
         })
     }
 
@@ -95,36 +132,64 @@ impl Finder<'_> {
         judge: impl Fn(usize) -> Result<Save, Vec<Error>>,
     ) -> Result<Chosen> {
         let (tracked, mut passed_over) = (run.tracked(), Vec::new());
-        for index in tracked.into_iter().chain((0..run.candidates.len()).filter(|&index| Some(index) != tracked)) {
+        for index in tracked
+            .into_iter()
+            .chain((0..run.candidates.len()).filter(|&index| Some(index) != tracked))
+        {
             match judge(index) {
                 Ok(save) => {
-                    passed_over.iter().for_each(|reason| self.notes.warn(format!("passed over {reason}")));
+                    passed_over
+                        .iter()
+                        .for_each(|reason| self.notes.warn(format!("passed over {reason}")));
                     self.warn_of_tracker(run, index);
                     return self.chosen(run, index, Some(save));
                 }
                 Err(problems) => {
                     // A save that cannot be looked at may be sound, and an older one would lose its work.
-                    if let Some(unreachable) = problems.iter().find(|problem| problem.is_transient()) {
+                    if let Some(unreachable) =
+                        problems.iter().find(|problem| problem.is_transient())
+                    {
                         return Err(unreachable.clone());
                     }
-                    passed_over.push(format!("{}: {}", run.candidates[index].path, summary(&problems)));
+                    passed_over.push(format!(
+                        "{}: {}",
+                        run.candidates[index].path,
+                        summary(&problems)
+                    ));
                 }
             }
         }
-        let more = if passed_over.len() > LISTED { "\n  and older ones" } else { "" };
+        let more = if passed_over.len() > LISTED {
+            "\n  and older ones"
+        } else {
+            ""
+        };
         passed_over.truncate(LISTED);
-        Err(Error::incomplete(format!("{} has no complete save:\n  {}{more}", run.path, passed_over.join("\n  "))))
+        Err(Error::incomplete(format!(
+            "{} has no complete save:\n  {}{more}",
+            run.path,
+            passed_over.join("\n  ")
+        )))
     }
 
     fn warn_of_tracker(&self, run: &Run, chosen: usize) {
         let Some(tracker) = &run.tracker else { return };
         let (file, taken) = (&tracker.file, &run.candidates[chosen].tag);
         match run.tracked() {
-            None if tracker.tag.is_empty() => self.notes.warn(format!("{file} is empty; taking {taken}")),
-            None => self.notes.warn(format!("{file} names {:?}, which is not there; taking {taken}", tracker.tag)),
-            Some(tracked) if tracked == chosen && run.candidates[0].step > run.candidates[chosen].step => {
-                self.notes
-                    .warn(format!("{file} names {taken}, which is taken although {} is newer", run.candidates[0].tag));
+            None if tracker.tag.is_empty() => {
+                self.notes.warn(format!("{file} is empty; taking {taken}"))
+            }
+            None => self.notes.warn(format!(
+                "{file} names {:?}, which is not there; taking {taken}",
+                tracker.tag
+            )),
+            Some(tracked)
+                if tracked == chosen && run.candidates[0].step > run.candidates[chosen].step =>
+            {
+                self.notes.warn(format!(
+                    "{file} names {taken}, which is taken although {} is newer",
+                    run.candidates[0].tag
+                ));
             }
             Some(_) => {}
         }
@@ -135,12 +200,24 @@ impl Finder<'_> {
         let save = save.map_or_else(|| self.open(&candidate), Ok)?;
         // Families without suffixes take no notice of one.
         if let Some(suffix) = &self.selection.suffix
-            && !save.files.iter().chain([&save.path]).any(|file| file.name().contains(suffix))
+            && !save
+                .files
+                .iter()
+                .chain([&save.path])
+                .any(|file| file.name().contains(suffix))
         {
-            return Err(Error::invalid(format!("--suffix {suffix} does not pick {}; use --step or --tag", save.path)));
+            return Err(Error::invalid(format!(
+                "--suffix {suffix} does not pick {}; use --step or --tag",
+                save.path
+            )));
         }
         tracing::debug!(path = %save.path, family = save.family, step = save.step, "chose a save");
-        Ok(Chosen { step: save.step, is_pinned: self.is_selective() || run.candidates.len() == 1, save, candidate })
+        Ok(Chosen {
+            step: save.step,
+            is_pinned: self.is_selective() || run.candidates.len() == 1,
+            save,
+            candidate,
+        })
     }
 }
 

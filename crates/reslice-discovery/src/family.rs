@@ -53,12 +53,18 @@ pub struct Folder {
 impl Folder {
     /// Lists `location`.
     pub fn list(location: &Location) -> Result<Self> {
-        Ok(Self { location: location.clone(), entries: location.list()? })
+        Ok(Self {
+            location: location.clone(),
+            entries: location.list()?,
+        })
     }
 
     /// The file or folder of this name.
     pub fn entry(&self, name: &str) -> Option<&Entry> {
-        self.entries.binary_search_by(|entry| entry.name.as_str().cmp(name)).ok().map(|index| &self.entries[index])
+        self.entries
+            .binary_search_by(|entry| entry.name.as_str().cmp(name))
+            .ok()
+            .map(|index| &self.entries[index])
     }
 
     /// Whether it holds a file of this name.
@@ -69,23 +75,33 @@ impl Folder {
     /// Lists the folder of this name within it, if there is one.
     pub fn subfolder(&self, name: &str) -> Result<Option<Self>> {
         let present = self.entry(name).is_some_and(|entry| entry.stat.is_folder);
-        present.then(|| Self::list(&self.location.join(name))).transpose()
+        present
+            .then(|| Self::list(&self.location.join(name)))
+            .transpose()
     }
 
     /// The names of its files.
     pub fn files(&self) -> impl Iterator<Item = &str> {
-        self.entries.iter().filter(|entry| !entry.stat.is_folder).map(|entry| entry.name.as_str())
+        self.entries
+            .iter()
+            .filter(|entry| !entry.stat.is_folder)
+            .map(|entry| entry.name.as_str())
     }
 
     /// The names of its folders.
     pub fn folders(&self) -> impl Iterator<Item = &str> {
-        self.entries.iter().filter(|entry| entry.stat.is_folder).map(|entry| entry.name.as_str())
+        self.entries
+            .iter()
+            .filter(|entry| entry.stat.is_folder)
+            .map(|entry| entry.name.as_str())
     }
 
     /// Those of its folders that may be saves: not hidden ones, nor those that a trainer is still writing.
     pub fn visible_folders(&self) -> impl Iterator<Item = &str> {
         let is_unfinished = |name: &str| name.starts_with("tmp-") || name.ends_with(".tmp");
-        self.folders().filter(move |name| !(name.starts_with('.') || is_unfinished(name) || *name == "lost+found"))
+        self.folders().filter(move |name| {
+            !(name.starts_with('.') || is_unfinished(name) || *name == "lost+found")
+        })
     }
 }
 
@@ -148,7 +164,10 @@ pub struct Found {
 
 impl From<Save> for Found {
     fn from(save: Save) -> Self {
-        Self { saves: vec![save], tracker: None }
+        Self {
+            saves: vec![save],
+            tracker: None,
+        }
     }
 }
 
@@ -169,7 +188,10 @@ pub struct Selection {
 impl Selection {
     /// Any save with this suffix.
     pub fn with_suffix(suffix: Option<String>) -> Self {
-        Self { suffix, ..Self::default() }
+        Self {
+            suffix,
+            ..Self::default()
+        }
     }
 }
 

@@ -58,9 +58,16 @@ impl Finder<'_> {
     pub fn for_resuming(&self, root: &Location, demands: &Demands) -> Result<Chosen> {
         let (run, required) = (self.list(root, true)?, compile(&demands.require)?);
         let judge = |index| self.resumable(&run, index, demands, &required);
-        let Some(index) = self.asked_for(&run)? else { return self.first_complete(&run, judge) };
-        let incomplete =
-            |problems: Vec<_>| Error::incomplete(format!("{}: {}", run.candidates[index].path, summary(&problems)));
+        let Some(index) = self.asked_for(&run)? else {
+            return self.first_complete(&run, judge);
+        };
+        let incomplete = |problems: Vec<_>| {
+            Error::incomplete(format!(
+                "{}: {}",
+                run.candidates[index].path,
+                summary(&problems)
+            ))
+        };
         self.chosen(&run, index, Some(judge(index).map_err(incomplete)?))
     }
 
@@ -72,7 +79,12 @@ impl Finder<'_> {
                 Ok(save) => (Some(save), Vec::new()),
                 Err(problems) => (self.open(candidate).ok(), problems),
             };
-            Status { candidate: candidate.clone(), save, problems, is_tracked: run.tracked() == Some(index) }
+            Status {
+                candidate: candidate.clone(),
+                save,
+                problems,
+                is_tracked: run.tracked() == Some(index),
+            }
         };
         Ok(run.candidates.iter().enumerate().map(status).collect())
     }
@@ -85,7 +97,8 @@ impl Finder<'_> {
         required: &[GlobMatcher],
     ) -> Result<Save, Vec<Error>> {
         let candidate = &run.candidates[index];
-        let is_trusted = demands.trust_tracker && run.tracked() == Some(index) && self.open(candidate).is_err();
+        let is_trusted =
+            demands.trust_tracker && run.tracked() == Some(index) && self.open(candidate).is_err();
         let save = if is_trusted {
             Save::new("unknown", &candidate.root, candidate.path.clone()).at_step(candidate.step)
         } else {
@@ -110,54 +123,100 @@ impl Finder<'_> {
         if files.is_empty() {
             problems.push("it is empty".into());
         }
-        let paths = || files.iter().flat_map(|file| std::path::Path::new(&file.name).ancestors());
-        for glob in required.iter().filter(|glob| !paths().any(|path| glob.is_match(path))) {
+        let paths = || {
+            files
+                .iter()
+                .flat_map(|file| std::path::Path::new(&file.name).ancestors())
+        };
+        for glob in required
+            .iter()
+            .filter(|glob| !paths().any(|path| glob.is_match(path)))
+        {
             problems.push(format!("nothing in it matches --require {}", glob.glob()));
         }
-        let Some((older, their_files)) = self.yardstick(older, files.len()) else { return Ok(problems) };
+        let Some((older, their_files)) = self.yardstick(older, files.len()) else {
+            return Ok(problems);
+        };
         let (own, theirs) = (parts(&files), parts(&their_files));
         for (_, file) in theirs.iter().filter(|(part, _)| !own.contains_key(part)) {
-            problems.push(format!("it has nothing like {file}, which {} has", older.tag));
+            problems.push(format!(
+                "it has nothing like {file}, which {} has",
+                older.tag
+            ));
         }
         if let Some(contents) = self.contents
-            && !own.keys().chain(theirs.keys()).any(|&(_, part)| part == OPTIMIZER)
+            && !own
+                .keys()
+                .chain(theirs.keys())
+                .any(|&(_, part)| part == OPTIMIZER)
             && contents.has_optimizer(save) == Some(false)
-            && self.open(older).is_ok_and(|older| contents.has_optimizer(&older) == Some(true))
+            && self
+                .open(older)
+                .is_ok_and(|older| contents.has_optimizer(&older) == Some(true))
         {
-            problems.push(format!("it has no optimizer state, which {} has", older.tag));
+            problems.push(format!(
+                "it has no optimizer state, which {} has",
+                older.tag
+            ));
         }
         Ok(problems)
     }
 
     /// The older save to hold one of `file_count` files against, and its files. What a crash left would ask too little.
-    fn yardstick<'a>(&self, older: &'a [Candidate], file_count: usize) -> Option<(&'a Candidate, Vec<Entry>)> {
+    fn yardstick<'a>(
+        &self,
+        older: &'a [Candidate],
+        file_count: usize,
+    ) -> Option<(&'a Candidate, Vec<Entry>)> {
         // The trainer may be deleting an older save at this very moment.
-        let mut listed = older.iter().take(OLDER_TRIED).map(|older| (older, older.files().unwrap_or_default()));
+        let mut listed = older
+            .iter()
+            .take(OLDER_TRIED)
+            .map(|older| (older, older.files().unwrap_or_default()));
         let is_fit = |(older, files): &(&Candidate, Vec<Entry>)| {
             files.len() >= file_count || self.complete(older, Need::Resume).is_ok()
         };
         let next = listed.next()?;
-        Some(if is_fit(&next) { next } else { listed.find(is_fit).unwrap_or(next) })
+        Some(if is_fit(&next) {
+            next
+        } else {
+            listed.find(is_fit).unwrap_or(next)
+        })
     }
 }
 
 fn compile(globs: &[String]) -> Result<Vec<GlobMatcher>> {
-    let one = |glob: &String| Glob::new(glob).map_err(|cause| Error::invalid(format!("--require {glob}: {cause}")));
-    globs.iter().map(|glob| Ok(one(glob)?.compile_matcher())).collect()
+    let one = |glob: &String| {
+        Glob::new(glob).map_err(|cause| Error::invalid(format!("--require {glob}: {cause}")))
+    };
+    globs
+        .iter()
+        .map(|glob| Ok(one(glob)?.compile_matcher()))
+        .collect()
 }
 
 /// The (role, kind) of each thing that a resumed job needs, with a file that shows it. Ranks and steps play no part.
 fn parts(files: &[Entry]) -> BTreeMap<(&'static str, &'static str), String> {
     let mut parts = BTreeMap::new();
     for file in files.iter().filter(|file| file.stat.len > 0) {
-        let role = ROLES.iter().find(|role| file.name.strip_prefix(**role).is_some_and(|rest| rest.starts_with('/')));
+        let role = ROLES.iter().find(|role| {
+            file.name
+                .strip_prefix(**role)
+                .is_some_and(|rest| rest.starts_with('/'))
+        });
         let kind_of = |name: &str| {
             let progress = PARTS.iter().copied().find(|part| name.starts_with(part));
             progress.or(name.contains(OPTIMIZER).then_some(OPTIMIZER))
         };
-        let kinds = file.name.split('/').filter_map(kind_of).chain(role.map(|_| ""));
+        let kinds = file
+            .name
+            .split('/')
+            .filter_map(kind_of)
+            .chain(role.map(|_| ""));
         for kind in kinds {
-            parts.entry((role.copied().unwrap_or(""), kind)).or_insert_with(|| file.name.clone());
+            parts
+                .entry((role.copied().unwrap_or(""), kind))
+                .or_insert_with(|| file.name.clone());
         }
     }
     parts

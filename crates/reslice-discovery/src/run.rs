@@ -50,18 +50,35 @@ impl Candidate {
         if self.path.is_folder()? {
             return Ok(self.path.walk()?);
         }
-        let listed = self.save.as_ref().map(|save| save.files.as_slice()).filter(|files| !files.is_empty());
-        let entry =
-            |file: &Location| file.stat().map(|stat| Some(Entry { name: file.name(), stat: stat? })).transpose();
-        Ok(listed.unwrap_or(std::slice::from_ref(&self.path)).iter().filter_map(entry).collect::<Result<_, _>>()?)
+        let listed = self
+            .save
+            .as_ref()
+            .map(|save| save.files.as_slice())
+            .filter(|files| !files.is_empty());
+        let entry = |file: &Location| {
+            file.stat()
+                .map(|stat| {
+                    Some(Entry {
+                        name: file.name(),
+                        stat: stat?,
+                    })
+                })
+                .transpose()
+        };
+        Ok(listed
+            .unwrap_or(std::slice::from_ref(&self.path))
+            .iter()
+            .filter_map(entry)
+            .collect::<Result<_, _>>()?)
     }
 }
 
 impl From<Save> for Candidate {
     fn from(mut save: Save) -> Self {
         let around = [save.root.clone(), save.root.parent()];
-        if let Some((name, folder)) =
-            around.into_iter().find_map(|folder| Some((StepName::parse(&folder.name())?, folder)))
+        if let Some((name, folder)) = around
+            .into_iter()
+            .find_map(|folder| Some((StepName::parse(&folder.name())?, folder)))
         {
             (save.step, save.step_folder) = (save.step.or(name.step()), Some(folder));
         }
@@ -87,8 +104,13 @@ impl Run {
     /// The index of the candidate that the tracker names.
     pub(crate) fn tracked(&self) -> Option<usize> {
         let tag = &self.tracker.as_ref()?.tag;
-        let by_tag = self.candidates.iter().position(|candidate| &candidate.tag == tag);
-        by_tag.or_else(|| decimal(tag).and_then(|step| self.candidates.iter().position(|c| c.step == Some(step))))
+        let by_tag = self
+            .candidates
+            .iter()
+            .position(|candidate| &candidate.tag == tag);
+        by_tag.or_else(|| {
+            decimal(tag).and_then(|step| self.candidates.iter().position(|c| c.step == Some(step)))
+        })
     }
 }
 
@@ -97,12 +119,19 @@ impl Finder<'_> {
     ///
     /// A trainer's root may hold the final weights beside its step folders. `prefer_steps` says which count then.
     pub fn list(&self, path: &Location, prefer_steps: bool) -> Result<Run> {
-        let stat = path.stat()?.ok_or_else(|| Error::no_save(format!("{path} does not exist")))?;
+        let stat = path
+            .stat()?
+            .ok_or_else(|| Error::no_save(format!("{path} does not exist")))?;
         if !stat.is_folder {
-            let save = self.families.iter().find_map(|family| family.find_by_file(path).transpose()).transpose()?;
+            let save = self
+                .families
+                .iter()
+                .find_map(|family| family.find_by_file(path).transpose())
+                .transpose()?;
             return Ok(Run::of(
                 path,
-                save.ok_or_else(|| Error::damaged(path, "it is no checkpoint in a known format"))?.into(),
+                save.ok_or_else(|| Error::damaged(path, "it is no checkpoint in a known format"))?
+                    .into(),
             ));
         }
         let folder = Folder::list(path)?;
@@ -111,38 +140,68 @@ impl Finder<'_> {
             None => self.list_nested(&folder)?,
         };
         match &run.tracker {
-            _ if !run.candidates.is_empty() => Ok(Run { path: path.clone(), ..run }),
-            Some(Tracker { file, tag }) => {
-                Err(Error::incomplete(format!("{file} names the save {tag:?}, but no save is there")))
-            }
+            _ if !run.candidates.is_empty() => Ok(Run {
+                path: path.clone(),
+                ..run
+            }),
+            Some(Tracker { file, tag }) => Err(Error::incomplete(format!(
+                "{file} names the save {tag:?}, but no save is there"
+            ))),
             None => {
-                let suffix = self.selection.suffix.as_ref().map(|suffix| format!(" with the suffix {suffix:?}"));
-                let lone = folder.files().find(|name| LONE_FILES.iter().any(|ending| name.ends_with(ending)));
-                let hint = lone.map(|name| format!(" in a known layout; to read {name}, give its own path"));
-                Err(Error::no_save(format!("{path} holds no checkpoint{}", suffix.or(hint).unwrap_or_default())))
+                let suffix = self
+                    .selection
+                    .suffix
+                    .as_ref()
+                    .map(|suffix| format!(" with the suffix {suffix:?}"));
+                let lone = folder
+                    .files()
+                    .find(|name| LONE_FILES.iter().any(|ending| name.ends_with(ending)));
+                let hint = lone
+                    .map(|name| format!(" in a known layout; to read {name}, give its own path"));
+                Err(Error::no_save(format!(
+                    "{path} holds no checkpoint{}",
+                    suffix.or(hint).unwrap_or_default()
+                )))
             }
         }
     }
 
     fn list_folder(&self, folder: &Folder, prefer_steps: bool) -> Result<Option<Run>> {
-        let offer = |folder: &Folder| Ok::<_, Error>(self.offer(folder)?.map(|found| Run::of(&folder.location, found)));
+        let offer = |folder: &Folder| {
+            Ok::<_, Error>(
+                self.offer(folder)?
+                    .map(|found| Run::of(&folder.location, found)),
+            )
+        };
         // Without its folders, or a family would look into a thousand steps.
         let own_weights = || {
-            let entries = folder.entries.iter().filter(|entry| !entry.stat.is_folder).cloned().collect();
-            let own = offer(&Folder { location: folder.location.clone(), entries })?;
+            let entries = folder
+                .entries
+                .iter()
+                .filter(|entry| !entry.stat.is_folder)
+                .cloned()
+                .collect();
+            let own = offer(&Folder {
+                location: folder.location.clone(),
+                entries,
+            })?;
             Ok::<_, Error>(own.filter(|own| !own.candidates.is_empty()))
         };
         if !folder.folders().any(|name| StepName::parse(name).is_some()) {
             let run = offer(folder)?;
             if !prefer_steps && run.as_ref().is_some_and(|run| is_kept_aside(run, folder)) {
-                let is_sound = |own: &Run| self.complete(&own.candidates[0], Need::Tensors(State::Model)).is_ok();
+                let is_sound = |own: &Run| {
+                    self.complete(&own.candidates[0], Need::Tensors(State::Model))
+                        .is_ok()
+                };
                 return Ok(own_weights()?.filter(is_sound).or(run));
             }
             return Ok(run);
         }
         let tag_tracker = Tracker::of_tag(folder)?;
         if tag_tracker.is_some()
-            && let Some(tags) = offer(folder)?.filter(|run| run.tracker.is_some() && !run.candidates.is_empty())
+            && let Some(tags) =
+                offer(folder)?.filter(|run| run.tracker.is_some() && !run.candidates.is_empty())
         {
             return Ok(Some(tags));
         }
@@ -150,20 +209,40 @@ impl Finder<'_> {
             return Ok(Some(own));
         }
         let tracker = Tracker::of_step(folder)?.or(tag_tracker);
-        Ok(Some(Run { path: folder.location.clone(), candidates: self.step_folders(folder), tracker }))
+        Ok(Some(Run {
+            path: folder.location.clone(),
+            candidates: self.step_folders(folder),
+            tracker,
+        }))
     }
 
     /// Tags count among them, or one export in `checkpoint-1` would hide a whole run.
     fn step_folders(&self, folder: &Folder) -> Vec<Candidate> {
         let mut steps = Vec::new();
-        for (tag, name) in folder.folders().filter_map(|tag| Some((tag, step_or_tag(tag)?))) {
+        for (tag, name) in folder
+            .folders()
+            .filter_map(|tag| Some((tag, step_or_tag(tag)?)))
+        {
             let (path, root) = (folder.location.join(tag), folder.location.clone());
-            let mut candidate = Candidate { path, root, tag: tag.into(), step: name.step(), save: None };
+            let mut candidate = Candidate {
+                path,
+                root,
+                tag: tag.into(),
+                step: name.step(),
+                save: None,
+            };
             let is_unnumbered = name == StepName::Unnumbered;
             if is_unnumbered {
-                candidate.step = self.open(&candidate).ok().and_then(|save| self.step_of(&save));
+                candidate.step = self
+                    .open(&candidate)
+                    .ok()
+                    .and_then(|save| self.step_of(&save));
             }
-            let newness = if is_unnumbered { candidate.step.or(Some(u64::MAX)) } else { candidate.step };
+            let newness = if is_unnumbered {
+                candidate.step.or(Some(u64::MAX))
+            } else {
+                candidate.step
+            };
             let modified = folder.entry(tag).and_then(|entry| entry.stat.modified);
             steps.push(((newness, tag.starts_with("last"), modified), candidate));
         }
@@ -173,10 +252,20 @@ impl Finder<'_> {
 
     /// The saves one level down: in `checkpoints/`, or else in folders of any name.
     fn list_nested(&self, folder: &Folder) -> Result<Run> {
-        let nest = NESTS.iter().find_map(|name| folder.subfolder(name).transpose()).transpose()?;
-        if let Some(run) = nest.as_ref().map(|nest| self.list_folder(nest, true)).transpose()?.flatten() {
+        let nest = NESTS
+            .iter()
+            .find_map(|name| folder.subfolder(name).transpose())
+            .transpose()?;
+        if let Some(run) = nest
+            .as_ref()
+            .map(|nest| self.list_folder(nest, true))
+            .transpose()?
+            .flatten()
+        {
             return Ok(Run {
-                tracker: run.tracker.map_or_else(|| Tracker::of_step(folder), |own| Ok(Some(own)))?,
+                tracker: run
+                    .tracker
+                    .map_or_else(|| Tracker::of_step(folder), |own| Ok(Some(own)))?,
                 ..run
             });
         }
@@ -184,20 +273,36 @@ impl Finder<'_> {
         if let Some(nest) = nest.as_ref().filter(|_| candidates.is_empty()) {
             candidates = self.any_folders(nest)?;
         }
-        let tracker = Tracker::of_step(folder)?
-            .map_or_else(|| nest.as_ref().map_or(Ok(None), Tracker::of_step), |own| Ok(Some(own)))?;
-        Ok(Run { path: folder.location.clone(), candidates, tracker })
+        let tracker = Tracker::of_step(folder)?.map_or_else(
+            || nest.as_ref().map_or(Ok(None), Tracker::of_step),
+            |own| Ok(Some(own)),
+        )?;
+        Ok(Run {
+            path: folder.location.clone(),
+            candidates,
+            tracker,
+        })
     }
 
     /// Folders whose names say nothing go by the step that they record, and then by their time.
     fn any_folders(&self, folder: &Folder) -> Result<Vec<Candidate>> {
         let mut found = Vec::new();
-        for entry in folder.visible_folders().filter_map(|name| folder.entry(name)) {
+        for entry in folder
+            .visible_folders()
+            .filter_map(|name| folder.entry(name))
+        {
             let path = folder.location.join(&entry.name);
-            let Some(inner) = self.offer(&Folder::list(&path)?)? else { continue };
+            let Some(inner) = self.offer(&Folder::list(&path)?)? else {
+                continue;
+            };
             let step = inner.saves.first().and_then(|save| self.step_of(save));
-            let candidate =
-                Candidate { path, root: folder.location.clone(), tag: entry.name.clone(), step, save: None };
+            let candidate = Candidate {
+                path,
+                root: folder.location.clone(),
+                tag: entry.name.clone(),
+                step,
+                save: None,
+            };
             found.push((entry.stat.modified, candidate));
         }
         found.sort_by_key(|(modified, candidate)| Reverse((candidate.step, *modified)));
@@ -219,10 +324,24 @@ impl Finder<'_> {
         }
         let found = self.offer(&Folder::list(&candidate.path)?)?;
         let inner = found.map(|found| Run::of(&candidate.path, found));
-        let save = inner.and_then(|inner| inner.candidates.get(inner.tracked().unwrap_or(0))?.save.clone());
-        let save =
-            save.ok_or_else(|| Error::incomplete(format!("{} holds no checkpoint in a known format", candidate.path)))?;
-        Ok(Save { step: candidate.step.or(save.step), step_folder: Some(candidate.path.clone()), ..save })
+        let save = inner.and_then(|inner| {
+            inner
+                .candidates
+                .get(inner.tracked().unwrap_or(0))?
+                .save
+                .clone()
+        });
+        let save = save.ok_or_else(|| {
+            Error::incomplete(format!(
+                "{} holds no checkpoint in a known format",
+                candidate.path
+            ))
+        })?;
+        Ok(Save {
+            step: candidate.step.or(save.step),
+            step_folder: Some(candidate.path.clone()),
+            ..save
+        })
     }
 }
 
@@ -234,7 +353,9 @@ fn step_or_tag(name: &str) -> Option<StepName> {
 fn is_kept_aside(run: &Run, folder: &Folder) -> bool {
     let is_aside = |save: &Candidate| {
         save.path.path() == folder.location.join(&save.tag).path()
-            && folder.entry(&save.tag).is_some_and(|entry| entry.stat.is_folder)
+            && folder
+                .entry(&save.tag)
+                .is_some_and(|entry| entry.stat.is_folder)
             && step_or_tag(&save.tag).is_none()
     };
     run.tracker.is_none() && !run.candidates.is_empty() && run.candidates.iter().all(is_aside)

@@ -19,28 +19,47 @@ impl StepName {
     pub fn parse(name: &str) -> Option<Self> {
         if let Some(stem) = name.strip_suffix(".ckpt") {
             // Lightning adds `-v1` rather than overwrite, and users add metrics: `epoch=1-step=4-loss=0.3`.
-            let step = stem.split('-').find_map(|field| decimal(field.strip_prefix("step=")?));
-            let is_lightnings = stem == "last" || stem.starts_with("last-v") || stem.contains("epoch=");
-            return step.map(Self::Numbered).or(is_lightnings.then_some(Self::Unnumbered));
+            let step = stem
+                .split('-')
+                .find_map(|field| decimal(field.strip_prefix("step=")?));
+            let is_lightnings =
+                stem == "last" || stem.starts_with("last-v") || stem.contains("epoch=");
+            return step
+                .map(Self::Numbered)
+                .or(is_lightnings.then_some(Self::Unnumbered));
         }
-        let step = PREFIXES.iter().find_map(|prefix| decimal(name.strip_prefix(prefix)?));
-        step.map(Self::Numbered).or((name == "release").then_some(Self::Release))
+        let step = PREFIXES
+            .iter()
+            .find_map(|prefix| decimal(name.strip_prefix(prefix)?));
+        step.map(Self::Numbered)
+            .or((name == "release").then_some(Self::Release))
     }
 
     /// What a tag such as `global_step7` or `global_step7_universal` says. Unlike a step folder, a tag is loaded
     /// through the folder above it.
     pub fn of_tag(name: &str) -> Option<Self> {
-        decimal(name.strip_suffix("_universal").unwrap_or(name).strip_prefix("global_step")?).map(Self::Numbered)
+        decimal(
+            name.strip_suffix("_universal")
+                .unwrap_or(name)
+                .strip_prefix("global_step")?,
+        )
+        .map(Self::Numbered)
     }
 
     /// The step, if the name holds it.
     pub fn step(self) -> Option<u64> {
-        if let Self::Numbered(step) = self { Some(step) } else { None }
+        if let Self::Numbered(step) = self {
+            Some(step)
+        } else {
+            None
+        }
     }
 }
 
 pub(crate) fn decimal(text: &str) -> Option<u64> {
-    text.bytes().all(|byte| byte.is_ascii_digit()).then(|| text.parse().ok())?
+    text.bytes()
+        .all(|byte| byte.is_ascii_digit())
+        .then(|| text.parse().ok())?
 }
 
 #[cfg(test)]

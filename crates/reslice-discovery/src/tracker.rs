@@ -29,14 +29,21 @@ impl Tracker {
 
     /// The one in `folder` that holds a tag.
     pub fn of_tag(folder: &Folder) -> Result<Option<Self>> {
-        let is_small_file =
-            |name: &&str| folder.entry(name).is_some_and(|entry| !entry.stat.is_folder && entry.stat.len <= MOST_BYTES);
-        let Some(name) = Self::TAG_FILES.into_iter().find(is_small_file) else { return Ok(None) };
+        let is_small_file = |name: &&str| {
+            folder
+                .entry(name)
+                .is_some_and(|entry| !entry.stat.is_folder && entry.stat.len <= MOST_BYTES)
+        };
+        let Some(name) = Self::TAG_FILES.into_iter().find(is_small_file) else {
+            return Ok(None);
+        };
         let file = folder.location.join(name);
         let tag = match file.read_text() {
             Ok(text) => text.trim().to_owned(),
             // What is not text names no save, and neither does a broken link.
-            Err(reslice_store::Error::Refused { .. } | reslice_store::Error::NotFound { .. }) => String::new(),
+            Err(reslice_store::Error::Refused { .. } | reslice_store::Error::NotFound { .. }) => {
+                String::new()
+            }
             Err(error) => return Err(error.into()),
         };
         Ok(Some(Self { file, tag }))
@@ -48,6 +55,9 @@ impl Tracker {
             return Ok(None);
         }
         let file = folder.location.join(Self::STEP_FILE);
-        Ok(Some(Self { tag: file.read_text()?.trim().into(), file }))
+        Ok(Some(Self {
+            tag: file.read_text()?.trim().into(),
+            file,
+        }))
     }
 }

@@ -20,12 +20,20 @@ type Part = (u32, u64);
 
 impl Checksums {
     pub(crate) fn new(plan: &FilePlan) -> Result<Self> {
-        let unsound = || Error::invalid(format!("the checksums described for {:?} are unsound", plan.file.path));
+        let unsound = || {
+            Error::invalid(format!(
+                "the checksums described for {:?} are unsound",
+                plan.file.path
+            ))
+        };
         let (segments, mut ranges) = (&plan.file.segments, Vec::new());
         for (index, segment) in segments.iter().enumerate() {
             if let Segment::Crc32 { of, .. } = segment {
                 let summed = segments[..index].get(of.clone()).ok_or_else(unsound)?;
-                if summed.iter().any(|segment| matches!(segment, Segment::Crc32 { .. })) {
+                if summed
+                    .iter()
+                    .any(|segment| matches!(segment, Segment::Crc32 { .. }))
+                {
                     return Err(unsound());
                 }
                 ranges.push(plan.offsets[of.start]..plan.offsets[of.end]);
@@ -49,21 +57,33 @@ impl Checksums {
     pub(crate) fn add(&self, offset: u64, bytes: &[u8]) {
         let end = offset + bytes.len() as u64;
         let first = self.sums.partition_point(|(range, _)| range.end <= offset);
-        for (range, sum) in self.sums[first..].iter().take_while(|(range, _)| range.start < end) {
+        for (range, sum) in self.sums[first..]
+            .iter()
+            .take_while(|(range, _)| range.start < end)
+        {
             let part = range.start.max(offset)..range.end.min(end);
-            let crc = crc32fast::hash(&bytes[(part.start - offset) as usize..(part.end - offset) as usize]);
+            let crc = crc32fast::hash(
+                &bytes[(part.start - offset) as usize..(part.end - offset) as usize],
+            );
             lock(sum).add(part.clone(), (crc, part.end - part.start), join);
         }
     }
 
     /// The bytes of segment `index`, if it is a checksum and all that it sums has been added.
     pub(crate) fn encoded(&self, plan: &FilePlan, index: usize) -> Option<[u8; 4]> {
-        let Segment::Crc32 { of, encoding } = &plan.file.segments[index] else { return None };
+        let Segment::Crc32 { of, encoding } = &plan.file.segments[index] else {
+            return None;
+        };
         let range = plan.offsets[of.start]..plan.offsets[of.end];
         if range.is_empty() {
             return Some([0; 4]);
         }
-        let sum = lock(&self.sums[self.sums.partition_point(|(other, _)| other.start < range.start)].1);
+        let sum = lock(
+            &self.sums[self
+                .sums
+                .partition_point(|(other, _)| other.start < range.start)]
+            .1,
+        );
         let (crc, _) = sum.joined.filter(|_| sum.end == range.end)?;
         Some(match encoding {
             CrcEncoding::LittleEndian => crc.to_le_bytes(),

@@ -22,7 +22,11 @@ impl Difference {
     /// Fails, unless the copies of the tensor `name` are damaged and the caller allows that.
     pub(crate) fn refuse(self, name: &str, notes: &Notes) -> Result<()> {
         let error = self.error.in_tensor(name);
-        if self.is_damage { notes.refuse(Allow::Damaged, error) } else { Err(error) }
+        if self.is_damage {
+            notes.refuse(Allow::Damaged, error)
+        } else {
+            Err(error)
+        }
     }
 }
 
@@ -54,16 +58,27 @@ impl Filler<'_> {
         let mut overflows = take(&mut self.overflows);
         let (work, first_sources) = batch.take_version(0);
         let mut differences = self.fill_work(work, first)?;
-        overflows.extend(self.overflows.drain(..).map(|offset| batch.place_of(offset)));
+        overflows.extend(
+            self.overflows
+                .drain(..)
+                .map(|offset| batch.place_of(offset)),
+        );
         for version in 1..batch.most_versions() {
             let (work, sources) = batch.take_version(version);
             differences.extend(self.fill_work(work, other)?);
             for (index, (start, comparison)) in batch.comparisons.iter().enumerate() {
                 let range = *start as usize..(start + comparison.byte_len) as usize;
                 if version < comparison.versions.len() && first[range.clone()] != other[range] {
-                    let [a, b] = [&first_sources, &sources].map(|all| all[index].as_deref().map_or("", Source::name));
-                    let error = comparison.complaint.error(format_args!("{a} and {b} disagree"));
-                    differences.push(Difference { offset: *start, error, is_damage: comparison.complaint.is_damage() });
+                    let [a, b] = [&first_sources, &sources]
+                        .map(|all| all[index].as_deref().map_or("", Source::name));
+                    let error = comparison
+                        .complaint
+                        .error(format_args!("{a} and {b} disagree"));
+                    differences.push(Difference {
+                        offset: *start,
+                        error,
+                        is_damage: comparison.complaint.is_damage(),
+                    });
                 }
             }
         }
@@ -88,7 +103,10 @@ struct Batch {
 
 impl Batch {
     fn new(comparisons: Vec<Comparison>) -> Self {
-        let mut batch = Self { comparisons: Vec::with_capacity(comparisons.len()), byte_len: 0 };
+        let mut batch = Self {
+            comparisons: Vec::with_capacity(comparisons.len()),
+            byte_len: 0,
+        };
         for comparison in comparisons {
             let start = batch.byte_len;
             batch.byte_len += comparison.byte_len;
@@ -98,7 +116,11 @@ impl Batch {
     }
 
     fn most_versions(&self) -> usize {
-        self.comparisons.iter().map(|(_, comparison)| comparison.versions.len()).max().unwrap_or(0)
+        self.comparisons
+            .iter()
+            .map(|(_, comparison)| comparison.versions.len())
+            .max()
+            .unwrap_or(0)
     }
 
     /// The work that fills the scratch buffer with one version of each comparison, and a source to name for each.
@@ -106,7 +128,11 @@ impl Batch {
         let mut all = Work::default();
         let mut sources = Vec::with_capacity(self.comparisons.len());
         for (start, comparison) in &mut self.comparisons {
-            let work = comparison.versions.get_mut(version).map(take).unwrap_or_default();
+            let work = comparison
+                .versions
+                .get_mut(version)
+                .map(take)
+                .unwrap_or_default();
             sources.push(first_source(&work));
             all.append(work, *start);
         }
@@ -115,7 +141,10 @@ impl Batch {
 
     /// Where the comparison that has byte `offset` of the scratch buffer starts in the real one.
     fn place_of(&self, offset: u64) -> u64 {
-        let index = self.comparisons.partition_point(|(start, _)| *start <= offset) - 1;
+        let index = self
+            .comparisons
+            .partition_point(|(start, _)| *start <= offset)
+            - 1;
         self.comparisons[index].1.placement.out
     }
 }

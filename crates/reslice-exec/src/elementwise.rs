@@ -14,15 +14,27 @@ const LEAST_RUN: u64 = 32;
 /// Does `copy`, whose first element is at the start of `source` and goes to the start of `out`.
 ///
 /// Returns whether a cast to fp16 turned a finite number into an infinity.
-pub(crate) fn transform(copy: &StridedCopy, source: &[u8], out: &mut [u8], scratch: &mut [Vec<u8>; 2]) -> bool {
+pub(crate) fn transform(
+    copy: &StridedCopy,
+    source: &[u8],
+    out: &mut [u8],
+    scratch: &mut [Vec<u8>; 2],
+) -> bool {
     let mut overflowed = false;
     let (size, out_size) = (copy.dtype.size(), copy.out_dtype().size());
     match (copy.steps.as_slice(), copy.extents.split_last()) {
         ([], _) => gather(&copy.extents, size, source, out),
-        (&[step], Some((run, outer))) if (run.from, run.to) == (size, out_size) && run.len >= LEAST_RUN => {
+        (&[step], Some((run, outer)))
+            if (run.from, run.to) == (size, out_size) && run.len >= LEAST_RUN =>
+        {
             let (len, out_len) = ((run.len * size) as usize, (run.len * out_size) as usize);
             for_each_position(outer, &mut |from, to| {
-                overflowed |= apply(step, copy.dtype, &source[from..][..len], &mut out[to..][..out_len])
+                overflowed |= apply(
+                    step,
+                    copy.dtype,
+                    &source[from..][..len],
+                    &mut out[to..][..out_len],
+                )
             });
         }
         (steps, _) => {
@@ -34,12 +46,21 @@ pub(crate) fn transform(copy: &StridedCopy, source: &[u8], out: &mut [u8], scrat
                 room(current, count * size),
             );
             for &step in steps {
-                overflowed |=
-                    apply(step, dtype, room(current, count * dtype.size()), room(next, count * step.dtype.size()));
+                overflowed |= apply(
+                    step,
+                    dtype,
+                    room(current, count * dtype.size()),
+                    room(next, count * step.dtype.size()),
+                );
                 std::mem::swap(current, next);
                 dtype = step.dtype;
             }
-            gather(&packed(copy, out_size, |extent, from| Extent { from, ..extent }), out_size, current, out);
+            gather(
+                &packed(copy, out_size, |extent, from| Extent { from, ..extent }),
+                out_size,
+                current,
+                out,
+            );
         }
     }
     overflowed
@@ -67,12 +88,18 @@ fn apply(step: Step, dtype: DType, source: &[u8], out: &mut [u8]) -> bool {
     let numbers = out.chunks_exact_mut(width);
     match step.op {
         ElementOp::SwapBytes => numbers.for_each(<[u8]>::reverse),
-        ElementOp::Conj => numbers.skip(1).step_by(2).for_each(|imaginary| imaginary[width - 1] ^= SIGN),
-        _ if dtype.is_wide_float() || dtype.is_complex() => numbers.for_each(|number| number[width - 1] ^= SIGN),
+        ElementOp::Conj => numbers
+            .skip(1)
+            .step_by(2)
+            .for_each(|imaginary| imaginary[width - 1] ^= SIGN),
+        _ if dtype.is_wide_float() || dtype.is_complex() => {
+            numbers.for_each(|number| number[width - 1] ^= SIGN)
+        }
         _ => numbers.for_each(|integer| {
             let mut wide = [0; 8];
             wide[..width].copy_from_slice(integer);
-            integer.copy_from_slice(&u64::from_le_bytes(wide).wrapping_neg().to_le_bytes()[..width]);
+            integer
+                .copy_from_slice(&u64::from_le_bytes(wide).wrapping_neg().to_le_bytes()[..width]);
         }),
     }
     false

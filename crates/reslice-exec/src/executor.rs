@@ -41,7 +41,9 @@ pub struct Settings {
 
 impl Default for Settings {
     fn default() -> Self {
-        let threads = std::thread::available_parallelism().map_or(1, usize::from).min(DEFAULT_THREAD_LIMIT);
+        let threads = std::thread::available_parallelism()
+            .map_or(1, usize::from)
+            .min(DEFAULT_THREAD_LIMIT);
         Self {
             threads,
             block_size: DEFAULT_BLOCK,
@@ -63,9 +65,18 @@ pub struct Executor {
 impl Executor {
     /// Starts the threads.
     pub fn new(mut settings: Settings) -> Result<Self> {
-        (settings.threads, settings.block_size) = (settings.threads.max(1), settings.block_size.max(1));
-        let pool = rayon::ThreadPoolBuilder::new().num_threads(settings.threads).stack_size(8 << 20).build();
-        let pool = pool.map_err(|cause| Error::limit(format!("cannot start {} threads: {cause}", settings.threads)))?;
+        (settings.threads, settings.block_size) =
+            (settings.threads.max(1), settings.block_size.max(1));
+        let pool = rayon::ThreadPoolBuilder::new()
+            .num_threads(settings.threads)
+            .stack_size(8 << 20)
+            .build();
+        let pool = pool.map_err(|cause| {
+            Error::limit(format!(
+                "cannot start {} threads: {cause}",
+                settings.threads
+            ))
+        })?;
         Ok(Self { settings, pool })
     }
 
@@ -79,7 +90,12 @@ impl Executor {
     }
 
     /// Ends a job whose copying came to `copied`: no source may have changed, and the checksums that are due must hold.
-    pub(crate) fn finish(&self, copied: Result<()>, tallies: &Tallies, sources: &[Arc<dyn Source>]) -> Result<()> {
+    pub(crate) fn finish(
+        &self,
+        copied: Result<()>,
+        tallies: &Tallies,
+        sources: &[Arc<dyn Source>],
+    ) -> Result<()> {
         let done = copied.and_then(|()| self.complete(tallies));
         // A source that changed is also the true cause of copies that differ, and of a checksum that fails.
         if !matches!(done, Err(Error::Interrupted | Error::Store(_))) {
@@ -116,8 +132,13 @@ impl Executor {
             }
             Some((usize::MAX, Error::Interrupted))
         });
-        let by_cause = |(number, error): &(usize, Error)| (matches!(error, Error::Interrupted), *number);
-        failures.into_iter().flatten().min_by_key(by_cause).map_or(Ok(()), |(_, error)| Err(error))
+        let by_cause =
+            |(number, error): &(usize, Error)| (matches!(error, Error::Interrupted), *number);
+        failures
+            .into_iter()
+            .flatten()
+            .min_by_key(by_cause)
+            .map_or(Ok(()), |(_, error)| Err(error))
     }
 
     /// A function that counts bytes towards `total`, and reports them.

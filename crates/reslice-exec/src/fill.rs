@@ -23,11 +23,23 @@ struct Costs {
     row_gap: u64,
 }
 
-const LOCAL: Costs = Costs { gap: 4 << 10, worth_a_read: 16 << 10, row_gap: 4 << 10 };
-const REMOTE: Costs = Costs { gap: 32 << 10, worth_a_read: u64::MAX, row_gap: 512 << 10 };
+const LOCAL: Costs = Costs {
+    gap: 4 << 10,
+    worth_a_read: 16 << 10,
+    row_gap: 4 << 10,
+};
+const REMOTE: Costs = Costs {
+    gap: 32 << 10,
+    worth_a_read: u64::MAX,
+    row_gap: 512 << 10,
+};
 
 fn costs(copy: &StridedCopy) -> &'static Costs {
-    if copy.source.is_remote() { &REMOTE } else { &LOCAL }
+    if copy.source.is_remote() {
+        &REMOTE
+    } else {
+        &LOCAL
+    }
 }
 
 /// One thread's scratch space.
@@ -60,7 +72,9 @@ impl<'a> Filler<'a> {
 
     pub(crate) fn fill(&mut self, copies: Vec<StridedCopy>, out: &mut [u8]) -> Result<()> {
         let mut small = Vec::with_capacity(copies.len());
-        copies.into_iter().for_each(|copy| self.cut(copy, &mut small));
+        copies
+            .into_iter()
+            .for_each(|copy| self.cut(copy, &mut small));
         small.sort_unstable_by_key(|copy| (copy.source_id(), copy.offset));
         let mut rest = small.as_slice();
         while !rest.is_empty() {
@@ -73,15 +87,24 @@ impl<'a> Filler<'a> {
 
     /// Cuts `copy` until each part spans no more than a window of its source.
     fn cut(&self, copy: StridedCopy, parts: &mut Vec<StridedCopy>) {
-        let widest = copy.extents.iter().copied().enumerate().max_by_key(|(_, extent)| extent.from);
-        let Some((index, extent)) = widest.filter(|_| length(&copy.source_range()) > self.window && !copy.is_plain())
+        let widest = copy
+            .extents
+            .iter()
+            .copied()
+            .enumerate()
+            .max_by_key(|(_, extent)| extent.from);
+        let Some((index, extent)) =
+            widest.filter(|_| length(&copy.source_range()) > self.window && !copy.is_plain())
         else {
             return parts.push(copy);
         };
         let per_part = (self.window / extent.from).clamp(1, extent.len - 1);
         for first in (0..extent.len).step_by(per_part as usize) {
             let mut part = copy.clone();
-            (part.offset, part.out) = (copy.offset + first * extent.from, copy.out + first * extent.to);
+            (part.offset, part.out) = (
+                copy.offset + first * extent.from,
+                copy.out + first * extent.to,
+            );
             part.extents[index].len = per_part.min(extent.len - first);
             part.extents.retain(|extent| extent.len > 1);
             self.cut(part, parts);
@@ -105,7 +128,12 @@ impl<'a> Filler<'a> {
         (count.count() + 1, range)
     }
 
-    fn fill_from(&mut self, copies: &[StridedCopy], range: Range<u64>, out: &mut [u8]) -> Result<()> {
+    fn fill_from(
+        &mut self,
+        copies: &[StridedCopy],
+        range: Range<u64>,
+        out: &mut [u8],
+    ) -> Result<()> {
         let (source, len) = (&copies[0].source, length(&range));
         if copies.len() == 1 && copies[0].is_plain() {
             let bytes = &mut out[copies[0].out as usize..][..len as usize];
@@ -116,11 +144,16 @@ impl<'a> Filler<'a> {
         let wanted: u64 = copies.iter().map(StridedCopy::source_len).sum();
         let is_sparse = wanted <= len / 2;
         if is_sparse && copies.iter().all(|copy| row_len(copy).is_some()) {
-            return copies.iter().try_for_each(|copy| self.fill_by_rows(copy, out));
+            return copies
+                .iter()
+                .try_for_each(|copy| self.fill_by_rows(copy, out));
         }
         // Mapping pays only where it spares most of a read: a cast of bytes that were read is the faster one.
-        let lent =
-            if self.map && is_sparse && len >= LEAST_MAPPED { source.lend(range.start, len as usize) } else { None };
+        let lent = if self.map && is_sparse && len >= LEAST_MAPPED {
+            source.lend(range.start, len as usize)
+        } else {
+            None
+        };
         let bytes = match &lent {
             Some(lent) => lent,
             None => {
@@ -132,7 +165,12 @@ impl<'a> Filler<'a> {
         self.tallies.add(&**source, range.start, bytes);
         for copy in copies {
             let source = &bytes[(copy.offset - range.start) as usize..];
-            if transform(copy, source, &mut out[copy.out as usize..], &mut self.elements) {
+            if transform(
+                copy,
+                source,
+                &mut out[copy.out as usize..],
+                &mut self.elements,
+            ) {
                 self.overflows.push(copy.out);
             }
         }
@@ -141,7 +179,12 @@ impl<'a> Filler<'a> {
 
     /// Does `copy` from `source`, which starts with its first element and is in memory already.
     pub(crate) fn place(&mut self, copy: &StridedCopy, source: &[u8], out: &mut [u8]) {
-        if transform(copy, source, &mut out[copy.out as usize..], &mut self.elements) {
+        if transform(
+            copy,
+            source,
+            &mut out[copy.out as usize..],
+            &mut self.elements,
+        ) {
             self.overflows.push(copy.out);
         }
     }
@@ -150,7 +193,12 @@ impl<'a> Filler<'a> {
     fn fill_by_rows(&mut self, copy: &StridedCopy, out: &mut [u8]) -> Result<()> {
         let row = row_len(copy).unwrap_or_else(|| length(&copy.source_range()));
         let (mut packed, mut rows, mut len) = (copy.clone(), Vec::new(), row);
-        for extent in packed.extents.iter_mut().rev().filter(|extent| extent.from > row) {
+        for extent in packed
+            .extents
+            .iter_mut()
+            .rev()
+            .filter(|extent| extent.from > row)
+        {
             rows.push(Extent { to: len, ..*extent });
             extent.from = len;
             len *= extent.len;
@@ -161,11 +209,19 @@ impl<'a> Filler<'a> {
             if result.is_ok() {
                 let offset = copy.offset + from as u64;
                 let row = &mut bytes[to..to + row as usize];
-                result = copy.source.read_at(offset, row).map(|()| self.tallies.add(&*copy.source, offset, row));
+                result = copy
+                    .source
+                    .read_at(offset, row)
+                    .map(|()| self.tallies.add(&*copy.source, offset, row));
             }
         });
         result?;
-        if transform(&packed, bytes, &mut out[copy.out as usize..], &mut self.elements) {
+        if transform(
+            &packed,
+            bytes,
+            &mut out[copy.out as usize..],
+            &mut self.elements,
+        ) {
             self.overflows.push(copy.out);
         }
         Ok(())

@@ -10,12 +10,14 @@ pub(crate) fn for_each_position(extents: &[Extent], visit: &mut impl FnMut(usize
     fn walk(extents: &[Extent], from: u64, to: u64, visit: &mut impl FnMut(usize, usize)) {
         match extents {
             [] => visit(from as usize, to as usize),
-            [last] => {
-                (0..last.len).for_each(|at| visit((from + at * last.from) as usize, (to + at * last.to) as usize))
-            }
-            [outer, inner @ ..] => {
-                (0..outer.len).for_each(|at| walk(inner, from + at * outer.from, to + at * outer.to, visit))
-            }
+            [last] => (0..last.len).for_each(|at| {
+                visit(
+                    (from + at * last.from) as usize,
+                    (to + at * last.to) as usize,
+                )
+            }),
+            [outer, inner @ ..] => (0..outer.len)
+                .for_each(|at| walk(inner, from + at * outer.from, to + at * outer.to, visit)),
         }
     }
     walk(extents, 0, 0, visit);
@@ -25,7 +27,9 @@ pub(crate) fn for_each_position(extents: &[Extent], visit: &mut impl FnMut(usize
 pub(crate) fn gather(extents: &[Extent], size: u64, source: &[u8], out: &mut [u8]) {
     // Elements that follow each other on both sides move as one.
     let (extents, unit) = match extents.split_last() {
-        Some((inner, outer)) if (inner.from, inner.to) == (size, size) => (outer, (inner.len * size) as usize),
+        Some((inner, outer)) if (inner.from, inner.to) == (size, size) => {
+            (outer, (inner.len * size) as usize)
+        }
         _ => (extents, size as usize),
     };
     match unit {
@@ -37,20 +41,26 @@ pub(crate) fn gather(extents: &[Extent], size: u64, source: &[u8], out: &mut [u8
         32 => units::<32>(extents, source, out),
         64 => units::<64>(extents, source, out),
         128 => units::<128>(extents, source, out),
-        _ => for_each_position(extents, &mut |from, to| out[to..to + unit].copy_from_slice(&source[from..from + unit])),
+        _ => for_each_position(extents, &mut |from, to| {
+            out[to..to + unit].copy_from_slice(&source[from..from + unit])
+        }),
     }
 }
 
 fn units<const N: usize>(extents: &[Extent], source: &[u8], out: &mut [u8]) {
     let along_source = extents.iter().position(|extent| extent.from == N as u64);
     match (along_source, extents.split_last()) {
-        (Some(index), Some((&along_out, outer))) if along_out.to == N as u64 && index < outer.len() => {
+        (Some(index), Some((&along_out, outer)))
+            if along_out.to == N as u64 && index < outer.len() =>
+        {
             let others = [&outer[..index], &outer[index + 1..]].concat();
             for_each_position(&others, &mut |from, to| {
                 transpose::<N>(outer[index], along_out, &source[from..], &mut out[to..])
             });
         }
-        _ => for_each_position(extents, &mut |from, to| out[to..to + N].copy_from_slice(&source[from..from + N])),
+        _ => for_each_position(extents, &mut |from, to| {
+            out[to..to + N].copy_from_slice(&source[from..from + N])
+        }),
     }
 }
 
@@ -60,8 +70,10 @@ fn transpose<const N: usize>(rows: Extent, columns: Extent, source: &[u8], out: 
     let (out_stride, source_stride) = (rows.to as usize, columns.from as usize);
     for row in (0..row_count).step_by(TILE) {
         for column in (0..column_count).step_by(TILE) {
-            let (source, out) =
-                (&source[column * source_stride + row * N..], &mut out[row * out_stride + column * N..]);
+            let (source, out) = (
+                &source[column * source_stride + row * N..],
+                &mut out[row * out_stride + column * N..],
+            );
             if row + TILE <= row_count
                 && column + TILE <= column_count
                 && vector::transpose_tile::<N>(source, source_stride, out, out_stride)
@@ -80,7 +92,12 @@ fn transpose<const N: usize>(rows: Extent, columns: Extent, source: &[u8], out: 
 
 #[cfg(not(target_arch = "x86_64"))]
 mod vector {
-    pub(super) fn transpose_tile<const N: usize>(_: &[u8], _: usize, _: &mut [u8], _: usize) -> bool {
+    pub(super) fn transpose_tile<const N: usize>(
+        _: &[u8],
+        _: usize,
+        _: &mut [u8],
+        _: usize,
+    ) -> bool {
         false
     }
 }
@@ -93,12 +110,23 @@ mod vector {
 
     /// Transposes one whole tile, if this processor has a way for elements of `N` bytes.
     #[inline(always)]
-    pub(super) fn transpose_tile<const N: usize>(source: &[u8], from: usize, out: &mut [u8], to: usize) -> bool {
+    pub(super) fn transpose_tile<const N: usize>(
+        source: &[u8],
+        from: usize,
+        out: &mut [u8],
+        to: usize,
+    ) -> bool {
         if !matches!(N, 2 | 4) || !is_x86_feature_detected!("avx2") {
             return false;
         }
         // SAFETY: the processor has AVX2.
-        unsafe { if N == 2 { halves(source, from, out, to) } else { words(source, from, out, to) } }
+        unsafe {
+            if N == 2 {
+                halves(source, from, out, to)
+            } else {
+                words(source, from, out, to)
+            }
+        }
         true
     }
 
@@ -106,7 +134,8 @@ mod vector {
     #[target_feature(enable = "avx2")]
     fn halves(source: &[u8], from: usize, out: &mut [u8], to: usize) {
         // SAFETY: any 16 bytes are a vector.
-        let mut rows: [__m128i; 8] = from_fn(|row| unsafe { transmute::<[u8; 16], _>(load(source, row * from)) });
+        let mut rows: [__m128i; 8] =
+            from_fn(|row| unsafe { transmute::<[u8; 16], _>(load(source, row * from)) });
         for _ in 0..3 {
             rows = from_fn(|row| match (rows[row / 2], rows[row / 2 + 4]) {
                 (a, b) if row % 2 == 0 => _mm_unpacklo_epi16(a, b),
@@ -115,7 +144,8 @@ mod vector {
         }
         for (row, vector) in rows.into_iter().enumerate() {
             // SAFETY: a vector is 16 bytes.
-            out[row * to..][..16].copy_from_slice(&unsafe { transmute::<__m128i, [u8; 16]>(vector) });
+            out[row * to..][..16]
+                .copy_from_slice(&unsafe { transmute::<__m128i, [u8; 16]>(vector) });
         }
     }
 
@@ -123,19 +153,29 @@ mod vector {
     #[target_feature(enable = "avx2")]
     fn words(source: &[u8], from: usize, out: &mut [u8], to: usize) {
         // SAFETY: any 32 bytes are a vector.
-        let mut rows: [__m256i; 8] = from_fn(|row| unsafe { transmute::<[u8; 32], _>(load(source, row * from)) });
+        let mut rows: [__m256i; 8] =
+            from_fn(|row| unsafe { transmute::<[u8; 32], _>(load(source, row * from)) });
         for _ in 0..2 {
-            rows = from_fn(|row| match (rows[row / 4 * 4 + row % 4 / 2], rows[row / 4 * 4 + row % 4 / 2 + 2]) {
-                (a, b) if row % 2 == 0 => _mm256_unpacklo_epi32(a, b),
-                (a, b) => _mm256_unpackhi_epi32(a, b),
+            rows = from_fn(|row| {
+                match (
+                    rows[row / 4 * 4 + row % 4 / 2],
+                    rows[row / 4 * 4 + row % 4 / 2 + 2],
+                ) {
+                    (a, b) if row % 2 == 0 => _mm256_unpacklo_epi32(a, b),
+                    (a, b) => _mm256_unpackhi_epi32(a, b),
+                }
             });
         }
         for row in 0..8 {
             let (a, b) = (rows[row % 4], rows[row % 4 + 4]);
-            let vector =
-                if row < 4 { _mm256_permute2x128_si256::<0x20>(a, b) } else { _mm256_permute2x128_si256::<0x31>(a, b) };
+            let vector = if row < 4 {
+                _mm256_permute2x128_si256::<0x20>(a, b)
+            } else {
+                _mm256_permute2x128_si256::<0x31>(a, b)
+            };
             // SAFETY: a vector is 32 bytes.
-            out[row * to..][..32].copy_from_slice(&unsafe { transmute::<__m256i, [u8; 32]>(vector) });
+            out[row * to..][..32]
+                .copy_from_slice(&unsafe { transmute::<__m256i, [u8; 32]>(vector) });
         }
     }
 

@@ -13,7 +13,11 @@ pub(crate) struct InOrder<T> {
 
 impl<T> InOrder<T> {
     pub(crate) fn starting_at(start: u64) -> Self {
-        Self { end: start, joined: None, early: Vec::new() }
+        Self {
+            end: start,
+            joined: None,
+            early: Vec::new(),
+        }
     }
 
     pub(crate) fn add(&mut self, range: Range<u64>, result: T, join: impl Fn(T, T) -> T) {
@@ -24,8 +28,11 @@ impl<T> InOrder<T> {
                 Some(before) => join(before, result),
                 None => result,
             });
-            next =
-                self.early.iter().position(|(range, _)| range.start == self.end).map(|at| self.early.swap_remove(at));
+            next = self
+                .early
+                .iter()
+                .position(|(range, _)| range.start == self.end)
+                .map(|at| self.early.swap_remove(at));
         }
         self.early.extend(next);
     }

@@ -51,7 +51,10 @@ impl Moments {
             all = all.join(quick.unwrap_or_else(|| {
                 numbers.clear();
                 dtype.widen(chunk, &mut numbers);
-                numbers.iter().map(|&number| Self::of_one(number)).fold(Self::default(), Self::join)
+                numbers
+                    .iter()
+                    .map(|&number| Self::of_one(number))
+                    .fold(Self::default(), Self::join)
             }));
         }
         all
@@ -72,8 +75,19 @@ impl Moments {
 
     fn of_one(x: f64) -> Self {
         match x.is_finite() {
-            true => Self { finite: 1, min: x, max: x, sum: x, sum_of_squares: x * x, ..Self::default() },
-            false => Self { nan: x.is_nan().into(), infinite: x.is_infinite().into(), ..Self::default() },
+            true => Self {
+                finite: 1,
+                min: x,
+                max: x,
+                sum: x,
+                sum_of_squares: x * x,
+                ..Self::default()
+            },
+            false => Self {
+                nan: x.is_nan().into(),
+                infinite: x.is_infinite().into(),
+                ..Self::default()
+            },
         }
     }
 }
@@ -86,16 +100,24 @@ fn of_finite_singles(bytes: &[u8]) -> Option<Moments> {
 
     #[target_feature(enable = "avx2")]
     fn run(groups: &[[u8; 32]]) -> Moments {
-        let (mut min, mut max) = (_mm256_set1_ps(f32::INFINITY), _mm256_set1_ps(f32::NEG_INFINITY));
+        let (mut min, mut max) = (
+            _mm256_set1_ps(f32::INFINITY),
+            _mm256_set1_ps(f32::NEG_INFINITY),
+        );
         let (mut sums, mut squares) = ([_mm256_setzero_pd(); 2], [_mm256_setzero_pd(); 2]);
         for &group in groups {
             // SAFETY: any 32 bytes are a vector.
             let x = unsafe { transmute::<[u8; 32], __m256>(group) };
             (min, max) = (_mm256_min_ps(min, x), _mm256_max_ps(max, x));
-            for (half, x) in [_mm256_castps256_ps128(x), _mm256_extractf128_ps::<1>(x)].into_iter().enumerate() {
+            for (half, x) in [_mm256_castps256_ps128(x), _mm256_extractf128_ps::<1>(x)]
+                .into_iter()
+                .enumerate()
+            {
                 let x = _mm256_cvtps_pd(x);
-                (sums[half], squares[half]) =
-                    (_mm256_add_pd(sums[half], x), _mm256_add_pd(squares[half], _mm256_mul_pd(x, x)));
+                (sums[half], squares[half]) = (
+                    _mm256_add_pd(sums[half], x),
+                    _mm256_add_pd(squares[half], _mm256_mul_pd(x, x)),
+                );
             }
         }
         // SAFETY: vectors are arrays of their lanes.
@@ -115,7 +137,9 @@ fn of_finite_singles(bytes: &[u8]) -> Option<Moments> {
         }
     }
 
-    let (groups, []) = bytes.as_chunks() else { return None };
+    let (groups, []) = bytes.as_chunks() else {
+        return None;
+    };
     // SAFETY: `run` is called only if the processor has AVX2.
     let moments = is_x86_feature_detected!("avx2").then(|| unsafe { run(groups) })?;
     // Squares of finite singles cannot overflow a double, so any NaN or infinity shows here.
@@ -135,8 +159,20 @@ mod tests {
     fn one_bad_number_among_thousands_is_counted_and_left_out_of_the_sums() {
         let mut values: Vec<f32> = (1..=5001).map(|x| x as f32).collect();
         (values[2999], values[0]) = (f32::NAN, f32::NEG_INFINITY);
-        let moments = Moments::of(DType::F32, &values.iter().flat_map(|x| x.to_le_bytes()).collect::<Vec<_>>());
-        assert_eq!((moments.nan, moments.infinite, moments.finite), (1, 1, 4999));
-        assert_eq!((moments.min, moments.max, moments.sum), (2.0, 5001.0, 5001.0 * 2501.0 - 3001.0));
+        let moments = Moments::of(
+            DType::F32,
+            &values
+                .iter()
+                .flat_map(|x| x.to_le_bytes())
+                .collect::<Vec<_>>(),
+        );
+        assert_eq!(
+            (moments.nan, moments.infinite, moments.finite),
+            (1, 1, 4999)
+        );
+        assert_eq!(
+            (moments.min, moments.max, moments.sum),
+            (2.0, 5001.0, 5001.0 * 2501.0 - 3001.0)
+        );
     }
 }

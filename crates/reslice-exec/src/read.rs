@@ -42,22 +42,42 @@ impl Executor {
     ///
     /// They are one job: a checksum is checked if together they take half of what it covers.
     pub fn read_each_into(&self, reads: Vec<(&str, &Tensor, &mut [u8])>) -> Result<()> {
-        if let Some((name, tensor, buffer)) = reads.iter().find(|read| read.2.len() as u64 != read.1.byte_len()) {
-            let misfit = Error::invalid(format!("{tensor} does not fit a buffer of {} bytes", buffer.len()));
+        if let Some((name, tensor, buffer)) = reads
+            .iter()
+            .find(|read| read.2.len() as u64 != read.1.byte_len())
+        {
+            let misfit = Error::invalid(format!(
+                "{tensor} does not fit a buffer of {} bytes",
+                buffer.len()
+            ));
             return Err(misfit.in_tensor(name));
         }
-        let tensors: Vec<_> =
-            reads.iter().enumerate().map(|(turn, read)| (read.0, read.1, self.choice(turn))).collect();
+        let tensors: Vec<_> = reads
+            .iter()
+            .enumerate()
+            .map(|(turn, read)| (read.0, read.1, self.choice(turn)))
+            .collect();
         let Needs { intake, sources } = self.install(|| Needs::of_all(&tensors))?;
         let due = intake.into_due();
         let tallies = Tallies::new(&due);
-        let blocks = reads.into_iter().enumerate().flat_map(|(turn, read)| self.blocks_of(read, turn));
-        let filled = self.run(blocks, || self.filler(&tallies), |filler, block| self.read_block(filler, block));
+        let blocks = reads
+            .into_iter()
+            .enumerate()
+            .flat_map(|(turn, read)| self.blocks_of(read, turn));
+        let filled = self.run(
+            blocks,
+            || self.filler(&tallies),
+            |filler, block| self.read_block(filler, block),
+        );
         self.finish(filled, &tallies, &sources.into_values().collect::<Vec<_>>())
     }
 
     fn choice(&self, turn: usize) -> Choice {
-        if self.settings.compare_replicas { Choice::default().comparing_one(turn) } else { Choice::default() }
+        if self.settings.compare_replicas {
+            Choice::default().comparing_one(turn)
+        } else {
+            Choice::default()
+        }
     }
 
     fn blocks_of<'a>(
@@ -69,14 +89,34 @@ impl Executor {
         let per_block = (self.large_block() / size).max(1);
         let choice = self.choice(turn);
         let firsts = (0..).step_by(per_block as usize);
-        buffer.chunks_mut((per_block * size) as usize).zip(firsts).map(move |(buffer, first)| {
-            let elements = first..first + buffer.len() as u64 / size;
-            Block { name, tensor, choice: choice.clone(), elements, buffer }
-        })
+        buffer
+            .chunks_mut((per_block * size) as usize)
+            .zip(firsts)
+            .map(move |(buffer, first)| {
+                let elements = first..first + buffer.len() as u64 / size;
+                Block {
+                    name,
+                    tensor,
+                    choice: choice.clone(),
+                    elements,
+                    buffer,
+                }
+            })
     }
 
-    fn read_block(&self, filler: &mut Filler, Block { name, tensor, choice, elements, buffer }: Block) -> Result<()> {
-        let differences = lower(tensor, elements, &choice).and_then(|work| filler.fill_work(work, buffer));
+    fn read_block(
+        &self,
+        filler: &mut Filler,
+        Block {
+            name,
+            tensor,
+            choice,
+            elements,
+            buffer,
+        }: Block,
+    ) -> Result<()> {
+        let differences =
+            lower(tensor, elements, &choice).and_then(|work| filler.fill_work(work, buffer));
         for difference in differences.map_err(|error| error.in_tensor(name))? {
             difference.refuse(name, &self.settings.notes)?;
         }
@@ -91,9 +131,14 @@ impl Needs {
     /// Each tensor comes with its name, and the replicas to read.
     fn of_all(tensors: &[(&str, &Tensor, Choice)]) -> Result<Self> {
         let mut all = Self::default();
-        for needs in in_parallel(tensors, |(name, tensor, choice)| Self::of(name, tensor, choice)) {
+        for needs in in_parallel(tensors, |(name, tensor, choice)| {
+            Self::of(name, tensor, choice)
+        }) {
             let Self { intake, sources } = needs?;
-            intake.into_vec().into_iter().for_each(|taken| all.intake.add(taken));
+            intake
+                .into_vec()
+                .into_iter()
+                .for_each(|taken| all.intake.add(taken));
             all.sources.extend(sources);
         }
         Ok(all)
@@ -107,7 +152,10 @@ impl Needs {
         work.for_each_copy(&mut |copy| {
             needs.intake.add_copy(copy, &name);
             let file = copy.source.whole().unwrap_or(&copy.source);
-            needs.sources.entry(Arc::as_ptr(file).addr()).or_insert_with(|| file.clone());
+            needs
+                .sources
+                .entry(Arc::as_ptr(file).addr())
+                .or_insert_with(|| file.clone());
         });
         Ok(needs)
     }
@@ -116,12 +164,18 @@ impl Needs {
 /// The bytes of a small tensor, such as a sample of a weight, read on this thread. No checksum is checked.
 pub fn read(tensor: &Tensor) -> Result<Vec<u8>> {
     if tensor.byte_len() > READ_LIMIT {
-        return Err(Error::limit(format!("{tensor} is too large to be read whole")));
+        return Err(Error::limit(format!(
+            "{tensor} is too large to be read whole"
+        )));
     }
     let work = lower(tensor, 0..tensor.element_count(), &Choice::default())?;
     let mut bytes = vec![0; tensor.byte_len() as usize];
-    let differences = Filler::new(DEFAULT_BLOCK, false, &Tallies::default()).fill_work(work, &mut bytes)?;
-    differences.into_iter().next().map_or(Ok(bytes), |difference| Err(difference.error))
+    let differences =
+        Filler::new(DEFAULT_BLOCK, false, &Tallies::default()).fill_work(work, &mut bytes)?;
+    differences
+        .into_iter()
+        .next()
+        .map_or(Ok(bytes), |difference| Err(difference.error))
 }
 
 /// As [`read`], for a number that goes into an output, such as a step counter. If it has a checksum to itself, or

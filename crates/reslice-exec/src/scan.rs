@@ -52,17 +52,38 @@ impl Executor {
                 .enumerate()
                 .filter_map(|(index, (row, count))| Some((index, row, *count.as_ref().ok()?)))
         };
-        let total = readable().flat_map(|(_, row, _)| row).map(Tensor::byte_len).fold(0, u64::saturating_add);
-        let stored = sources.iter().map(|source| source.size()).fold(0, u64::saturating_add);
-        if total > stored.saturating_mul(EXPANSION_LIMIT).saturating_add(FREE_BYTES) {
-            return Err(Error::limit(format!("{stored} stored bytes stand for {total} bytes of tensors")));
+        let total = readable()
+            .flat_map(|(_, row, _)| row)
+            .map(Tensor::byte_len)
+            .fold(0, u64::saturating_add);
+        let stored = sources
+            .iter()
+            .map(|source| source.size())
+            .fold(0, u64::saturating_add);
+        if total
+            > stored
+                .saturating_mul(EXPANSION_LIMIT)
+                .saturating_add(FREE_BYTES)
+        {
+            return Err(Error::limit(format!(
+                "{stored} stored bytes stand for {total} bytes of tensors"
+            )));
         }
 
-        let results: Vec<_> = rows.iter().map(|_| Mutex::new(InOrder::<Result<S::Part>>::starting_at(0))).collect();
+        let results: Vec<_> = rows
+            .iter()
+            .map(|_| Mutex::new(InOrder::<Result<S::Part>>::starting_at(0)))
+            .collect();
         let tasks = readable().flat_map(|(index, row, count)| {
-            let widest = row.iter().map(|tensor| tensor.dtype().size()).max().unwrap_or(1);
+            let widest = row
+                .iter()
+                .map(|tensor| tensor.dtype().size())
+                .max()
+                .unwrap_or(1);
             let per_block = (self.settings.block_size / widest).max(1);
-            (0..count).step_by(per_block as usize).map(move |first| (index, first..count.min(first + per_block)))
+            (0..count)
+                .step_by(per_block as usize)
+                .map(move |first| (index, first..count.min(first + per_block)))
         });
         let meter = self.meter(total);
         let tallies = Tallies::default();
@@ -72,11 +93,21 @@ impl Executor {
             tasks,
             || (self.filler(&tallies), Vec::new()),
             |(filler, buffers), (index, elements): (usize, Range<u64>)| {
-                let part = with_blocks(&rows[index], &elements, choice, notes, filler, buffers, |blocks| {
-                    meter(blocks.iter().map(|block| block.len() as u64).sum());
-                    summary.of(index, elements.start, blocks)
+                let part = with_blocks(
+                    &rows[index],
+                    &elements,
+                    choice,
+                    notes,
+                    filler,
+                    buffers,
+                    |blocks| {
+                        meter(blocks.iter().map(|block| block.len() as u64).sum());
+                        summary.of(index, elements.start, blocks)
+                    },
+                );
+                lock(&results[index]).add(elements, part, |before, after| {
+                    Ok(summary.join(before?, after?))
                 });
-                lock(&results[index]).add(elements, part, |before, after| Ok(summary.join(before?, after?)));
                 Ok(())
             },
         )?;
@@ -92,9 +123,22 @@ impl Executor {
 
     /// The CRC-32 of each span.
     pub fn crc32(&self, spans: &[Span]) -> Result<Vec<Result<u32>>> {
-        let row = |span: &Span| Ok(vec![Tensor::stored(span.clone(), DType::U8, vec![span.len()])?]);
-        let sums = self.scan(&spans.iter().map(row).collect::<Result<Vec<_>>>()?, &Choice::default(), &Crc32)?;
-        Ok(sums.into_iter().map(|sum| Ok(sum?.map_or(0, |(crc, _)| crc))).collect())
+        let row = |span: &Span| {
+            Ok(vec![Tensor::stored(
+                span.clone(),
+                DType::U8,
+                vec![span.len()],
+            )?])
+        };
+        let sums = self.scan(
+            &spans.iter().map(row).collect::<Result<Vec<_>>>()?,
+            &Choice::default(),
+            &Crc32,
+        )?;
+        Ok(sums
+            .into_iter()
+            .map(|sum| Ok(sum?.map_or(0, |(crc, _)| crc)))
+            .collect())
     }
 }
 
@@ -103,12 +147,17 @@ fn open(row: &[Tensor], choice: &Choice, sources: &Sources) -> Result<u64> {
     let count = row.first().map_or(0, Tensor::element_count);
     for tensor in row {
         if tensor.element_count() != count {
-            return Err(Error::mismatch(format!("{} and {tensor} cannot be read side by side", row[0])));
+            return Err(Error::mismatch(format!(
+                "{} and {tensor} cannot be read side by side",
+                row[0]
+            )));
         }
         let work = lower(tensor, 0..count, choice)?;
         let mut sources = lock(sources);
         work.for_each_copy(&mut |copy| {
-            sources.entry(copy.source_id()).or_insert_with(|| copy.source.clone());
+            sources
+                .entry(copy.source_id())
+                .or_insert_with(|| copy.source.clone());
         });
     }
     Ok(count)
@@ -124,14 +173,22 @@ fn with_blocks<R>(
     buffers: &mut Vec<Vec<u8>>,
     visit: impl FnOnce(&[&[u8]]) -> R,
 ) -> Result<R> {
-    let mut works = row.iter().map(|tensor| lower(tensor, elements.clone(), choice)).collect::<Result<Vec<_>>>()?;
+    let mut works = row
+        .iter()
+        .map(|tensor| lower(tensor, elements.clone(), choice))
+        .collect::<Result<Vec<_>>>()?;
     buffers.resize_with(buffers.len().max(row.len()), Vec::new);
     let mut blocks = Vec::with_capacity(row.len());
     for ((tensor, work), buffer) in row.iter().zip(&mut works).zip(buffers) {
         let len = (elements.end - elements.start) * tensor.dtype().size();
         let comparisons = take(&mut work.comparisons);
         let lent = match work.copies.as_slice() {
-            [only] if filler.map && only.is_plain() && comparisons.is_empty() && len >= LEAST_MAPPED => {
+            [only]
+                if filler.map
+                    && only.is_plain()
+                    && comparisons.is_empty()
+                    && len >= LEAST_MAPPED =>
+            {
                 only.source.lend(only.offset, len as usize)
             }
             _ => None,
@@ -140,7 +197,10 @@ fn with_blocks<R>(
             Some(lent) => lent,
             None => {
                 let block = room(buffer, len);
-                let work = Work { copies: work.copies.clone(), comparisons };
+                let work = Work {
+                    copies: work.copies.clone(),
+                    comparisons,
+                };
                 for difference in filler.fill_work(work, block)? {
                     match notes {
                         Some(notes) => difference.refuse("", notes)?,
@@ -153,7 +213,9 @@ fn with_blocks<R>(
             }
         });
     }
-    Ok(visit(&blocks.iter().map(|block| &**block).collect::<Vec<_>>()))
+    Ok(visit(
+        &blocks.iter().map(|block| &**block).collect::<Vec<_>>(),
+    ))
 }
 
 struct Crc32;

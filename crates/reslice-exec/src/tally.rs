@@ -46,15 +46,28 @@ struct Run {
 
 impl<'a> Tallies<'a> {
     pub(crate) fn new(due: &'a [Taken]) -> Self {
-        let tallies = due.iter().map(|taken| (Arc::as_ptr(&taken.checksum).addr(), Mutex::default())).collect();
-        Self { due, tallies, run_count: AtomicUsize::new(0) }
+        let tallies = due
+            .iter()
+            .map(|taken| (Arc::as_ptr(&taken.checksum).addr(), Mutex::default()))
+            .collect();
+        Self {
+            due,
+            tallies,
+            run_count: AtomicUsize::new(0),
+        }
     }
 
     /// Takes in `bytes`, which were read from `offset` of `source`.
     pub(crate) fn add(&self, source: &dyn Source, offset: u64, bytes: &[u8]) {
-        for Covered { range, checksum, position } in Covered::within(source, offset..offset + bytes.len() as u64) {
+        for Covered {
+            range,
+            checksum,
+            position,
+        } in Covered::within(source, offset..offset + bytes.len() as u64)
+        {
             if let Some(tally) = self.tallies.get(&Arc::as_ptr(&checksum).addr()) {
-                let covered = &bytes[(range.start - offset) as usize..(range.end - offset) as usize];
+                let covered =
+                    &bytes[(range.start - offset) as usize..(range.end - offset) as usize];
                 self.sum(tally, position, covered, RUN_LIMIT);
             }
         }
@@ -64,7 +77,9 @@ impl<'a> Tallies<'a> {
     fn sum(&self, tally: &Mutex<Tally>, position: u64, bytes: &[u8], run_limit: usize) {
         let mut gaps = lock(tally).gaps(position..position + bytes.len() as u64);
         while let Some(gap) = gaps.pop() {
-            let crc32 = crc32fast::hash(&bytes[(gap.start - position) as usize..(gap.end - position) as usize]);
+            let crc32 = crc32fast::hash(
+                &bytes[(gap.start - position) as usize..(gap.end - position) as usize],
+            );
             let mut tally = lock(tally);
             let gaps_now = tally.gaps(gap.clone());
             if gaps_now.first() != Some(&gap) {
@@ -74,8 +89,16 @@ impl<'a> Tallies<'a> {
             }
             let runs_before = tally.later.len();
             let has_room = self.run_count.load(Ordering::Relaxed) < run_limit;
-            tally.insert(gap.start, Run { len: gap.end - gap.start, crc32 }, has_room);
-            self.run_count.fetch_add(tally.later.len(), Ordering::Relaxed);
+            tally.insert(
+                gap.start,
+                Run {
+                    len: gap.end - gap.start,
+                    crc32,
+                },
+                has_room,
+            );
+            self.run_count
+                .fetch_add(tally.later.len(), Ordering::Relaxed);
             self.run_count.fetch_sub(runs_before, Ordering::Relaxed);
         }
     }
@@ -88,7 +111,10 @@ impl<'a> Tallies<'a> {
     fn faults(&self) -> impl Iterator<Item = Error> {
         self.due.iter().filter_map(|taken| {
             let reason = taken.checksum.mismatch(lock(self.of(taken)).head.crc32)?;
-            let fault = Error::damaged(taken.checksum.span.name(), format!("it is damaged: {reason}"));
+            let fault = Error::damaged(
+                taken.checksum.span.name(),
+                format!("it is damaged: {reason}"),
+            );
             Some(fault.in_tensor(taken.tensor.as_deref().unwrap_or_default()))
         })
     }
@@ -113,7 +139,10 @@ impl Tally {
 
     /// Where the last run that starts before `position` ends.
     fn summed_end_before(&self, position: u64) -> u64 {
-        self.later.range(..position).next_back().map_or(self.head.len, |(start, run)| start + run.len)
+        self.later
+            .range(..position)
+            .next_back()
+            .map_or(self.head.len, |(start, run)| start + run.len)
     }
 
     /// Adds a run that overlaps no other. Without `has_room`, it is kept only if it touches one.
@@ -121,7 +150,11 @@ impl Tally {
         let next = self.later.remove(&(start + run.len));
         let run = next.map_or(run, |next| run.followed_by(next));
         if self.summed_end_before(start) == start {
-            let before = self.later.range_mut(..start).next_back().map_or(&mut self.head, |(_, run)| run);
+            let before = self
+                .later
+                .range_mut(..start)
+                .next_back()
+                .map_or(&mut self.head, |(_, run)| run);
             *before = before.followed_by(run);
         } else if has_room || next.is_some() {
             self.later.insert(start, run);
@@ -148,7 +181,9 @@ impl Executor {
             let tally = tallies.of(taken);
             let gaps = lock(tally).gaps(0..taken.checksum.span.len());
             let cut = move |gap: Range<u64>| {
-                gap.clone().step_by(block as usize).map(move |start| (taken, start..gap.end.min(start + block)))
+                gap.clone()
+                    .step_by(block as usize)
+                    .map(move |start| (taken, start..gap.end.min(start + block)))
             };
             gaps.into_iter().flat_map(cut)
         };
@@ -156,17 +191,23 @@ impl Executor {
         if blocks.peek().is_none() {
             return Ok(());
         }
-        self.run(blocks, Vec::new, |buffer, (taken, range): (&Taken, Range<u64>)| {
-            let bytes = room(buffer, range.end - range.start);
-            taken.checksum.span.read_at(range.start, bytes)?;
-            tallies.sum(tallies.of(taken), range.start, bytes, usize::MAX);
-            Ok(())
-        })
+        self.run(
+            blocks,
+            Vec::new,
+            |buffer, (taken, range): (&Taken, Range<u64>)| {
+                let bytes = room(buffer, range.end - range.start);
+                taken.checksum.span.read_at(range.start, bytes)?;
+                tallies.sum(tallies.of(taken), range.start, bytes, usize::MAX);
+                Ok(())
+            },
+        )
     }
 
     /// Fails for the first of the [completed](Self::complete) checksums that does not hold, unless that is allowed.
     pub(crate) fn refuse_damage(&self, tallies: &Tallies) -> Result<()> {
-        tallies.faults().try_for_each(|fault| self.settings.notes.refuse(Allow::Damaged, fault))
+        tallies
+            .faults()
+            .try_for_each(|fault| self.settings.notes.refuse(Allow::Damaged, fault))
     }
 }
 
@@ -190,10 +231,19 @@ mod tests {
             }
             let gaps = lock(&tally).gaps(0..bytes.len() as u64);
             for gap in gaps.into_iter().rev() {
-                tallies.sum(&tally, gap.start, &bytes[gap.start as usize..gap.end as usize], usize::MAX);
+                tallies.sum(
+                    &tally,
+                    gap.start,
+                    &bytes[gap.start as usize..gap.end as usize],
+                    usize::MAX,
+                );
             }
             let head = lock(&tally).head;
-            assert_eq!((head.len, head.crc32), (bytes.len() as u64, crc32fast::hash(&bytes)), "seed {seed}");
+            assert_eq!(
+                (head.len, head.crc32),
+                (bytes.len() as u64, crc32fast::hash(&bytes)),
+                "seed {seed}"
+            );
             assert_eq!(tallies.run_count.into_inner(), 0, "seed {seed}");
         }
     }

@@ -28,7 +28,11 @@ impl Executor {
         let mut sizes = Sizes::of_block(self.settings.block_size);
         (sizes.large_block, sizes.files_at_once) = (self.large_block(), files_at_once);
         // An upload holds buffers while it is open, and gains nothing from taking turns.
-        sizes.lanes = if destination.in_order() { 1 } else { self.settings.threads };
+        sizes.lanes = if destination.in_order() {
+            1
+        } else {
+            self.settings.threads
+        };
         let job = Job::new(&plan.files, destination, files_at_once)?;
         let meter = self.meter(plan.files.iter().map(FilePlan::byte_len).sum());
         let tallies = Tallies::new(&plan.due);
@@ -36,8 +40,15 @@ impl Executor {
             Schedule::new(&plan.files, sizes),
             || (self.filler(&tallies), Vec::new()),
             |(filler, buffer), blocks| {
-                let buffer = room(buffer, blocks.iter().map(|block| block.range.end - block.range.start).sum());
-                job.run(&blocks, filler, buffer, &self.settings.notes).inspect_err(|_| job.give_up())?;
+                let buffer = room(
+                    buffer,
+                    blocks
+                        .iter()
+                        .map(|block| block.range.end - block.range.start)
+                        .sum(),
+                );
+                job.run(&blocks, filler, buffer, &self.settings.notes)
+                    .inspect_err(|_| job.give_up())?;
                 meter(buffer.len() as u64);
                 Ok(())
             },
@@ -79,13 +90,33 @@ enum Stage {
 }
 
 impl<'a> Job<'a> {
-    fn new(files: &'a [FilePlan], destination: &'a dyn Destination, files_at_once: usize) -> Result<Self> {
-        let board = Mutex::new(Board { files: files.iter().map(|_| FileState::default()).collect(), given_up: false });
+    fn new(
+        files: &'a [FilePlan],
+        destination: &'a dyn Destination,
+        files_at_once: usize,
+    ) -> Result<Self> {
+        let board = Mutex::new(Board {
+            files: files.iter().map(|_| FileState::default()).collect(),
+            given_up: false,
+        });
         let checksums = files.iter().map(Checksums::new).collect::<Result<_>>()?;
-        Ok(Self { files, checksums, destination, files_at_once, board, changed: Condvar::new() })
+        Ok(Self {
+            files,
+            checksums,
+            destination,
+            files_at_once,
+            board,
+            changed: Condvar::new(),
+        })
     }
 
-    fn run(&self, blocks: &[Block], filler: &mut Filler, buffer: &mut [u8], notes: &Notes) -> Result<()> {
+    fn run(
+        &self,
+        blocks: &[Block],
+        filler: &mut Filler,
+        buffer: &mut [u8],
+        notes: &Notes,
+    ) -> Result<()> {
         let mut work = Work::default();
         let mut differences = Vec::new();
         // Where each segment starts in the buffer, and its name.
@@ -97,12 +128,22 @@ impl<'a> Job<'a> {
                 let len = (part.end - part.start) as usize;
                 let segment = &file.file.segments[index];
                 if let Segment::Literal(bytes) = segment {
-                    buffer[at..at + len].copy_from_slice(&bytes[part.start as usize..part.end as usize]);
+                    buffer[at..at + len]
+                        .copy_from_slice(&bytes[part.start as usize..part.end as usize]);
                 }
                 work.append(file.lower(index, part)?, at as u64);
-                names.push((at as u64, if let Segment::Tensor { name, .. } = segment { name.as_str() } else { "" }));
+                names.push((
+                    at as u64,
+                    if let Segment::Tensor { name, .. } = segment {
+                        name.as_str()
+                    } else {
+                        ""
+                    },
+                ));
                 at += len;
-                if work.copies.len() + COPIES_IN_A_COMPARISON * work.comparisons.len() >= COPIES_AT_ONCE {
+                if work.copies.len() + COPIES_IN_A_COMPARISON * work.comparisons.len()
+                    >= COPIES_AT_ONCE
+                {
                     differences.extend(filler.fill_work(std::mem::take(&mut work), buffer)?);
                 }
             }
@@ -131,13 +172,13 @@ impl<'a> Job<'a> {
         let sink = self.sink_in_turn(block)?;
         // Where blocks go in order, every earlier one has been summed by now, so nothing is ever owed.
         let mut owed = Vec::new();
-        for (index, _) in
-            parts(file, &block.range).filter(|&(index, _)| matches!(file.file.segments[index], Segment::Crc32 { .. }))
+        for (index, _) in parts(file, &block.range)
+            .filter(|&(index, _)| matches!(file.file.segments[index], Segment::Crc32 { .. }))
         {
             match checksums.encoded(file, index) {
-                Some(crc) => {
-                    bytes[(file.offsets[index] - block.range.start) as usize..][..crc.len()].copy_from_slice(&crc)
-                }
+                Some(crc) => bytes[(file.offsets[index] - block.range.start) as usize..]
+                    [..crc.len()]
+                    .copy_from_slice(&crc),
                 None => owed.push(index),
             }
         }
@@ -151,8 +192,16 @@ impl<'a> Job<'a> {
         });
         if let Some(owed) = owed_at_the_end {
             for index in owed {
-                let unsummed = || Error::invalid(format!("a checksum of {:?} was never summed", file.file.path));
-                sink.write_at(file.offsets[index], &checksums.encoded(file, index).ok_or_else(unsummed)?)?;
+                let unsummed = || {
+                    Error::invalid(format!(
+                        "a checksum of {:?} was never summed",
+                        file.file.path
+                    ))
+                };
+                sink.write_at(
+                    file.offsets[index],
+                    &checksums.encoded(file, index).ok_or_else(unsummed)?,
+                )?;
             }
             sink.finish()?;
             self.update(block.file, |state| state.stage = Stage::Finished);
@@ -164,7 +213,10 @@ impl<'a> Job<'a> {
     fn sink_in_turn(&self, block: &Block) -> Result<Arc<dyn Sink>> {
         let mut board = self.wait_until(|files| {
             let state = &files[block.file];
-            let earlier = block.file.checked_sub(self.files_at_once).map(|index| &files[index].stage);
+            let earlier = block
+                .file
+                .checked_sub(self.files_at_once)
+                .map(|index| &files[index].stage);
             matches!(earlier, None | Some(Stage::Finished))
                 && !matches!(state.stage, Stage::Opening)
                 && (!self.destination.in_order() || state.written == block.range.start)
@@ -176,14 +228,21 @@ impl<'a> Job<'a> {
         drop(board);
         let file = &self.files[block.file];
         tracing::debug!(path = file.file.path, bytes = file.byte_len(), "writing");
-        let sink: Arc<dyn Sink> = self.destination.create(&file.file.path, file.byte_len())?.into();
+        let sink: Arc<dyn Sink> = self
+            .destination
+            .create(&file.file.path, file.byte_len())?
+            .into();
         self.update(block.file, |state| state.stage = Stage::Open(sink.clone()));
         Ok(sink)
     }
 
     fn wait_until(&self, ready: impl Fn(&[FileState]) -> bool) -> Result<MutexGuard<'_, Board>> {
-        let board = self.changed.wait_while(lock(&self.board), |board| !board.given_up && !ready(&board.files));
-        Some(board.unwrap_or_else(PoisonError::into_inner)).filter(|board| !board.given_up).ok_or(Error::Interrupted)
+        let board = self.changed.wait_while(lock(&self.board), |board| {
+            !board.given_up && !ready(&board.files)
+        });
+        Some(board.unwrap_or_else(PoisonError::into_inner))
+            .filter(|board| !board.given_up)
+            .ok_or(Error::Interrupted)
     }
 
     fn update<R>(&self, file: usize, change: impl FnOnce(&mut FileState) -> R) -> R {
@@ -200,8 +259,15 @@ impl<'a> Job<'a> {
 
 /// The segments that have bytes in `range` of the file, and which of their bytes those are.
 fn parts(file: &FilePlan, range: &Range<u64>) -> impl Iterator<Item = (usize, Range<u64>)> {
-    let segments = (file.segment_at(range.start)..file.file.segments.len()).map(|index| (index, file.range_of(index)));
-    segments.take_while(|(_, whole)| whole.start < range.end).filter(|(_, whole)| !whole.is_empty()).map(
-        |(index, whole)| (index, range.start.max(whole.start) - whole.start..range.end.min(whole.end) - whole.start),
-    )
+    let segments = (file.segment_at(range.start)..file.file.segments.len())
+        .map(|index| (index, file.range_of(index)));
+    segments
+        .take_while(|(_, whole)| whole.start < range.end)
+        .filter(|(_, whole)| !whole.is_empty())
+        .map(|(index, whole)| {
+            (
+                index,
+                range.start.max(whole.start) - whole.start..range.end.min(whole.end) - whole.start,
+            )
+        })
 }

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use fastrand::Rng;
-use reslice_core::{Allow, Checksum, DType, Error, Location, Notes, OutputFile, Rank, Replicas, Result};
+use reslice_core::{
+    Allow, Checksum, DType, Error, Location, Notes, OutputFile, Rank, Replicas, Result,
+};
 use reslice_core::{Complaint, Segment, Span, Tensor};
 use reslice_exec::{Executor, Settings};
 use reslice_plan::Plan;
@@ -21,7 +23,12 @@ struct File {
 
 impl File {
     fn new(name: impl Into<String>, bytes: Vec<u8>, is_remote: bool) -> Arc<Self> {
-        Arc::new(Self { name: name.into(), bytes, is_remote, bytes_read: AtomicU64::new(0) })
+        Arc::new(Self {
+            name: name.into(),
+            bytes,
+            is_remote,
+            bytes_read: AtomicU64::new(0),
+        })
     }
 }
 
@@ -88,8 +95,13 @@ fn executor(threads: usize, block_size: u64, notes: &Notes) -> Executor {
 }
 
 fn plan(files: Vec<Vec<Segment>>) -> Plan {
-    let file = |(rank, segments): (Rank, _)| OutputFile::new(rank.to_string(), segments).of_rank(rank);
-    Plan::new((0..).zip(files).map(file).collect(), &AtomicBool::new(false)).unwrap()
+    let file =
+        |(rank, segments): (Rank, _)| OutputFile::new(rank.to_string(), segments).of_rank(rank);
+    Plan::new(
+        (0..).zip(files).map(file).collect(),
+        &AtomicBool::new(false),
+    )
+    .unwrap()
 }
 
 fn one_file(tensor: Tensor) -> Vec<Vec<Segment>> {
@@ -98,7 +110,12 @@ fn one_file(tensor: Tensor) -> Vec<Vec<Segment>> {
 
 fn column_cuts(whole: &Tensor, count: u64) -> Vec<Vec<Segment>> {
     let width = whole.shape()[1] / count;
-    let cut = |index| vec![Segment::tensor("w", whole.narrow(1, index * width..(index + 1) * width).unwrap())];
+    let cut = |index| {
+        vec![Segment::tensor(
+            "w",
+            whole.narrow(1, index * width..(index + 1) * width).unwrap(),
+        )]
+    };
     (0..count).map(cut).collect()
 }
 
@@ -110,16 +127,28 @@ fn covered(file: &Arc<File>, crc32: u32) -> Span {
 /// Each way to take half or more of `span`, which holds `[rows, columns]` of fp32.
 fn accesses(span: &Span, rows: u64, columns: u64) -> Vec<(&'static str, Vec<Vec<Segment>>)> {
     let whole = Tensor::stored(span.clone(), DType::F32, vec![rows, columns]).unwrap();
-    let halves = [span.slice(span.len() / 2, span.len() / 2).unwrap(), span.slice(0, span.len() / 2).unwrap()];
+    let halves = [
+        span.slice(span.len() / 2, span.len() / 2).unwrap(),
+        span.slice(0, span.len() / 2).unwrap(),
+    ];
     vec![
         ("dense", one_file(whole.clone())),
         ("copied", vec![vec![Segment::Copied(span.clone())]]),
-        ("chained", vec![vec![Segment::Copied(Span::chain(halves.into()))]]),
+        (
+            "chained",
+            vec![vec![Segment::Copied(Span::chain(halves.into()))]],
+        ),
         ("cast", one_file(whole.cast(DType::BF16).unwrap())),
         ("columns", column_cuts(&whole, 4)),
         ("transposed", one_file(whole.permute(vec![1, 0]).unwrap())),
-        ("half of the rows", one_file(whole.narrow(0, rows / 2..rows).unwrap())),
-        ("half of the columns", one_file(whole.narrow(1, 1..columns / 2 + 1).unwrap())),
+        (
+            "half of the rows",
+            one_file(whole.narrow(0, rows / 2..rows).unwrap()),
+        ),
+        (
+            "half of the columns",
+            one_file(whole.narrow(1, 1..columns / 2 + 1).unwrap()),
+        ),
     ]
 }
 
@@ -127,9 +156,12 @@ fn accesses(span: &Span, rows: u64, columns: u64) -> Vec<(&'static str, Vec<Vec<
 fn any_flipped_bit_is_found_and_no_byte_is_read_again_for_it() {
     let notes = Notes::default();
     // Shapes and blocks by which a source is read in runs, by rows, and through a mapping.
-    for (seed, (rows, columns, block_size)) in
-        (0..).zip([(6, 8, 12), (10, 12, 100), (8, 4096, 1024), (32, 4096, 1 << 20)])
-    {
+    for (seed, (rows, columns, block_size)) in (0..).zip([
+        (6, 8, 12),
+        (10, 12, 100),
+        (8, 4096, 1024),
+        (32, 4096, 1 << 20),
+    ]) {
         let mut random = Rng::with_seed(seed);
         let mut bytes = vec![0; (rows * columns * 4) as usize];
         random.fill(&mut bytes);
@@ -138,23 +170,38 @@ fn any_flipped_bit_is_found_and_no_byte_is_read_again_for_it() {
             let executor = executor(threads, block_size, &notes);
             let sound = File::new("sound.pt", bytes.clone(), is_remote);
             let bare = accesses(&Span::new(sound.clone()), rows, columns);
-            for ((access, checked), (_, bare)) in accesses(&covered(&sound, crc32), rows, columns).into_iter().zip(bare)
+            for ((access, checked), (_, bare)) in accesses(&covered(&sound, crc32), rows, columns)
+                .into_iter()
+                .zip(bare)
             {
                 executor.write(&plan(bare), &Nowhere).unwrap();
                 let without_checks = sound.bytes_read.swap(0, Relaxed);
                 let checked = plan(checked);
                 executor.write(&checked, &Nowhere).unwrap();
                 let extra = sound.bytes_read.swap(0, Relaxed) - without_checks;
-                let left_out = if access.starts_with("half") { sound.size() / 2 } else { 0 };
-                assert!(extra <= left_out, "{access}, seed {seed}: {extra} more bytes");
-                assert!(checked.files.iter().all(|file| file.bytes_unchecked == 0), "{access}");
+                let left_out = if access.starts_with("half") {
+                    sound.size() / 2
+                } else {
+                    0
+                };
+                assert!(
+                    extra <= left_out,
+                    "{access}, seed {seed}: {extra} more bytes"
+                );
+                assert!(
+                    checked.files.iter().all(|file| file.bytes_unchecked == 0),
+                    "{access}"
+                );
             }
             let mut flipped = bytes.clone();
             flipped[random.usize(..bytes.len())] ^= 1 << random.u8(..8);
             let damaged = covered(&File::new("damaged.pt", flipped, is_remote), crc32);
             for (access, files) in accesses(&damaged, rows, columns) {
                 let error = executor.write(&plan(files), &Nowhere).expect_err(access);
-                assert!(matches!(error.root_cause(), Error::Damaged { file, .. } if file == "damaged.pt"), "{error}");
+                assert!(
+                    matches!(error.root_cause(), Error::Damaged { file, .. } if file == "damaged.pt"),
+                    "{error}"
+                );
             }
         }
     }
@@ -171,17 +218,27 @@ fn damaged() -> (Arc<File>, Tensor) {
 fn under_half_of_a_record_is_read_alone_and_counted_as_unchecked() {
     let (file, tensor) = damaged();
     let plan = plan(one_file(tensor.narrow(0, 0..49).unwrap()));
-    executor(2, 16, &Notes::default()).write(&plan, &Nowhere).unwrap();
-    assert_eq!((plan.files[0].bytes_unchecked, file.bytes_read.load(Relaxed)), (49, 49));
+    executor(2, 16, &Notes::default())
+        .write(&plan, &Nowhere)
+        .unwrap();
+    assert_eq!(
+        (plan.files[0].bytes_unchecked, file.bytes_read.load(Relaxed)),
+        (49, 49)
+    );
 }
 
 #[test]
 fn a_checksum_holds_before_the_first_batch_that_reads_from_under_it() {
     let (_, tensor) = damaged();
-    let quarters = (0..4).flat_map(|index| one_file(tensor.narrow(0, index * 25..index * 25 + 25).unwrap()));
+    let quarters =
+        (0..4).flat_map(|index| one_file(tensor.narrow(0, index * 25..index * 25 + 25).unwrap()));
     let batches = plan(quarters.collect()).into_batches(1);
     assert_eq!(batches.len(), 4);
-    assert!(executor(2, 16, &Notes::default()).write(&batches[0], &Nowhere).is_err());
+    assert!(
+        executor(2, 16, &Notes::default())
+            .write(&batches[0], &Nowhere)
+            .is_err()
+    );
 }
 
 #[test]
@@ -190,14 +247,26 @@ fn reads_into_memory_count_together_and_damage_can_be_allowed() {
     let [a, b] = [0..30, 30..60].map(|range| tensor.narrow(0, range).unwrap());
     let strict = executor(2, 16, &Notes::default());
     strict.read_into(&a, &mut [0; 30]).unwrap();
-    assert!(strict.read_each_into(vec![("a", &a, &mut [0; 30]), ("b", &b, &mut [0; 30])]).is_err());
-    let error = strict.read_each_into(vec![("w", &tensor, &mut [0; 100])]).unwrap_err().to_string();
-    assert!(error.starts_with("tensor w: damaged.pt") && error.ends_with("--allow damaged"), "{error}");
+    assert!(
+        strict
+            .read_each_into(vec![("a", &a, &mut [0; 30]), ("b", &b, &mut [0; 30])])
+            .is_err()
+    );
+    let error = strict
+        .read_each_into(vec![("w", &tensor, &mut [0; 100])])
+        .unwrap_err()
+        .to_string();
+    assert!(
+        error.starts_with("tensor w: damaged.pt") && error.ends_with("--allow damaged"),
+        "{error}"
+    );
     assert!(reslice_exec::read_checked(&tensor).is_err());
 
     let notes = Notes::default().allowing(&[Allow::Damaged]);
     let mut buffer = [0; 100];
-    executor(2, 16, &notes).read_into(&tensor, &mut buffer).unwrap();
+    executor(2, 16, &notes)
+        .read_into(&tensor, &mut buffer)
+        .unwrap();
     assert_eq!((buffer, notes.warnings().len()), ([1; 100], 1));
 }
 
@@ -212,7 +281,12 @@ impl Replicas for Holders {
     }
 
     fn load(&self, rank: Rank) -> Result<Option<Tensor>> {
-        Tensor::stored(Span::new(self.0[rank as usize].clone()), DType::F32, SHAPE.into()).map(Some)
+        Tensor::stored(
+            Span::new(self.0[rank as usize].clone()),
+            DType::F32,
+            SHAPE.into(),
+        )
+        .map(Some)
     }
 
     fn absent(&self) -> Error {
@@ -228,27 +302,47 @@ fn replicated(odd: Option<usize>) -> (Vec<Arc<File>>, Tensor) {
         File::new(format!("rank_{rank}"), bytes, true)
     };
     let files: Vec<_> = (0..4).map(file).collect();
-    (files.clone(), Tensor::any_replica(DType::F32, SHAPE.into(), Holders(files)).unwrap())
+    (
+        files.clone(),
+        Tensor::any_replica(DType::F32, SHAPE.into(), Holders(files)).unwrap(),
+    )
 }
 
 fn bytes_read(files: &[Arc<File>]) -> Vec<u64> {
-    files.iter().map(|file| file.bytes_read.swap(0, Relaxed)).collect()
+    files
+        .iter()
+        .map(|file| file.bytes_read.swap(0, Relaxed))
+        .collect()
 }
 
 #[test]
 fn comparing_replicas_at_most_doubles_the_reads() {
     let (files, tensor) = replicated(None);
     let executor = executor(2, 1024, &Notes::default());
-    executor.write(&plan(one_file(tensor.cast(DType::BF16).unwrap())), &Nowhere).unwrap();
+    executor
+        .write(&plan(one_file(tensor.cast(DType::BF16).unwrap())), &Nowhere)
+        .unwrap();
     assert_eq!(bytes_read(&files), [BYTES, BYTES, 0, 0]);
 
     // The column cuts of one replica share their reads.
-    let cuts = column_cuts(&tensor, 4).into_iter().map(|segments| OutputFile::new("cut", segments).of_rank(0));
-    executor.write(&Plan::new(cuts.collect(), &AtomicBool::new(false)).unwrap(), &Nowhere).unwrap();
+    let cuts = column_cuts(&tensor, 4)
+        .into_iter()
+        .map(|segments| OutputFile::new("cut", segments).of_rank(0));
+    executor
+        .write(
+            &Plan::new(cuts.collect(), &AtomicBool::new(false)).unwrap(),
+            &Nowhere,
+        )
+        .unwrap();
     assert_eq!(bytes_read(&files), [BYTES, BYTES, 0, 0]);
 
     let alone = OutputFile::new("alone", one_file(tensor).concat()).of_rank(2);
-    executor.write(&Plan::from_needed_ranks(vec![alone], &AtomicBool::new(false)).unwrap(), &Nowhere).unwrap();
+    executor
+        .write(
+            &Plan::from_needed_ranks(vec![alone], &AtomicBool::new(false)).unwrap(),
+            &Nowhere,
+        )
+        .unwrap();
     assert_eq!(bytes_read(&files), [0, 0, BYTES, 0]);
 }
 
@@ -256,21 +350,41 @@ fn comparing_replicas_at_most_doubles_the_reads() {
 fn successive_tensors_are_compared_with_each_other_holder() {
     for (odd, name) in [(0, "a"), (1, "a"), (2, "b"), (3, "c")] {
         let tensor = replicated(Some(odd)).1.cast(DType::BF16).unwrap();
-        let plan = plan(vec![["a", "b", "c"].map(|name| Segment::tensor(name, tensor.clone())).into()]);
+        let plan = plan(vec![
+            ["a", "b", "c"]
+                .map(|name| Segment::tensor(name, tensor.clone()))
+                .into(),
+        ]);
         assert_eq!(Vec::from_iter(&plan.files[0].ranks), [&0]);
-        let error = executor(2, 1 << 20, &Notes::default()).write(&plan, &Nowhere).unwrap_err().to_string();
-        assert!(error.starts_with(&format!("tensor {name}: ")) && error.contains(&format!("rank_{odd}")), "{error}");
+        let error = executor(2, 1 << 20, &Notes::default())
+            .write(&plan, &Nowhere)
+            .unwrap_err()
+            .to_string();
+        assert!(
+            error.starts_with(&format!("tensor {name}: "))
+                && error.contains(&format!("rank_{odd}")),
+            "{error}"
+        );
     }
 }
 
 #[test]
 fn allowing_damage_takes_the_first_copy_but_gets_past_no_unknown_cut() {
-    let copies = [1, 2].map(|byte| Tensor::stored(Span::memory("copy", [byte]), DType::U8, vec![1]).unwrap());
+    let copies = [1, 2]
+        .map(|byte| Tensor::stored(Span::memory("copy", [byte]), DType::U8, vec![1]).unwrap());
     let notes = Notes::default().allowing(&[Allow::Damaged]);
     let executor = executor(1, 16, &notes);
     let mut buffer = [0];
-    executor.read_into(&Tensor::matching(copies.to_vec(), "they differ").unwrap(), &mut buffer).unwrap();
+    executor
+        .read_into(
+            &Tensor::matching(copies.to_vec(), "they differ").unwrap(),
+            &mut buffer,
+        )
+        .unwrap();
     assert_eq!((buffer, notes.warnings().len()), ([1], 1));
     let unknown = Tensor::matching(copies.into(), Complaint::unknown_cut("no rule")).unwrap();
-    assert!(matches!(executor.read_into(&unknown, &mut buffer), Err(Error::UnknownCut(_))));
+    assert!(matches!(
+        executor.read_into(&unknown, &mut buffer),
+        Err(Error::UnknownCut(_))
+    ));
 }

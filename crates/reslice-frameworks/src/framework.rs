@@ -72,7 +72,10 @@ pub struct Audit {
 
 impl Audit {
     /// Collects the checksums of many files, going on past those that fail.
-    pub(crate) fn of_files(files: &[Location], checksums: impl Fn(&Location) -> Result<Vec<Checksum>> + Sync) -> Self {
+    pub(crate) fn of_files(
+        files: &[Location],
+        checksums: impl Fn(&Location) -> Result<Vec<Checksum>> + Sync,
+    ) -> Self {
         let mut audit = Self::default();
         for found in crate::support::in_parallel(files, checksums) {
             match found {

@@ -9,14 +9,21 @@ use reslice_core::{Allow, Error, Extras, Location, Notes, Output, Result, Segmen
 ///
 /// With `--allow missing` such a file is left out.
 pub fn check_side_file_links(output: &mut Output, extras: &Extras, notes: &Notes) -> Result<()> {
-    let side_files: HashMap<_, _> = extras.side_files.iter().map(|file| (file.location.path(), file)).collect();
+    let side_files: HashMap<_, _> = extras
+        .side_files
+        .iter()
+        .map(|file| (file.location.path(), file))
+        .collect();
     for file in std::mem::take(&mut output.files) {
         let copied = match &file.segments[..] {
             [Segment::Copied(span)] => span.source().location(),
             _ => None,
         };
         if let Some(side_file) = copied.and_then(|location| side_files.get(location.path())) {
-            let save = side_file.path.split('/').fold(side_file.location.clone(), |place, _| place.parent());
+            let save = side_file
+                .path
+                .split('/')
+                .fold(side_file.location.clone(), |place, _| place.parent());
             let mut folders = folders_of(extras);
             folders.push(save);
             if !may_copy(&side_file.location, &folders, notes)? {
@@ -31,10 +38,20 @@ pub fn check_side_file_links(output: &mut Output, extras: &Extras, notes: &Notes
 /// The source's own folders. A `huggingface` folder lies within one of the others, unless it is itself a link out.
 pub(crate) fn folders_of(extras: &Extras) -> Vec<Location> {
     let is_nested = |folder: &Location| {
-        let is_listed = |parent: Location| extras.asset_folders.iter().any(|other| other.path() == parent.path());
+        let is_listed = |parent: Location| {
+            extras
+                .asset_folders
+                .iter()
+                .any(|other| other.path() == parent.path())
+        };
         folder.name() == "huggingface" && is_listed(folder.parent())
     };
-    extras.asset_folders.iter().filter(|folder| !is_nested(folder)).cloned().collect()
+    extras
+        .asset_folders
+        .iter()
+        .filter(|folder| !is_nested(folder))
+        .cloned()
+        .collect()
 }
 
 /// Whether the content of `file` lies within one of `folders`, or in the hub cache that holds one of them.
@@ -44,7 +61,10 @@ pub(crate) fn may_copy(file: &Location, folders: &[Location], notes: &Notes) -> 
     let real = file.canonical();
     let holds = |folder: &Location| {
         let folder = folder.canonical();
-        folder.contains(&real) || blob_folders(&folder).iter().any(|blobs| blobs.contains(&real))
+        folder.contains(&real)
+            || blob_folders(&folder)
+                .iter()
+                .any(|blobs| blobs.contains(&real))
     };
     if folders.iter().any(holds) {
         return Ok(true);
@@ -59,7 +79,11 @@ pub(crate) fn may_copy(file: &Location, folders: &[Location], notes: &Notes) -> 
 
 /// Where the files of `MODEL/snapshots/REVISION` really lie: in `MODEL/blobs`, or in the `blobs` that models share.
 fn blob_folders(folder: &Location) -> Vec<Location> {
-    let snapshots = folder.path().ancestors().skip(1).filter(|path| path.ends_with("snapshots"));
+    let snapshots = folder
+        .path()
+        .ancestors()
+        .skip(1)
+        .filter(|path| path.ends_with("snapshots"));
     let mut found = Vec::new();
     for model in snapshots.filter_map(|path| path.parent()) {
         let model = Location::new(folder.store().clone(), model);

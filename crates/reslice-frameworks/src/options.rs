@@ -94,8 +94,12 @@ impl WriteOptions {
             ("--to-strategy", self.to_strategy.is_some()),
             ("--name", self.name.is_some()),
         ];
-        let given = flags.into_iter().find(|(flag, is_given)| *is_given && foreign.contains(flag));
-        given.map_or(Ok(()), |(flag, _)| Err(Error::invalid(format!("{flag} does not apply to {why}"))))
+        let given = flags
+            .into_iter()
+            .find(|(flag, is_given)| *is_given && foreign.contains(flag));
+        given.map_or(Ok(()), |(flag, _)| {
+            Err(Error::invalid(format!("{flag} does not apply to {why}")))
+        })
     }
 }
 

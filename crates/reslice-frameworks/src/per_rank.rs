@@ -8,7 +8,11 @@ use reslice_core::{Error, Location, Notes, OutputFile, Rank, Result, Segment, Si
 use crate::support::decimal;
 
 /// What comes before and after the rank: VeOmni's and ByteCheckpoint's, Accelerate's, and the Hugging Face Trainer's.
-const PATTERNS: [(&str, &str); 3] = [("extra_state_rank_", ".pt"), ("random_states_", ".pkl"), TRAINER];
+const PATTERNS: [(&str, &str); 3] = [
+    ("extra_state_rank_", ".pt"),
+    ("random_states_", ".pkl"),
+    TRAINER,
+];
 const TRAINER: (&str, &str) = ("rng_state_", ".pth");
 /// verl's has the world size too: `extra_state_world_size_N_rank_R.pt`.
 const VERL_START: &str = "extra_state_world_size_";
@@ -32,13 +36,22 @@ pub(crate) struct Series {
 impl Series {
     fn of(path: &str) -> Option<(Self, Rank)> {
         let (prefix, name) = path.split_at(path.rfind('/').map_or(0, |slash| slash + 1));
-        let series = |pattern, world_size| Self { prefix: prefix.into(), pattern, world_size };
+        let series = |pattern, world_size| Self {
+            prefix: prefix.into(),
+            pattern,
+            world_size,
+        };
         if let Some(rest) = name.strip_prefix(VERL_START) {
             let (size, rank) = rest.strip_suffix(".pt")?.split_once("_rank_")?;
-            return Some((series((VERL_START, ".pt"), Some(decimal(size)?)), decimal(rank)?));
+            return Some((
+                series((VERL_START, ".pt"), Some(decimal(size)?)),
+                decimal(rank)?,
+            ));
         }
         let rank = |(start, end)| decimal(name.strip_prefix(start)?.strip_suffix(end)?);
-        PATTERNS.into_iter().find_map(|pattern| Some((series(pattern, None), rank(pattern)?)))
+        PATTERNS
+            .into_iter()
+            .find_map(|pattern| Some((series(pattern, None), rank(pattern)?)))
     }
 
     /// The path of a rank's file in a job of `world_size` ranks.
@@ -68,7 +81,13 @@ impl<'a> Sorted<'a> {
         let mut sorted = Self::default();
         for file in files {
             match Series::of(&file.path) {
-                Some((series, rank)) => drop(sorted.per_rank.entry(series).or_default().insert(rank, &file.location)),
+                Some((series, rank)) => drop(
+                    sorted
+                        .per_rank
+                        .entry(series)
+                        .or_default()
+                        .insert(rank, &file.location),
+                ),
                 None => sorted.shared.push(file),
             }
         }
@@ -78,9 +97,17 @@ impl<'a> Sorted<'a> {
     /// The same for a save that is known to be of `world_size` ranks.
     pub(crate) fn of_ranks(files: &'a [SideFile], world_size: Option<Rank>) -> Self {
         let mut sorted = Self::new(files);
-        for file in sorted.shared.extract_if(.., |file| file.path == TRAINER_ALONE && world_size == Some(1)) {
-            let series = Series { prefix: String::new(), pattern: TRAINER, world_size: None };
-            sorted.per_rank.insert(series, BTreeMap::from([(0, &file.location)]));
+        for file in sorted.shared.extract_if(.., |file| {
+            file.path == TRAINER_ALONE && world_size == Some(1)
+        }) {
+            let series = Series {
+                prefix: String::new(),
+                pattern: TRAINER,
+                world_size: None,
+            };
+            sorted
+                .per_rank
+                .insert(series, BTreeMap::from([(0, &file.location)]));
         }
         sorted
     }
@@ -91,7 +118,9 @@ impl<'a> Sorted<'a> {
     pub(crate) fn describe_for(&self, ranks: Rank, notes: &Notes) -> Result<Vec<OutputFile>> {
         let mut described = Vec::new();
         for (series, present) in &self.per_rank {
-            let Some((last, sample)) = present.last_key_value() else { continue };
+            let Some((last, sample)) = present.last_key_value() else {
+                continue;
+            };
             let old = series.world_size.unwrap_or(last.saturating_add(1));
             let file_of = |rank| sample.parent().join(series.file_name(rank, old));
             let held: Vec<Rank> = present.keys().copied().collect();
@@ -99,7 +128,10 @@ impl<'a> Sorted<'a> {
                 return Err(missing);
             }
             for (rank, source) in (0..ranks).zip(present.values().take(old as usize).cycle()) {
-                let copy = OutputFile::new(series.path(rank, ranks), vec![Segment::Copied(source.open()?)]);
+                let copy = OutputFile::new(
+                    series.path(rank, ranks),
+                    vec![Segment::Copied(source.open()?)],
+                );
                 described.push(copy.of_rank(rank));
             }
             let pattern = series.path("*", old);
@@ -121,14 +153,26 @@ impl<'a> Sorted<'a> {
 
 /// Whether a name has a rank in it, as `dp_rank_3` has.
 pub(crate) fn mentions_rank(name: &str) -> bool {
-    let starts_with_number = |rest: &str| rest.trim_start_matches(['_', '-']).starts_with(|c: char| c.is_ascii_digit());
+    let starts_with_number = |rest: &str| {
+        rest.trim_start_matches(['_', '-'])
+            .starts_with(|c: char| c.is_ascii_digit())
+    };
     name.split("rank").skip(1).any(starts_with_number)
 }
 
 /// The error for the ranks below `world_size` that are not among `present`, which is ascending.
-pub(crate) fn missing_ranks(present: &[Rank], world_size: Rank, file_of: impl Fn(Rank) -> Location) -> Option<Error> {
+pub(crate) fn missing_ranks(
+    present: &[Rank],
+    world_size: Rank,
+    file_of: impl Fn(Rank) -> Location,
+) -> Option<Error> {
     let (mut gaps, mut next) = (Vec::new(), 0);
-    for rank in present.iter().copied().filter(|&rank| rank < world_size).chain([world_size]) {
+    for rank in present
+        .iter()
+        .copied()
+        .filter(|&rank| rank < world_size)
+        .chain([world_size])
+    {
         gaps.extend((next < rank).then(|| (next, rank - 1)));
         next = rank.saturating_add(1);
     }
@@ -139,7 +183,10 @@ pub(crate) fn missing_ranks(present: &[Rank], world_size: Rank, file_of: impl Fn
     let mut runs: Vec<_> = gaps.iter().take(RUNS_NAMED).map(run).collect();
     runs.extend((gaps.len() > RUNS_NAMED).then(|| "and more".into()));
     let file = file_of(gaps.first()?.0);
-    Some(Error::incomplete(format!("{file} is missing (of {world_size} ranks, no file for {})", runs.join(", "))))
+    Some(Error::incomplete(format!(
+        "{file} is missing (of {world_size} ranks, no file for {})",
+        runs.join(", ")
+    )))
 }
 
 #[cfg(test)]
@@ -148,7 +195,9 @@ mod tests {
 
     #[test]
     fn missing_ranks_are_listed_as_runs() {
-        let missing = |present, size| missing_ranks(present, size, |rank| Location::local(format!("r{rank}.pt")));
+        let missing = |present, size| {
+            missing_ranks(present, size, |rank| Location::local(format!("r{rank}.pt")))
+        };
         assert!(missing(&[0, 1, 2, 7], 3).is_none());
         assert_eq!(
             missing(&[0, 2], u32::MAX).unwrap().to_string(),

@@ -3,7 +3,9 @@
 
 use std::path::Path;
 
-use reslice_core::{Checkpoint, DType, Entry, Location, Notes, Result, Role, Segment, Span, State, Tensor, Value};
+use reslice_core::{
+    Checkpoint, DType, Entry, Location, Notes, Result, Role, Segment, Span, State, Tensor, Value,
+};
 use reslice_discovery::{Folder, Selection};
 use reslice_frameworks::{ReadOptions, frameworks};
 use reslice_plan::edit::{self, Globs};
@@ -11,7 +13,12 @@ use reslice_plan::rules::{Rules, StageNames};
 use reslice_torch_zip::{describe, tensor_value};
 
 fn tensor(shape: &[u64], bytes: &[u8]) -> Tensor {
-    Tensor::stored(Span::memory("test", bytes.to_vec()), DType::U8, shape.to_vec()).unwrap()
+    Tensor::stored(
+        Span::memory("test", bytes.to_vec()),
+        DType::U8,
+        shape.to_vec(),
+    )
+    .unwrap()
 }
 
 fn bytes(tensor: &Tensor) -> Vec<u8> {
@@ -23,11 +30,19 @@ fn rules(text: &str) -> Rules {
 }
 
 fn contents(checkpoint: &Checkpoint) -> Vec<(&str, Vec<u8>)> {
-    checkpoint.entries.iter().map(|entry| (entry.name.as_str(), bytes(&entry.tensor))).collect()
+    checkpoint
+        .entries
+        .iter()
+        .map(|entry| (entry.name.as_str(), bytes(&entry.tensor)))
+        .collect()
 }
 
 fn state_dict(tensors: &[(&str, u8)]) -> Value {
-    Value::ordered_dict(tensors.iter().map(|&(name, byte)| (name, tensor_value(tensor(&[1], &[byte])))))
+    Value::ordered_dict(
+        tensors
+            .iter()
+            .map(|&(name, byte)| (name, tensor_value(tensor(&[1], &[byte])))),
+    )
 }
 
 fn save(file: &Path, root: Vec<(&str, Value)>) {
@@ -38,25 +53,56 @@ fn save(file: &Path, root: Vec<(&str, Value)>) {
     };
     let segments = describe(&Value::dict(root)).unwrap();
     std::fs::create_dir_all(file.parent().unwrap()).unwrap();
-    std::fs::write(file, segments.into_iter().flat_map(content).collect::<Vec<_>>()).unwrap();
+    std::fs::write(
+        file,
+        segments.into_iter().flat_map(content).collect::<Vec<_>>(),
+    )
+    .unwrap();
 }
 
 fn read(folder: &Path, rules_text: &str) -> Result<Checkpoint> {
-    let (folder, mut options) = (Folder::list(&Location::local(folder))?, ReadOptions::default());
+    let (folder, mut options) = (
+        Folder::list(&Location::local(folder))?,
+        ReadOptions::default(),
+    );
     (options.rules, options.state) = (rules(rules_text), State::All);
-    let find = |it| Some((it, reslice_discovery::Family::find(it, &folder, &Selection::default()).unwrap()?));
+    let find = |it| {
+        Some((
+            it,
+            reslice_discovery::Family::find(it, &folder, &Selection::default()).unwrap()?,
+        ))
+    };
     let (framework, found) = frameworks().find_map(find).unwrap();
     framework.read(&found.saves[0], &options, &Notes::default())
 }
 
 /// Each rank is its folder's numbers and its models.
-fn megatron(sizes: &[(&str, u64)], version: f64, ranks: Vec<(&str, Vec<(&str, Value)>)>) -> Result<Checkpoint> {
+fn megatron(
+    sizes: &[(&str, u64)],
+    version: f64,
+    ranks: Vec<(&str, Vec<(&str, Value)>)>,
+) -> Result<Checkpoint> {
     let folder = tempfile::tempdir().unwrap();
-    let sizes = sizes.iter().chain(&[("tensor_model_parallel_size", 1)]).map(|&(name, size)| (name, size.into()));
-    let args = Value::new_object(Value::new_global("argparse", "Namespace"), Value::dict(sizes));
+    let sizes = sizes
+        .iter()
+        .chain(&[("tensor_model_parallel_size", 1)])
+        .map(|&(name, size)| (name, size.into()));
+    let args = Value::new_object(
+        Value::new_global("argparse", "Namespace"),
+        Value::dict(sizes),
+    );
     for (rank, mut root) in ranks {
-        root.extend([("args", args.clone()), ("checkpoint_version", version.into()), ("iteration", 1.into())]);
-        save(&folder.path().join(format!("mp_rank_{rank}/model_optim_rng.pt")), root);
+        root.extend([
+            ("args", args.clone()),
+            ("checkpoint_version", version.into()),
+            ("iteration", 1.into()),
+        ]);
+        save(
+            &folder
+                .path()
+                .join(format!("mp_rank_{rank}/model_optim_rng.pt")),
+            root,
+        );
     }
     let mut checkpoint = read(folder.path(), "")?;
     for entry in &mut checkpoint.entries {
@@ -69,29 +115,71 @@ fn megatron(sizes: &[(&str, u64)], version: f64, ranks: Vec<(&str, Vec<(&str, Va
 fn virtual_stages_interleave_and_a_tied_copy_is_compared() {
     let merge = |layers: u64, copy: u8| {
         let (layer, embedding) = ("decoder.layers.0.w", "embedding.word_embeddings.weight");
-        let first = vec![("model0", state_dict(&[(embedding, 9), (layer, 0)])), ("model1", state_dict(&[(layer, 2)]))];
+        let first = vec![
+            ("model0", state_dict(&[(embedding, 9), (layer, 0)])),
+            ("model1", state_dict(&[(layer, 2)])),
+        ];
         let last = state_dict(&[(layer, 3), ("output_layer.weight", copy)]);
-        let ranks = vec![("00_000", first), ("00_001", vec![("model0", state_dict(&[(layer, 1)])), ("model1", last)])];
-        megatron(&[("pipeline_model_parallel_size", 2), ("num_layers", layers)], 3.0, ranks)
+        let ranks = vec![
+            ("00_000", first),
+            (
+                "00_001",
+                vec![("model0", state_dict(&[(layer, 1)])), ("model1", last)],
+            ),
+        ];
+        megatron(
+            &[("pipeline_model_parallel_size", 2), ("num_layers", layers)],
+            3.0,
+            ranks,
+        )
     };
     let merged = merge(4, 9).unwrap();
-    assert_eq!(contents(&merged).into_iter().flat_map(|(_, bytes)| bytes).collect::<Vec<_>>(), [9, 0, 1, 2, 3]);
+    assert_eq!(
+        contents(&merged)
+            .into_iter()
+            .flat_map(|(_, bytes)| bytes)
+            .collect::<Vec<_>>(),
+        [9, 0, 1, 2, 3]
+    );
     assert_eq!(merged.entries[3].name, "decoder.layers.2.w");
-    assert!(merge(4, 8).unwrap_err().to_string().contains("embedding.word_embeddings.weight"));
-    assert!(merge(6, 9).unwrap_err().to_string().contains("4 layers, but num_layers is 6"));
+    assert!(
+        merge(4, 8)
+            .unwrap_err()
+            .to_string()
+            .contains("embedding.word_embeddings.weight")
+    );
+    assert!(
+        merge(6, 9)
+            .unwrap_err()
+            .to_string()
+            .contains("4 layers, but num_layers is 6")
+    );
 }
 
 #[test]
 fn a_second_number_may_be_an_expert_rank() {
     let merge = |leaf: &str| {
         let name = format!("decoder.layers.0.mlp.experts.{leaf}");
-        let rank = |byte| vec![("model", state_dict(&[("decoder.layers.0.mlp.router.weight", 7), (&name, byte)]))];
+        let rank = |byte| {
+            vec![(
+                "model",
+                state_dict(&[("decoder.layers.0.mlp.router.weight", 7), (&name, byte)]),
+            )]
+        };
         let sizes = [("expert_model_parallel_size", 2), ("num_experts", 2)];
         megatron(&sizes, 3.0, vec![("00_000", rank(0)), ("00_001", rank(1))])
     };
     let merged = merge("local_experts.0.w").unwrap();
-    assert_eq!(contents(&merged)[2..], [("decoder.layers.0.mlp.experts.local_experts.1.w", vec![1])]);
-    assert!(merge("weight1").unwrap_err().to_string().contains("grouped experts"));
+    assert_eq!(
+        contents(&merged)[2..],
+        [("decoder.layers.0.mlp.experts.local_experts.1.w", vec![1])]
+    );
+    assert!(
+        merge("weight1")
+            .unwrap_err()
+            .to_string()
+            .contains("grouped experts")
+    );
 }
 
 #[test]
@@ -103,21 +191,50 @@ fn a_legacy_model_is_flattened_unless_its_qkv_order_is_the_old_one() {
     };
     let name = "language_model.encoder.layers.0.self_attention.query_key_value.weight";
     assert_eq!(contents(&merge(3.0).unwrap()), [(name, vec![5])]);
-    assert!(merge(1.0).unwrap_err().to_string().contains("checkpoint_version"));
+    assert!(
+        merge(1.0)
+            .unwrap_err()
+            .to_string()
+            .contains("checkpoint_version")
+    );
 }
 
 #[test]
 fn an_epoch_that_lost_its_highest_rank_shows_against_the_one_before() {
-    let (folder, split) = (tempfile::tempdir().unwrap(), "[[split]]\nname = 'w'\ndim = 0");
+    let (folder, split) = (
+        tempfile::tempdir().unwrap(),
+        "[[split]]\nname = 'w'\ndim = 0",
+    );
     let write = |epoch: u8, rank: u8| {
-        let root = vec![("epoch", epoch.into()), ("model", state_dict(&[("w", 10 * epoch + rank)]))];
-        save(&folder.path().join(format!("epoch{epoch}-tp{rank}-pp0.pt")), root);
+        let root = vec![
+            ("epoch", epoch.into()),
+            ("model", state_dict(&[("w", 10 * epoch + rank)])),
+        ];
+        save(
+            &folder.path().join(format!("epoch{epoch}-tp{rank}-pp0.pt")),
+            root,
+        );
     };
-    [(9, 0), (9, 1), (10, 0)].into_iter().for_each(|(epoch, rank)| write(epoch, rank));
-    assert!(read(folder.path(), split).unwrap_err().to_string().contains("epoch10-tp1-pp0.pt is missing"));
+    [(9, 0), (9, 1), (10, 0)]
+        .into_iter()
+        .for_each(|(epoch, rank)| write(epoch, rank));
+    assert!(
+        read(folder.path(), split)
+            .unwrap_err()
+            .to_string()
+            .contains("epoch10-tp1-pp0.pt is missing")
+    );
     write(10, 1);
-    assert_eq!(contents(&read(folder.path(), split).unwrap()), [("w", vec![100, 101])]);
-    assert!(read(folder.path(), "grid = [2, 2]").unwrap_err().to_string().contains("epoch10-tp2-pp0.pt"));
+    assert_eq!(
+        contents(&read(folder.path(), split).unwrap()),
+        [("w", vec![100, 101])]
+    );
+    assert!(
+        read(folder.path(), "grid = [2, 2]")
+            .unwrap_err()
+            .to_string()
+            .contains("epoch10-tp2-pp0.pt")
+    );
 }
 
 #[test]
@@ -127,11 +244,27 @@ fn a_grid_orders_blocks_by_its_axes_and_ranks_pass_over_stale_copies() {
         reslice_exec::read(&rules.join("w", &held.map(|byte| tensor(&[1, 1], &[byte])))?)
     };
     assert_eq!(join("axes = [[1, 0]]", [0, 1, 2, 3]).unwrap(), [0, 2, 1, 3]);
-    assert_eq!(join("axes = [[1], [0]]", [0, 1, 2, 3]).unwrap(), [0, 2, 1, 3]);
+    assert_eq!(
+        join("axes = [[1], [0]]", [0, 1, 2, 3]).unwrap(),
+        [0, 2, 1, 3]
+    );
     assert_eq!(join("axes = [[1]]", [0, 1, 0, 1]).unwrap(), [0, 1]);
-    assert!(join("axes = [[1]]", [0, 1, 0, 9]).unwrap_err().to_string().contains("ranks = [0, 1]"));
-    assert_eq!(join("axes = [[1]]\nranks = [0, 1]", [0, 1, 8, 9]).unwrap(), [0, 1]);
-    assert!(join("axes = [[1]]\nranks = [0, 2]", [0; 4]).unwrap_err().to_string().contains("[1, 3]"));
+    assert!(
+        join("axes = [[1]]", [0, 1, 0, 9])
+            .unwrap_err()
+            .to_string()
+            .contains("ranks = [0, 1]")
+    );
+    assert_eq!(
+        join("axes = [[1]]\nranks = [0, 1]", [0, 1, 8, 9]).unwrap(),
+        [0, 1]
+    );
+    assert!(
+        join("axes = [[1]]\nranks = [0, 2]", [0; 4])
+            .unwrap_err()
+            .to_string()
+            .contains("[1, 3]")
+    );
 }
 
 #[test]
@@ -141,24 +274,51 @@ fn layers_without_tensors_count_and_spreading_undoes_merging() {
         tensors: tensors.iter().map(|it| it.to_string()).collect(),
         modules: modules.iter().map(|it| it.to_string()).collect(),
     };
-    let stages = [names(&["0.0.w", "1.0.w"], &["", "0", "0.1", "1.1"]), names(&["0.1.w", "1.1.w"], &[])];
+    let stages = [
+        names(&["0.0.w", "1.0.w"], &["", "0", "0.1", "1.1"]),
+        names(&["0.1.w", "1.1.w"], &[]),
+    ];
     let merged = rules.merge_layers(&stages).unwrap();
-    assert_eq!([&merged[0].tensors[..], &merged[1].tensors].concat(), ["0.w", "4.w", "3.w", "7.w"]);
-    let (placed, modules) = rules.spread_layers(&names(&["0.w", "4.w", "3.w", "7.w"], &[]), 2, 2).unwrap();
-    let placed: Vec<_> = placed.iter().map(|it| (it.stage, it.name.as_str())).collect();
-    assert_eq!((placed, modules.len()), (vec![(0, "0.0.w"), (0, "1.0.w"), (1, "0.1.w"), (1, "1.1.w")], 8));
+    assert_eq!(
+        [&merged[0].tensors[..], &merged[1].tensors].concat(),
+        ["0.w", "4.w", "3.w", "7.w"]
+    );
+    let (placed, modules) = rules
+        .spread_layers(&names(&["0.w", "4.w", "3.w", "7.w"], &[]), 2, 2)
+        .unwrap();
+    let placed: Vec<_> = placed
+        .iter()
+        .map(|it| (it.stage, it.name.as_str()))
+        .collect();
+    assert_eq!(
+        (placed, modules.len()),
+        (
+            vec![(0, "0.0.w"), (0, "1.0.w"), (1, "0.1.w"), (1, "1.1.w")],
+            8
+        )
+    );
 }
 
 #[test]
 fn optimizer_state_follows_its_weight_and_ties_hold() {
-    let (weight, step) = (tensor(&[2, 4], &[0, 1, 2, 3, 4, 5, 6, 7]), tensor(&[], &[9]));
+    let (weight, step) = (
+        tensor(&[2, 4], &[0, 1, 2, 3, 4, 5, 6, 7]),
+        tensor(&[], &[9]),
+    );
     let entries = vec![
         Entry::state("a.w", "step", step),
-        Entry::state("a.w", "m", tensor(&[2, 4], &[10, 11, 12, 13, 14, 15, 16, 17])),
+        Entry::state(
+            "a.w",
+            "m",
+            tensor(&[2, 4], &[10, 11, 12, 13, 14, 15, 16, 17]),
+        ),
         Entry::new("a.w", weight.clone(), Role::Weight),
         Entry::new("tied.w", weight, Role::Weight),
     ];
-    let mut checkpoint = Checkpoint { entries, ..Checkpoint::default() };
+    let mut checkpoint = Checkpoint {
+        entries,
+        ..Checkpoint::default()
+    };
     let text = "[[fuse]]\nfrom = ['*.odd', '*.even']\nto = '*.x'\ndim = 0\n\
                 [[unfuse]]\nfrom = '*.w'\nto = ['*.even', '*.odd']\ndim = 0\nsizes = [5, 5]\ngroups = 2\n\
                 [[unstack]]\nfrom = '{p}.w'\nto = '{p}.{n}.w'";
@@ -170,7 +330,14 @@ fn optimizer_state_follows_its_weight_and_ties_hold() {
     assert!(named("a.1.x").same(&named("tied.1.x")));
 
     let entries = vec![Entry::new("a.1.x", tensor(&[5], &[50; 5]), Role::Weight)];
-    edit::fit(&mut checkpoint, &Checkpoint { entries, ..Checkpoint::default() }).unwrap();
+    edit::fit(
+        &mut checkpoint,
+        &Checkpoint {
+            entries,
+            ..Checkpoint::default()
+        },
+    )
+    .unwrap();
     let expected = [
         ("a.1.x", vec![5, 7, 4, 6, 50]),
         ("optimizer.a.1.x.step", vec![9]),
@@ -189,11 +356,31 @@ fn a_cast_keeps_ties_and_spares_counters_and_narrow_types() {
         Entry::new("c", zeros(DType::F8E4M3, &[2]), Role::Weight),
         Entry::state("a", "step", zeros(DType::F32, &[])),
     ];
-    let mut checkpoint = Checkpoint { entries, ..Checkpoint::default() };
-    edit::cast(&mut checkpoint, DType::BF16, &Globs::default(), &Notes::default()).unwrap();
-    let dtypes: Vec<_> = checkpoint.entries.iter().map(|entry| entry.tensor.dtype()).collect();
-    assert_eq!(dtypes, [DType::BF16, DType::BF16, DType::F8E4M3, DType::F32]);
-    assert!(checkpoint.entries[0].tensor.same(&checkpoint.entries[1].tensor));
+    let mut checkpoint = Checkpoint {
+        entries,
+        ..Checkpoint::default()
+    };
+    edit::cast(
+        &mut checkpoint,
+        DType::BF16,
+        &Globs::default(),
+        &Notes::default(),
+    )
+    .unwrap();
+    let dtypes: Vec<_> = checkpoint
+        .entries
+        .iter()
+        .map(|entry| entry.tensor.dtype())
+        .collect();
+    assert_eq!(
+        dtypes,
+        [DType::BF16, DType::BF16, DType::F8E4M3, DType::F32]
+    );
+    assert!(
+        checkpoint.entries[0]
+            .tensor
+            .same(&checkpoint.entries[1].tensor)
+    );
 }
 
 #[test]
@@ -206,11 +393,22 @@ fn a_bad_rule_is_named_by_its_line() {
         ("[[rename]]\nfrom = '{a}.w'\nto = '{b}.w'", "{b}"),
         ("[[rename]]\nfrom = '{a.w'\nto = 'w'", "not closed"),
         ("[[unstack]]\nfrom = '{p}.w'\nto = '{p}.x'", "index"),
-        ("[[unfuse]]\nfrom = 'w'\nto = ['a']\ndim = 0\nsizes = [1, 1]", "`sizes` has 2"),
-        ("[[fuse]]\nfrom = ['{p}.a', '{q}.b']\nto = 'w'\ndim = 0", "{q}"),
+        (
+            "[[unfuse]]\nfrom = 'w'\nto = ['a']\ndim = 0\nsizes = [1, 1]",
+            "`sizes` has 2",
+        ),
+        (
+            "[[fuse]]\nfrom = ['{p}.a', '{q}.b']\nto = 'w'\ndim = 0",
+            "{q}",
+        ),
         ("[[splits]]\nname = 'w'", "splits"),
     ] {
-        let error = Rules::parse(&format!("[[drop]]\nname = 'x'\n{rule}"), "rules.toml").unwrap_err().to_string();
-        assert!(error.starts_with("rules.toml:3: ") && error.contains(word), "{error}");
+        let error = Rules::parse(&format!("[[drop]]\nname = 'x'\n{rule}"), "rules.toml")
+            .unwrap_err()
+            .to_string();
+        assert!(
+            error.starts_with("rules.toml:3: ") && error.contains(word),
+            "{error}"
+        );
     }
 }

@@ -25,7 +25,10 @@ impl Partition {
     /// ```
     pub fn of_group(element_count: u64, ranks: Rank) -> Self {
         let pairs = element_count.div_ceil(2 * u64::from(ranks.max(1)));
-        Self { element_count, piece_len: pairs.saturating_mul(2) }
+        Self {
+            element_count,
+            piece_len: pairs.saturating_mul(2),
+        }
     }
 
     /// Stage 3 cuts each parameter by itself.
@@ -38,7 +41,10 @@ impl Partition {
     /// assert_eq!(parameter.holders(2..6), 0..2);
     /// ```
     pub fn of_parameter(element_count: u64, ranks: Rank) -> Self {
-        Self { element_count, piece_len: element_count.div_ceil(u64::from(ranks.max(1))) }
+        Self {
+            element_count,
+            piece_len: element_count.div_ceil(u64::from(ranks.max(1))),
+        }
     }
 
     /// The number of elements, without padding.
@@ -127,7 +133,10 @@ fn sorted_by<T>(keys: impl IntoIterator<Item = usize>, items: Vec<T>) -> Vec<T> 
 /// ```
 pub fn alignment_gaps(element_counts: &[u64], element_size: u64) -> Vec<u64> {
     let unit = (ALIGNMENT_BYTES / element_size.max(1)).max(1);
-    let mut gaps: Vec<_> = element_counts.iter().map(|count| (unit - count % unit) % unit).collect();
+    let mut gaps: Vec<_> = element_counts
+        .iter()
+        .map(|count| (unit - count % unit) % unit)
+        .collect();
     if let Some(last) = gaps.last_mut() {
         *last = 0;
     }
@@ -141,11 +150,20 @@ mod tests {
     #[test]
     fn every_element_has_one_holder() {
         for (count, ranks) in (0..40).flat_map(|count| (1..12).map(move |ranks| (count, ranks))) {
-            for partition in [Partition::of_group(count, ranks), Partition::of_parameter(count, ranks)] {
-                assert!((0..ranks).flat_map(|rank| partition.held_by(rank)).eq(0..count));
+            for partition in [
+                Partition::of_group(count, ranks),
+                Partition::of_parameter(count, ranks),
+            ] {
+                assert!(
+                    (0..ranks)
+                        .flat_map(|rank| partition.held_by(rank))
+                        .eq(0..count)
+                );
                 for element in 0..count {
                     let holders = partition.holders(element..element + 1);
-                    assert!(holders.len() == 1 && partition.held_by(holders.start).contains(&element));
+                    assert!(
+                        holders.len() == 1 && partition.held_by(holders.start).contains(&element)
+                    );
                 }
             }
         }
@@ -154,7 +172,10 @@ mod tests {
     #[test]
     fn round_robin_can_be_undone_with_more_ranks_than_parameters() {
         for ranks in 1..12 {
-            assert_eq!(undo_round_robin(round_robin((0..7).collect(), ranks), ranks), [0, 1, 2, 3, 4, 5, 6]);
+            assert_eq!(
+                undo_round_robin(round_robin((0..7).collect(), ranks), ranks),
+                [0, 1, 2, 3, 4, 5, 6]
+            );
         }
     }
 

@@ -44,7 +44,9 @@ impl Layout {
                 let len = region.element_count() / fields;
                 let start = len * u64::from(rank % self.ranks());
                 let by_field = whole.reshape(vec![*fields, whole.element_count() / fields])?;
-                by_field.narrow(1, start..start + len)?.reshape(region.shape())
+                by_field
+                    .narrow(1, start..start + len)?
+                    .reshape(region.shape())
             }
             _ => whole.slice(&region),
         }
@@ -70,7 +72,9 @@ impl Layout {
             offered: Mutex::default(),
         }));
         match self.rows() {
-            &Rows::Fields(fields) if !self.is_whole() => Tensor::from_pieces(dtype, shape, ByField { joined, fields }),
+            &Rows::Fields(fields) if !self.is_whole() => {
+                Tensor::from_pieces(dtype, shape, ByField { joined, fields })
+            }
             _ => Tensor::from_pieces(dtype, shape, joined),
         }
     }
@@ -91,14 +95,30 @@ struct Joined(Arc<Spread>);
 impl Joined {
     fn piece(&self, index: Vec<u64>) -> Result<Piece> {
         let region = self.0.layout.region(&index, &self.0.shape);
-        let data = Tensor::any_replica(self.0.dtype, region.shape(), Block { of: self.0.clone(), index })?;
-        Ok(Piece { region, data, rank: None })
+        let data = Tensor::any_replica(
+            self.0.dtype,
+            region.shape(),
+            Block {
+                of: self.0.clone(),
+                index,
+            },
+        )?;
+        Ok(Piece {
+            region,
+            data,
+            rank: None,
+        })
     }
 }
 
 impl Pieces for Joined {
     fn within(&self, region: &Region) -> Result<Vec<Piece>> {
-        self.0.layout.blocks_within(region, &self.0.shape)?.into_iter().map(|index| self.piece(index)).collect()
+        self.0
+            .layout
+            .blocks_within(region, &self.0.shape)?
+            .into_iter()
+            .map(|index| self.piece(index))
+            .collect()
     }
 }
 
@@ -116,7 +136,11 @@ impl Pieces for ByField {
             piece.reshape(vec![self.fields, piece.element_count() / self.fields])
         };
         let data = Tensor::concat((0..layout.ranks()).map(by_field).collect::<Result<_>>()?, 1)?;
-        Ok(vec![Piece { region: Region::whole(shape), data: data.reshape(shape.clone())?, rank: None }])
+        Ok(vec![Piece {
+            region: Region::whole(shape),
+            data: data.reshape(shape.clone())?,
+            rank: None,
+        }])
     }
 }
 
@@ -127,18 +151,33 @@ struct Block {
 
 impl Block {
     fn holders(&self) -> impl Iterator<Item = Rank> {
-        self.of.layout.holders(&self.index).into_iter().map(|rank| self.of.first_rank + rank)
+        self.of
+            .layout
+            .holders(&self.index)
+            .into_iter()
+            .map(|rank| self.of.first_rank + rank)
     }
 }
 
 impl Replicas for Block {
     fn ranks(&self) -> Vec<Rank> {
-        let find = || self.holders().filter(|&rank| self.of.holdings.may_hold(rank)).collect();
+        let find = || {
+            self.holders()
+                .filter(|&rank| self.of.holdings.may_hold(rank))
+                .collect()
+        };
         if self.of.layout.replicas() < MANY_REPLICAS {
             return find();
         }
-        let mut offered = self.of.offered.lock().unwrap_or_else(PoisonError::into_inner);
-        offered.entry(self.index.clone()).or_insert_with(find).clone()
+        let mut offered = self
+            .of
+            .offered
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
+        offered
+            .entry(self.index.clone())
+            .or_insert_with(find)
+            .clone()
     }
 
     fn load(&self, rank: Rank) -> Result<Option<Tensor>> {

@@ -60,7 +60,9 @@ fn count(axes: &[Axis]) -> Rank {
 
 /// The number whose digits are the coordinates of `rank` on `axes`.
 fn place(axes: &[Axis], rank: Rank) -> Rank {
-    axes.iter().fold(0, |index, axis| index * axis.size + rank / axis.stride % axis.size)
+    axes.iter().fold(0, |index, axis| {
+        index * axis.size + rank / axis.stride % axis.size
+    })
 }
 
 /// The lowest rank with that [`place`].
@@ -77,29 +79,49 @@ fn rank_at(axes: &[Axis], mut place: Rank) -> Rank {
 impl Layout {
     /// A layout with even cuts and no optimizer sharding.
     pub fn new(device_matrix: &[Rank], tensor_map: &[Vec<usize>]) -> Result<Self> {
-        let lengths = [device_matrix.len(), tensor_map.len()].into_iter().chain(tensor_map.iter().map(Vec::len));
+        let lengths = [device_matrix.len(), tensor_map.len()]
+            .into_iter()
+            .chain(tensor_map.iter().map(Vec::len));
         if lengths.max() > Some(AXIS_LIMIT) {
-            return Err(Error::limit(format!("a device matrix or tensor map may have at most {AXIS_LIMIT} entries")));
+            return Err(Error::limit(format!(
+                "a device matrix or tensor map may have at most {AXIS_LIMIT} entries"
+            )));
         }
         let (mut axes, mut stride) = (Vec::new(), 1 as Rank);
         for &size in device_matrix.iter().rev() {
             axes.push(Some(Axis { size, stride }));
-            stride = stride.checked_mul(size).filter(|ranks| (1..=RANK_LIMIT).contains(ranks)).ok_or_else(|| {
-                Error::limit(format!("the device matrix {device_matrix:?} must have 1 to {RANK_LIMIT} ranks"))
-            })?;
+            stride = stride
+                .checked_mul(size)
+                .filter(|ranks| (1..=RANK_LIMIT).contains(ranks))
+                .ok_or_else(|| {
+                    Error::limit(format!(
+                        "the device matrix {device_matrix:?} must have 1 to {RANK_LIMIT} ranks"
+                    ))
+                })?;
         }
         let mut take = |&number: &usize| match axes.get_mut(number) {
             Some(Some(axis)) if axis.size == 1 => Ok(*axis),
-            Some(slot) => {
-                slot.take().ok_or_else(|| Error::mismatch(format!("the tensor map uses axis {number} twice")))
-            }
-            None => Err(Error::mismatch(format!("the device matrix {device_matrix:?} has no axis {number}"))),
+            Some(slot) => slot
+                .take()
+                .ok_or_else(|| Error::mismatch(format!("the tensor map uses axis {number} twice"))),
+            None => Err(Error::mismatch(format!(
+                "the device matrix {device_matrix:?} has no axis {number}"
+            ))),
         };
-        let cutting =
-            tensor_map.iter().map(|numbers| numbers.iter().map(&mut take).collect()).collect::<Result<_>>()?;
+        let cutting = tensor_map
+            .iter()
+            .map(|numbers| numbers.iter().map(&mut take).collect())
+            .collect::<Result<_>>()?;
         let free = axes.into_iter().rev().flatten().collect();
         let (device_matrix, tensor_map) = (device_matrix.to_vec(), tensor_map.to_vec());
-        Ok(Self { device_matrix, tensor_map, cutting, free, optimizer_shards: 1, rows: Rows::Even })
+        Ok(Self {
+            device_matrix,
+            tensor_map,
+            cutting,
+            free,
+            optimizer_shards: 1,
+            rows: Rows::Even,
+        })
     }
 
     /// Cuts the rows of each block again, into `shards`, and deals these out in turn to the block's replicas.
@@ -114,25 +136,38 @@ impl Layout {
     pub fn with_optimizer_shards(self, shards: Rank) -> Result<Self> {
         let replicas = count(&self.free);
         if !replicas.is_multiple_of(shards) {
-            return Err(Error::mismatch(format!("{shards} optimizer shards do not divide {replicas} replicas")));
+            return Err(Error::mismatch(format!(
+                "{shards} optimizer shards do not divide {replicas} replicas"
+            )));
         }
         if shards > 1 && (self.cutting.is_empty() || self.rows != Rows::Even) {
-            return Err(Error::mismatch("optimizer sharding needs rows that are cut evenly"));
+            return Err(Error::mismatch(
+                "optimizer sharding needs rows that are cut evenly",
+            ));
         }
-        Ok(Self { optimizer_shards: shards, ..self })
+        Ok(Self {
+            optimizer_shards: shards,
+            ..self
+        })
     }
 
     /// Gives the blocks along the first dimension these numbers of rows.
     pub fn with_row_counts(self, counts: &[u64]) -> Result<Self> {
         let blocks = self.grid().first().copied().unwrap_or(0);
         if counts.len() as u64 != blocks || blocks == 0 {
-            return Err(Error::mismatch(format!("{} row counts are given for {blocks} blocks", counts.len())));
+            return Err(Error::mismatch(format!(
+                "{} row counts are given for {blocks} blocks",
+                counts.len()
+            )));
         }
         let running_total = |end: &mut u64, &count: &u64| {
             *end = end.saturating_add(count);
             Some(*end)
         };
-        Ok(Self { rows: Rows::Ending(counts.iter().scan(0, running_total).collect()), ..self })
+        Ok(Self {
+            rows: Rows::Ending(counts.iter().scan(0, running_total).collect()),
+            ..self
+        })
     }
 
     /// Cuts each of `fields` equal runs of rows over all ranks, whatever the tensor map says. See [`Rows::Fields`].
@@ -142,7 +177,10 @@ impl Layout {
         }
         let mut tensor_map = vec![Vec::new(); self.tensor_map.len().max(1)];
         tensor_map[0] = (0..self.device_matrix.len()).rev().collect();
-        Ok(Self { rows: Rows::Fields(fields), ..Self::new(&self.device_matrix, &tensor_map)? })
+        Ok(Self {
+            rows: Rows::Fields(fields),
+            ..Self::new(&self.device_matrix, &tensor_map)?
+        })
     }
 }
 
@@ -191,7 +229,11 @@ impl Layout {
 
     /// The number of blocks along each dimension.
     pub fn grid(&self) -> Vec<u64> {
-        self.cutting.iter().enumerate().map(|(dim, axes)| u64::from(count(axes) * self.shards_in(dim))).collect()
+        self.cutting
+            .iter()
+            .enumerate()
+            .map(|(dim, axes)| u64::from(count(axes) * self.shards_in(dim)))
+            .collect()
     }
 
     /// The block that `rank` holds. Ranks of later pipeline stages count on, and wrap around.
@@ -205,12 +247,17 @@ impl Layout {
 
     /// The ranks that hold `block`, ascending.
     pub fn holders(&self, block: &[u64]) -> Vec<Rank> {
-        let offset =
-            |(dim, (axes, &index)): (usize, (&Vec<Axis>, &u64))| rank_at(axes, index as Rank / self.shards_in(dim));
+        let offset = |(dim, (axes, &index)): (usize, (&Vec<Axis>, &u64))| {
+            rank_at(axes, index as Rank / self.shards_in(dim))
+        };
         let lowest: Rank = self.cutting.iter().zip(block).enumerate().map(offset).sum();
-        let shard = block.first().map_or(0, |&index| index as Rank % self.optimizer_shards);
+        let shard = block
+            .first()
+            .map_or(0, |&index| index as Rank % self.optimizer_shards);
         let places = (shard..count(&self.free)).step_by(self.optimizer_shards as usize);
-        places.map(|place| lowest + rank_at(&self.free, place)).collect()
+        places
+            .map(|place| lowest + rank_at(&self.free, place))
+            .collect()
     }
 
     /// The blocks of which `rank` needs a part, to have what `other` gives it.
@@ -239,7 +286,11 @@ impl Layout {
             return Ok(piece.to_vec());
         }
         self.check_ndim(piece)?;
-        let mut shape: Vec<_> = piece.iter().zip(self.grid()).map(|(len, blocks)| len.saturating_mul(blocks)).collect();
+        let mut shape: Vec<_> = piece
+            .iter()
+            .zip(self.grid())
+            .map(|(len, blocks)| len.saturating_mul(blocks))
+            .collect();
         if let Rows::Ending(ends) = &self.rows {
             shape[0] = ends.last().copied().unwrap_or(0);
         }
@@ -256,7 +307,9 @@ impl Layout {
     pub fn blocks_within(&self, region: &Region, shape: &[u64]) -> Result<Vec<Vec<u64>>> {
         self.check_boxes(shape)?;
         if !region.fits(shape) {
-            return Err(Error::mismatch(format!("the region {region} lies outside the shape {shape:?}")));
+            return Err(Error::mismatch(format!(
+                "the region {region} lies outside the shape {shape:?}"
+            )));
         }
         if region.is_void() {
             return Ok(Vec::new());
@@ -267,9 +320,14 @@ impl Layout {
                 let block_at = |row: u64| ends.partition_point(|&end| end <= row) as u64;
                 block_at(region[0].start)..block_at(region[0].end - 1) + 1
             }
-            _ => region[dim].start / (shape[dim] / blocks)..region[dim].end.div_ceil(shape[dim] / blocks),
+            _ => {
+                region[dim].start / (shape[dim] / blocks)
+                    ..region[dim].end.div_ceil(shape[dim] / blocks)
+            }
         };
-        Ok(all_indices(self.grid().into_iter().enumerate().map(touched).collect()))
+        Ok(all_indices(
+            self.grid().into_iter().enumerate().map(touched).collect(),
+        ))
     }
 
     /// The elements of `block`, in a shape that has been [checked](Self::check).
@@ -279,11 +337,18 @@ impl Layout {
         }
         let range = |(dim, (&index, blocks)): (usize, (&u64, u64))| match &self.rows {
             Rows::Ending(ends) if dim == 0 => {
-                index.checked_sub(1).map_or(0, |before| ends[before as usize])..ends[index as usize]
+                index
+                    .checked_sub(1)
+                    .map_or(0, |before| ends[before as usize])..ends[index as usize]
             }
             _ => index * (shape[dim] / blocks)..(index + 1) * (shape[dim] / blocks),
         };
-        block.iter().zip(self.grid()).enumerate().map(range).collect()
+        block
+            .iter()
+            .zip(self.grid())
+            .enumerate()
+            .map(range)
+            .collect()
     }
 
     /// Fails unless a tensor of this shape can be cut so.
@@ -296,14 +361,20 @@ impl Layout {
             let parts = match &self.rows {
                 Rows::Ending(ends) if dim == 0 && ends.last() == Some(&len) => 1,
                 Rows::Ending(ends) if dim == 0 => {
-                    return Err(Error::mismatch(format!("blocks that end at rows {ends:?} do not make {shape:?}")));
+                    return Err(Error::mismatch(format!(
+                        "blocks that end at rows {ends:?} do not make {shape:?}"
+                    )));
                 }
                 Rows::Fields(fields) if dim == 0 => blocks.saturating_mul(*fields),
                 _ => blocks,
             };
             if !len.is_multiple_of(parts) {
-                let cut = format!("the strategy cuts dimension {dim} of {shape:?} into {parts} equal parts");
-                return Err(Error::mismatch(format!("{cut}, but {parts} does not divide {len}")));
+                let cut = format!(
+                    "the strategy cuts dimension {dim} of {shape:?} into {parts} equal parts"
+                );
+                return Err(Error::mismatch(format!(
+                    "{cut}, but {parts} does not divide {len}"
+                )));
             }
         }
         Ok(())
@@ -311,7 +382,9 @@ impl Layout {
 
     fn check_boxes(&self, shape: &[u64]) -> Result<()> {
         if matches!(self.rows, Rows::Fields(_)) && !self.is_whole() {
-            return Err(Error::unsupported("the pieces of a cut by fields are no regions"));
+            return Err(Error::unsupported(
+                "the pieces of a cut by fields are no regions",
+            ));
         }
         self.check(shape)
     }

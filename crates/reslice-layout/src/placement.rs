@@ -83,9 +83,16 @@ pub fn part(len: u64, count: u64, index: u64) -> Range<u64> {
 /// What a rank holds of a tensor of this shape. The axes of its mesh apply from left to right.
 pub fn local_shard(shape: &[u64], mesh: &[MeshAxis]) -> Result<LocalShard> {
     let mut held: Vec<Runs> = shape.iter().map(|&len| Runs(vec![0..len])).collect();
-    for &MeshAxis { placement, size, coordinate } in mesh {
+    for &MeshAxis {
+        placement,
+        size,
+        coordinate,
+    } in mesh
+    {
         if coordinate >= size {
-            return Err(Error::mismatch(format!("the coordinate {coordinate} lies outside a mesh axis of {size}")));
+            return Err(Error::mismatch(format!(
+                "the coordinate {coordinate} lies outside a mesh axis of {size}"
+            )));
         }
         let (dim, sections) = match placement {
             Placement::Replicate => continue,
@@ -93,7 +100,9 @@ pub fn local_shard(shape: &[u64], mesh: &[MeshAxis]) -> Result<LocalShard> {
             Placement::StridedShard { dim, split_factor } => (dim, split_factor),
         };
         let Some(runs) = held.get_mut(dim).filter(|_| sections > 0) else {
-            return Err(Error::mismatch(format!("{placement:?} does not apply to the shape {shape:?}")));
+            return Err(Error::mismatch(format!(
+                "{placement:?} does not apply to the shape {shape:?}"
+            )));
         };
         check_block_count(sections.saturating_add(runs.0.len() as u64))?;
         let len = runs.len();
@@ -103,7 +112,10 @@ pub fn local_shard(shape: &[u64], mesh: &[MeshAxis]) -> Result<LocalShard> {
             section.start + own.start..section.start + own.end
         }));
     }
-    Ok(LocalShard { shape: held.iter().map(Runs::len).collect(), blocks: blocks(&held)? })
+    Ok(LocalShard {
+        shape: held.iter().map(Runs::len).collect(),
+        blocks: blocks(&held)?,
+    })
 }
 
 /// Ascending indices along one dimension, as runs.
@@ -116,11 +128,14 @@ impl Runs {
 
     /// Each run, and the places in the list of indices that it takes.
     fn placed(&self) -> impl Iterator<Item = (Range<u64>, Range<u64>)> {
-        self.0.iter().filter(|run| !run.is_empty()).scan(0, |end, run| {
-            let start = *end;
-            *end += run.end - run.start;
-            Some((run.clone(), start..*end))
-        })
+        self.0
+            .iter()
+            .filter(|run| !run.is_empty())
+            .scan(0, |end, run| {
+                let start = *end;
+                *end += run.end - run.start;
+                Some((run.clone(), start..*end))
+            })
     }
 
     /// The indices at these ascending places in the list.
@@ -134,7 +149,8 @@ impl Runs {
                     continue;
                 }
                 let until = wanted.end.min(places.end);
-                let found = run.start + (wanted.start - places.start)..run.start + (until - places.start);
+                let found =
+                    run.start + (wanted.start - places.start)..run.start + (until - places.start);
                 match selected.last_mut() {
                     Some(last) if last.end == found.start => last.end = found.end,
                     _ => selected.push(found),
@@ -149,10 +165,15 @@ impl Runs {
 /// Every choice of one run in each dimension.
 fn blocks(held: &[Runs]) -> Result<Vec<Block>> {
     let extended = |region: &Region, range| region.iter().cloned().chain([range]).collect();
-    let mut blocks = vec![Block { whole: Region::whole(&[]), local: Region::whole(&[]) }];
+    let mut blocks = vec![Block {
+        whole: Region::whole(&[]),
+        local: Region::whole(&[]),
+    }];
     for runs in held {
         check_block_count(blocks.len() as u64 * runs.0.len() as u64)?;
-        let choices = blocks.iter().flat_map(|block| runs.placed().map(move |run| (block, run)));
+        let choices = blocks
+            .iter()
+            .flat_map(|block| runs.placed().map(move |run| (block, run)));
         blocks = choices
             .map(|(block, (whole, local))| Block {
                 whole: extended(&block.whole, whole),
@@ -165,7 +186,9 @@ fn blocks(held: &[Runs]) -> Result<Vec<Block>> {
 
 fn check_block_count(count: u64) -> Result<()> {
     if count > BLOCK_LIMIT {
-        return Err(Error::limit(format!("one rank's shard would lie in more than {BLOCK_LIMIT} blocks")));
+        return Err(Error::limit(format!(
+            "one rank's shard would lie in more than {BLOCK_LIMIT} blocks"
+        )));
     }
     Ok(())
 }
@@ -175,7 +198,11 @@ mod tests {
     use super::*;
 
     fn rows(len: u64, mesh: &[(Placement, u64, u64)]) -> Result<Vec<u64>> {
-        let axis = |&(placement, size, coordinate)| MeshAxis { placement, size, coordinate };
+        let axis = |&(placement, size, coordinate)| MeshAxis {
+            placement,
+            size,
+            coordinate,
+        };
         let shard = local_shard(&[len], &mesh.iter().map(axis).collect::<Vec<_>>())?;
         let mut rows = Vec::new();
         for block in shard.blocks {
@@ -189,12 +216,18 @@ mod tests {
     const SHARD: Placement = Placement::Shard { dim: 0 };
 
     fn strided(split_factor: u64) -> Placement {
-        Placement::StridedShard { dim: 0, split_factor }
+        Placement::StridedShard {
+            dim: 0,
+            split_factor,
+        }
     }
 
     #[test]
     fn late_parts_are_short_or_empty() {
-        assert_eq!([0, 1, 2, 3].map(|index| part(5, 4, index)), [0..2, 2..4, 4..5, 5..5]);
+        assert_eq!(
+            [0, 1, 2, 3].map(|index| part(5, 4, index)),
+            [0..2, 2..4, 4..5, 5..5]
+        );
     }
 
     #[test]
@@ -205,7 +238,10 @@ mod tests {
     #[test]
     fn fsdp_cuts_what_tensor_parallelism_left() {
         let held = |dp, tp| rows(8, &[(strided(2), 2, dp), (SHARD, 2, tp)]).unwrap();
-        assert_eq!([held(0, 0), held(1, 0), held(0, 1), held(1, 1)], [[0, 1], [2, 3], [4, 5], [6, 7]]);
+        assert_eq!(
+            [held(0, 0), held(1, 0), held(0, 1), held(1, 1)],
+            [[0, 1], [2, 3], [4, 5], [6, 7]]
+        );
     }
 
     #[test]
@@ -213,13 +249,18 @@ mod tests {
         assert!(rows(4, &[(SHARD, 2, 2)]).is_err());
         assert!(rows(4, &[(Placement::Shard { dim: 1 }, 2, 0)]).is_err());
         assert!(rows(4, &[(strided(0), 2, 0)]).is_err());
-        assert!(matches!(rows(u64::MAX, &[(strided(u64::MAX), 2, 0)]), Err(Error::Limit(_))));
+        assert!(matches!(
+            rows(u64::MAX, &[(strided(u64::MAX), 2, 0)]),
+            Err(Error::Limit(_))
+        ));
     }
 
     #[test]
     fn runs_agree_with_lists_of_indices() {
         fn chunk(list: &[u64], count: u64, index: u64) -> &[u64] {
-            list.chunks(list.len().div_ceil(count as usize).max(1)).nth(index as usize).unwrap_or_default()
+            list.chunks(list.len().div_ceil(count as usize).max(1))
+                .nth(index as usize)
+                .unwrap_or_default()
         }
         let mut random = fastrand::Rng::with_seed(4);
         for _ in 0..2000 {
@@ -228,9 +269,19 @@ mod tests {
             for _ in 0..random.u8(0..4) {
                 let (sections, size) = (random.u64(1..5), random.u64(1..5));
                 let coordinate = random.u64(0..size);
-                mesh.push((if sections == 1 { SHARD } else { strided(sections) }, size, coordinate));
-                list =
-                    (0..sections).flat_map(|j| chunk(chunk(&list, sections, j), size, coordinate)).copied().collect();
+                mesh.push((
+                    if sections == 1 {
+                        SHARD
+                    } else {
+                        strided(sections)
+                    },
+                    size,
+                    coordinate,
+                ));
+                list = (0..sections)
+                    .flat_map(|j| chunk(chunk(&list, sections, j), size, coordinate))
+                    .copied()
+                    .collect();
             }
             assert_eq!(rows(len, &mesh).unwrap(), list, "{len} rows on {mesh:?}");
         }

@@ -63,7 +63,10 @@ pub struct Listed {
 impl Listed {
     /// Its layout in `stage`, if that stage holds it.
     pub fn in_stage(&self, stage: u32) -> Option<&Arc<Layout>> {
-        self.layouts.binary_search_by_key(&stage, |(stage, _)| *stage).ok().map(|index| &self.layouts[index].1)
+        self.layouts
+            .binary_search_by_key(&stage, |(stage, _)| *stage)
+            .ok()
+            .map(|index| &self.layouts[index].1)
     }
 }
 
@@ -74,17 +77,29 @@ impl Strategy {
         listings.sort_by_key(|listing| listing.stage);
         let width = listings.iter().map(|listing| listing.layout.ranks()).max();
         let width = width.ok_or_else(|| Error::mismatch("the strategy lists no tensor"))?;
-        let mut strategy = Self { width, stages: BTreeSet::new(), tensors: Vec::new(), by_name: HashMap::new() };
+        let mut strategy = Self {
+            width,
+            stages: BTreeSet::new(),
+            tensors: Vec::new(),
+            by_name: HashMap::new(),
+        };
         let mut distinct = HashSet::new();
         for listing in listings {
             let name = listing.name.clone();
-            strategy.add(listing, &mut distinct).map_err(|error| error.in_tensor(&name))?;
+            strategy
+                .add(listing, &mut distinct)
+                .map_err(|error| error.in_tensor(&name))?;
         }
         Ok(strategy)
     }
 
     fn add(&mut self, listing: Listing, distinct: &mut HashSet<Arc<Layout>>) -> Result<()> {
-        let Listing { stage, name, mut layout, shape } = listing;
+        let Listing {
+            stage,
+            name,
+            mut layout,
+            shape,
+        } = listing;
         let (ranks, width) = (layout.ranks(), self.width);
         if stage >= RANK_LIMIT / width {
             return Err(Error::limit(format!(
@@ -92,20 +107,34 @@ impl Strategy {
             )));
         }
         if ranks != width && !layout.is_whole() {
-            return Err(Error::mismatch(format!("it is cut over {ranks} ranks, but other tensors over {width}")));
+            return Err(Error::mismatch(format!(
+                "it is cut over {ranks} ranks, but other tensors over {width}"
+            )));
         }
         if ranks != width {
             layout = Layout::new(&[width], &vec![Vec::new(); layout.tensor_map().len()])?;
         }
-        let layout = distinct.get(&layout).cloned().unwrap_or_else(|| Arc::new(layout));
+        let layout = distinct
+            .get(&layout)
+            .cloned()
+            .unwrap_or_else(|| Arc::new(layout));
         distinct.insert(layout.clone());
-        let index = *self.by_name.entry(name.clone()).or_insert(self.tensors.len());
+        let index = *self
+            .by_name
+            .entry(name.clone())
+            .or_insert(self.tensors.len());
         if index == self.tensors.len() {
-            self.tensors.push(Listed { name, shape, layouts: Vec::new() });
+            self.tensors.push(Listed {
+                name,
+                shape,
+                layouts: Vec::new(),
+            });
         }
         match self.tensors[index].in_stage(stage) {
             Some(earlier) if *earlier != layout => {
-                return Err(Error::mismatch(format!("stage {stage} has two different layouts for it")));
+                return Err(Error::mismatch(format!(
+                    "stage {stage} has two different layouts for it"
+                )));
             }
             Some(_) => {}
             None => self.tensors[index].layouts.push((stage, layout)),
@@ -126,7 +155,9 @@ impl Strategy {
 
     /// The number of ranks up to the end of its last stage.
     pub fn world_size(&self) -> Rank {
-        self.stages.last().map_or(0, |&last| self.ranks_of(last).end)
+        self.stages
+            .last()
+            .map_or(0, |&last| self.ranks_of(last).end)
     }
 
     /// The ranks of `stage`.
@@ -140,9 +171,18 @@ impl Strategy {
         if self.stages.contains(&stage) {
             return Ok(stage);
         }
-        let (first, last) = (self.stages.first().map_or(0, |first| first * self.width), self.world_size() - 1);
-        let gap = if (first..last).contains(&rank) { format!(", without stage {stage}") } else { String::new() };
-        Err(Error::invalid(format!("there is no rank {rank} in a strategy for ranks {first} to {last}{gap}")))
+        let (first, last) = (
+            self.stages.first().map_or(0, |first| first * self.width),
+            self.world_size() - 1,
+        );
+        let gap = if (first..last).contains(&rank) {
+            format!(", without stage {stage}")
+        } else {
+            String::new()
+        };
+        Err(Error::invalid(format!(
+            "there is no rank {rank} in a strategy for ranks {first} to {last}{gap}"
+        )))
     }
 
     /// The tensors, in the order of their lowest stages.
@@ -162,16 +202,31 @@ impl Strategy {
         let whole = Layout::new(&[], &[])?;
         let (mut seen, mut holders) = (HashSet::new(), BTreeSet::new());
         for listed in &self.tensors {
-            let wanted = match target.and_then(|target| target.get(&listed.name)).zip(target_stage) {
+            let wanted = match target
+                .and_then(|target| target.get(&listed.name))
+                .zip(target_stage)
+            {
                 Some((theirs, stage)) => theirs.in_stage(stage).map(|layout| &**layout),
                 None => Some(&whole),
             };
-            let (Some(wanted), Some((stage, layout))) = (wanted, listed.layouts.first()) else { continue };
+            let (Some(wanted), Some((stage, layout))) = (wanted, listed.layouts.first()) else {
+                continue;
+            };
             if seen.insert((stage, layout, wanted)) {
                 let global = |block: &[u64]| -> Vec<Rank> {
-                    layout.holders(block).iter().map(|rank| stage * self.width + rank).collect()
+                    layout
+                        .holders(block)
+                        .iter()
+                        .map(|rank| stage * self.width + rank)
+                        .collect()
                 };
-                holders.extend(layout.blocks_for(wanted, rank).iter().map(Vec::as_slice).map(global));
+                holders.extend(
+                    layout
+                        .blocks_for(wanted, rank)
+                        .iter()
+                        .map(Vec::as_slice)
+                        .map(global),
+                );
             }
         }
         Ok(holders.into_iter().collect())

@@ -22,7 +22,11 @@ pub struct Options {
 
 impl Default for Options {
     fn default() -> Self {
-        Self { texts: Vec::new(), crc: false, slice_len: SLICE_LIMIT }
+        Self {
+            texts: Vec::new(),
+            crc: false,
+            slice_len: SLICE_LIMIT,
+        }
     }
 }
 
@@ -35,22 +39,36 @@ pub fn describe<'a>(
     for (name, tensor) in tensors {
         let dtype = tensor.dtype();
         let type_name = types::type_name(dtype).ok_or_else(|| {
-            Error::unsupported(format!("a MindSpore .ckpt cannot hold {dtype}; leave it out with --exclude"))
-                .in_tensor(name)
+            Error::unsupported(format!(
+                "a MindSpore .ckpt cannot hold {dtype}; leave it out with --exclude"
+            ))
+            .in_tensor(name)
         })?;
         for slice in slices(tensor, options.slice_len.min(SLICE_LIMIT))? {
-            segments.push(Segment::Literal(head(name, tensor.shape(), type_name, slice.byte_len())));
+            segments.push(Segment::Literal(head(
+                name,
+                tensor.shape(),
+                type_name,
+                slice.byte_len(),
+            )));
             segments.push(Segment::tensor(name, slice));
         }
     }
     for (name, text) in &options.texts {
         // numpy has no string of length 0, and stores one NUL.
         let characters = text.chars().chain(text.is_empty().then_some('\0'));
-        let content: Vec<u8> = characters.flat_map(|character| u32::from(character).to_le_bytes()).collect();
-        segments.push(Segment::Literal([head(name, &[0], types::TEXT, content.len() as u64), content].concat()));
+        let content: Vec<u8> = characters
+            .flat_map(|character| u32::from(character).to_le_bytes())
+            .collect();
+        segments.push(Segment::Literal(
+            [head(name, &[0], types::TEXT, content.len() as u64), content].concat(),
+        ));
     }
     if options.crc {
-        let crc = Segment::Crc32 { of: 0..segments.len(), encoding: CrcEncoding::BigEndian };
+        let crc = Segment::Crc32 {
+            of: 0..segments.len(),
+            encoding: CrcEncoding::BigEndian,
+        };
         segments.extend([Segment::Literal(TRAILER_MARK.to_vec()), crc]);
     }
     segments.shrink_to_fit();
@@ -62,10 +80,17 @@ fn slices(tensor: &Tensor, limit: u64) -> Result<Vec<Tensor>> {
     if tensor.byte_len() <= limit || tensor.ndim() == 0 || tensor.refusal().is_some() {
         return Ok(vec![tensor.clone()]);
     }
-    let tensor = if tensor.byte_len() / tensor.len_of(0)? <= limit { tensor.clone() } else { tensor.flatten()? };
+    let tensor = if tensor.byte_len() / tensor.len_of(0)? <= limit {
+        tensor.clone()
+    } else {
+        tensor.flatten()?
+    };
     let rows = tensor.len_of(0)?;
     let step = (limit / (tensor.byte_len() / rows)).max(1);
-    (0..rows).step_by(step as usize).map(|start| tensor.narrow(0, start..rows.min(start + step))).collect()
+    (0..rows)
+        .step_by(step as usize)
+        .map(|start| tensor.narrow(0, start..rows.min(start + step)))
+        .collect()
 }
 
 /// A record up to its content, which is its last field and has `content_len` bytes.

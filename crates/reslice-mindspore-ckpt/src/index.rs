@@ -50,7 +50,10 @@ impl Index {
     /// Reads the head of each record, and checks that every tensor has as many bytes as its shape needs.
     pub fn open(file: &Span) -> Result<Self> {
         let mut cursor = Cursor::new(file);
-        check_kind(file, Kind::of_head(cursor.peek(file.len().min(Kind::HEAD_LEN))?))?;
+        check_kind(
+            file,
+            Kind::of_head(cursor.peek(file.len().min(Kind::HEAD_LEN))?),
+        )?;
         let (mut index, mut records, mut count) = (Self::default(), Vec::<Record>::new(), 0);
         let mut tables = Vec::new();
         while cursor.at < file.len() {
@@ -61,27 +64,40 @@ impl Index {
             }
             count += 1;
             if count > RECORD_LIMIT {
-                return Err(Error::limit(format!("{} has more than {RECORD_LIMIT} records", file.name())));
+                return Err(Error::limit(format!(
+                    "{} has more than {RECORD_LIMIT} records",
+                    file.name()
+                )));
             }
             let record = Record::read(&mut cursor, file)?;
             if record.is_table {
                 tables.push(start..cursor.at);
             }
             match records.last_mut().filter(|last| last.name == record.name) {
-                Some(last) => last.extend(record).map_err(|reason| cursor.damaged(reason))?,
+                Some(last) => last
+                    .extend(record)
+                    .map_err(|reason| cursor.damaged(reason))?,
                 None => records.push(record),
             }
         }
         let mut names = HashSet::new();
-        if let Some(twice) = records.iter().find(|record| !names.insert(record.name.as_str())) {
-            return Err(Error::damaged(file.name(), format!("it holds two tensors named {}", twice.name)));
+        if let Some(twice) = records
+            .iter()
+            .find(|record| !names.insert(record.name.as_str()))
+        {
+            return Err(Error::damaged(
+                file.name(),
+                format!("it holds two tensors named {}", twice.name),
+            ));
         }
         let file = index.covered.as_ref().unwrap_or(file);
         for record in records {
             if record.type_name == types::TEXT {
                 index.texts.push((record.name.clone(), record.text(file)?));
             } else {
-                index.tensors.push((record.name.clone(), record.tensor(file)?));
+                index
+                    .tensors
+                    .push((record.name.clone(), record.tensor(file)?));
             }
         }
         Ok(index)
@@ -93,14 +109,24 @@ impl Index {
         let starts = [0].into_iter().chain(tables.iter().map(|table| table.end));
         let ends = tables.iter().map(|table| table.start).chain([end]);
         let ranges: Vec<_> = starts.zip(ends).map(|(start, end)| start..end).collect();
-        let spans = ranges.iter().map(|range| file.slice(range.start, range.end - range.start));
-        let checksum = Checksum::new("the records", Span::chain(spans.collect::<Result<_, _>>()?), crc32);
+        let spans = ranges
+            .iter()
+            .map(|range| file.slice(range.start, range.end - range.start));
+        let checksum = Checksum::new(
+            "the records",
+            Span::chain(spans.collect::<Result<_, _>>()?),
+            crc32,
+        );
         let shared = Arc::new(checksum.clone());
         let mut coverage = Vec::new();
         let mut position = 0;
         for range in ranges {
             let len = range.end - range.start;
-            coverage.push(Covered { range, checksum: shared.clone(), position });
+            coverage.push(Covered {
+                range,
+                checksum: shared.clone(),
+                position,
+            });
             position += len;
         }
         self.covered = Some(file.with_coverage(coverage));
@@ -120,7 +146,9 @@ fn check_kind(file: &Span, kind: Kind) -> Result<()> {
             "{name} is a MindSpore strategy and holds no tensors; pass it as --strategy, or to `strategy show`"
         )),
         Kind::Empty => Error::damaged(name, "it is empty"),
-        Kind::Safetensors | Kind::Other => Error::damaged(name, "it does not start like a MindSpore checkpoint"),
+        Kind::Safetensors | Kind::Other => {
+            Error::damaged(name, "it does not start like a MindSpore checkpoint")
+        }
     })
 }
 
@@ -129,7 +157,10 @@ fn trailer(cursor: &mut Cursor, file: &Span) -> Result<Option<u32>> {
     if file.len() - cursor.at != TRAILER_LEN {
         return Ok(None);
     }
-    let number = cursor.peek(TRAILER_LEN)?.strip_prefix(TRAILER_MARK).and_then(|number| number.try_into().ok());
+    let number = cursor
+        .peek(TRAILER_LEN)?
+        .strip_prefix(TRAILER_MARK)
+        .and_then(|number| number.try_into().ok());
     Ok(number.map(u32::from_be_bytes))
 }
 
@@ -142,8 +173,15 @@ impl Record {
         let mut record = Self::default();
         let outcome = record.read_value(cursor, end);
         if end > file.len() {
-            let place = if record.name.is_empty() { "a record".into() } else { format!("tensor {}", record.name) };
-            let reason = format!("it is cut short in {place}: it has {} bytes, but {end} are needed", file.len());
+            let place = if record.name.is_empty() {
+                "a record".into()
+            } else {
+                format!("tensor {}", record.name)
+            };
+            let reason = format!(
+                "it is cut short in {place}: it has {} bytes, but {end} are needed",
+                file.len()
+            );
             return Err(Error::damaged(file.name(), reason));
         }
         outcome?;
@@ -155,7 +193,9 @@ impl Record {
 
     fn read_value(&mut self, cursor: &mut Cursor, end: u64) -> Result<()> {
         while cursor.at < end {
-            let (number, Field::BytesUntil(until)) = cursor.field(end)? else { continue };
+            let (number, Field::BytesUntil(until)) = cursor.field(end)? else {
+                continue;
+            };
             match number {
                 1 => self.name = cursor.text(until, NAME_LIMIT)?,
                 2 => self.read_tensor(cursor, until)?,
@@ -177,38 +217,64 @@ impl Record {
                     }
                 }
                 (2, Field::BytesUntil(until)) => self.type_name = cursor.text(until, NAME_LIMIT)?,
-                (3, Field::BytesUntil(until)) => (self.contents, cursor.at) = (vec![cursor.at..until], until),
+                (3, Field::BytesUntil(until)) => {
+                    (self.contents, cursor.at) = (vec![cursor.at..until], until)
+                }
                 (_, Field::BytesUntil(until)) => cursor.at = until,
                 (_, Field::Number(_)) => {}
             }
             if self.dims.len() > NDIM_LIMIT {
-                return Err(cursor.damaged(format!("tensor {} has more than {NDIM_LIMIT} dimensions", self.name)));
+                return Err(cursor.damaged(format!(
+                    "tensor {} has more than {NDIM_LIMIT} dimensions",
+                    self.name
+                )));
             }
         }
         Ok(())
     }
 
     fn extend(&mut self, slice: Self) -> Result<(), String> {
-        if (self.is_table, &self.dims, &self.type_name) != (slice.is_table, &slice.dims, &slice.type_name) {
-            return Err(format!("the slices of tensor {} differ in shape or type", self.name));
+        if (self.is_table, &self.dims, &self.type_name)
+            != (slice.is_table, &slice.dims, &slice.type_name)
+        {
+            return Err(format!(
+                "the slices of tensor {} differ in shape or type",
+                self.name
+            ));
         }
         self.contents.extend(slice.contents);
         Ok(())
     }
 
     fn content(&self, file: &Span) -> Result<Span> {
-        let slices = self.contents.iter().map(|range| file.slice(range.start, range.end - range.start));
+        let slices = self
+            .contents
+            .iter()
+            .map(|range| file.slice(range.start, range.end - range.start));
         Ok(Span::chain(slices.collect::<Result<_, _>>()?))
     }
 
     fn text(&self, file: &Span) -> Result<String> {
         let bad = || {
-            Error::damaged(file.name(), format!("the string {} is not UTF-32 of at most {TEXT_LIMIT} bytes", self.name))
+            Error::damaged(
+                file.name(),
+                format!(
+                    "the string {} is not UTF-32 of at most {TEXT_LIMIT} bytes",
+                    self.name
+                ),
+            )
         };
-        let bytes =
-            Some(self.content(file)?).filter(|content| content.len() <= TEXT_LIMIT).ok_or_else(bad)?.read_all()?;
-        let (units, []) = bytes.as_chunks::<4>() else { return Err(bad()) };
-        let text: Option<String> = units.iter().map(|&unit| char::from_u32(u32::from_le_bytes(unit))).collect();
+        let bytes = Some(self.content(file)?)
+            .filter(|content| content.len() <= TEXT_LIMIT)
+            .ok_or_else(bad)?
+            .read_all()?;
+        let (units, []) = bytes.as_chunks::<4>() else {
+            return Err(bad());
+        };
+        let text: Option<String> = units
+            .iter()
+            .map(|&unit| char::from_u32(u32::from_le_bytes(unit)))
+            .collect();
         // numpy pads a string with NULs.
         Ok(text.ok_or_else(bad)?.trim_end_matches('\0').to_owned())
     }
@@ -219,17 +285,32 @@ impl Record {
                 true => "a hash table (MapParameter)".into(),
                 false => format!("of the unknown type {:?}", self.type_name),
             };
-            let why = format!("{} in {} is {what}; leave it out with --exclude", self.name, file.name());
-            return Ok(Tensor::refused(DType::U8, self.dims, Error::unsupported(why)));
+            let why = format!(
+                "{} in {} is {what}; leave it out with --exclude",
+                self.name,
+                file.name()
+            );
+            return Ok(Tensor::refused(
+                DType::U8,
+                self.dims,
+                Error::unsupported(why),
+            ));
         };
         let content = self.content(file)?;
         // Older releases give a scalar the dims [0], so only the content tells it from an empty vector.
-        let shape = if self.dims == [0] && !content.is_empty() { Vec::new() } else { self.dims };
+        let shape = if self.dims == [0] && !content.is_empty() {
+            Vec::new()
+        } else {
+            self.dims
+        };
         let needed = element_count(&shape).and_then(|count| count.checked_mul(dtype.size()));
         if needed != Some(content.len()) {
             let needed = needed.map_or("more".into(), |needed| needed.to_string());
-            let reason =
-                format!("tensor {} has {} bytes, but {dtype} {shape:?} takes {needed}", self.name, content.len());
+            let reason = format!(
+                "tensor {} has {} bytes, but {dtype} {shape:?} takes {needed}",
+                self.name,
+                content.len()
+            );
             return Err(Error::damaged(file.name(), reason));
         }
         Tensor::stored(content, dtype, shape).map_err(|error| error.in_tensor(&self.name))

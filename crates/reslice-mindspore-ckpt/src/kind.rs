@@ -26,7 +26,9 @@ impl Kind {
 
     /// Reads the first bytes of `file`.
     pub fn of(file: &Span) -> Result<Self> {
-        Ok(Self::of_head(&file.slice(0, file.len().min(Self::HEAD_LEN))?.read_all()?))
+        Ok(Self::of_head(
+            &file.slice(0, file.len().min(Self::HEAD_LEN))?.read_all()?,
+        ))
     }
 
     pub(crate) fn of_head(head: &[u8]) -> Self {

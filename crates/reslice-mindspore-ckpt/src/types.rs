@@ -26,9 +26,15 @@ const NAMES: &[(DType, &str)] = &[
 
 /// What a `.ckpt` calls `dtype`, if it can hold it.
 pub fn type_name(dtype: DType) -> Option<&'static str> {
-    NAMES.iter().find(|(known, _)| *known == dtype).map(|(_, name)| *name)
+    NAMES
+        .iter()
+        .find(|(known, _)| *known == dtype)
+        .map(|(_, name)| *name)
 }
 
 pub(crate) fn dtype_named(name: &str) -> Option<DType> {
-    NAMES.iter().find(|(_, known)| *known == name).map(|(dtype, _)| *dtype)
+    NAMES
+        .iter()
+        .find(|(_, known)| *known == name)
+        .map(|(dtype, _)| *dtype)
 }

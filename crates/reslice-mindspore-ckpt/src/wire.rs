@@ -23,11 +23,19 @@ pub(crate) struct Cursor<'a> {
 
 impl<'a> Cursor<'a> {
     pub(crate) fn new(file: &'a Span) -> Self {
-        Self { file, at: 0, window: Vec::new(), window_start: 0 }
+        Self {
+            file,
+            at: 0,
+            window: Vec::new(),
+            window_start: 0,
+        }
     }
 
     pub(crate) fn damaged(&self, reason: impl std::fmt::Display) -> Error {
-        Error::damaged(self.file.name(), format!("{reason} (near byte {})", self.at))
+        Error::damaged(
+            self.file.name(),
+            format!("{reason} (near byte {})", self.at),
+        )
     }
 
     /// The next `len` bytes, without passing them. The caller bounds `len`.
@@ -36,9 +44,18 @@ impl<'a> Cursor<'a> {
         if len > left {
             return Err(self.damaged("it is cut short"));
         }
-        if self.at < self.window_start || self.at + len > self.window_start + self.window.len() as u64 {
-            let ahead = if self.file.source().is_remote() { REMOTE_WINDOW } else { LOCAL_WINDOW };
-            self.window = self.file.slice(self.at, len.max(ahead).min(left))?.read_all()?;
+        if self.at < self.window_start
+            || self.at + len > self.window_start + self.window.len() as u64
+        {
+            let ahead = if self.file.source().is_remote() {
+                REMOTE_WINDOW
+            } else {
+                LOCAL_WINDOW
+            };
+            self.window = self
+                .file
+                .slice(self.at, len.max(ahead).min(left))?
+                .read_all()?;
             self.window_start = self.at;
         }
         Ok(&self.window[(self.at - self.window_start) as usize..][..len as usize])
@@ -67,8 +84,12 @@ impl<'a> Cursor<'a> {
             (1.., 5) => (None, 4),
             _ => return Err(self.damaged(format!("{key:#04x} starts no protobuf field"))),
         };
-        let field_end = self.at.checked_add(len).filter(|&field_end| field_end <= end);
-        let field_end = field_end.ok_or_else(|| self.damaged("a field is longer than its message"))?;
+        let field_end = self
+            .at
+            .checked_add(len)
+            .filter(|&field_end| field_end <= end);
+        let field_end =
+            field_end.ok_or_else(|| self.damaged("a field is longer than its message"))?;
         Ok((key >> 3, field.unwrap_or(Field::BytesUntil(field_end))))
     }
 
@@ -78,7 +99,8 @@ impl<'a> Cursor<'a> {
         if len > limit {
             return Err(self.damaged(format!("a name has {len} bytes, over the limit of {limit}")));
         }
-        let text = String::from_utf8(self.peek(len)?.to_vec()).map_err(|_| self.damaged("a name is not UTF-8"))?;
+        let text = String::from_utf8(self.peek(len)?.to_vec())
+            .map_err(|_| self.damaged("a name is not UTF-8"))?;
         self.at = end;
         Ok(text)
     }

@@ -12,12 +12,20 @@ impl Value {
 
     /// `True` or `False`.
     pub fn as_bool(&self) -> Option<bool> {
-        if let Repr::Bool(value) = self.0 { Some(value) } else { None }
+        if let Repr::Bool(value) = self.0 {
+            Some(value)
+        } else {
+            None
+        }
     }
 
     /// An integer that fits. A boolean is not one.
     pub fn as_i64(&self) -> Option<i64> {
-        if let Repr::Int(value) = self.0 { Some(value) } else { None }
+        if let Repr::Int(value) = self.0 {
+            Some(value)
+        } else {
+            None
+        }
     }
 
     /// An integer that fits, so not a negative one.
@@ -31,7 +39,11 @@ impl Value {
 
     /// An integer too wide for `i64`, in little-endian two's complement with no spare bytes.
     pub fn as_big_int(&self) -> Option<&[u8]> {
-        if let View::BigInt(bytes) = self.view() { Some(bytes) } else { None }
+        if let View::BigInt(bytes) = self.view() {
+            Some(bytes)
+        } else {
+            None
+        }
     }
 
     /// A float, or an `i64` rounded to one.
@@ -46,18 +58,28 @@ impl Value {
     /// A string. Lone surrogates, which Rust cannot hold, read as U+FFFD.
     /// A Python 2 `str` is a string if it is UTF-8, and bytes otherwise.
     pub fn as_str(&self) -> Option<&str> {
-        if let View::Str(text) = self.view() { Some(text) } else { None }
+        if let View::Str(text) = self.view() {
+            Some(text)
+        } else {
+            None
+        }
     }
 
     /// `bytes` or a `bytearray`, however the protocol spells it.
     pub fn as_bytes(&self) -> Option<&[u8]> {
         let view = match self.view() {
-            View::Call(call) if matches!(call.class()?, ("builtins" | "__builtin__", "bytearray")) => {
+            View::Call(call)
+                if matches!(call.class()?, ("builtins" | "__builtin__", "bytearray")) =>
+            {
                 call.only_argument()?.view()
             }
             view => view,
         };
-        if let View::Bytes(bytes) | View::ByteArray(bytes) = view { Some(bytes) } else { None }
+        if let View::Bytes(bytes) | View::ByteArray(bytes) = view {
+            Some(bytes)
+        } else {
+            None
+        }
     }
 
     /// The module and name of a class or function, spelled as in the pickle.
@@ -84,7 +106,9 @@ impl Value {
     fn item_refs(&self) -> Option<Children<'_>> {
         match self.view() {
             View::Sequence(_, children) => Some(children),
-            View::Call(CallView { list: Some(list), .. }) => Some(list.children()),
+            View::Call(CallView {
+                list: Some(list), ..
+            }) => Some(list.children()),
             View::Call(call) if !call.is_mapping() => match call.only_argument()?.view() {
                 View::Sequence(Sequence::Tuple | Sequence::List, children) => Some(children),
                 _ => None,
@@ -101,12 +125,19 @@ impl Value {
     /// The keys and values, in order, of a dict, of a standard mapping such as `OrderedDict`, or of any object that
     /// was given dict items. Of equal string, bytes or integer keys in a parsed pickle, the last value stands.
     pub fn entries(&self) -> Option<Vec<(Value, Value)>> {
-        Some(Ref::Value(self).pairs()?.map(|(key, value)| (key.to_value(), value.to_value())).collect())
+        Some(
+            Ref::Value(self)
+                .pairs()?
+                .map(|(key, value)| (key.to_value(), value.to_value()))
+                .collect(),
+        )
     }
 
     /// How many [`entries`](Value::entries) there are, at most, without making them.
     pub fn entry_count(&self) -> Option<usize> {
-        Ref::Value(self).entry_lists().map(|(listed, alternating)| listed.len() + alternating.len() / 2)
+        Ref::Value(self)
+            .entry_lists()
+            .map(|(listed, alternating)| listed.len() + alternating.len() / 2)
     }
 
     /// A mapping's value for a string key. This scans: to look up many keys, index [`entries`](Value::entries).
@@ -118,7 +149,9 @@ impl Value {
     pub fn attr(&self, name: &str) -> Option<Value> {
         let state = self.call()?.state?;
         match state.view() {
-            View::Sequence(Sequence::Tuple, pair) if pair.len() == 2 => pair.iter().rev().find_map(|it| it.get(name)),
+            View::Sequence(Sequence::Tuple, pair) if pair.len() == 2 => {
+                pair.iter().rev().find_map(|it| it.get(name))
+            }
             _ => state.get(name),
         }
     }
@@ -165,12 +198,20 @@ impl Value {
 
     /// The id inside a reference to something outside the pickle.
     pub fn persistent_id(&self) -> Option<Value> {
-        if let View::Persistent(id) = self.view() { Some(id.to_value()) } else { None }
+        if let View::Persistent(id) = self.view() {
+            Some(id.to_value())
+        } else {
+            None
+        }
     }
 
     /// What [`Value::opaque`] was given, if it is a `T`.
     pub fn as_opaque<T: Any>(&self) -> Option<&T> {
-        if let View::Opaque(inner) = self.view() { (**inner).downcast_ref() } else { None }
+        if let View::Opaque(inner) = self.view() {
+            (**inner).downcast_ref()
+        } else {
+            None
+        }
     }
 
     /// This value and every value that it leads to, once each. `None`, booleans and numbers are left out.
@@ -180,7 +221,9 @@ impl Value {
             loop {
                 let node = pending.pop()?;
                 let value = node.to_value();
-                if !matches!(value.0, Repr::Parsed(..) | Repr::Built(_)) || !seen.insert(value.identity()) {
+                if !matches!(value.0, Repr::Parsed(..) | Repr::Built(_))
+                    || !seen.insert(value.identity())
+                {
                     continue;
                 }
                 match node.view() {
@@ -194,30 +237,47 @@ impl Value {
     }
 
     pub(crate) fn call(&self) -> Option<CallView<'_>> {
-        if let View::Call(call) = self.view() { Some(call) } else { None }
+        if let View::Call(call) = self.view() {
+            Some(call)
+        } else {
+            None
+        }
     }
 }
 
 impl<'a> Ref<'a> {
     fn global(self) -> Option<(&'a str, &'a str)> {
-        if let View::Global(module, name) = self.view() { Some((module, name)) } else { None }
+        if let View::Global(module, name) = self.view() {
+            Some((module, name))
+        } else {
+            None
+        }
     }
 
     fn get(self, wanted: &str) -> Option<Value> {
-        let found = self.pairs()?.find(|(key, _)| matches!(key.view(), View::Str(key) if key == wanted));
+        let found = self
+            .pairs()?
+            .find(|(key, _)| matches!(key.view(), View::Str(key) if key == wanted));
         found.map(|(_, value)| value.to_value())
     }
 
     fn pairs(self) -> Option<impl Iterator<Item = (Ref<'a>, Ref<'a>)>> {
         let (listed, alternating) = self.entry_lists()?;
-        Some(listed.iter().filter_map(|pair| pair.children().pairs().next()).chain(alternating.pairs()))
+        Some(
+            listed
+                .iter()
+                .filter_map(|pair| pair.children().pairs().next())
+                .chain(alternating.pairs()),
+        )
     }
 
     /// A mapping's entries: those that are a list of pairs, and those that are keys and values in turn.
     fn entry_lists(self) -> Option<(Children<'a>, Children<'a>)> {
         Some(match self.view() {
             View::Dict(children) => (Children::EMPTY, children),
-            View::Call(CallView { dict: Some(dict), .. }) => (Children::EMPTY, dict.children()),
+            View::Call(CallView {
+                dict: Some(dict), ..
+            }) => (Children::EMPTY, dict.children()),
             View::Call(call) if call.is_mapping() => match call.only_argument().map(Ref::view) {
                 // Python 2 wrote `OrderedDict([[key, value], ...])`.
                 Some(View::Sequence(_, pairs)) => (pairs, Children::EMPTY),
@@ -245,10 +305,15 @@ impl<'a> CallView<'a> {
     }
 
     fn is_mapping(self) -> bool {
-        self.dict.is_some() || self.takes_entries_as_argument() || self.class() == Some(("collections", "defaultdict"))
+        self.dict.is_some()
+            || self.takes_entries_as_argument()
+            || self.class() == Some(("collections", "defaultdict"))
     }
 
     pub(crate) fn takes_entries_as_argument(self) -> bool {
-        matches!(self.class(), Some(("collections", "OrderedDict" | "Counter") | ("builtins" | "__builtin__", "dict")))
+        matches!(
+            self.class(),
+            Some(("collections", "OrderedDict" | "Counter") | ("builtins" | "__builtin__", "dict"))
+        )
     }
 }

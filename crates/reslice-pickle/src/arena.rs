@@ -15,7 +15,10 @@ impl Id {
     const INLINE: u32 = 1 << 31;
 
     pub(crate) fn inline(value: i64) -> Option<Id> {
-        u32::try_from(value).ok().filter(|value| *value < Id::INLINE).map(|value| Id(value | Id::INLINE))
+        u32::try_from(value)
+            .ok()
+            .filter(|value| *value < Id::INLINE)
+            .map(|value| Id(value | Id::INLINE))
     }
 }
 
@@ -76,11 +79,22 @@ impl Arena {
     pub(crate) fn new(context: Option<Shared>) -> Arena {
         let empty_tuple = Node::Sequence(Sequence::Tuple, Run::default());
         let nodes = vec![Node::None, Node::Bool(false), Node::Bool(true), empty_tuple];
-        Arena { nodes, edges: Vec::new(), calls: Vec::new(), text: String::new(), bytes: Vec::new(), context }
+        Arena {
+            nodes,
+            edges: Vec::new(),
+            calls: Vec::new(),
+            text: String::new(),
+            bytes: Vec::new(),
+            context,
+        }
     }
 
     pub(crate) fn node(&self, id: Id) -> Node {
-        if id.0 & Id::INLINE == 0 { self.nodes[id.0 as usize] } else { Node::Int(i64::from(id.0 & !Id::INLINE)) }
+        if id.0 & Id::INLINE == 0 {
+            self.nodes[id.0 as usize]
+        } else {
+            Node::Int(i64::from(id.0 & !Id::INLINE))
+        }
     }
 
     pub(crate) fn str(&self, id: Id) -> Option<&str> {
@@ -112,9 +126,10 @@ impl Arena {
             Node::ByteArray(run) => View::ByteArray(&self.bytes[run.range()]),
             Node::Sequence(kind, run) => View::Sequence(kind, children(run)),
             Node::Dict(run) => View::Dict(children(run)),
-            Node::Global(module, name) => {
-                View::Global(self.str(module).unwrap_or_default(), self.str(name).unwrap_or_default())
-            }
+            Node::Global(module, name) => View::Global(
+                self.str(module).unwrap_or_default(),
+                self.str(name).unwrap_or_default(),
+            ),
             Node::Call(index) => {
                 let call = self.calls[index as usize];
                 View::Call(CallView {

@@ -23,7 +23,10 @@ impl Value {
 
     /// A tuple.
     pub fn tuple(items: impl IntoIterator<Item = Value>) -> Value {
-        Value::built(Built::Sequence(Sequence::Tuple, items.into_iter().collect()))
+        Value::built(Built::Sequence(
+            Sequence::Tuple,
+            items.into_iter().collect(),
+        ))
     }
 
     /// A list.
@@ -38,7 +41,12 @@ impl Value {
 
     /// A dict of entries whose keys differ.
     pub fn dict<K: Into<Value>>(entries: impl IntoIterator<Item = (K, Value)>) -> Value {
-        Value::built(Built::Dict(entries.into_iter().flat_map(|(key, value)| [key.into(), value]).collect()))
+        Value::built(Built::Dict(
+            entries
+                .into_iter()
+                .flat_map(|(key, value)| [key.into(), value])
+                .collect(),
+        ))
     }
 
     /// A dict with no entries.
@@ -87,7 +95,10 @@ impl Value {
     /// A copy of a mapping with these entries *instead of* its own. An object keeps its class and state;
     /// anything else becomes a dict.
     #[must_use]
-    pub fn with_entries<K: Into<Value>>(&self, entries: impl IntoIterator<Item = (K, Value)>) -> Value {
+    pub fn with_entries<K: Into<Value>>(
+        &self,
+        entries: impl IntoIterator<Item = (K, Value)>,
+    ) -> Value {
         let dict = Value::dict(entries);
         let Some(call) = self.call() else { return dict };
         self.with_parts(|parts| {
@@ -136,20 +147,29 @@ impl Value {
     #[must_use]
     pub fn with_attr(&self, name: &str, value: impl Into<Value>) -> Value {
         let state = self.state().unwrap_or_default();
-        self.with_state(match state.items().filter(|pair| state.kind() == Kind::Tuple && pair.len() == 2) {
-            Some(mut pair) => {
-                let in_slots = pair[0].is_none() || pair[1].get(name).is_some();
-                let holder = &mut pair[usize::from(in_slots)];
-                *holder = holder.with_entry(name, value);
-                Value::tuple(pair)
-            }
-            None => state.with_entry(name, value),
-        })
+        self.with_state(
+            match state
+                .items()
+                .filter(|pair| state.kind() == Kind::Tuple && pair.len() == 2)
+            {
+                Some(mut pair) => {
+                    let in_slots = pair[0].is_none() || pair[1].get(name).is_some();
+                    let holder = &mut pair[usize::from(in_slots)];
+                    *holder = holder.with_entry(name, value);
+                    Value::tuple(pair)
+                }
+                None => state.with_entry(name, value),
+            },
+        )
     }
 
     fn with_parts(&self, edit: impl FnOnce(&mut [Value; 6])) -> Value {
-        let Some(call) = self.call() else { return self.clone() };
-        let mut parts = call.parts().map(|part| part.map(Ref::to_value).unwrap_or_default());
+        let Some(call) = self.call() else {
+            return self.clone();
+        };
+        let mut parts = call
+            .parts()
+            .map(|part| part.map(Ref::to_value).unwrap_or_default());
         edit(&mut parts);
         Value::built(Built::Call(call.form, Box::new(parts)))
     }
@@ -170,8 +190,14 @@ pub(crate) fn trim_sign(mut bytes: &[u8]) -> &[u8] {
 /// The integer as an `i64`, or else its trimmed bytes.
 pub(crate) fn narrow(bytes: &[u8]) -> Result<i64, &[u8]> {
     let bytes = trim_sign(bytes);
-    let mut wide = [if matches!(bytes, [.., 0x80..=0xff]) { 0xff } else { 0 }; 8];
-    wide.get_mut(..bytes.len()).ok_or(bytes)?.copy_from_slice(bytes);
+    let mut wide = [if matches!(bytes, [.., 0x80..=0xff]) {
+        0xff
+    } else {
+        0
+    }; 8];
+    wide.get_mut(..bytes.len())
+        .ok_or(bytes)?
+        .copy_from_slice(bytes);
     Ok(i64::from_le_bytes(wide))
 }
 

@@ -13,13 +13,17 @@ impl Value {
     /// This is stricter than Python's `==`: order counts in dicts and sets, `1` is not `1.0`, and floats go by their
     /// bits. Persistent ids are compared, but not what they refer to.
     pub fn equals(&self, other: &Value) -> bool {
-        let mut comparison = Comparison { pending: Vec::new(), work: 0 };
+        let mut comparison = Comparison {
+            pending: Vec::new(),
+            work: 0,
+        };
         let mut seen = HashSet::new();
         let mut equal = comparison.shallow(self.view(), other.view());
         while equal && let Some((left, right)) = comparison.pending.pop() {
             let pair = (left.to_value().identity(), right.to_value().identity());
             if pair.0 != pair.1 && seen.insert(pair) {
-                equal = comparison.shallow(left.view(), right.view()) && comparison.work <= MAX_COMPARED;
+                equal = comparison.shallow(left.view(), right.view())
+                    && comparison.work <= MAX_COMPARED;
             }
         }
         equal

@@ -9,7 +9,11 @@ const MAX_CHARS: usize = 200;
 
 impl fmt::Debug for Value {
     fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
-        Printer { out, nodes_left: MAX_NODES }.node(self.view(), 0)
+        Printer {
+            out,
+            nodes_left: MAX_NODES,
+        }
+        .node(self.view(), 0)
     }
 }
 
@@ -31,13 +35,19 @@ impl Printer<'_, '_> {
             View::BigInt(bytes) => write!(self.out, "<integer of {} bytes>", bytes.len()),
             View::Float(value) => write!(self.out, "{value:?}"),
             View::Str(text) => write!(self.out, "\"{}\"", clip(text)),
-            View::Bytes(bytes) | View::ByteArray(bytes) => write!(self.out, "<{} bytes>", bytes.len()),
+            View::Bytes(bytes) | View::ByteArray(bytes) => {
+                write!(self.out, "<{} bytes>", bytes.len())
+            }
             View::Sequence(Sequence::Tuple, items) => self.children(["(", ", ", ")"], items, depth),
             View::Sequence(Sequence::List, items) => self.children(["[", ", ", "]"], items, depth),
             View::Sequence(_, items) => self.children(["{", ", ", "}"], items, depth),
             View::Dict(entries) => self.children(["{", ": ", "}"], entries, depth),
             View::Global(module, name) => write!(self.out, "{}.{}", clip(module), clip(name)),
-            View::Call(call) => call.parts().iter().flatten().try_for_each(|part| self.node(part.view(), depth + 1)),
+            View::Call(call) => call
+                .parts()
+                .iter()
+                .flatten()
+                .try_for_each(|part| self.node(part.view(), depth + 1)),
             View::Persistent(id) => {
                 self.out.write_str("persistent ")?;
                 self.node(id.view(), depth + 1)
@@ -46,11 +56,17 @@ impl Printer<'_, '_> {
         }
     }
 
-    fn children(&mut self, [open, within_pair, close]: [&str; 3], items: Children<'_>, depth: usize) -> fmt::Result {
+    fn children(
+        &mut self,
+        [open, within_pair, close]: [&str; 3],
+        items: Children<'_>,
+        depth: usize,
+    ) -> fmt::Result {
         self.out.write_str(open)?;
         for (index, item) in items.iter().enumerate() {
             if index > 0 {
-                self.out.write_str(if index % 2 == 1 { within_pair } else { ", " })?;
+                self.out
+                    .write_str(if index % 2 == 1 { within_pair } else { ", " })?;
             }
             let is_last_shown = self.nodes_left == 0 || depth >= MAX_DEPTH;
             self.node(item.view(), depth + 1)?;

@@ -167,7 +167,14 @@ pub(crate) struct CallView<'a> {
 impl<'a> CallView<'a> {
     /// In the order of [`Built::Call`].
     pub(crate) fn parts(self) -> [Option<Ref<'a>>; 6] {
-        [Some(self.callee), Some(self.args), self.kwargs, self.state, self.list, self.dict]
+        [
+            Some(self.callee),
+            Some(self.args),
+            self.kwargs,
+            self.state,
+            self.list,
+            self.dict,
+        ]
     }
 }
 
@@ -199,7 +206,8 @@ impl<'a> Children<'a> {
     }
 
     pub(crate) fn pairs(self) -> impl Iterator<Item = (Ref<'a>, Ref<'a>)> {
-        (0..self.len() / 2).filter_map(move |index| self.get(2 * index).zip(self.get(2 * index + 1)))
+        (0..self.len() / 2)
+            .filter_map(move |index| self.get(2 * index).zip(self.get(2 * index + 1)))
     }
 
     pub(crate) fn to_vec(self) -> Vec<Value> {
@@ -261,7 +269,8 @@ impl Value {
             Built::Dict(children) => View::Dict(Children::Built(children)),
             Built::Global(names) => View::Global(&names[0], &names[1]),
             Built::Call(form, parts) => {
-                let part = |index: usize| (!parts[index].is_none()).then_some(Ref::Value(&parts[index]));
+                let part =
+                    |index: usize| (!parts[index].is_none()).then_some(Ref::Value(&parts[index]));
                 View::Call(CallView {
                     form: *form,
                     callee: Ref::Value(&parts[0]),

@@ -29,8 +29,15 @@ const BATCH: usize = 1000;
 /// # Errors
 /// If an opaque node is not replaced, if a cycle has no list, dict or object state on it, or if the pickle would be
 /// longer than [`MAX_PICKLE_BYTES`].
-pub fn write(root: &Value, substitute: &mut dyn FnMut(&Value) -> Option<Value>) -> Result<Vec<u8>, Error> {
-    let mut writer = Writer { out: vec![PROTO, 2], tasks: vec![Task::Visit(root.clone())], ..Writer::default() };
+pub fn write(
+    root: &Value,
+    substitute: &mut dyn FnMut(&Value) -> Option<Value>,
+) -> Result<Vec<u8>, Error> {
+    let mut writer = Writer {
+        out: vec![PROTO, 2],
+        tasks: vec![Task::Visit(root.clone())],
+        ..Writer::default()
+    };
     while let Some(task) = writer.tasks.pop() {
         match task {
             Task::Visit(value) => writer.visit(value, substitute)?,
@@ -62,7 +69,9 @@ impl Key {
     fn essence(&self) -> Result<(Option<&str>, &str), Identity> {
         match self.0.view() {
             View::Str(text) if text.len() <= MAX_INTERNED_BYTES => Ok((None, text)),
-            View::Global(module, name) if module.len() + name.len() <= MAX_INTERNED_BYTES => Ok((Some(module), name)),
+            View::Global(module, name) if module.len() + name.len() <= MAX_INTERNED_BYTES => {
+                Ok((Some(module), name))
+            }
             _ => Err(self.0.identity()),
         }
     }
@@ -97,7 +106,11 @@ struct Writer {
 }
 
 impl Writer {
-    fn visit(&mut self, value: Value, substitute: &mut dyn FnMut(&Value) -> Option<Value>) -> Result<(), Error> {
+    fn visit(
+        &mut self,
+        value: Value,
+        substitute: &mut dyn FnMut(&Value) -> Option<Value>,
+    ) -> Result<(), Error> {
         if self.plain(&value) {
             return Ok(());
         }
@@ -125,7 +138,9 @@ impl Writer {
             self.repeated_tasks += self.tasks.len() - before;
         }
         if self.repeated_tasks > MAX_REPEATED_TASKS + 4 * self.made_at.len() {
-            return Err(Error::Unwritable("a value that must exist before it can be made"));
+            return Err(Error::Unwritable(
+                "a value that must exist before it can be made",
+            ));
         }
         Ok(())
     }
@@ -146,10 +161,14 @@ impl Writer {
             View::Bool(value) => self.out.push(if value { NEWTRUE } else { NEWFALSE }),
             View::Int(value @ 0..=0xff) => self.opcode(BININT1, &value.to_le_bytes()[..1]),
             View::Int(value @ 0..=0xffff) => self.opcode(BININT2, &value.to_le_bytes()[..2]),
-            View::Int(value) if i32::try_from(value).is_ok() => self.opcode(BININT, &value.to_le_bytes()[..4]),
+            View::Int(value) if i32::try_from(value).is_ok() => {
+                self.opcode(BININT, &value.to_le_bytes()[..4])
+            }
             View::Int(value) => self.long(trim_sign(&value.to_le_bytes())),
             View::Float(value) => self.opcode(BINFLOAT, &value.to_be_bytes()),
-            View::Sequence(Sequence::Tuple, items) if items.len() == 0 => self.out.push(EMPTY_TUPLE),
+            View::Sequence(Sequence::Tuple, items) if items.len() == 0 => {
+                self.out.push(EMPTY_TUPLE)
+            }
             _ => return false,
         }
         true
@@ -182,7 +201,14 @@ impl Writer {
                 }
             },
             View::Sequence(kind, items) => {
-                self.global("__builtin__", if kind == Sequence::Set { "set" } else { "frozenset" });
+                self.global(
+                    "__builtin__",
+                    if kind == Sequence::Set {
+                        "set"
+                    } else {
+                        "frozenset"
+                    },
+                );
                 self.out.extend([EMPTY_LIST, MARK]);
                 self.queue(items.iter(), &[APPENDS, TUPLE1, REDUCE]);
             }
@@ -192,7 +218,10 @@ impl Writer {
                     (CallForm::New, None) => &[NEWOBJ],
                     (CallForm::New, Some(_)) => &[NEWOBJ_EX],
                 };
-                self.queue([call.callee, call.args].into_iter().chain(call.kwargs), opcode);
+                self.queue(
+                    [call.callee, call.args].into_iter().chain(call.kwargs),
+                    opcode,
+                );
             }
             View::Persistent(id) => self.queue([id].into_iter(), &[BINPERSID]),
             View::Opaque(_) => return Err(Error::Unwritable("an opaque value")),
@@ -210,12 +239,19 @@ impl Writer {
         }
         self.made_at[slot] = Some(self.out.len() as u32);
         match value.view() {
-            View::Dict(_) | View::Sequence(Sequence::List, _) => self.tasks.push(Task::Fill(value, 0)),
+            View::Dict(_) | View::Sequence(Sequence::List, _) => {
+                self.tasks.push(Task::Fill(value, 0))
+            }
             View::Call(call) => {
                 if let Some(state) = call.state {
                     self.queue([state].into_iter(), &[BUILD]);
                 }
-                self.tasks.extend(call.dict.into_iter().chain(call.list).map(|items| Task::Fill(items.to_value(), 0)));
+                self.tasks.extend(
+                    call.dict
+                        .into_iter()
+                        .chain(call.list)
+                        .map(|items| Task::Fill(items.to_value(), 0)),
+                );
             }
             _ => {}
         }
@@ -229,13 +265,25 @@ impl Writer {
         }
         self.tasks.push(Task::Fill(holder.clone(), end));
         self.out.push(MARK);
-        let opcode: &[u8] = if matches!(holder.view(), View::Dict(_)) { &[SETITEMS] } else { &[APPENDS] };
+        let opcode: &[u8] = if matches!(holder.view(), View::Dict(_)) {
+            &[SETITEMS]
+        } else {
+            &[APPENDS]
+        };
         self.queue((start..end).filter_map(|index| children.get(index)), opcode);
     }
 
-    fn queue<'a>(&mut self, operands: impl DoubleEndedIterator<Item = Ref<'a>>, then: &'static [u8]) {
+    fn queue<'a>(
+        &mut self,
+        operands: impl DoubleEndedIterator<Item = Ref<'a>>,
+        then: &'static [u8],
+    ) {
         self.tasks.push(Task::Emit(then));
-        self.tasks.extend(operands.rev().map(|operand| Task::Visit(operand.to_value())));
+        self.tasks.extend(
+            operands
+                .rev()
+                .map(|operand| Task::Visit(operand.to_value())),
+        );
     }
 
     fn opcode(&mut self, opcode: u8, argument: &[u8]) {
@@ -267,7 +315,8 @@ impl Writer {
     fn global(&mut self, module: &str, name: &str) {
         let mut path = name.split('.');
         let outermost = path.next().unwrap_or_default();
-        path.clone().for_each(|_| self.opcode(GLOBAL, b"__builtin__\ngetattr\n"));
+        path.clone()
+            .for_each(|_| self.opcode(GLOBAL, b"__builtin__\ngetattr\n"));
         if module.contains('\n') || outermost.contains('\n') {
             self.str(module);
             self.str(outermost);
@@ -282,13 +331,22 @@ impl Writer {
     }
 
     fn insert_memo_opcodes(self) -> Vec<u8> {
-        let Writer { out: plain, made_at, gets, .. } = self;
+        let Writer {
+            out: plain,
+            made_at,
+            gets,
+            ..
+        } = self;
         let mut puts: Vec<u32> = gets.iter().filter_map(|(_, slot)| made_at[*slot]).collect();
         puts.sort_unstable();
         puts.dedup();
         // No two nodes are made at one place, so a node's memo key can be the rank of its place.
         let key = |slot: usize| puts.partition_point(|place| Some(*place) < made_at[slot]);
-        let mut insertions: Vec<_> = puts.iter().enumerate().map(|(key, place)| (*place, false, key)).collect();
+        let mut insertions: Vec<_> = puts
+            .iter()
+            .enumerate()
+            .map(|(key, place)| (*place, false, key))
+            .collect();
         insertions.extend(gets.iter().map(|(place, slot)| (*place, true, key(*slot))));
         insertions.sort_by_key(|(place, is_get, _)| (*place, *is_get));
 

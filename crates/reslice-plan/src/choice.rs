@@ -31,22 +31,40 @@ pub(crate) enum Compare {
 impl Choice {
     /// Reads every replica that is there, and fails if two differ.
     pub fn compare_all() -> Self {
-        Self { compare: Compare::All, ..Self::default() }
+        Self {
+            compare: Compare::All,
+            ..Self::default()
+        }
     }
 
     /// Compares nothing, so that the copies alone say where each element comes from.
     pub fn compare_nothing() -> Self {
-        Self { compare: Compare::Nothing, ..Self::default() }
+        Self {
+            compare: Compare::Nothing,
+            ..Self::default()
+        }
     }
 
     /// Also compares each replica that is read with one other. Successive values of `turn` go through all of those.
     pub fn comparing_one(&self, turn: usize) -> Self {
-        Self { compare: Compare::OneOther { turn, only_preferred: false }, ..self.clone() }
+        Self {
+            compare: Compare::OneOther {
+                turn,
+                only_preferred: false,
+            },
+            ..self.clone()
+        }
     }
 
     /// As [`comparing_one`](Self::comparing_one), but only with a rank that is read anyway.
     pub(crate) fn comparing_one_preferred(&self, turn: usize) -> Self {
-        Self { compare: Compare::OneOther { turn, only_preferred: true }, ..self.clone() }
+        Self {
+            compare: Compare::OneOther {
+                turn,
+                only_preferred: true,
+            },
+            ..self.clone()
+        }
     }
 
     /// Whether every replica is read.
@@ -63,21 +81,40 @@ impl Choice {
         groups.sort_by_key(Vec::len);
         let mut groups_of: HashMap<Rank, Vec<usize>> = HashMap::new();
         for (index, group) in groups.iter().enumerate() {
-            group.iter().for_each(|&rank| groups_of.entry(rank).or_default().push(index));
+            group
+                .iter()
+                .for_each(|&rank| groups_of.entry(rank).or_default().push(index));
         }
         let (mut served, mut preferred) = (vec![false; groups.len()], BTreeSet::new());
         for (index, group) in groups.iter().enumerate() {
             if served[index] {
                 continue;
             }
-            let gain = |rank: &Rank| groups_of[rank].iter().filter(|&&other| !served[other]).count();
-            let Some(most) = group.iter().map(gain).max() else { continue };
-            let best: Vec<Rank> = group.iter().copied().filter(|rank| gain(rank) == most).collect();
+            let gain = |rank: &Rank| {
+                groups_of[rank]
+                    .iter()
+                    .filter(|&&other| !served[other])
+                    .count()
+            };
+            let Some(most) = group.iter().map(gain).max() else {
+                continue;
+            };
+            let best: Vec<Rank> = group
+                .iter()
+                .copied()
+                .filter(|rank| gain(rank) == most)
+                .collect();
             let rank = best[turn % best.len()];
-            groups_of[&rank].iter().for_each(|&other| served[other] = true);
+            groups_of[&rank]
+                .iter()
+                .for_each(|&other| served[other] = true);
             preferred.insert(rank);
         }
-        Self { preferred: Arc::new(preferred), turn, compare: Compare::default() }
+        Self {
+            preferred: Arc::new(preferred),
+            turn,
+            compare: Compare::default(),
+        }
     }
 
     /// The ranks that are tried first.
@@ -91,21 +128,36 @@ impl Choice {
         let in_turn = move || after.iter().chain(before).copied();
         // Whichever list is shorter is the one gone through.
         let is_few = self.preferred.len() < ranks.len();
-        let few =
-            self.preferred.iter().copied().take_while(move |_| is_few).filter(|rank| ranks.binary_search(rank).is_ok());
-        let many = in_turn().take_while(move |_| !is_few).filter(|rank| self.preferred.contains(rank));
-        few.chain(many).chain(in_turn().filter(|rank| !self.preferred.contains(rank)))
+        let few = self
+            .preferred
+            .iter()
+            .copied()
+            .take_while(move |_| is_few)
+            .filter(|rank| ranks.binary_search(rank).is_ok());
+        let many = in_turn()
+            .take_while(move |_| !is_few)
+            .filter(|rank| self.preferred.contains(rank));
+        few.chain(many)
+            .chain(in_turn().filter(|rank| !self.preferred.contains(rank)))
     }
 
     /// The ranks with which to compare the replica of `chosen`, in the order in which to try them.
-    pub(crate) fn others<'a>(&'a self, ranks: &'a [Rank], chosen: Rank) -> impl Iterator<Item = Rank> + 'a {
+    pub(crate) fn others<'a>(
+        &'a self,
+        ranks: &'a [Rank],
+        chosen: Rank,
+    ) -> impl Iterator<Item = Rank> + 'a {
         let (count, turn, only_preferred) = match self.compare {
-            Compare::OneOther { turn, only_preferred } => (ranks.len() - 1, turn, only_preferred),
+            Compare::OneOther {
+                turn,
+                only_preferred,
+            } => (ranks.len() - 1, turn, only_preferred),
             Compare::All => (ranks.len() - 1, 0, false),
             Compare::Nothing | Compare::Matching => (0, 0, false),
         };
         let next = ranks.partition_point(|&rank| rank <= chosen);
-        let others = (0..count).map(move |step| ranks[(next + (turn % count + step) % count) % ranks.len()]);
+        let others =
+            (0..count).map(move |step| ranks[(next + (turn % count + step) % count) % ranks.len()]);
         others.filter(move |rank| !only_preferred || self.preferred.contains(rank))
     }
 }
@@ -121,19 +173,33 @@ mod tests {
 
     #[test]
     fn successive_turns_compare_with_each_other_holder() {
-        let first_other = |turn| Choice::default().comparing_one(turn).others(&[1, 3, 5, 7], 5).next();
+        let first_other = |turn| {
+            Choice::default()
+                .comparing_one(turn)
+                .others(&[1, 3, 5, 7], 5)
+                .next()
+        };
         assert_eq!([0, 1, 2, 3].map(first_other), [7, 1, 3, 7].map(Some));
-        assert_eq!(Choice::default().comparing_one(2).others(&[5], 5).next(), None);
+        assert_eq!(
+            Choice::default().comparing_one(2).others(&[5], 5).next(),
+            None
+        );
     }
 
     #[test]
     fn a_rank_that_is_needed_anyway_serves_the_replicated_tensors() {
-        assert_eq!(covering(&[&[0, 1, 2, 3, 4, 5, 6, 7], &[2, 6], &[6]], 0), [6]);
+        assert_eq!(
+            covering(&[&[0, 1, 2, 3, 4, 5, 6, 7], &[2, 6], &[6]], 0),
+            [6]
+        );
     }
 
     #[test]
     fn destination_ranks_take_turns_among_replicas() {
         let groups: &[&[Rank]] = &[&[0, 1, 2, 3], &[0, 2]];
-        assert_eq!((covering(groups, 0), covering(groups, 1)), (vec![0], vec![2]));
+        assert_eq!(
+            (covering(groups, 0), covering(groups, 1)),
+            (vec![0], vec![2])
+        );
     }
 }

@@ -85,7 +85,11 @@ impl StridedCopy {
 
     /// The least range of the source that holds them.
     pub fn source_range(&self) -> Range<u64> {
-        let reach: u64 = self.extents.iter().map(|extent| (extent.len - 1) * extent.from).sum();
+        let reach: u64 = self
+            .extents
+            .iter()
+            .map(|extent| (extent.len - 1) * extent.from)
+            .sum();
         self.offset..self.offset + reach + self.dtype.size()
     }
 
@@ -110,15 +114,20 @@ impl StridedCopy {
 
     /// Whether it writes the element at byte `offset` of the buffer.
     pub fn writes(&self, offset: u64) -> bool {
-        let within = |rest: u64, extent: &Extent| (rest / extent.to < extent.len).then(|| rest % extent.to);
-        offset.checked_sub(self.out).and_then(|rest| self.extents.iter().try_fold(rest, within)) == Some(0)
+        let within =
+            |rest: u64, extent: &Extent| (rest / extent.to < extent.len).then(|| rest % extent.to);
+        offset
+            .checked_sub(self.out)
+            .and_then(|rest| self.extents.iter().try_fold(rest, within))
+            == Some(0)
     }
 
     /// Orders the loops, and joins those that continue each other on both sides.
     pub(crate) fn simplified(mut self) -> Self {
         self.extents.sort_unstable_by_key(|extent| extent.to);
         self.extents.dedup_by(|outer, inner| {
-            let continues = outer.from == inner.from * inner.len && outer.to == inner.to * inner.len;
+            let continues =
+                outer.from == inner.from * inner.len && outer.to == inner.to * inner.len;
             inner.len *= if continues { outer.len } else { 1 };
             continues
         });
@@ -128,14 +137,23 @@ impl StridedCopy {
 
     /// Takes in `next`, if both are runs and it starts where this ends.
     pub(crate) fn absorb(&mut self, next: &Self) -> bool {
-        let (count, from, to) = (self.element_count(), self.dtype.size(), self.out_dtype().size());
-        let follows = (self.offset + count * from, self.out + count * to) == (next.offset, next.out)
+        let (count, from, to) = (
+            self.element_count(),
+            self.dtype.size(),
+            self.out_dtype().size(),
+        );
+        let follows = (self.offset + count * from, self.out + count * to)
+            == (next.offset, next.out)
             && (self.source_id(), self.dtype, self.rank, &self.steps)
                 == (next.source_id(), next.dtype, next.rank, &next.steps)
             && self.is_run()
             && next.is_run();
         if follows {
-            self.extents = smallvec::smallvec![Extent { len: count + next.element_count(), from, to }];
+            self.extents = smallvec::smallvec![Extent {
+                len: count + next.element_count(),
+                from,
+                to
+            }];
         }
         follows
     }
@@ -149,14 +167,21 @@ impl Work {
     /// Every copy, those of the comparisons too.
     pub fn for_each_copy(&self, visit: &mut impl FnMut(&StridedCopy)) {
         self.copies.iter().for_each(&mut *visit);
-        for version in self.comparisons.iter().flat_map(|comparison| &comparison.versions) {
+        for version in self
+            .comparisons
+            .iter()
+            .flat_map(|comparison| &comparison.versions)
+        {
             version.for_each_copy(visit);
         }
     }
 
     /// The copies whose bytes end up in the buffer.
     pub(crate) fn used_copies(&self) -> Vec<&StridedCopy> {
-        let compared = self.comparisons.iter().flat_map(|comparison| comparison.versions[0].used_copies());
+        let compared = self
+            .comparisons
+            .iter()
+            .flat_map(|comparison| comparison.versions[0].used_copies());
         self.copies.iter().chain(compared).collect()
     }
 

@@ -45,10 +45,18 @@ impl Intake {
         let hull = copy.source_range();
         let hull_len = hull.end - hull.start;
         let taken = copy.source_len().min(hull_len);
-        for Covered { range, checksum, .. } in Covered::within(&*copy.source, hull) {
+        for Covered {
+            range, checksum, ..
+        } in Covered::within(&*copy.source, hull)
+        {
             // A copy that reaches over several covered ranges is taken to be spread evenly.
-            let bytes = u128::from(taken) * u128::from(range.end - range.start) / u128::from(hull_len);
-            self.add(Taken { checksum, bytes: bytes as u64, tensor: Some(name.clone()) });
+            let bytes =
+                u128::from(taken) * u128::from(range.end - range.start) / u128::from(hull_len);
+            self.add(Taken {
+                checksum,
+                bytes: bytes as u64,
+                tensor: Some(name.clone()),
+            });
         }
     }
 

@@ -19,7 +19,10 @@ fn describe(tensor: &Tensor, label: &str, depth: usize, lines: &mut Vec<String>)
     };
     let indent = "  ".repeat(depth);
     lines.push(format!("{indent}{label}{tensor} = {what}"));
-    inputs.iter().take(SHOWN).for_each(|(label, input)| describe(input, label, depth + 1, lines));
+    inputs
+        .iter()
+        .take(SHOWN)
+        .for_each(|(label, input)| describe(input, label, depth + 1, lines));
     if inputs.len() > SHOWN {
         lines.push(format!("{indent}  and {} more", inputs.len() - SHOWN));
     }
@@ -27,39 +30,80 @@ fn describe(tensor: &Tensor, label: &str, depth: usize, lines: &mut Vec<String>)
 
 /// The top operator in words, and its inputs with a label for each.
 fn operator(tensor: &Tensor) -> reslice_core::Result<(String, Vec<(String, Tensor)>)> {
-    let mut inputs: Vec<_> = tensor.op().inputs().iter().map(|input| (String::new(), input.clone())).collect();
+    let mut inputs: Vec<_> = tensor
+        .op()
+        .inputs()
+        .iter()
+        .map(|input| (String::new(), input.clone()))
+        .collect();
     let what = match tensor.op() {
         Op::Stored(stored) => {
-            let mut dims = stored.strides.iter().zip(row_major_strides(tensor.shape())).zip(tensor.shape());
+            let mut dims = stored
+                .strides
+                .iter()
+                .zip(row_major_strides(tensor.shape()))
+                .zip(tensor.shape());
             let dense = dims.all(|((&stride, dense), &len)| stride == dense || len == 1);
-            let strides = if dense { String::new() } else { format!(", strides {:?}", stored.strides) };
+            let strides = if dense {
+                String::new()
+            } else {
+                format!(", strides {:?}", stored.strides)
+            };
             let start = stored.span.source().start()? + stored.span.start();
             format!("{} from byte {start}{strides}", stored.span.name())
         }
         Op::Zeros => "zeros".into(),
         Op::Pieces(pieces) => {
-            inputs.extend(pieces.within(&Region::whole(tensor.shape()))?.into_iter().map(|piece| {
-                let holder = piece.rank.map(|rank| format!(" on rank {rank}")).unwrap_or_default();
-                (format!("{}{holder}: ", piece.region), piece.data)
-            }));
+            inputs.extend(
+                pieces
+                    .within(&Region::whole(tensor.shape()))?
+                    .into_iter()
+                    .map(|piece| {
+                        let holder = piece
+                            .rank
+                            .map(|rank| format!(" on rank {rank}"))
+                            .unwrap_or_default();
+                        (format!("{}{holder}: ", piece.region), piece.data)
+                    }),
+            );
             format!("pieces ({})", inputs.len())
         }
         Op::AnyReplica(replicas) => {
             let ranks = replicas.ranks();
-            let first = ranks.iter().find_map(|&rank| Some((format!("rank {rank}: "), replicas.load(rank).ok()??)));
+            let first = ranks
+                .iter()
+                .find_map(|&rank| Some((format!("rank {rank}: "), replicas.load(rank).ok()??)));
             inputs.push(first.ok_or_else(|| replicas.absent())?);
-            let more = if ranks.len() > SHOWN { format!(" and {} more", ranks.len() - SHOWN) } else { String::new() };
-            format!("any of the ranks {:?}{more}", &ranks[..ranks.len().min(SHOWN)])
+            let more = if ranks.len() > SHOWN {
+                format!(" and {} more", ranks.len() - SHOWN)
+            } else {
+                String::new()
+            };
+            format!(
+                "any of the ranks {:?}{more}",
+                &ranks[..ranks.len().min(SHOWN)]
+            )
         }
         Op::Matching { copies, .. } => format!("{} copies that must match", copies.len()),
         Op::Slice { start, .. } => format!("slice {}", Region::at(start, tensor.shape())),
         Op::Concat { dim, .. } => format!("concat along dimension {dim}"),
         Op::Reshape(_) => "reshape".into(),
         Op::Permute { dims, .. } => format!("permute {dims:?}"),
-        Op::Map { op: ElementOp::Cast, .. } => "cast".into(),
-        Op::Map { op: ElementOp::SwapBytes, .. } => "swap bytes".into(),
-        Op::Map { op: ElementOp::Neg, .. } => "negate".into(),
-        Op::Map { op: ElementOp::Conj, .. } => "conjugate".into(),
+        Op::Map {
+            op: ElementOp::Cast,
+            ..
+        } => "cast".into(),
+        Op::Map {
+            op: ElementOp::SwapBytes,
+            ..
+        } => "swap bytes".into(),
+        Op::Map {
+            op: ElementOp::Neg, ..
+        } => "negate".into(),
+        Op::Map {
+            op: ElementOp::Conj,
+            ..
+        } => "conjugate".into(),
         Op::Refused(why) => return Err(why.as_ref().clone()),
     };
     Ok((what, inputs))

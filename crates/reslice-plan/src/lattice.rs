@@ -42,8 +42,17 @@ impl Run {
 impl Lattice {
     /// A non-empty range of a 1-D tensor, going to the start of the output.
     pub(crate) fn range(elements: Range<u64>) -> Self {
-        let run = Run { len: elements.end - elements.start, dim: 0, step: 1, out_step: 1 };
-        Self { start: smallvec![elements.start], runs: [run].into_iter().filter(|run| run.len > 1).collect(), out: 0 }
+        let run = Run {
+            len: elements.end - elements.start,
+            dim: 0,
+            step: 1,
+            out_step: 1,
+        };
+        Self {
+            start: smallvec![elements.start],
+            runs: [run].into_iter().filter(|run| run.len > 1).collect(),
+            out: 0,
+        }
     }
 
     pub(crate) fn element_count(&self) -> u64 {
@@ -52,7 +61,12 @@ impl Lattice {
 
     /// The least range along `dim` that holds every element.
     pub(crate) fn bounds(&self, dim: usize) -> Range<u64> {
-        let reach: u64 = self.runs.iter().filter(|run| run.dim == dim).map(Run::reach).sum();
+        let reach: u64 = self
+            .runs
+            .iter()
+            .filter(|run| run.dim == dim)
+            .map(Run::reach)
+            .sum();
         self.start[dim]..self.start[dim] + reach + 1
     }
 
@@ -84,11 +98,20 @@ impl Lattice {
     /// The same elements of the flat form of a tensor of this shape.
     pub(crate) fn flattened(mut self, shape: &[u64]) -> Self {
         let strides = row_major_strides(shape);
-        self.start = smallvec![self.start.iter().zip(&strides).map(|(index, stride)| index * stride).sum()];
-        self.runs.iter_mut().for_each(|run| (run.step, run.dim) = (run.step * strides[run.dim], 0));
+        self.start = smallvec![
+            self.start
+                .iter()
+                .zip(&strides)
+                .map(|(index, stride)| index * stride)
+                .sum()
+        ];
+        self.runs
+            .iter_mut()
+            .for_each(|run| (run.step, run.dim) = (run.step * strides[run.dim], 0));
         self.runs.sort_unstable_by_key(|run| run.step);
         self.runs.dedup_by(|outer, inner| {
-            let continues = outer.step == inner.step * inner.len && outer.out_step == inner.out_step * inner.len;
+            let continues = outer.step == inner.step * inner.len
+                && outer.out_step == inner.out_step * inner.len;
             inner.len *= if continues { outer.len } else { 1 };
             continues
         });
@@ -99,7 +122,9 @@ impl Lattice {
     pub(crate) fn unflatten(mut self, shape: &[u64], emit: Emit) -> Result<()> {
         let first = self.start[0];
         self.start = smallvec![0; shape.len()];
-        let Some(last) = shape.len().checked_sub(1) else { return emit(self) };
+        let Some(last) = shape.len().checked_sub(1) else {
+            return emit(self);
+        };
         self.start[last] = first;
         self.runs.iter_mut().for_each(|run| run.dim = last);
         self.carry(shape, last, emit)
@@ -113,17 +138,30 @@ impl Lattice {
         let row = shape[dim];
         let within_row = |run: &Run| run.dim == dim && !run.step.is_multiple_of(row);
         let column = self.start[dim] % row;
-        let reach: u64 = self.runs.iter().filter(|run| within_row(run)).map(Run::reach).sum();
-        let Some((index, run)) = self.longest_step(within_row).filter(|_| column + reach >= row) else {
+        let reach: u64 = self
+            .runs
+            .iter()
+            .filter(|run| within_row(run))
+            .map(Run::reach)
+            .sum();
+        let Some((index, run)) = self
+            .longest_step(within_row)
+            .filter(|_| column + reach >= row)
+        else {
             (self.start[dim - 1], self.start[dim]) = (self.start[dim] / row, column);
-            for run in self.runs.iter_mut().filter(|run| run.dim == dim && run.step.is_multiple_of(row)) {
+            for run in self
+                .runs
+                .iter_mut()
+                .filter(|run| run.dim == dim && run.step.is_multiple_of(row))
+            {
                 (run.dim, run.step) = (dim - 1, run.step / row);
             }
             return self.carry(shape, dim - 1, emit);
         };
         if !row.is_multiple_of(run.step) || column % run.step + (reach - run.reach()) >= run.step {
             // The run falls differently on each row, so there is no way but one position at a time.
-            return (0..run.len).try_for_each(|at| self.part(index, at..at + 1).carry(shape, dim, emit));
+            return (0..run.len)
+                .try_for_each(|at| self.part(index, at..at + 1).carry(shape, dim, emit));
         }
         // The rest of the first row, whole rows, and the start of the last row.
         let per_row = row / run.step;
@@ -135,7 +173,12 @@ impl Lattice {
         }
         if rows > 0 {
             let mut body = self.part(index, head..head + per_row);
-            body.runs.extend((rows > 1).then_some(Run { len: rows, dim, step: row, out_step: run.out_step * per_row }));
+            body.runs.extend((rows > 1).then_some(Run {
+                len: rows,
+                dim,
+                step: row,
+                out_step: run.out_step * per_row,
+            }));
             body.carry(shape, dim, emit)?;
         }
         if tail < run.len {
@@ -146,7 +189,9 @@ impl Lattice {
 
     /// The elements that lie in `region`, with their indices counted from its corner.
     pub(crate) fn within(self, region: &[Range<u64>], emit: Emit) -> Result<()> {
-        let Some((last, before)) = region.split_last() else { return emit(self) };
+        let Some((last, before)) = region.split_last() else {
+            return emit(self);
+        };
         self.within(before, &mut |part| part.clip(before.len(), last, emit))
     }
 
@@ -157,15 +202,25 @@ impl Lattice {
             return Ok(());
         }
         let sticks_out = bounds.start < range.start || range.end < bounds.end;
-        let Some((index, run)) = self.longest_step(|run| run.dim == dim).filter(|_| sticks_out) else {
+        let Some((index, run)) = self
+            .longest_step(|run| run.dim == dim)
+            .filter(|_| sticks_out)
+        else {
             self.start[dim] -= range.start;
             return emit(self);
         };
         // Positions `from..to` of the outermost run lie wholly inside, and the one on each side may in part.
         let first_end = bounds.end - run.reach();
         let from = range.start.saturating_sub(bounds.start).div_ceil(run.step);
-        let to = range.end.checked_sub(first_end).map_or(0, |room| (room / run.step + 1).min(run.len));
-        let parts = [from.saturating_sub(1)..from, from..to, to.max(from)..(to + 1).min(run.len)];
+        let to = range
+            .end
+            .checked_sub(first_end)
+            .map_or(0, |room| (room / run.step + 1).min(run.len));
+        let parts = [
+            from.saturating_sub(1)..from,
+            from..to,
+            to.max(from)..(to + 1).min(run.len),
+        ];
         parts
             .into_iter()
             .filter(|part| !part.is_empty())
@@ -173,7 +228,12 @@ impl Lattice {
     }
 
     fn longest_step(&self, eligible: impl Fn(&Run) -> bool) -> Option<(usize, Run)> {
-        self.runs.iter().copied().enumerate().filter(|(_, run)| eligible(run)).max_by_key(|(_, run)| run.step)
+        self.runs
+            .iter()
+            .copied()
+            .enumerate()
+            .filter(|(_, run)| eligible(run))
+            .max_by_key(|(_, run)| run.step)
     }
 
     /// Only these positions of run `index`.

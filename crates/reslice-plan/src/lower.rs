@@ -24,7 +24,10 @@ pub fn lower(tensor: &Tensor, elements: Range<u64>, choice: &Choice) -> Result<W
 }
 
 /// As [`lower`] of the whole tensor, but replicas are not opened: their ranks are added to `groups`.
-pub(crate) fn lower_up_to_replicas(tensor: &Tensor, groups: &mut BTreeSet<Vec<Rank>>) -> Result<Work> {
+pub(crate) fn lower_up_to_replicas(
+    tensor: &Tensor,
+    groups: &mut BTreeSet<Vec<Rank>>,
+) -> Result<Work> {
     Lowering::new(&Choice::default(), Some(groups)).run(tensor, 0..tensor.element_count())
 }
 
@@ -38,7 +41,12 @@ struct Lowering<'a> {
 
 impl<'a> Lowering<'a> {
     fn new(choice: &'a Choice, groups: Option<&'a mut BTreeSet<Vec<Rank>>>) -> Self {
-        Self { choice, groups, work: Work::default(), steps: SmallVec::new() }
+        Self {
+            choice,
+            groups,
+            work: Work::default(),
+            steps: SmallVec::new(),
+        }
     }
 
     fn run(mut self, tensor: &Tensor, elements: Range<u64>) -> Result<Work> {
@@ -46,10 +54,13 @@ impl<'a> Lowering<'a> {
             return Err(why.clone());
         }
         if elements.end > tensor.element_count() {
-            return Err(Error::invalid(format!("{tensor} has no elements {elements:?}")));
+            return Err(Error::invalid(format!(
+                "{tensor} has no elements {elements:?}"
+            )));
         }
         if !elements.is_empty() {
-            Lattice::range(elements).unflatten(tensor.shape(), &mut |part| self.visit(tensor, part, None))?;
+            Lattice::range(elements)
+                .unflatten(tensor.shape(), &mut |part| self.visit(tensor, part, None))?;
         }
         Ok(self.work)
     }
@@ -65,24 +76,38 @@ impl<'a> Lowering<'a> {
                 self.matching(&copies, complaint.clone(), wanted)?;
             }
             Op::Slice { input, start } => {
-                wanted.start.iter_mut().zip(start).for_each(|(index, shift)| *index += shift);
+                wanted
+                    .start
+                    .iter_mut()
+                    .zip(start)
+                    .for_each(|(index, shift)| *index += shift);
                 self.visit(input, wanted, rank)?;
             }
             Op::Concat { inputs, dim, ends } => {
                 let bounds = wanted.bounds(*dim);
                 let first = ends.partition_point(|&end| end <= bounds.start);
-                let ranges =
-                    inputs.iter().zip(ends).skip(first).map(|(input, &end)| (input, end - input.shape()[*dim]..end));
+                let ranges = inputs
+                    .iter()
+                    .zip(ends)
+                    .skip(first)
+                    .map(|(input, &end)| (input, end - input.shape()[*dim]..end));
                 for (input, range) in ranges.take_while(|(_, range)| range.start < bounds.end) {
-                    wanted.clone().clip(*dim, &range, &mut |part| self.visit(input, part, rank))?;
+                    wanted
+                        .clone()
+                        .clip(*dim, &range, &mut |part| self.visit(input, part, rank))?;
                 }
             }
             Op::Reshape(input) => {
-                wanted.flattened(tensor.shape()).unflatten(input.shape(), &mut |part| self.visit(input, part, rank))?;
+                wanted
+                    .flattened(tensor.shape())
+                    .unflatten(input.shape(), &mut |part| self.visit(input, part, rank))?;
             }
             Op::Permute { input, dims } => self.visit(input, wanted.unpermuted(dims), rank)?,
             Op::Map { input, op } => {
-                self.steps.push(Step { op: *op, dtype: tensor.dtype() });
+                self.steps.push(Step {
+                    op: *op,
+                    dtype: tensor.dtype(),
+                });
                 self.visit(input, wanted, rank)?;
                 self.steps.pop();
             }
@@ -91,10 +116,22 @@ impl<'a> Lowering<'a> {
         Ok(())
     }
 
-    fn copy(&mut self, tensor: &Tensor, span: &Span, strides: &[u64], wanted: &Lattice, rank: Option<Rank>) {
+    fn copy(
+        &mut self,
+        tensor: &Tensor,
+        span: &Span,
+        strides: &[u64],
+        wanted: &Lattice,
+        rank: Option<Rank>,
+    ) {
         let size = tensor.dtype().size();
         let out_size = self.steps.first().map_or(size, |step| step.dtype.size());
-        let first: u64 = wanted.start.iter().zip(strides).map(|(index, stride)| index * stride).sum();
+        let first: u64 = wanted
+            .start
+            .iter()
+            .zip(strides)
+            .map(|(index, stride)| index * stride)
+            .sum();
         let extents = wanted.runs.iter().map(|run| Extent {
             len: run.len,
             from: run.step * strides[run.dim] * size,
@@ -110,16 +147,30 @@ impl<'a> Lowering<'a> {
             rank,
         }
         .simplified();
-        if !self.work.copies.last_mut().is_some_and(|last| last.absorb(&copy)) {
+        if !self
+            .work
+            .copies
+            .last_mut()
+            .is_some_and(|last| last.absorb(&copy))
+        {
             self.work.copies.push(copy);
         }
     }
 
-    fn pieces(&mut self, tensor: &Tensor, pieces: &dyn Pieces, wanted: &Lattice, rank: Option<Rank>) -> Result<()> {
+    fn pieces(
+        &mut self,
+        tensor: &Tensor,
+        pieces: &dyn Pieces,
+        wanted: &Lattice,
+        rank: Option<Rank>,
+    ) -> Result<()> {
         let (hull, mut covered) = (wanted.hull(), 0);
         for piece in pieces.within(&hull)? {
             if !piece.region.fits(tensor.shape()) {
-                return Err(Error::mismatch(format!("the piece {} lies outside {tensor}", piece.region)));
+                return Err(Error::mismatch(format!(
+                    "the piece {} lies outside {tensor}",
+                    piece.region
+                )));
             }
             check_holding(&piece.data, tensor, &piece.region.shape(), piece.rank)?;
             wanted.clone().within(&piece.region, &mut |part| {
@@ -129,13 +180,18 @@ impl<'a> Lowering<'a> {
         }
         match wanted.element_count() {
             count if count == covered => Ok(()),
-            count => {
-                Err(Error::incomplete(format!("its pieces hold {covered} of the {count} elements needed in {hull}")))
-            }
+            count => Err(Error::incomplete(format!(
+                "its pieces hold {covered} of the {count} elements needed in {hull}"
+            ))),
         }
     }
 
-    fn any_replica(&mut self, tensor: &Tensor, replicas: &dyn Replicas, wanted: Lattice) -> Result<()> {
+    fn any_replica(
+        &mut self,
+        tensor: &Tensor,
+        replicas: &dyn Replicas,
+        wanted: Lattice,
+    ) -> Result<()> {
         if let Some(groups) = &mut self.groups {
             groups.insert(replicas.ranks());
             return Ok(());
@@ -145,9 +201,14 @@ impl<'a> Lowering<'a> {
         let (chosen, copy) = first_copy(replicas, choice.order(&ranks))?;
         check_holding(&copy, tensor, tensor.shape(), Some(chosen))?;
         let mut copies = vec![(copy, Some(chosen))];
-        for rank in choice.others(&ranks, chosen).take_while(|_| replicas.must_match()) {
+        for rank in choice
+            .others(&ranks, chosen)
+            .take_while(|_| replicas.must_match())
+        {
             // The output does not need this rank, so a file that is absent or cut short is passed over.
-            let Ok(Some(other)) = replicas.load(rank) else { continue };
+            let Ok(Some(other)) = replicas.load(rank) else {
+                continue;
+            };
             check_holding(&other, tensor, tensor.shape(), Some(rank))?;
             copies.push((other, None));
             if !choice.compares_all() {
@@ -160,8 +221,15 @@ impl<'a> Lowering<'a> {
         }
     }
 
-    fn matching(&mut self, copies: &[(Tensor, Option<Rank>)], complaint: Complaint, wanted: Lattice) -> Result<()> {
-        let Some((first, rank)) = copies.first() else { return Err(Error::incomplete("it has no copy")) };
+    fn matching(
+        &mut self,
+        copies: &[(Tensor, Option<Rank>)],
+        complaint: Complaint,
+        wanted: Lattice,
+    ) -> Result<()> {
+        let Some((first, rank)) = copies.first() else {
+            return Err(Error::incomplete("it has no copy"));
+        };
         if copies.len() == 1 || self.choice.compare == Compare::Nothing {
             return self.visit(first, wanted, *rank);
         }
@@ -173,7 +241,12 @@ impl<'a> Lowering<'a> {
             versions.push(version.work);
         }
         let placement = self.placement(first.dtype(), wanted);
-        self.work.comparisons.push(Comparison { byte_len: placement.source_len(), versions, placement, complaint });
+        self.work.comparisons.push(Comparison {
+            byte_len: placement.source_len(),
+            versions,
+            placement,
+            complaint,
+        });
         Ok(())
     }
 
@@ -184,17 +257,33 @@ impl<'a> Lowering<'a> {
         let mut extents = SmallVec::new();
         let mut from = dtype.size();
         for run in &wanted.runs {
-            extents.push(Extent { len: run.len, from, to: run.out_step * out_size });
+            extents.push(Extent {
+                len: run.len,
+                from,
+                to: run.out_step * out_size,
+            });
             from *= run.len;
         }
         let source = COMPARED.source().clone();
         let steps = self.steps.iter().rev().copied().collect();
-        StridedCopy { source, offset: 0, out: wanted.out * out_size, extents, dtype, steps, rank: None }.simplified()
+        StridedCopy {
+            source,
+            offset: 0,
+            out: wanted.out * out_size,
+            extents,
+            dtype,
+            steps,
+            rank: None,
+        }
+        .simplified()
     }
 }
 
 /// The first of `ranks` that has a copy.
-fn first_copy(replicas: &dyn Replicas, ranks: impl Iterator<Item = Rank>) -> Result<(Rank, Tensor)> {
+fn first_copy(
+    replicas: &dyn Replicas,
+    ranks: impl Iterator<Item = Rank>,
+) -> Result<(Rank, Tensor)> {
     let mut first_fault = None;
     for rank in ranks {
         match replicas.load(rank) {
@@ -215,5 +304,8 @@ fn check_holding(held: &Tensor, whole: &Tensor, shape: &[u64], rank: Option<Rank
         return Ok(());
     }
     let holder = rank.map_or("a file".into(), |rank| format!("rank {rank}"));
-    Err(Error::mismatch(format!("{holder} holds {held} where {} {shape:?} is expected", whole.dtype())))
+    Err(Error::mismatch(format!(
+        "{holder} holds {held} where {} {shape:?} is expected",
+        whole.dtype()
+    )))
 }

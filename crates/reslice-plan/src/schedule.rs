@@ -38,7 +38,12 @@ pub struct Sizes {
 impl Sizes {
     /// Tasks of `block` bytes, for one file after another.
     pub fn of_block(block: u64) -> Self {
-        Self { block, large_block: block, files_at_once: 1, lanes: 1 }
+        Self {
+            block,
+            large_block: block,
+            files_at_once: 1,
+            lanes: 1,
+        }
     }
 }
 
@@ -60,7 +65,11 @@ enum Stretch {
     /// What is left of a range of one file.
     Alone(Block),
     /// Segments, each cut into `of` parts, and the parts that are left.
-    Together { members: Vec<Place>, parts: Range<u64>, of: u64 },
+    Together {
+        members: Vec<Place>,
+        parts: Range<u64>,
+        of: u64,
+    },
 }
 
 impl Stretch {
@@ -69,11 +78,14 @@ impl Stretch {
             Self::Alone(block) => (Some(block.file), &[][..]),
             Self::Together { members, .. } => (None, &members[..]),
         };
-        alone.into_iter().chain(members.iter().map(|&(file, _)| file))
+        alone
+            .into_iter()
+            .chain(members.iter().map(|&(file, _)| file))
     }
 
     fn shares_a_file_with(&self, other: &Self) -> bool {
-        self.files().any(|file| other.files().any(|theirs| theirs == file))
+        self.files()
+            .any(|file| other.files().any(|theirs| theirs == file))
     }
 }
 
@@ -82,20 +94,38 @@ impl<'a> Schedule<'a> {
     pub fn new(files: &'a [FilePlan], sizes: Sizes) -> Self {
         let [files_at_once, lanes] = [sizes.files_at_once, sizes.lanes].map(|count| count.max(1));
         let block = sizes.block.max(1);
-        let sizes = Sizes { block, large_block: sizes.large_block.max(block), files_at_once, lanes };
-        Self { files, sizes, next_file: 0, waiting: VecDeque::new(), lanes: VecDeque::new() }
+        let sizes = Sizes {
+            block,
+            large_block: sizes.large_block.max(block),
+            files_at_once,
+            lanes,
+        };
+        Self {
+            files,
+            sizes,
+            next_file: 0,
+            waiting: VecDeque::new(),
+            lanes: VecDeque::new(),
+        }
     }
 
     fn next_stretch(&mut self) -> Option<Stretch> {
         if self.lanes.is_empty() && self.waiting.is_empty() && self.next_file < self.files.len() {
-            let wave = self.next_file..self.next_file.saturating_add(self.sizes.files_at_once).min(self.files.len());
+            let wave = self.next_file
+                ..self
+                    .next_file
+                    .saturating_add(self.sizes.files_at_once)
+                    .min(self.files.len());
             self.next_file = wave.end;
             self.waiting = Wave::stretches(self.files, wave, self.sizes).into();
         }
         let has_room = |next: &mut Stretch| {
-            self.lanes.len() < self.sizes.lanes && !self.lanes.iter().any(|lane| lane.shares_a_file_with(next))
+            self.lanes.len() < self.sizes.lanes
+                && !self.lanes.iter().any(|lane| lane.shares_a_file_with(next))
         };
-        self.waiting.pop_front_if(has_room).or_else(|| self.lanes.pop_front())
+        self.waiting
+            .pop_front_if(has_room)
+            .or_else(|| self.lanes.pop_front())
     }
 }
 
@@ -107,18 +137,41 @@ impl Iterator for Schedule<'_> {
             Stretch::Alone(Block { file, range }) => {
                 // Blocks end on multiples of their size, which suits the page cache.
                 let wish = (range.start / self.sizes.block + 1) * self.sizes.block;
-                let end = if wish < range.end { cut_at(&self.files[file], wish) } else { range.end };
-                self.lanes.extend((end < range.end).then_some(Stretch::Alone(Block { file, range: end..range.end })));
-                Some(vec![Block { file, range: range.start..end }])
+                let end = if wish < range.end {
+                    cut_at(&self.files[file], wish)
+                } else {
+                    range.end
+                };
+                self.lanes
+                    .extend((end < range.end).then_some(Stretch::Alone(Block {
+                        file,
+                        range: end..range.end,
+                    })));
+                Some(vec![Block {
+                    file,
+                    range: range.start..end,
+                }])
             }
             Stretch::Together { members, parts, of } => {
                 let block = |&(file, segment): &Place| {
                     let edge = |part| fraction(&self.files[file], segment, part, of);
-                    Block { file, range: edge(parts.start)..edge(parts.start + 1) }
+                    Block {
+                        file,
+                        range: edge(parts.start)..edge(parts.start + 1),
+                    }
                 };
-                let blocks = members.iter().map(block).filter(|block| !block.range.is_empty()).collect();
+                let blocks = members
+                    .iter()
+                    .map(block)
+                    .filter(|block| !block.range.is_empty())
+                    .collect();
                 let parts = parts.start + 1..parts.end;
-                self.lanes.extend((!parts.is_empty()).then_some(Stretch::Together { members, parts, of }));
+                self.lanes
+                    .extend((!parts.is_empty()).then_some(Stretch::Together {
+                        members,
+                        parts,
+                        of,
+                    }));
                 Some(blocks)
             }
         }
@@ -139,8 +192,15 @@ fn cut_at(file: &FilePlan, offset: u64) -> u64 {
 /// Where part `part` of `of` starts in a tensor's segment: between rows, if there are enough of them.
 fn fraction(file: &FilePlan, segment: usize, part: u64, of: u64) -> u64 {
     let range = file.range_of(segment);
-    let Segment::Tensor { tensor, .. } = &file.file.segments[segment] else { return range.start };
-    let row = tensor.shape().last().copied().filter(|&row| tensor.element_count() / row >= of).unwrap_or(1);
+    let Segment::Tensor { tensor, .. } = &file.file.segments[segment] else {
+        return range.start;
+    };
+    let row = tensor
+        .shape()
+        .last()
+        .copied()
+        .filter(|&row| tensor.element_count() / row >= of)
+        .unwrap_or(1);
     let units = u128::from(tensor.element_count() / row) * u128::from(part) / u128::from(of);
     range.start + units as u64 * row * tensor.dtype().size()
 }
@@ -161,15 +221,28 @@ struct Wave<'a> {
 impl<'a> Wave<'a> {
     fn stretches(files: &'a [FilePlan], wave: Range<usize>, sizes: Sizes) -> Vec<Stretch> {
         let families = siblings(files, wave.clone(), sizes.block / 64);
-        let family_of =
-            families.iter().enumerate().flat_map(|(id, all)| all.iter().map(move |&place| (place, id))).collect();
+        let family_of = families
+            .iter()
+            .enumerate()
+            .flat_map(|(id, all)| all.iter().map(move |&place| (place, id)))
+            .collect();
         let progress = wave.clone().map(|file| (file, (0, 0))).collect();
-        let mut this = Self { files, sizes, families, family_of, progress, waiting: Vec::new(), stretches: Vec::new() };
+        let mut this = Self {
+            files,
+            sizes,
+            families,
+            family_of,
+            progress,
+            waiting: Vec::new(),
+            stretches: Vec::new(),
+        };
         for file in wave {
             this.advance(file, files[file].file.segments.len());
             match files[file].byte_len() {
                 // An empty file needs a task too, or it would never be made.
-                0 => this.stretches.push(Stretch::Alone(Block { file, range: 0..0 })),
+                0 => this
+                    .stretches
+                    .push(Stretch::Alone(Block { file, range: 0..0 })),
                 end => this.catch_up(file, end),
             }
         }
@@ -183,9 +256,12 @@ impl<'a> Wave<'a> {
             let members = self.gather((file, segment));
             let len = |&(file, segment): &Place| self.files[file].file.segments[segment].byte_len();
             let total: u64 = members.iter().map(len).sum();
-            let transposed = self.files[file].transposed.contains(&segment) && total > self.sizes.block;
+            let transposed =
+                self.files[file].transposed.contains(&segment) && total > self.sizes.block;
             if members.len() == 1 && !transposed {
-                self.progress.entry(file).and_modify(|progress| progress.0 += 1);
+                self.progress
+                    .entry(file)
+                    .and_modify(|progress| progress.0 += 1);
                 continue;
             }
             for &(file, segment) in &members {
@@ -193,17 +269,31 @@ impl<'a> Wave<'a> {
                 self.catch_up(file, range.start);
                 self.progress.insert(file, (segment + 1, range.end));
             }
-            let task =
-                if transposed { u64::MAX } else { self.sizes.block.saturating_mul(members.len() as u64).div_ceil(2) };
+            let task = if transposed {
+                u64::MAX
+            } else {
+                self.sizes
+                    .block
+                    .saturating_mul(members.len() as u64)
+                    .div_ceil(2)
+            };
             let of = total.div_ceil(task.min(self.sizes.large_block));
-            self.stretches.push(Stretch::Together { members, parts: 0..of, of });
+            self.stretches.push(Stretch::Together {
+                members,
+                parts: 0..of,
+                of,
+            });
         }
         self.waiting.pop();
     }
 
     /// `place`, and those of its siblings whose files can be brought up to them.
     fn gather(&mut self, place: Place) -> Vec<Place> {
-        let family = self.family_of.get(&place).map(|&id| self.families[id].clone()).unwrap_or_default();
+        let family = self
+            .family_of
+            .get(&place)
+            .map(|&id| self.families[id].clone())
+            .unwrap_or_default();
         let mut members = vec![place];
         for (file, segment) in family {
             if !self.waiting.contains(&file) && self.progress[&file].0 <= segment {
@@ -212,13 +302,15 @@ impl<'a> Wave<'a> {
                 members.push((file, segment));
             }
         }
-        self.waiting.truncate(self.waiting.len() + 1 - members.len());
+        self.waiting
+            .truncate(self.waiting.len() + 1 - members.len());
         members
     }
 
     /// Makes a stretch of the bytes of `file` that were passed over, up to `end`.
     fn catch_up(&mut self, file: usize, end: u64) {
         let range = self.progress[&file].1..end;
-        self.stretches.extend((!range.is_empty()).then_some(Stretch::Alone(Block { file, range })));
+        self.stretches
+            .extend((!range.is_empty()).then_some(Stretch::Alone(Block { file, range })));
     }
 }

@@ -13,7 +13,9 @@ use std::collections::BinaryHeap;
 pub fn shares(sizes: &[u64], workers: usize) -> Vec<usize> {
     let mut largest_first: Vec<usize> = (0..sizes.len()).collect();
     largest_first.sort_by_key(|&index| Reverse(sizes[index]));
-    let mut loads: BinaryHeap<_> = (0..workers.min(sizes.len())).map(|worker| Reverse((0u64, worker))).collect();
+    let mut loads: BinaryHeap<_> = (0..workers.min(sizes.len()))
+        .map(|worker| Reverse((0u64, worker)))
+        .collect();
     let mut owners = vec![0; sizes.len()];
     for index in largest_first {
         if let Some(mut lightest) = loads.peek_mut() {

@@ -11,7 +11,12 @@ pub(crate) type Place = (usize, usize);
 /// The families of segments, of `least_len` bytes or more, that are linked by overlapping footprints.
 pub(crate) fn siblings(files: &[FilePlan], wave: Range<usize>, least_len: u64) -> Vec<Vec<Place>> {
     let mut prints: Vec<_> = wave
-        .flat_map(|file| files[file].footprints.iter().map(move |print| (print, (file, print.segment))))
+        .flat_map(|file| {
+            files[file]
+                .footprints
+                .iter()
+                .map(move |print| (print, (file, print.segment)))
+        })
         .filter(|&(_, (file, segment))| files[file].file.segments[segment].byte_len() >= least_len)
         .collect();
     prints.sort_unstable_by_key(|(print, place)| (print.source, print.range.start, *place));
@@ -53,14 +58,20 @@ impl Links {
     /// Two segments of one file cannot advance together, so the nth of each file goes with the nth of the others.
     fn families(mut self) -> Vec<Vec<Place>> {
         let places: Vec<Place> = self.0.keys().copied().collect();
-        let mut rooted: Vec<_> = places.into_iter().map(|place| (self.root(place), place)).collect();
+        let mut rooted: Vec<_> = places
+            .into_iter()
+            .map(|place| (self.root(place), place))
+            .collect();
         rooted.sort_unstable();
         let mut families: Vec<Vec<Place>> = Vec::new();
         for linked in rooted.chunk_by(|a, b| a.0 == b.0) {
             let first = families.len();
             for of_file in linked.chunk_by(|a, b| a.1.0 == b.1.0) {
                 families.resize_with(families.len().max(first + of_file.len()), Vec::new);
-                of_file.iter().zip(&mut families[first..]).for_each(|(&(_, place), family)| family.push(place));
+                of_file
+                    .iter()
+                    .zip(&mut families[first..])
+                    .for_each(|(&(_, place), family)| family.push(place));
             }
         }
         families

@@ -62,8 +62,15 @@ impl ReplicaPlan {
             turns.resize(segment + 1, *turn);
             *turn += 1;
         }
-        let choice = Choice::covering(std::mem::take(&mut reads.replica_groups), file.rank.unwrap_or(0) as usize);
-        Self { choice, turns, only_needed_ranks }
+        let choice = Choice::covering(
+            std::mem::take(&mut reads.replica_groups),
+            file.rank.unwrap_or(0) as usize,
+        );
+        Self {
+            choice,
+            turns,
+            only_needed_ranks,
+        }
     }
 
     fn choice_for(&self, segment: usize) -> Choice {
@@ -105,7 +112,11 @@ impl Plan {
         let due_ids: HashSet<_> = due.iter().map(Taken::id).collect();
         for file in &mut files {
             file.taken.retain(|taken| due_ids.contains(&taken.id()));
-            let checked = file.taken.iter().map(|taken| taken.bytes).fold(0, u64::saturating_add);
+            let checked = file
+                .taken
+                .iter()
+                .map(|taken| taken.bytes)
+                .fold(0, u64::saturating_add);
             file.bytes_unchecked = file.bytes_read.saturating_sub(checked);
         }
         Ok(Self { files, due })
@@ -121,7 +132,11 @@ impl Plan {
                 last_sibling[first] = last_sibling[first].max(last);
             }
         }
-        let mut unclaimed: HashMap<_, _> = self.due.into_iter().map(|taken| (taken.id(), taken)).collect();
+        let mut unclaimed: HashMap<_, _> = self
+            .due
+            .into_iter()
+            .map(|taken| (taken.id(), taken))
+            .collect();
         let mut due = Vec::new();
         let (mut batches, mut files, mut bytes, mut open_until) = (Vec::new(), Vec::new(), 0, 0);
         for (index, file) in self.files.into_iter().enumerate() {
@@ -131,7 +146,10 @@ impl Plan {
             (bytes, open_until) = (bytes + file.byte_len(), open_until.max(last_sibling[index]));
             files.push(file);
             if index + 1 == last_sibling.len() || (bytes >= least_bytes && index == open_until) {
-                batches.push(Self { files: std::mem::take(&mut files), due: std::mem::take(&mut due) });
+                batches.push(Self {
+                    files: std::mem::take(&mut files),
+                    due: std::mem::take(&mut due),
+                });
                 bytes = 0;
             }
         }
@@ -146,18 +164,33 @@ impl Plan {
 }
 
 impl FilePlan {
-    fn new(file: OutputFile, index: usize, only_needed_ranks: bool, stop: &AtomicBool) -> Result<Self> {
+    fn new(
+        file: OutputFile,
+        index: usize,
+        only_needed_ranks: bool,
+        stop: &AtomicBool,
+    ) -> Result<Self> {
         let mut offsets = vec![0u64];
         for segment in &file.segments {
             let end = offsets[offsets.len() - 1].checked_add(segment.byte_len());
-            offsets.push(end.ok_or_else(|| Error::limit(format!("{} would have over 2^64 bytes", file.path)))?);
+            offsets.push(end.ok_or_else(|| {
+                Error::limit(format!("{} would have over 2^64 bytes", file.path))
+            })?);
         }
         let mut reads = survey(&file.segments, None, stop)?;
         let replicas = ReplicaPlan::new(&mut reads, &file, index, only_needed_ranks);
         if !replicas.turns.is_empty() {
             reads = survey(&file.segments, Some(&replicas), stop)?;
         }
-        let Reads { ranks, bytes, sources, footprints, transposed, intake, .. } = reads;
+        let Reads {
+            ranks,
+            bytes,
+            sources,
+            footprints,
+            transposed,
+            intake,
+            ..
+        } = reads;
         Ok(Self {
             file,
             ranks,
@@ -175,9 +208,15 @@ impl FilePlan {
     /// The work that puts the bytes `part` of segment `index` at the start of a buffer. A literal and a checksum
     /// take none.
     pub fn lower(&self, index: usize, part: Range<u64>) -> Result<Work> {
-        let Some((name, tensor)) = elements_of(&self.file.segments[index])? else { return Ok(Work::default()) };
+        let Some((name, tensor)) = elements_of(&self.file.segments[index])? else {
+            return Ok(Work::default());
+        };
         let size = tensor.dtype().size();
-        let work = lower(&tensor, part.start / size..part.end / size, &self.replicas.choice_for(index));
+        let work = lower(
+            &tensor,
+            part.start / size..part.end / size,
+            &self.replicas.choice_for(index),
+        );
         work.map_err(|error| error.in_tensor(name))
     }
 
@@ -211,8 +250,15 @@ struct Reads {
 }
 
 /// Without `replicas`, those are only listed. The error is that of the first segment that has one.
-fn survey(segments: &[Segment], replicas: Option<&ReplicaPlan>, stop: &AtomicBool) -> Result<Reads> {
-    let share = segments.len().div_ceil(8 * rayon::current_num_threads()).max(1);
+fn survey(
+    segments: &[Segment],
+    replicas: Option<&ReplicaPlan>,
+    stop: &AtomicBool,
+) -> Result<Reads> {
+    let share = segments
+        .len()
+        .div_ceil(8 * rayon::current_num_threads())
+        .max(1);
     let shares: Vec<_> = segments.chunks(share).enumerate().collect();
     let survey_share = |&(number, segments): &(usize, &[Segment])| {
         let mut reads = Reads::default();
@@ -224,28 +270,50 @@ fn survey(segments: &[Segment], replicas: Option<&ReplicaPlan>, stop: &AtomicBoo
         }
         Ok(reads)
     };
-    in_parallel(&shares, survey_share).into_iter().try_fold(Reads::default(), |all, more| Ok(all.joined(more?)))
+    in_parallel(&shares, survey_share)
+        .into_iter()
+        .try_fold(Reads::default(), |all, more| Ok(all.joined(more?)))
 }
 
 /// What errors call `segment`, and its elements, if it is read from somewhere.
 fn elements_of(segment: &Segment) -> Result<Option<(&str, Tensor)>> {
     Ok(match segment {
         Segment::Tensor { name, tensor } => Some((name, tensor.clone())),
-        Segment::Copied(span) => Some(("", Tensor::stored(span.clone(), DType::U8, vec![span.len()])?)),
+        Segment::Copied(span) => Some((
+            "",
+            Tensor::stored(span.clone(), DType::U8, vec![span.len()])?,
+        )),
         Segment::Literal(_) | Segment::Crc32 { .. } => None,
     })
 }
 
 impl Reads {
-    fn add_segment(&mut self, index: usize, segment: &Segment, replicas: Option<&ReplicaPlan>) -> Result<()> {
-        let Some((name, tensor)) = elements_of(segment)? else { return Ok(()) };
+    fn add_segment(
+        &mut self,
+        index: usize,
+        segment: &Segment,
+        replicas: Option<&ReplicaPlan>,
+    ) -> Result<()> {
+        let Some((name, tensor)) = elements_of(segment)? else {
+            return Ok(());
+        };
         let mut groups = BTreeSet::new();
         let work = match replicas {
-            Some(replicas) => lower(&tensor, 0..tensor.element_count(), &replicas.choice_for(index)),
+            Some(replicas) => lower(
+                &tensor,
+                0..tensor.element_count(),
+                &replicas.choice_for(index),
+            ),
             None => lower_up_to_replicas(&tensor, &mut groups),
         };
         let work = work.map_err(|error| error.in_tensor(name))?;
-        self.replicated.extend(groups.iter().map(Vec::len).max().map(|holders| (index, holders)));
+        self.replicated.extend(
+            groups
+                .iter()
+                .map(Vec::len)
+                .max()
+                .map(|holders| (index, holders)),
+        );
         self.replica_groups.extend(groups);
         let name = Arc::from(name);
         work.for_each_copy(&mut |copy| {
@@ -264,10 +332,20 @@ impl Reads {
     fn add_footprints(&mut self, segment: usize, work: &Work) {
         let copies = work.used_copies();
         // Neighbours in a cut share the piece at one end or the other.
-        let ends = copies.first().into_iter().chain(copies.iter().skip(1).last()).copied();
-        let footprint =
-            |copy: &StridedCopy| Footprint { segment, source: copy.source_id(), range: copy.source_range() };
-        self.footprints.extend(ends.filter(|copy| copy.extents.iter().any(|extent| extent.from > 0)).map(footprint));
+        let ends = copies
+            .first()
+            .into_iter()
+            .chain(copies.iter().skip(1).last())
+            .copied();
+        let footprint = |copy: &StridedCopy| Footprint {
+            segment,
+            source: copy.source_id(),
+            range: copy.source_range(),
+        };
+        self.footprints.extend(
+            ends.filter(|copy| copy.extents.iter().any(|extent| extent.from > 0))
+                .map(footprint),
+        );
         if copies.into_iter().any(is_transposing) {
             self.transposed.insert(segment);
         }
@@ -300,5 +378,7 @@ impl Reads {
 
 /// Whether the first rows of the output already need bytes from all over the source.
 fn is_transposing(copy: &StridedCopy) -> bool {
-    copy.extents.split_first().is_some_and(|(outer, inner)| outer.from > 0 && inner.iter().any(|e| e.from > outer.from))
+    copy.extents
+        .split_first()
+        .is_some_and(|(outer, inner)| outer.from > 0 && inner.iter().any(|e| e.from > outer.from))
 }

@@ -18,7 +18,9 @@ pub(crate) fn command(py: Python<'_>, words: Vec<OsString>) -> u8 {
 
 #[pyfunction]
 pub(crate) fn convert(call: Call<'_>, src: PathBuf, dst: Option<PathBuf>) -> PyResult<String> {
-    call.report(|options| reslice::convert(&place(src)?, dst.map(place).transpose()?.as_ref(), options))
+    call.report(|options| {
+        reslice::convert(&place(src)?, dst.map(place).transpose()?.as_ref(), options)
+    })
 }
 
 #[pyfunction]
@@ -28,7 +30,9 @@ pub(crate) fn reshard(call: Call<'_>, src: PathBuf, dst: PathBuf) -> PyResult<St
 
 #[pyfunction]
 pub(crate) fn plan(call: Call<'_>, src: PathBuf, dst: Option<PathBuf>) -> PyResult<String> {
-    call.report(|options| reslice::plan(&place(src)?, dst.map(place).transpose()?.as_ref(), options))
+    call.report(|options| {
+        reslice::plan(&place(src)?, dst.map(place).transpose()?.as_ref(), options)
+    })
 }
 
 #[pyfunction]
@@ -49,7 +53,9 @@ pub(crate) fn latest(call: Call<'_>, root: PathBuf) -> PyResult<String> {
 
 #[pyfunction]
 pub(crate) fn saves(call: Call<'_>, root: PathBuf) -> PyResult<String> {
-    call.report(|options| Ok(unless_fresh(reslice::saves(&place(root)?, options))?.unwrap_or_default()))
+    call.report(|options| {
+        Ok(unless_fresh(reslice::saves(&place(root)?, options))?.unwrap_or_default())
+    })
 }
 
 fn unless_fresh<T>(result: reslice::Result<T>) -> reslice::Result<Option<T>> {
@@ -77,24 +83,39 @@ pub(crate) fn stats(call: Call<'_>, src: PathBuf) -> PyResult<String> {
 #[pyfunction]
 pub(crate) fn watch(call: Call<'_>, root: PathBuf, dst: PathBuf) -> PyResult<()> {
     call.run_with(call.options()?, |options, events| {
-        reslice::watch(&place(root)?, &place(dst)?, options, |event| events.tell(event))
+        reslice::watch(&place(root)?, &place(dst)?, options, |event| {
+            events.tell(event)
+        })
     })
 }
 
 /// `verb` is `convert` or `reshard`.
 #[pyfunction]
 pub(crate) fn prepare(call: Call<'_>, verb: &str, src: PathBuf, dst: PathBuf) -> PyResult<String> {
-    let prepare = if verb == "reshard" { workers::prepare_reshard } else { workers::prepare_convert };
+    let prepare = if verb == "reshard" {
+        workers::prepare_reshard
+    } else {
+        workers::prepare_convert
+    };
     call.report(|options| prepare(&place(src)?, &place(dst)?, options))
 }
 
 #[pyfunction]
-pub(crate) fn overwrite(call: Call<'_>, files: &str, src: PathBuf, dst: PathBuf) -> PyResult<String> {
+pub(crate) fn overwrite(
+    call: Call<'_>,
+    files: &str,
+    src: PathBuf,
+    dst: PathBuf,
+) -> PyResult<String> {
     let files = match files {
         "converted" => Files::Converted,
         "resharded" => Files::Resharded,
         "of one rank" => Files::OfOneRank,
-        _ => return Err(PyValueError::new_err(format!("there are no {files:?} files"))),
+        _ => {
+            return Err(PyValueError::new_err(format!(
+                "there are no {files:?} files"
+            )));
+        }
     };
     call.report(|options| stand_in::overwrite(&place(src)?, &place(dst)?, files, options))
 }
@@ -112,7 +133,11 @@ pub(crate) fn newest_step(call: Call<'_>, root: PathBuf) -> PyResult<Option<u64>
 /// Between the options' `strategy` and `to_strategy`.
 #[pyfunction]
 pub(crate) fn rank_list_for_transform(call: Call<'_>, rank: Rank) -> PyResult<Vec<Rank>> {
-    let open = |path: &Option<PathBuf>| path.as_ref().map(|path| strategy::open(&place(path)?)).transpose();
+    let open = |path: &Option<PathBuf>| {
+        path.as_ref()
+            .map(|path| strategy::open(&place(path)?))
+            .transpose()
+    };
     call.run(|options| {
         let (source, target) = (open(&options.strategy)?, open(&options.to_strategy)?);
         strategy::rank_list_for_transform(rank, source.as_ref(), target.as_ref())
@@ -121,7 +146,13 @@ pub(crate) fn rank_list_for_transform(call: Call<'_>, rank: Rank) -> PyResult<Ve
 
 #[pyfunction]
 pub(crate) fn strategy_stages(call: Call<'_>, file: PathBuf) -> PyResult<Vec<u32>> {
-    call.run(|_| Ok(strategy::open(&place(file)?)?.stages().iter().copied().collect()))
+    call.run(|_| {
+        Ok(strategy::open(&place(file)?)?
+            .stages()
+            .iter()
+            .copied()
+            .collect())
+    })
 }
 
 #[pyfunction]
@@ -136,5 +167,11 @@ pub(crate) fn is_folder(call: Call<'_>, path: PathBuf) -> PyResult<bool> {
 
 #[pyfunction]
 pub(crate) fn list_folder(call: Call<'_>, path: PathBuf) -> PyResult<Vec<String>> {
-    call.run(|_| Ok(place(path)?.list()?.into_iter().map(|entry| entry.name).collect()))
+    call.run(|_| {
+        Ok(place(path)?
+            .list()?
+            .into_iter()
+            .map(|entry| entry.name)
+            .collect())
+    })
 }

@@ -29,13 +29,25 @@ impl Checkpoint {
             let cut = match (&options.to_strategy, options.rank) {
                 (Some(file), Some(rank)) => Some((strategy::open(&place(file)?)?, rank)),
                 (None, None) => None,
-                _ => return Err(Error::invalid("one rank's slices need both `rank` and `to_strategy`")),
+                _ => {
+                    return Err(Error::invalid(
+                        "one rank's slices need both `rank` and `to_strategy`",
+                    ));
+                }
             };
-            let reslice::Opened { checkpoint: mut inner, path, .. } = reslice::open(&place(src)?, options)?;
+            let reslice::Opened {
+                checkpoint: mut inner,
+                path,
+                ..
+            } = reslice::open(&place(src)?, options)?;
             if let Some((strategy, rank)) = cut {
                 inner = strategy::rank_slices(&inner, &strategy, rank)?;
             }
-            Ok(Self { inner, path: path.to_string(), origin: Origin::new(path, options) })
+            Ok(Self {
+                inner,
+                path: path.to_string(),
+                origin: Origin::new(path, options),
+            })
         })
     }
 
@@ -64,14 +76,21 @@ impl Checkpoint {
     }
 
     fn extras(&self) -> Tree {
-        Tree { root: Value::dict(self.inner.extras.entries.iter().cloned()), origin: self.origin.clone() }
+        Tree {
+            root: Value::dict(self.inner.extras.entries.iter().cloned()),
+            origin: self.origin.clone(),
+        }
     }
 
     /// The same checkpoint in the names, shapes and dtypes of `template`.
     fn fitted(&self, call: Call<'_>, template: Named<'_>) -> PyResult<Self> {
         let (mut inner, template) = (self.inner.clone(), checkpoint_of(template));
         call.run(|options| memory::fit(&mut inner, &template, options))?;
-        Ok(Self { inner, origin: self.origin.clone(), path: self.path.clone() })
+        Ok(Self {
+            inner,
+            origin: self.origin.clone(),
+            path: self.path.clone(),
+        })
     }
 }
 
@@ -79,20 +98,37 @@ type Named<'py> = Vec<(String, Bound<'py, Tensor>)>;
 
 /// `tensors` in the names, shapes and dtypes of `template`.
 #[pyfunction]
-pub(crate) fn fit(call: Call<'_>, tensors: Named<'_>, template: Named<'_>) -> PyResult<Vec<(String, Tensor)>> {
+pub(crate) fn fit(
+    call: Call<'_>,
+    tensors: Named<'_>,
+    template: Named<'_>,
+) -> PyResult<Vec<(String, Tensor)>> {
     let (mut checkpoint, template) = (checkpoint_of(tensors), checkpoint_of(template));
     call.run(|options| memory::fit(&mut checkpoint, &template, options))?;
     Ok(named(&checkpoint, None))
 }
 
 fn checkpoint_of(tensors: Named<'_>) -> reslice::Checkpoint {
-    let entries = tensors.into_iter().map(|(name, it)| Entry::new(name, it.get().inner.clone(), Role::Weight));
-    reslice::Checkpoint { entries: entries.collect(), ..Default::default() }
+    let entries = tensors
+        .into_iter()
+        .map(|(name, it)| Entry::new(name, it.get().inner.clone(), Role::Weight));
+    reslice::Checkpoint {
+        entries: entries.collect(),
+        ..Default::default()
+    }
 }
 
 fn named(checkpoint: &reslice::Checkpoint, origin: Option<&Arc<Origin>>) -> Vec<(String, Tensor)> {
-    let tensor = |it: &Entry| Tensor { inner: it.tensor.clone(), name: it.name.clone(), origin: origin.cloned() };
-    checkpoint.entries.iter().map(|entry| (entry.name.clone(), tensor(entry))).collect()
+    let tensor = |it: &Entry| Tensor {
+        inner: it.tensor.clone(),
+        name: it.name.clone(),
+        origin: origin.cloned(),
+    };
+    checkpoint
+        .entries
+        .iter()
+        .map(|entry| (entry.name.clone(), tensor(entry)))
+        .collect()
 }
 
 /// Inert data that may hold tensors.
@@ -109,7 +145,10 @@ impl Tree {
     fn open(call: Call<'_>, file: PathBuf) -> PyResult<Self> {
         call.run(|options| {
             let file = place(file)?;
-            Ok(Self { root: tree::open(&file)?, origin: Origin::new(file, options) })
+            Ok(Self {
+                root: tree::open(&file)?,
+                origin: Origin::new(file, options),
+            })
         })
     }
 

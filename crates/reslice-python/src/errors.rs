@@ -19,7 +19,8 @@ pub(crate) fn exception(py: Python<'_>, error: &Error) -> PyErr {
         Error::Interrupted => return PyKeyboardInterrupt::new_err(()),
         Error::NoSave(_) | Error::Store(StoreError::NotFound { .. }) => "NotFoundError",
         Error::Store(StoreError::Exists { .. }) => "ExistsError",
-        Error::Damaged { .. } | Error::Store(StoreError::Short { .. } | StoreError::Escapes { .. }) => "DamagedError",
+        Error::Damaged { .. }
+        | Error::Store(StoreError::Short { .. } | StoreError::Escapes { .. }) => "DamagedError",
         Error::Store(_) => "StorageError",
         Error::Incomplete(_) => "IncompleteError",
         Error::Mismatch(_) | Error::UnknownCut(_) => "MismatchError",
@@ -29,6 +30,8 @@ pub(crate) fn exception(py: Python<'_>, error: &Error) -> PyErr {
     };
     // A traceback puts the message on a terminal.
     let message = reslice_cli::printable_lines(&error.to_string());
-    let made = py.import("reslice._errors").and_then(|module| module.call_method1(class, (message,)));
+    let made = py
+        .import("reslice._errors")
+        .and_then(|module| module.call_method1(class, (message,)));
     made.map_or_else(|failure| failure, PyErr::from_value)
 }

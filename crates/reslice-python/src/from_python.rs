@@ -16,7 +16,13 @@ type Object<'py> = Bound<'py, PyAny>;
 /// `describe` turns an object of any other type than the few here into one of them, a `Record` or a `Global`.
 pub(crate) fn value_of<'py>(root: &Object<'py>, describe: &Object<'py>) -> PyResult<Value> {
     let records = root.py().import("reslice._records")?;
-    Reader { records, describe, seen: HashMap::new(), depth: 0 }.value(root)
+    Reader {
+        records,
+        describe,
+        seen: HashMap::new(),
+        depth: 0,
+    }
+    .value(root)
 }
 
 struct Reader<'a, 'py> {
@@ -36,20 +42,30 @@ impl<'py> Reader<'_, 'py> {
         } else if object.is_exact_instance_of::<PyFloat>() {
             return Ok(object.extract::<f64>()?.into());
         } else if object.is_exact_instance_of::<PyInt>() {
-            let wide = |_| self.records.call_method1("int_bytes", (object,))?.extract::<Vec<u8>>();
-            return object.extract::<i64>().map(Value::from).or_else(|error| Ok(Value::big_int(&wide(error)?)));
+            let wide = |_| {
+                self.records
+                    .call_method1("int_bytes", (object,))?
+                    .extract::<Vec<u8>>()
+            };
+            return object
+                .extract::<i64>()
+                .map(Value::from)
+                .or_else(|error| Ok(Value::big_int(&wide(error)?)));
         }
         if let Some((_, value)) = self.seen.get(&object.as_ptr().addr()) {
             return Ok(value.clone());
         }
         if self.depth == DEPTH_LIMIT {
-            let reason = format!("cannot save a value that holds itself, or nests more than {DEPTH_LIMIT} deep");
+            let reason = format!(
+                "cannot save a value that holds itself, or nests more than {DEPTH_LIMIT} deep"
+            );
             return Err(exception(object.py(), &Error::limit(reason)));
         }
         self.depth += 1;
         let value = self.first_sight(object)?;
         self.depth -= 1;
-        self.seen.insert(object.as_ptr().addr(), (object.clone(), value.clone()));
+        self.seen
+            .insert(object.as_ptr().addr(), (object.clone(), value.clone()));
         Ok(value)
     }
 
@@ -78,22 +94,45 @@ impl<'py> Reader<'_, 'py> {
 
     fn record(&mut self, record: &Object<'py>) -> PyResult<Value> {
         if record.getattr("kwargs")?.is_truthy()? || record.getattr("items")?.is_truthy()? {
-            let reason = format!("cannot save {}: it has keyword arguments, or is a kind of list", record.repr()?);
+            let reason = format!(
+                "cannot save {}: it has keyword arguments, or is a kind of list",
+                record.repr()?
+            );
             return Err(exception(record.py(), &Error::unsupported(reason)));
         }
-        let form = if record.getattr("is_new")?.is_truthy()? { CallForm::New } else { CallForm::Reduce };
-        let call =
-            Value::new_call(form, self.value(&record.getattr("callee")?)?, self.items(&record.getattr("args")?)?);
-        let (call, entries) = (call.with_state(self.value(&record.getattr("state")?)?), record.getattr("entries")?);
-        Ok(if entries.is_none() { call } else { call.with_entries(self.entries(&entries)?) })
+        let form = if record.getattr("is_new")?.is_truthy()? {
+            CallForm::New
+        } else {
+            CallForm::Reduce
+        };
+        let call = Value::new_call(
+            form,
+            self.value(&record.getattr("callee")?)?,
+            self.items(&record.getattr("args")?)?,
+        );
+        let (call, entries) = (
+            call.with_state(self.value(&record.getattr("state")?)?),
+            record.getattr("entries")?,
+        );
+        Ok(if entries.is_none() {
+            call
+        } else {
+            call.with_entries(self.entries(&entries)?)
+        })
     }
 
     fn items(&mut self, sequence: &Object<'py>) -> PyResult<Vec<Value>> {
-        sequence.try_iter()?.map(|item| self.value(&item?)).collect()
+        sequence
+            .try_iter()?
+            .map(|item| self.value(&item?))
+            .collect()
     }
 
     fn entries(&mut self, dict: &Object<'py>) -> PyResult<Vec<(Value, Value)>> {
         let entries: Vec<_> = dict.cast::<PyDict>()?.iter().collect();
-        entries.iter().map(|(key, value)| Ok((self.value(key)?, self.value(value)?))).collect()
+        entries
+            .iter()
+            .map(|(key, value)| Ok((self.value(key)?, self.value(value)?)))
+            .collect()
     }
 }

@@ -60,8 +60,10 @@ struct Meter(Mutex<(u64, u64)>);
 
 impl Call<'_> {
     pub(crate) fn options(&self) -> PyResult<Options> {
-        let parsed = serde_json::from_str::<serde_json::Map<_, _>>(&self.options.extract::<String>()?);
-        let parsed = parsed.map_err(|cause| Error::invalid(format!("the options cannot be read: {cause}")));
+        let parsed =
+            serde_json::from_str::<serde_json::Map<_, _>>(&self.options.extract::<String>()?);
+        let parsed =
+            parsed.map_err(|cause| Error::invalid(format!("the options cannot be read: {cause}")));
         let options = parsed.and_then(|mut all| {
             all.values().try_for_each(refuse_credentials)?;
             // A mapped file that shrinks raises SIGBUS, and a handler for that does not last in another's process:
@@ -71,8 +73,13 @@ impl Call<'_> {
             }
             let read = |map| serde_json::from_value::<Options>(serde_json::Value::Object(map));
             read(all.clone()).map_err(|cause| {
-                let is_bad = |entry: &(String, _)| read([entry.clone()].into_iter().collect()).is_err();
-                let name = all.into_iter().find(is_bad).map(|(name, _)| name).unwrap_or_default();
+                let is_bad =
+                    |entry: &(String, _)| read([entry.clone()].into_iter().collect()).is_err();
+                let name = all
+                    .into_iter()
+                    .find(is_bad)
+                    .map(|(name, _)| name)
+                    .unwrap_or_default();
                 Error::invalid(format!("{name}: {cause}"))
             })
         });
@@ -87,7 +94,10 @@ impl Call<'_> {
         self.run(|options| Ok(json(&work(options)?)))
     }
 
-    pub(crate) fn run<R: Send>(&self, work: impl FnOnce(&Options) -> reslice::Result<R> + Send) -> PyResult<R> {
+    pub(crate) fn run<R: Send>(
+        &self,
+        work: impl FnOnce(&Options) -> reslice::Result<R> + Send,
+    ) -> PyResult<R> {
         self.run_with(self.options()?, |options, _| work(options))
     }
 
@@ -97,24 +107,38 @@ impl Call<'_> {
         mut options: Options,
         work: impl FnOnce(&Options, &Events) -> reslice::Result<R> + Send,
     ) -> PyResult<R> {
-        let (py, (sender, mut receiver), meter) = (self.options.py(), mpsc::channel(), Arc::new(Meter::default()));
+        let (py, (sender, mut receiver), meter) = (
+            self.options.py(),
+            mpsc::channel(),
+            Arc::new(Meter::default()),
+        );
         let (warnings, counted) = (sender.clone(), meter.clone());
         options.control = Default::default();
-        options.control.notes = Notes::with_listener(move |text| drop(warnings.send(Message::Warning(text.into()))));
+        options.control.notes =
+            Notes::with_listener(move |text| drop(warnings.send(Message::Warning(text.into()))));
         options.control.progress = Some(Arc::new(move |done, total| counted.set(done, total)));
         let (options, events) = (&options, Events(sender));
         thread::scope(|scope| {
-            let builder = thread::Builder::new().name("reslice".into()).stack_size(STACK_BYTES);
+            let builder = thread::Builder::new()
+                .name("reslice".into())
+                .stack_size(STACK_BYTES);
             let worker = builder.spawn_scoped(scope, move || work(options, &{ events }))?;
             let attended = self.attend(&mut receiver, &meter, options);
             options.control.stop.store(true, Ordering::Relaxed);
-            let result = py.detach(|| worker.join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+            let result = py
+                .detach(|| worker.join())
+                .unwrap_or_else(|panic| std::panic::resume_unwind(panic));
             attended?;
             result.or_raise(py)
         })
     }
 
-    fn attend(&self, receiver: &mut Receiver<Message>, meter: &Meter, options: &Options) -> PyResult<()> {
+    fn attend(
+        &self,
+        receiver: &mut Receiver<Message>,
+        meter: &Meter,
+        options: &Options,
+    ) -> PyResult<()> {
         let (py, mut shown) = (self.options.py(), (0, 0));
         loop {
             let receiver = &mut *receiver;
@@ -131,7 +155,9 @@ impl Call<'_> {
                 options.control.stop.store(true, Ordering::Relaxed);
             }
             match (message, &self.tell) {
-                (Ok(Message::Warning(text)), _) => drop(self.warn.call1((reslice_cli::printable_lines(&text),))?),
+                (Ok(Message::Warning(text)), _) => {
+                    drop(self.warn.call1((reslice_cli::printable_lines(&text),))?)
+                }
                 (Ok(Message::Event(event)), Some(tell)) => drop(tell.call1((event,))?),
                 (Ok(Message::Finished) | Err(RecvTimeoutError::Disconnected), _) => return Ok(()),
                 (Ok(Message::Event(_)) | Err(RecvTimeoutError::Timeout), _) => {}
@@ -144,7 +170,14 @@ impl Meter {
     /// Threads report out of order, and a new total means a new batch of files.
     fn set(&self, done: u64, total: u64) {
         let mut state = self.lock();
-        *state = (if state.1 == total { done.max(state.0) } else { done }, total);
+        *state = (
+            if state.1 == total {
+                done.max(state.0)
+            } else {
+                done
+            },
+            total,
+        );
     }
 
     fn lock(&self) -> MutexGuard<'_, (u64, u64)> {

@@ -20,13 +20,20 @@ impl Origin {
     pub(crate) fn new(location: Location, options: &Options) -> Arc<Self> {
         let mut options = options.clone();
         options.control = Default::default();
-        Arc::new(Self { location, options, process: std::process::id() })
+        Arc::new(Self {
+            location,
+            options,
+            process: std::process::id(),
+        })
     }
 
     /// Connections, and the threads that drive them, do not survive a fork: a read would wait for ever.
     fn check_process(&self) -> reslice::Result<()> {
         if self.location.store().is_remote() && self.process != std::process::id() {
-            return Err(Error::invalid(format!("{} was opened before a fork; open it again here", self.location)));
+            return Err(Error::invalid(format!(
+                "{} was opened before a fork; open it again here",
+                self.location
+            )));
         }
         Ok(())
     }
@@ -44,14 +51,28 @@ pub(crate) struct Tensor {
 impl Tensor {
     /// Borrows `data`, a dense numpy array of bytes; without it, the elements are zeros.
     #[new]
-    fn new(py: Python<'_>, dtype: &str, shape: Vec<u64>, data: Option<Bound<'_, PyAny>>) -> PyResult<Self> {
-        let unknown = || Error::unsupported(format!("no checkpoint holds tensors of the dtype {dtype}"));
+    fn new(
+        py: Python<'_>,
+        dtype: &str,
+        shape: Vec<u64>,
+        data: Option<Bound<'_, PyAny>>,
+    ) -> PyResult<Self> {
+        let unknown =
+            || Error::unsupported(format!("no checkpoint holds tensors of the dtype {dtype}"));
         let dtype = DType::from_name(dtype).ok_or_else(unknown).or_raise(py)?;
         let inner = match data {
-            Some(data) => reslice::Tensor::stored(Span::memory("a tensor in memory", Array::new(&data)?), dtype, shape),
+            Some(data) => reslice::Tensor::stored(
+                Span::memory("a tensor in memory", Array::new(&data)?),
+                dtype,
+                shape,
+            ),
             None => reslice::Tensor::zeros(dtype, shape),
         };
-        Ok(Self { inner: inner.or_raise(py)?, name: String::new(), origin: None })
+        Ok(Self {
+            inner: inner.or_raise(py)?,
+            name: String::new(),
+            origin: None,
+        })
     }
 
     #[getter]
@@ -79,8 +100,15 @@ impl Tensor {
     fn select(&self, py: Python<'_>, ranges: Vec<(u64, u64, u64)>) -> PyResult<Self> {
         let region: Region = ranges.iter().map(|&(start, stop, _)| start..stop).collect();
         let thin = |tensor, (dim, &(_, _, step))| memory::every(&tensor, dim, step);
-        let inner = self.inner.slice(&region).and_then(|tensor| ranges.iter().enumerate().try_fold(tensor, thin));
-        Ok(Self { inner: inner.or_raise(py)?, name: self.name.clone(), origin: self.origin.clone() })
+        let inner = self
+            .inner
+            .slice(&region)
+            .and_then(|tensor| ranges.iter().enumerate().try_fold(tensor, thin));
+        Ok(Self {
+            inner: inner.or_raise(py)?,
+            name: self.name.clone(),
+            origin: self.origin.clone(),
+        })
     }
 }
 
@@ -94,19 +122,35 @@ pub(crate) fn read<'py>(
     let tensors: Vec<&Tensor> = tensors.iter().map(Bound::get).collect();
     let origin = tensors.iter().find_map(|tensor| tensor.origin.as_deref());
     origin.map_or(Ok(()), Origin::check_process).or_raise(py)?;
-    if let Some(why) = tensors.iter().find_map(|it| Some(it.inner.refusal()?.clone().in_tensor(&it.name))) {
+    if let Some(why) = tensors
+        .iter()
+        .find_map(|it| Some(it.inner.refusal()?.clone().in_tensor(&it.name)))
+    {
         return Err(why).or_raise(py);
     }
     let empty = py.import("numpy")?.getattr("empty")?;
-    let arrays = tensors.iter().map(|it| empty.call1((it.inner.byte_len(), "uint8"))).collect::<PyResult<Vec<_>>>()?;
-    let mut buffers = arrays.iter().map(Array::new).collect::<PyResult<Vec<_>>>()?;
+    let arrays = tensors
+        .iter()
+        .map(|it| empty.call1((it.inner.byte_len(), "uint8")))
+        .collect::<PyResult<Vec<_>>>()?;
+    let mut buffers = arrays
+        .iter()
+        .map(Array::new)
+        .collect::<PyResult<Vec<_>>>()?;
     // SAFETY: the arrays were made just now, so they do not overlap and nobody else has them yet.
     let reads = tensors
         .iter()
         .zip(&mut buffers)
         .map(|(it, buffer)| (it.name.as_str(), &it.inner, unsafe { buffer.bytes_mut() }));
-    let (reads, options) = (reads.collect(), origin.map(|origin| origin.options.clone()).unwrap_or_default());
-    call.run_with(options, |options, _| memory::read_into(reads, origin.map(|origin| &origin.location), options))?;
+    let (reads, options) = (
+        reads.collect(),
+        origin
+            .map(|origin| origin.options.clone())
+            .unwrap_or_default(),
+    );
+    call.run_with(options, |options, _| {
+        memory::read_into(reads, origin.map(|origin| &origin.location), options)
+    })?;
     Ok(arrays)
 }
 
@@ -121,13 +165,26 @@ struct Array {
 impl Array {
     fn new(array: &Bound<'_, PyAny>) -> PyResult<Self> {
         let class = array.py().import("numpy")?.getattr("ndarray")?;
-        if !array.is_exact_instance(&class) || !array.getattr("flags")?.getattr("c_contiguous")?.is_truthy()? {
+        if !array.is_exact_instance(&class)
+            || !array
+                .getattr("flags")?
+                .getattr("c_contiguous")?
+                .is_truthy()?
+        {
             return Err(PyValueError::new_err("expected a dense numpy array"));
         }
-        let address = array.getattr("__array_interface__")?.get_item("data")?.get_item(0)?.extract()?;
+        let address = array
+            .getattr("__array_interface__")?
+            .get_item("data")?
+            .get_item(0)?
+            .extract()?;
         let len = array.getattr("nbytes")?.extract()?;
         // An empty array may have any address, but an empty slice may not have 0.
-        Ok(Self { address: if len == 0 { 1 } else { address }, len, _owner: array.clone().unbind() })
+        Ok(Self {
+            address: if len == 0 { 1 } else { address },
+            len,
+            _owner: array.clone().unbind(),
+        })
     }
 
     /// # Safety

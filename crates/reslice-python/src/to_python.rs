@@ -22,10 +22,23 @@ const KEY_LIMIT: usize = 1024;
 
 type Object<'py> = Bound<'py, PyAny>;
 
-pub(crate) fn object_of<'py>(root: &Value, origin: &Arc<Origin>, make: &Object<'py>) -> PyResult<Object<'py>> {
+pub(crate) fn object_of<'py>(
+    root: &Value,
+    origin: &Arc<Origin>,
+    make: &Object<'py>,
+) -> PyResult<Object<'py>> {
     let (py, made) = (make.py(), HashMap::new());
     let records = py.import("reslice._records")?;
-    Builder { py, records, origin, make, made, depth: 0, visits: 0 }.object(root)
+    Builder {
+        py,
+        records,
+        origin,
+        make,
+        made,
+        depth: 0,
+        visits: 0,
+    }
+    .object(root)
 }
 
 struct Builder<'a, 'py> {
@@ -64,14 +77,24 @@ impl<'py> Builder<'_, 'py> {
     fn first_sight(&mut self, value: &Value) -> PyResult<Object<'py>> {
         let py = self.py;
         if let Some(inner) = tree::tensor_of(value) {
-            let is_numpy = value.class().is_some_and(|(module, _)| module.starts_with("numpy"));
-            return self
-                .make
-                .call1((Tensor { inner, name: String::new(), origin: Some(self.origin.clone()) }, is_numpy));
+            let is_numpy = value
+                .class()
+                .is_some_and(|(module, _)| module.starts_with("numpy"));
+            return self.make.call1((
+                Tensor {
+                    inner,
+                    name: String::new(),
+                    origin: Some(self.origin.clone()),
+                },
+                is_numpy,
+            ));
         }
         let bytes = || value.as_bytes().unwrap_or_default();
         match value.kind() {
-            Kind::BigInt => self.records.call_method1("big_int", (value.as_big_int().map(|it| PyBytes::new(py, it)),)),
+            Kind::BigInt => self.records.call_method1(
+                "big_int",
+                (value.as_big_int().map(|it| PyBytes::new(py, it)),),
+            ),
             Kind::Str => value.as_str().into_bound_py_any(py),
             Kind::Bytes => Ok(PyBytes::new(py, bytes()).into_any()),
             Kind::ByteArray => Ok(PyByteArray::new(py, bytes()).into_any()),
@@ -80,13 +103,18 @@ impl<'py> Builder<'_, 'py> {
             Kind::FrozenSet => Ok(PyFrozenSet::new(py, self.keys(value)?)?.into_any()),
             Kind::List => self.sequence(value, PyList::empty(py).into_any()),
             Kind::Dict => self.mapping(value, PyDict::new(py).into_any()),
-            Kind::Global => self.records.call_method1("Global", value.global().unwrap_or_default()),
+            Kind::Global => self
+                .records
+                .call_method1("Global", value.global().unwrap_or_default()),
             Kind::Call => self.call(value),
             // Such as a storage that no tensor views.
             _ => {
-                let callee = self.records.call_method1("Global", ("pickle", "persistent_load"))?;
+                let callee = self
+                    .records
+                    .call_method1("Global", ("pickle", "persistent_load"))?;
                 let id = self.all(value.persistent_id().map(|id| vec![id]))?;
-                self.records.call_method1("Record", (callee, PyTuple::new(py, id)?))
+                self.records
+                    .call_method1("Record", (callee, PyTuple::new(py, id)?))
             }
         }
     }
@@ -95,18 +123,36 @@ impl<'py> Builder<'_, 'py> {
     fn call(&mut self, value: &Value) -> PyResult<Object<'py>> {
         let (py, has_items) = (self.py, value.item_count().is_some());
         match value.class().unwrap_or_default() {
-            ("builtins" | "__builtin__", "set") if has_items => Ok(PySet::new(py, self.keys(value)?)?.into_any()),
+            ("builtins" | "__builtin__", "set") if has_items => {
+                Ok(PySet::new(py, self.keys(value)?)?.into_any())
+            }
             ("builtins" | "__builtin__", "frozenset") if has_items => {
                 Ok(PyFrozenSet::new(py, self.keys(value)?)?.into_any())
             }
-            ("torch", "Size") if has_items => Ok(PyTuple::new(py, self.all(value.items())?)?.into_any()),
+            ("torch", "Size") if has_items => {
+                Ok(PyTuple::new(py, self.all(value.items())?)?.into_any())
+            }
             ("collections", "deque") => {
-                let maxlen = value.arg(1).and_then(|maxlen| maxlen.as_i64()).filter(|maxlen| *maxlen >= 0);
-                self.sequence(value, py.import("collections")?.call_method1("deque", ((), maxlen))?)
+                let maxlen = value
+                    .arg(1)
+                    .and_then(|maxlen| maxlen.as_i64())
+                    .filter(|maxlen| *maxlen >= 0);
+                self.sequence(
+                    value,
+                    py.import("collections")?
+                        .call_method1("deque", ((), maxlen))?,
+                )
             }
             ("collections", name @ ("OrderedDict" | "Counter" | "defaultdict")) => {
-                let factory = self.object(&value.arg(0).filter(|_| name == "defaultdict").unwrap_or_default())?;
-                let empty = self.records.call_method1("empty_mapping", (name, factory))?;
+                let factory = self.object(
+                    &value
+                        .arg(0)
+                        .filter(|_| name == "defaultdict")
+                        .unwrap_or_default(),
+                )?;
+                let empty = self
+                    .records
+                    .call_method1("empty_mapping", (name, factory))?;
                 let mapping = self.mapping(value, empty)?;
                 // A module's state dict keeps the versions of its layers here.
                 if let Some(versions) = value.attr("_metadata").filter(|_| name == "OrderedDict") {
@@ -157,15 +203,25 @@ impl<'py> Builder<'_, 'py> {
 
     fn fill(&mut self, value: &Value, mapping: &Object<'py>) -> PyResult<()> {
         let entries = value.entries().unwrap_or_default();
-        entries.iter().try_for_each(|(key, value)| mapping.set_item(self.key(key)?, self.object(value)?))
+        entries
+            .iter()
+            .try_for_each(|(key, value)| mapping.set_item(self.key(key)?, self.object(value)?))
     }
 
     fn all(&mut self, values: Option<Vec<Value>>) -> PyResult<Vec<Object<'py>>> {
-        values.unwrap_or_default().iter().map(|value| self.object(value)).collect()
+        values
+            .unwrap_or_default()
+            .iter()
+            .map(|value| self.object(value))
+            .collect()
     }
 
     fn keys(&mut self, set: &Value) -> PyResult<Vec<Object<'py>>> {
-        set.items().unwrap_or_default().iter().map(|key| self.key(key)).collect()
+        set.items()
+            .unwrap_or_default()
+            .iter()
+            .map(|key| self.key(key))
+            .collect()
     }
 
     fn key(&mut self, key: &Value) -> PyResult<Object<'py>> {
@@ -173,16 +229,19 @@ impl<'py> Builder<'_, 'py> {
         while let Some(part) = pending.pop() {
             parts += part.item_count().unwrap_or(0);
             if parts > KEY_LIMIT {
-                return Err(self.over_limit(format!("a key consists of more than {KEY_LIMIT} values")));
+                return Err(
+                    self.over_limit(format!("a key consists of more than {KEY_LIMIT} values"))
+                );
             }
             pending.extend(part.items().unwrap_or_default());
         }
         self.spend(parts - 1)?;
         let object = self.object(key)?;
         match object.hash() {
-            Err(error) if error.is_instance_of::<PyTypeError>(self.py) => {
-                Err(exception(self.py, &Error::damaged("the checkpoint", format!("{key:?} cannot be a key"))))
-            }
+            Err(error) if error.is_instance_of::<PyTypeError>(self.py) => Err(exception(
+                self.py,
+                &Error::damaged("the checkpoint", format!("{key:?} cannot be a key")),
+            )),
             result => result.map(|_| object),
         }
     }
@@ -196,6 +255,9 @@ impl<'py> Builder<'_, 'py> {
     }
 
     fn over_limit(&self, what: String) -> PyErr {
-        exception(self.py, &Error::limit(format!("the plain data cannot be given to Python: {what}")))
+        exception(
+            self.py,
+            &Error::limit(format!("the plain data cannot be given to Python: {what}")),
+        )
     }
 }

@@ -28,9 +28,15 @@ const DTYPES: [(DType, Dtype); 21] = [
 ];
 
 pub(crate) fn from_stored(stored: Dtype) -> Option<DType> {
-    DTYPES.iter().find(|(_, theirs)| *theirs == stored).map(|(ours, _)| *ours)
+    DTYPES
+        .iter()
+        .find(|(_, theirs)| *theirs == stored)
+        .map(|(ours, _)| *ours)
 }
 
 pub(crate) fn to_stored(dtype: DType) -> Option<Dtype> {
-    DTYPES.iter().find(|(ours, _)| *ours == dtype).map(|(_, theirs)| *theirs)
+    DTYPES
+        .iter()
+        .find(|(ours, _)| *ours == dtype)
+        .map(|(_, theirs)| *theirs)
 }

@@ -16,7 +16,9 @@ const FIRST_READ: u64 = 32 << 10;
 
 /// Whether a file that starts with `head` is meant as safetensors. It may yet be cut short or damaged.
 pub fn is_safetensors(head: &[u8]) -> bool {
-    let Some((length, [first, ..])) = head.split_first_chunk() else { return false };
+    let Some((length, [first, ..])) = head.split_first_chunk() else {
+        return false;
+    };
     u64::from_le_bytes(*length) < 1 << 32 && matches!(first, b'{' | b' ' | b'\n' | b'\r')
 }
 
@@ -38,7 +40,10 @@ impl Header {
         let header = Self::open_embedded(file.clone())?;
         match file.len() - header.byte_len {
             0 => Ok(header),
-            extra => Err(Error::damaged(file.name(), format!("{extra} bytes follow the last tensor"))),
+            extra => Err(Error::damaged(
+                file.name(),
+                format!("{extra} bytes follow the last tensor"),
+            )),
         }
     }
 
@@ -46,7 +51,10 @@ impl Header {
     pub fn open_embedded(span: Span) -> Result<Self> {
         let damaged = |reason: String| Error::damaged(span.name(), reason);
         let json = read_json(&span)?;
-        let Json { mut infos, mut metadata } = serde_json::from_slice(&json)
+        let Json {
+            mut infos,
+            mut metadata,
+        } = serde_json::from_slice(&json)
             .map_err(|error| damaged(format!("the safetensors header is not valid: {error}")))?;
         let mut names = HashSet::with_capacity(infos.len());
         if let Some((name, _)) = infos.iter().find(|(name, _)| !names.insert(name)) {
@@ -55,16 +63,22 @@ impl Header {
         infos.sort_by_key(|(_, info)| info.data_offsets);
 
         let data_start = 8 + json.len() as u64;
-        let needed = infos.last().map_or(0, |(_, info)| info.data_offsets.1 as u64).saturating_add(data_start);
+        let needed = infos
+            .last()
+            .map_or(0, |(_, info)| info.data_offsets.1 as u64)
+            .saturating_add(data_start);
         span.slice(0, needed)?;
         let (mut tensors, mut filled) = (Vec::with_capacity(infos.len()), 0);
         for (name, info) in infos {
             let (begin, end) = (info.data_offsets.0 as u64, info.data_offsets.1 as u64);
             if begin != filled || end < begin {
-                return Err(damaged(format!("the tensor {name} lies at {begin}..{end}, but must start at {filled}")));
+                return Err(damaged(format!(
+                    "the tensor {name} lies at {begin}..{end}, but must start at {filled}"
+                )));
             }
             filled = end;
-            let is_int4 = info.dtype == safetensors::Dtype::I8 && metadata.get(&name).is_some_and(|it| it == INT4_MARK);
+            let is_int4 = info.dtype == safetensors::Dtype::I8
+                && metadata.get(&name).is_some_and(|it| it == INT4_MARK);
             if is_int4 {
                 metadata.remove(&name);
             }
@@ -72,7 +86,11 @@ impl Header {
             let tensor = tensor(bytes, &info, is_int4).map_err(|error| error.in_tensor(&name))?;
             tensors.push((name, tensor));
         }
-        Ok(Self { tensors, metadata, byte_len: data_start + filled })
+        Ok(Self {
+            tensors,
+            metadata,
+            byte_len: data_start + filled,
+        })
     }
 }
 
@@ -81,10 +99,18 @@ fn read_json(span: &Span) -> Result<Vec<u8>> {
     let length = match head.first_chunk() {
         Some(length) if is_safetensors(&head) => u64::from_le_bytes(*length),
         _ if head.starts_with(b"version https://git-lfs") => {
-            return Err(Error::damaged(span.name(), "it is a Git LFS pointer; fetch the file with `git lfs pull`"));
+            return Err(Error::damaged(
+                span.name(),
+                "it is a Git LFS pointer; fetch the file with `git lfs pull`",
+            ));
         }
         _ if head.is_empty() => return Err(Error::damaged(span.name(), "it is empty")),
-        _ => return Err(Error::damaged(span.name(), "it does not start with a safetensors header")),
+        _ => {
+            return Err(Error::damaged(
+                span.name(),
+                "it does not start with a safetensors header",
+            ));
+        }
     };
     if length > MAX_HEADER_BYTES {
         let reason = format!("its header has {length} bytes, over the limit of {MAX_HEADER_BYTES}");
@@ -109,8 +135,16 @@ fn tensor(bytes: Span, info: &TensorInfo, is_int4: bool) -> Result<Tensor> {
             DType::F4x2
         }
         (Some(DType::F4x2) | None, _) => {
-            let why = format!("{}: the rows of {} {shape:?} are not whole bytes", bytes.name(), info.dtype);
-            return Ok(Tensor::refused(DType::U8, vec![bytes.len()], Error::unsupported(why)));
+            let why = format!(
+                "{}: the rows of {} {shape:?} are not whole bytes",
+                bytes.name(),
+                info.dtype
+            );
+            return Ok(Tensor::refused(
+                DType::U8,
+                vec![bytes.len()],
+                Error::unsupported(why),
+            ));
         }
         (Some(dtype), _) => dtype,
     };
@@ -142,7 +176,9 @@ impl<'de> Visitor<'de> for Json {
             if name == METADATA_KEY {
                 self.metadata = map.next_value::<Option<_>>()?.unwrap_or_default();
             } else {
-                let info = map.next_value().map_err(|error| de::Error::custom(format!("tensor {name}: {error}")))?;
+                let info = map
+                    .next_value()
+                    .map_err(|error| de::Error::custom(format!("tensor {name}: {error}")))?;
                 self.infos.push((name, info));
             }
         }

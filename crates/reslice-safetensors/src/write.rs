@@ -18,14 +18,25 @@ pub fn describe<N: Into<String>>(
     tensors: impl IntoIterator<Item = (N, Tensor)>,
     metadata: &BTreeMap<String, String>,
 ) -> Result<Vec<Segment>> {
-    let mut tensors: Vec<(String, Tensor)> = tensors.into_iter().map(|(name, tensor)| (name.into(), tensor)).collect();
+    let mut tensors: Vec<(String, Tensor)> = tensors
+        .into_iter()
+        .map(|(name, tensor)| (name.into(), tensor))
+        .collect();
     tensors.sort_by_key(|(_, tensor)| Reverse(tensor.dtype().size()));
 
-    let mut json = Json { metadata: metadata.iter().map(|(k, v)| (k.as_str(), v.as_str())).collect(), infos: vec![] };
+    let mut json = Json {
+        metadata: metadata
+            .iter()
+            .map(|(k, v)| (k.as_str(), v.as_str()))
+            .collect(),
+        infos: vec![],
+    };
     let (mut names, mut offset) = (HashSet::with_capacity(tensors.len()), 0);
     for (name, tensor) in &tensors {
         if name == METADATA_KEY || !names.insert(name) {
-            return Err(Error::invalid(format!("the name {name} would be in a safetensors header twice")));
+            return Err(Error::invalid(format!(
+                "the name {name} would be in a safetensors header twice"
+            )));
         }
         let info = info(tensor, offset).map_err(|error| error.in_tensor(name))?;
         offset = info.data_offsets.1;
@@ -39,14 +50,26 @@ pub fn describe<N: Into<String>>(
     json.metadata.entry("format").or_insert("pt");
 
     let header = Segment::Literal(json.to_header()?);
-    Ok([header].into_iter().chain(tensors.into_iter().map(|(name, tensor)| Segment::tensor(name, tensor))).collect())
+    Ok([header]
+        .into_iter()
+        .chain(
+            tensors
+                .into_iter()
+                .map(|(name, tensor)| Segment::tensor(name, tensor)),
+        )
+        .collect())
 }
 
 fn info(tensor: &Tensor, begin: usize) -> Result<TensorInfo> {
     if let Some(why) = tensor.refusal() {
         return Err(why.clone());
     }
-    let lacking = || format!("safetensors has no dtype for {}; use --to torch, or --exclude it", tensor.dtype());
+    let lacking = || {
+        format!(
+            "safetensors has no dtype for {}; use --to torch, or --exclude it",
+            tensor.dtype()
+        )
+    };
     let dtype = dtype::to_stored(tensor.dtype()).ok_or_else(|| Error::unsupported(lacking()))?;
     let mut shape: Vec<usize> = tensor.shape().iter().map(|&len| len as usize).collect();
     if tensor.dtype() == DType::F4x2 {
@@ -54,9 +77,15 @@ fn info(tensor: &Tensor, begin: usize) -> Result<TensorInfo> {
         let pairs = shape.pop().unwrap_or(1);
         shape.push(2 * pairs);
     }
-    let end = usize::try_from(tensor.byte_len()).ok().and_then(|len| begin.checked_add(len));
+    let end = usize::try_from(tensor.byte_len())
+        .ok()
+        .and_then(|len| begin.checked_add(len));
     let end = end.ok_or_else(|| Error::limit("the file would be larger than any disk"))?;
-    Ok(TensorInfo { dtype, shape, data_offsets: (begin, end) })
+    Ok(TensorInfo {
+        dtype,
+        shape,
+        data_offsets: (begin, end),
+    })
 }
 
 /// The library's own type would write the metadata in a different order each time.
@@ -68,7 +97,8 @@ struct Json<'a> {
 impl Json<'_> {
     fn to_header(&self) -> Result<Vec<u8>> {
         let mut header = vec![0; 8];
-        serde_json::to_writer(&mut header, self).map_err(|error| Error::invalid(error.to_string()))?;
+        serde_json::to_writer(&mut header, self)
+            .map_err(|error| Error::invalid(error.to_string()))?;
         header.resize(header.len().next_multiple_of(8), b' ');
         let length = header.len() as u64 - 8;
         if length > MAX_HEADER_BYTES {
@@ -86,7 +116,9 @@ impl Serialize for Json<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let mut map = serializer.serialize_map(None)?;
         map.serialize_entry(METADATA_KEY, &self.metadata)?;
-        self.infos.iter().try_for_each(|(name, info)| map.serialize_entry(name, info))?;
+        self.infos
+            .iter()
+            .try_for_each(|(name, info)| map.serialize_entry(name, info))?;
         map.end()
     }
 }

@@ -21,13 +21,20 @@ pub struct Checksum {
 impl Checksum {
     /// A checksum of bytes that all lie in the file.
     pub fn new(subject: impl Into<String>, span: Span, crc32: u32) -> Self {
-        Self { subject: subject.into(), stored_len: span.len(), span, crc32 }
+        Self {
+            subject: subject.into(),
+            stored_len: span.len(),
+            span,
+            crc32,
+        }
     }
 
     /// What to tell the user if the bytes sum to `actual`, unless that is the recorded value.
     pub fn mismatch(&self, actual: u32) -> Option<String> {
         let Self { subject, crc32, .. } = self;
-        (actual != *crc32).then(|| format!("the CRC-32 of {subject} is {actual:08x}, but {crc32:08x} is recorded"))
+        (actual != *crc32).then(|| {
+            format!("the CRC-32 of {subject} is {actual:08x}, but {crc32:08x} is recorded")
+        })
     }
 }
 
@@ -47,11 +54,18 @@ impl Covered {
     pub fn within(source: &dyn Source, range: Range<u64>) -> impl Iterator<Item = Self> {
         let all = source.coverage();
         let first = all.partition_point(|covered| covered.range.end <= range.start);
-        all[first..].iter().take_while(move |covered| covered.range.start < range.end).map(move |covered| {
-            let part = covered.range.start.max(range.start)..covered.range.end.min(range.end);
-            let position = covered.position + (part.start - covered.range.start);
-            Self { range: part, checksum: covered.checksum.clone(), position }
-        })
+        all[first..]
+            .iter()
+            .take_while(move |covered| covered.range.start < range.end)
+            .map(move |covered| {
+                let part = covered.range.start.max(range.start)..covered.range.end.min(range.end);
+                let position = covered.position + (part.start - covered.range.start);
+                Self {
+                    range: part,
+                    checksum: covered.checksum.clone(),
+                    position,
+                }
+            })
     }
 }
 
@@ -60,12 +74,19 @@ impl Span {
     pub fn with_coverage(&self, mut coverage: Vec<Covered>) -> Self {
         coverage.retain(|covered| !covered.range.is_empty());
         coverage.sort_unstable_by_key(|covered| covered.range.start);
-        Self::new(Arc::new(WithCoverage { span: self.clone(), coverage: coverage.into() }))
+        Self::new(Arc::new(WithCoverage {
+            span: self.clone(),
+            coverage: coverage.into(),
+        }))
     }
 
     /// The same bytes, in a source that tells its readers that they start with those of `checksum`.
     pub fn with_checksum(&self, checksum: Arc<Checksum>) -> Self {
-        self.with_coverage(vec![Covered { range: 0..checksum.span.len(), checksum, position: 0 }])
+        self.with_coverage(vec![Covered {
+            range: 0..checksum.span.len(),
+            checksum,
+            position: 0,
+        }])
     }
 }
 

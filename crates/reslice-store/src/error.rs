@@ -25,7 +25,11 @@ pub enum Error {
     #[error("{path}: {reason}")]
     Refused { path: String, reason: String },
     #[error("cannot {action} {path}: {cause}")]
-    Io { action: &'static str, path: String, cause: Arc<io::Error> },
+    Io {
+        action: &'static str,
+        path: String,
+        cause: Arc<io::Error>,
+    },
 }
 
 impl Error {
@@ -34,17 +38,27 @@ impl Error {
         let path = path.to_string();
         match cause.kind() {
             io::ErrorKind::NotFound => Self::NotFound { path },
-            _ => Self::Io { action, path, cause: Arc::new(cause) },
+            _ => Self::Io {
+                action,
+                path,
+                cause: Arc::new(cause),
+            },
         }
     }
 
     /// Whether the disk or the network failed. That says nothing about the file, so asking again could succeed.
     pub fn is_outage(&self) -> bool {
-        use io::ErrorKind::{InvalidFilename, InvalidInput, IsADirectory, NotADirectory, PermissionDenied};
+        use io::ErrorKind::{
+            InvalidFilename, InvalidInput, IsADirectory, NotADirectory, PermissionDenied,
+        };
 
-        let Self::Io { action, cause, .. } = self else { return false };
-        let is_about_the_file =
-            matches!(cause.kind(), InvalidFilename | InvalidInput | IsADirectory | NotADirectory | PermissionDenied);
+        let Self::Io { action, cause, .. } = self else {
+            return false;
+        };
+        let is_about_the_file = matches!(
+            cause.kind(),
+            InvalidFilename | InvalidInput | IsADirectory | NotADirectory | PermissionDenied
+        );
         !is_about_the_file && cause.raw_os_error() != Some(libc::ELOOP) && *action != "decompress"
     }
 
@@ -54,6 +68,9 @@ impl Error {
     }
 
     pub(crate) fn refused(path: impl Display, reason: impl Display) -> Self {
-        Self::Refused { path: path.to_string(), reason: reason.to_string() }
+        Self::Refused {
+            path: path.to_string(),
+            reason: reason.to_string(),
+        }
     }
 }

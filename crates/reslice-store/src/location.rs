@@ -7,7 +7,9 @@ use std::sync::Arc;
 
 use crate::local::Local;
 use crate::witness::Witness;
-use crate::{Entry, Error, Kind, Result, Span, Stat, Store, Writer, is_staging_name, parallel, url};
+use crate::{
+    Entry, Error, Kind, Result, Span, Stat, Store, Writer, is_staging_name, parallel, url,
+};
 
 /// The largest index, tracker or rules file that is read, in bytes.
 const TEXT_LIMIT: u64 = 256 << 20;
@@ -24,7 +26,10 @@ impl Location {
     /// A local path or a URL, as a user typed it.
     pub fn parse(text: impl AsRef<OsStr>) -> Result<Self> {
         Self::refuse_credentials(&text)?;
-        text.as_ref().to_str().and_then(url::parse).unwrap_or_else(|| Ok(Self::local(text.as_ref())))
+        text.as_ref()
+            .to_str()
+            .and_then(url::parse)
+            .unwrap_or_else(|| Ok(Self::local(text.as_ref())))
     }
 
     /// Fails, without repeating them, if a URL anywhere in `text` holds credentials, as `s3://ID:SECRET@bucket` does.
@@ -41,7 +46,11 @@ impl Location {
 
     /// A path in any store.
     pub fn new(store: Arc<dyn Store>, path: impl Into<PathBuf>) -> Self {
-        Self { store, path: path.into().components().collect(), witness: Witness::default() }
+        Self {
+            store,
+            path: path.into().components().collect(),
+            witness: Witness::default(),
+        }
     }
 
     /// The store that it lies in.
@@ -56,8 +65,13 @@ impl Location {
 
     /// The last part of the path; for `.` and `..`, the name of the folder meant.
     pub fn name(&self) -> String {
-        let name = |path: &Path| path.file_name().map(|name| name.to_string_lossy().into_owned());
-        name(&self.path).or_else(|| name(&self.store.canonical(&self.path))).unwrap_or_default()
+        let name = |path: &Path| {
+            path.file_name()
+                .map(|name| name.to_string_lossy().into_owned())
+        };
+        name(&self.path)
+            .or_else(|| name(&self.store.canonical(&self.path)))
+            .unwrap_or_default()
     }
 
     /// The folder that holds it. For a link that is the link's folder, not its target's.
@@ -76,11 +90,16 @@ impl Location {
 
     /// A relative path that a file gave, under this folder. Refuses one that would leave it.
     pub fn inside(&self, name: &str) -> Result<Self> {
-        let stays = Path::new(name).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
+        let stays = Path::new(name)
+            .components()
+            .all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
         if stays && Path::new(name).file_name().is_some() && !name.contains('\0') {
             return Ok(self.join(name));
         }
-        Err(Error::Escapes { folder: self.to_string(), name: name.into() })
+        Err(Error::Escapes {
+            folder: self.to_string(),
+            name: name.into(),
+        })
     }
 
     /// The same place in its one spelling: absolute, and through all links.
@@ -119,7 +138,10 @@ impl Location {
 
     /// Every file under this folder, named by its relative path.
     pub fn walk(&self) -> Result<Vec<Entry>> {
-        let (mut files, mut folders) = (Vec::new(), vec![(String::new(), vec![self.canonical().path])]);
+        let (mut files, mut folders) = (
+            Vec::new(),
+            vec![(String::new(), vec![self.canonical().path])],
+        );
         while !folders.is_empty() {
             let level = std::mem::take(&mut folders);
             let listings = parallel::map(&level, |(prefix, _)| self.join(prefix).list())?;
@@ -155,14 +177,21 @@ impl Location {
             Some(Writer::Objects(objects)) => objects.delete(&self.path),
             None => Err(Error::refused(self, "this store can only be read")),
         };
-        if matches!(removed, Err(Error::NotFound { .. })) { Ok(()) } else { removed }
+        if matches!(removed, Err(Error::NotFound { .. })) {
+            Ok(())
+        } else {
+            removed
+        }
     }
 
     /// Reads a text file as editors save it: UTF-8, or UTF-16 behind a byte order mark. The mark is left out.
     pub fn read_text(&self) -> Result<String> {
         let span = self.open()?;
         if span.len() > TEXT_LIMIT {
-            return Err(Error::refused(self, format!("a text file may have at most {TEXT_LIMIT} bytes")));
+            return Err(Error::refused(
+                self,
+                format!("a text file may have at most {TEXT_LIMIT} bytes"),
+            ));
         }
         let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
             let (pairs, odd) = rest.as_chunks::<2>();
@@ -188,7 +217,10 @@ impl Location {
     }
 
     fn with_path(&self, path: impl Into<PathBuf>) -> Self {
-        Self { witness: self.witness.clone(), ..Self::new(self.store.clone(), path) }
+        Self {
+            witness: self.witness.clone(),
+            ..Self::new(self.store.clone(), path)
+        }
     }
 }
 

@@ -31,8 +31,16 @@ pub(crate) fn each<T: Sync>(items: &[T], work: impl Fn(&T) -> Result<()> + Sync)
 }
 
 /// Like [`each`], and returns the results in the order of the items.
-pub(crate) fn map<T: Sync, U: Send + Sync>(items: &[T], work: impl Fn(&T) -> Result<U> + Sync) -> Result<Vec<U>> {
+pub(crate) fn map<T: Sync, U: Send + Sync>(
+    items: &[T],
+    work: impl Fn(&T) -> Result<U> + Sync,
+) -> Result<Vec<U>> {
     let slots: Vec<_> = items.iter().map(|item| (item, OnceLock::new())).collect();
-    each(&slots, |(item, slot)| work(item).map(|result| drop(slot.set(result))))?;
-    Ok(slots.into_iter().filter_map(|(_, slot)| slot.into_inner()).collect())
+    each(&slots, |(item, slot)| {
+        work(item).map(|result| drop(slot.set(result)))
+    })?;
+    Ok(slots
+        .into_iter()
+        .filter_map(|(_, slot)| slot.into_inner())
+        .collect())
 }

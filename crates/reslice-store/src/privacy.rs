@@ -36,7 +36,11 @@ impl Privacy {
         // The target's own name is not resolved, since a link there may be replaced.
         let target_folder = target.parent().canonical();
         let real_target = target.canonical();
-        let target = if target.is_folder()? { &real_target } else { &target_folder };
+        let target = if target.is_folder()? {
+            &real_target
+        } else {
+            &target_folder
+        };
 
         let mut seen = HashSet::new();
         let mut places = Vec::new();
@@ -50,7 +54,8 @@ impl Privacy {
                 places.push(place);
             }
         }
-        self.limits.extend(parallel::map(&places, limit_of)?.into_iter().flatten());
+        self.limits
+            .extend(parallel::map(&places, limit_of)?.into_iter().flatten());
         Ok(())
     }
 
@@ -80,19 +85,28 @@ impl Privacy {
 }
 
 fn limit_of(place: &Location) -> Result<Option<Permissions>> {
-    let Some(permissions) = place.store().permissions(place.path())? else { return Ok(None) };
+    let Some(permissions) = place.store().permissions(place.path())? else {
+        return Ok(None);
+    };
     if !place.is_folder()? {
         return Ok(Some(permissions));
     }
     // Whoever may enter a folder may do all that its files allow.
     let mode = (permissions.mode & 0o011) * (READ | WRITE);
-    Ok(Some(Permissions { mode, ..permissions }))
+    Ok(Some(Permissions {
+        mode,
+        ..permissions
+    }))
 }
 
 #[test]
 fn what_one_group_may_do_is_not_handed_to_another() {
     let forbidden = |mode, group| {
-        let limits = [Permissions { mode, group: "lab".into() }].into();
+        let limits = [Permissions {
+            mode,
+            group: "lab".into(),
+        }]
+        .into();
         Privacy { limits }.forbidden_bits(group)
     };
     assert_eq!(forbidden(0o640, "lab"), 0o027);

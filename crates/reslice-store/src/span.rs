@@ -77,19 +77,31 @@ impl Deref for Lent<'_> {
 impl Span {
     /// All of `source`.
     pub fn new(source: Arc<dyn Source>) -> Self {
-        Self { len: source.size(), start: 0, source }
+        Self {
+            len: source.size(),
+            start: 0,
+            source,
+        }
     }
 
     /// Bytes in memory, which errors call `name`.
-    pub fn memory(name: impl Into<String>, bytes: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
-        Self::new(Arc::new(Memory { name: name.into(), bytes }))
+    pub fn memory(
+        name: impl Into<String>,
+        bytes: impl AsRef<[u8]> + Send + Sync + 'static,
+    ) -> Self {
+        Self::new(Arc::new(Memory {
+            name: name.into(),
+            bytes,
+        }))
     }
 
     /// The spans end to end, as one.
     pub fn chain(mut spans: Vec<Span>) -> Self {
         match spans.pop() {
             Some(only) if spans.is_empty() => only,
-            last => Self::new(Arc::new(Chain::new(spans.into_iter().chain(last).collect()))),
+            last => Self::new(Arc::new(Chain::new(
+                spans.into_iter().chain(last).collect(),
+            ))),
         }
     }
 
@@ -100,7 +112,11 @@ impl Span {
 
     /// Decodes now a span whose decoded size is not recorded, and fails if that is over `limit` bytes.
     pub fn decode_at_most(&self, codec: Codec, limit: u64) -> Result<Self> {
-        Ok(Self::new(Arc::new(Decoded::at_most(self.clone(), codec, limit)?)))
+        Ok(Self::new(Arc::new(Decoded::at_most(
+            self.clone(),
+            codec,
+            limit,
+        )?)))
     }
 
     /// The number of bytes.
@@ -131,7 +147,11 @@ impl Span {
     /// `len` bytes from `offset`, or [`Error::Short`].
     pub fn slice(&self, offset: u64, len: u64) -> Result<Self> {
         self.check_range(offset, len)?;
-        Ok(Self { source: self.source.clone(), start: self.start + offset, len })
+        Ok(Self {
+            source: self.source.clone(),
+            start: self.start + offset,
+            len,
+        })
     }
 
     /// Fills all of `buffer` from `offset`.
@@ -149,7 +169,10 @@ impl Span {
 
     /// Reads it from the start, unbuffered.
     pub fn reader(&self) -> impl io::Read + use<> {
-        Reader { span: self.clone(), at: 0 }
+        Reader {
+            span: self.clone(),
+            at: 0,
+        }
     }
 
     fn check_range(&self, offset: u64, len: u64) -> Result<()> {
@@ -167,7 +190,13 @@ impl Span {
 
 impl Debug for Span {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}[{}..{}]", self.name(), self.start, self.start + self.len)
+        write!(
+            f,
+            "{}[{}..{}]",
+            self.name(),
+            self.start,
+            self.start + self.len
+        )
     }
 }
 
@@ -187,14 +216,22 @@ impl<B: AsRef<[u8]> + Send + Sync> Source for Memory<B> {
 
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         let needed = offset.saturating_add(buffer.len() as u64);
-        let short = || Error::Short { path: self.name.clone(), len: self.size(), needed };
+        let short = || Error::Short {
+            path: self.name.clone(),
+            len: self.size(),
+            needed,
+        };
         let bytes = self.lend(offset, buffer.len()).ok_or_else(short)?;
         buffer.copy_from_slice(&bytes);
         Ok(())
     }
 
     fn lend(&self, offset: u64, len: usize) -> Option<Lent<'_>> {
-        self.bytes.as_ref().get(offset as usize..)?.get(..len).map(Lent::Memory)
+        self.bytes
+            .as_ref()
+            .get(offset as usize..)?
+            .get(..len)
+            .map(Lent::Memory)
     }
 }
 
@@ -206,7 +243,9 @@ struct Reader {
 impl io::Read for Reader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = (self.span.len - self.at).min(buffer.len() as u64) as usize;
-        self.span.read_at(self.at, &mut buffer[..count]).map_err(io::Error::other)?;
+        self.span
+            .read_at(self.at, &mut buffer[..count])
+            .map_err(io::Error::other)?;
         self.at += count as u64;
         Ok(count)
     }

@@ -33,10 +33,17 @@ impl Spilled {
     /// Stores all of `decoded`, which comes from `packed_len` bytes.
     pub(crate) fn write(decoded: impl Read, packed_len: u64) -> io::Result<Self> {
         let (file, start) = take_file().map_err(in_temporary_folder)?;
-        let mut spilled = Self { file, start, len: 0, allowance_used: 0 };
+        let mut spilled = Self {
+            file,
+            start,
+            len: 0,
+            allowance_used: 0,
+        };
         let result = spilled.append(decoded, packed_len.saturating_mul(RATIO));
         let idle = (Arc::downgrade(&spilled.file), start + spilled.len);
-        IDLE.lock().unwrap_or_else(PoisonError::into_inner).push(idle);
+        IDLE.lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .push(idle);
         result.map(|()| spilled)
     }
 
@@ -56,20 +63,28 @@ impl Spilled {
             if chunk.iter().any(|&byte| byte != 0) {
                 self.take_room(len.saturating_sub(paid_for))?;
                 paid_for = paid_for.saturating_sub(len);
-                self.file.write_all_at(&chunk, offset).map_err(in_temporary_folder)?;
+                self.file
+                    .write_all_at(&chunk, offset)
+                    .map_err(in_temporary_folder)?;
             }
             chunk.clear();
         }
-        self.file.set_len(self.start + self.len).map_err(in_temporary_folder)
+        self.file
+            .set_len(self.start + self.len)
+            .map_err(in_temporary_folder)
     }
 
     fn take_room(&mut self, unpaid: u64) -> io::Result<()> {
         self.allowance_used += unpaid;
         if unpaid > 0 && ALLOWANCE_USED.fetch_add(unpaid, Ordering::Relaxed) + unpaid > ALLOWANCE {
-            return Err(io::Error::other(format!("it grows over {RATIO} times, by more than {ALLOWANCE} bytes")));
+            return Err(io::Error::other(format!(
+                "it grows over {RATIO} times, by more than {ALLOWANCE} bytes"
+            )));
         }
         let disk = rustix::fs::fstatvfs(&*self.file);
-        if disk.is_ok_and(|disk| disk.f_blocks > 0 && disk.f_bavail.saturating_mul(disk.f_frsize) < RESERVE) {
+        if disk.is_ok_and(|disk| {
+            disk.f_blocks > 0 && disk.f_bavail.saturating_mul(disk.f_frsize) < RESERVE
+        }) {
             return Err(in_temporary_folder(io::ErrorKind::StorageFull.into()));
         }
         Ok(())
@@ -87,10 +102,14 @@ fn take_file() -> io::Result<(Arc<File>, u64)> {
     if LAST_WRITER.swap(process::id(), Ordering::Relaxed) != process::id() {
         idle.clear();
     }
-    let open = std::iter::from_fn(|| idle.pop()).find_map(|(file, len)| Some((file.upgrade()?, len)));
+    let open =
+        std::iter::from_fn(|| idle.pop()).find_map(|(file, len)| Some((file.upgrade()?, len)));
     open.map_or_else(|| Ok((Arc::new(tempfile::tempfile()?), 0)), Ok)
 }
 
 fn in_temporary_folder(cause: io::Error) -> io::Error {
-    io::Error::other(format!("{cause} in {}; set TMPDIR to a folder with room", std::env::temp_dir().display()))
+    io::Error::other(format!(
+        "{cause} in {}; set TMPDIR to a folder with room",
+        std::env::temp_dir().display()
+    ))
 }

@@ -13,7 +13,10 @@ impl Witness {
         if let Err(error) = &result
             && error.is_outage()
         {
-            self.0.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert_with(|| error.clone());
+            self.0
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .get_or_insert_with(|| error.clone());
         }
         result
     }
@@ -23,7 +26,10 @@ impl Witness {
     }
 
     pub(crate) fn watch(&self, source: Arc<dyn Source>) -> Arc<dyn Source> {
-        Arc::new(Watched { source, witness: self.clone() })
+        Arc::new(Watched {
+            source,
+            witness: self.clone(),
+        })
     }
 }
 

@@ -31,15 +31,21 @@ fn more_files_than_descriptors_are_read_and_each_stays_the_same_file() {
     limit_open_files();
     let folder = tempfile::tempdir().unwrap();
     let path = |rank: u32| folder.path().join(rank.to_string());
-    let spans: Vec<_> = (0..1024).map(|rank| make(&path(rank), &rank.to_le_bytes())).collect();
+    let spans: Vec<_> = (0..1024)
+        .map(|rank| make(&path(rank), &rank.to_le_bytes()))
+        .collect();
     std::thread::scope(|scope| {
         for _ in 0..4 {
             scope.spawn(|| {
-                (0u32..).zip(&spans).for_each(|(rank, span)| assert_eq!(span.read_all().unwrap(), rank.to_le_bytes()))
+                (0u32..).zip(&spans).for_each(|(rank, span)| {
+                    assert_eq!(span.read_all().unwrap(), rank.to_le_bytes())
+                })
             });
         }
     });
-    spans[512..].iter().for_each(|span| drop(span.read_all().unwrap()));
+    spans[512..]
+        .iter()
+        .for_each(|span| drop(span.read_all().unwrap()));
     fs::rename(path(1), path(0)).unwrap();
     assert!(is_changed(spans[0].read_all()), "replaced");
     assert!(is_changed(spans[1].read_all()), "gone");
@@ -77,7 +83,10 @@ fn a_mapped_file_that_shrinks_is_an_error_and_no_crash() {
     let span = make(&path, &bytes);
     let modified = fs::metadata(&path).unwrap().modified().unwrap();
     assert!(span.source().lend(1, 1 << 20).is_none(), "past the end");
-    let lent = span.source().lend(4099, 900_000).expect("a local file can be mapped");
+    let lent = span
+        .source()
+        .lend(4099, 900_000)
+        .expect("a local file can be mapped");
     assert_eq!(&lent[..], &bytes[4099..904_099]);
 
     let file = File::options().write(true).open(&path).unwrap();
@@ -93,9 +102,27 @@ fn a_mapped_file_that_shrinks_is_an_error_and_no_crash() {
 fn only_regular_files_are_opened() {
     let folder = tempfile::tempdir().unwrap();
     let pipe = folder.path().join("pipe");
-    assert!(std::process::Command::new("mkfifo").arg(&pipe).status().unwrap().success());
-    assert!(Location::local(&pipe).open().unwrap_err().to_string().contains("not a regular file"));
-    assert!(Location::local(folder.path()).open().unwrap_err().to_string().contains("is a folder"));
+    assert!(
+        std::process::Command::new("mkfifo")
+            .arg(&pipe)
+            .status()
+            .unwrap()
+            .success()
+    );
+    assert!(
+        Location::local(&pipe)
+            .open()
+            .unwrap_err()
+            .to_string()
+            .contains("not a regular file")
+    );
+    assert!(
+        Location::local(folder.path())
+            .open()
+            .unwrap_err()
+            .to_string()
+            .contains("is a folder")
+    );
 }
 
 fn deflate(bytes: &[u8]) -> Span {
@@ -118,30 +145,73 @@ fn compressed_items_share_descriptors() {
     limit_open_files();
     let item = |index: usize| pattern(index % 7 + 1);
     let packed: Vec<_> = (0..7).map(|index| deflate(&item(index))).collect();
-    let spans: Vec<_> =
-        (0..2000).map(|index| packed[index % 7].decoded(Codec::Deflate, index as u64 % 7 + 1)).collect();
+    let spans: Vec<_> = (0..2000)
+        .map(|index| packed[index % 7].decoded(Codec::Deflate, index as u64 % 7 + 1))
+        .collect();
     for _ in 0..2 {
-        spans.iter().enumerate().for_each(|(index, span)| assert_eq!(span.read_all().unwrap(), item(index)));
+        spans
+            .iter()
+            .enumerate()
+            .for_each(|(index, span)| assert_eq!(span.read_all().unwrap(), item(index)));
     }
 }
 
 #[test]
 fn runs_of_zeros_come_back_in_their_place() {
     let bytes = [vec![0; 200_000], pattern(70_000), vec![0; 200_000]].concat();
-    assert_eq!(deflate(&bytes).decode_at_most(Codec::Deflate, 470_000).unwrap().read_all().unwrap(), bytes);
+    assert_eq!(
+        deflate(&bytes)
+            .decode_at_most(Codec::Deflate, 470_000)
+            .unwrap()
+            .read_all()
+            .unwrap(),
+        bytes
+    );
 }
 
 #[test]
 fn a_wrong_decoded_size_is_refused() {
     let packed = deflate(&pattern(100));
-    assert!(matches!(packed.decoded(Codec::Deflate, 101).read_all(), Err(Error::Short { len: 100, needed: 101, .. })));
-    assert!(packed.decoded(Codec::Deflate, 99).read_all().unwrap_err().to_string().contains("over 99 bytes"));
-    assert!(packed.decoded(Codec::Zstd, 100).read_all().unwrap_err().to_string().contains("cannot decompress"));
+    assert!(matches!(
+        packed.decoded(Codec::Deflate, 101).read_all(),
+        Err(Error::Short {
+            len: 100,
+            needed: 101,
+            ..
+        })
+    ));
+    assert!(
+        packed
+            .decoded(Codec::Deflate, 99)
+            .read_all()
+            .unwrap_err()
+            .to_string()
+            .contains("over 99 bytes")
+    );
+    assert!(
+        packed
+            .decoded(Codec::Zstd, 100)
+            .read_all()
+            .unwrap_err()
+            .to_string()
+            .contains("cannot decompress")
+    );
 }
 
 #[test]
 fn a_tiny_file_cannot_fill_the_disk() {
-    assert_eq!(run_of(7, 2).decoded(Codec::Zstd, 256 << 10).read_all().unwrap(), vec![7; 256 << 10]);
-    let error = run_of(7, 4096).decode_at_most(Codec::Zstd, u64::MAX).unwrap_err();
-    assert!(error.to_string().contains("grows over 1100 times"), "{error}");
+    assert_eq!(
+        run_of(7, 2)
+            .decoded(Codec::Zstd, 256 << 10)
+            .read_all()
+            .unwrap(),
+        vec![7; 256 << 10]
+    );
+    let error = run_of(7, 4096)
+        .decode_at_most(Codec::Zstd, u64::MAX)
+        .unwrap_err();
+    assert!(
+        error.to_string().contains("grows over 1100 times"),
+        "{error}"
+    );
 }

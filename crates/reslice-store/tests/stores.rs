@@ -47,14 +47,33 @@ suite![
 fn remote_folder(variable: &str) -> Location {
     let url = std::env::var(variable).expect("the server is missing: run `cargo xtask servers`");
     let endpoint = std::env::var("AWS_ENDPOINT_URL").unwrap_or_default();
-    assert!(endpoint.starts_with("http://127.0.0.1:") && std::env::var("AWS_ACCESS_KEY_ID").is_ok());
+    assert!(
+        endpoint.starts_with("http://127.0.0.1:") && std::env::var("AWS_ACCESS_KEY_ID").is_ok()
+    );
     Location::parse(format!("{url}/stores/{:x}", fastrand::u64(..))).expect("a URL")
 }
 
-fn stage(target: &Location, layout: Layout, force: bool, files: &[(&str, impl AsRef<[u8]>)]) -> Result<Staging> {
-    let sizes: Vec<_> = files.iter().map(|(path, bytes)| (path.to_string(), bytes.as_ref().len() as u64)).collect();
+fn stage(
+    target: &Location,
+    layout: Layout,
+    force: bool,
+    files: &[(&str, impl AsRef<[u8]>)],
+) -> Result<Staging> {
+    let sizes: Vec<_> = files
+        .iter()
+        .map(|(path, bytes)| (path.to_string(), bytes.as_ref().len() as u64))
+        .collect();
     let is_replaceable = |path: &str| path.ends_with(".bin") || path == "index";
-    let staging = Staging::begin(target, layout, &sizes, StagingOptions { force, sync: true, is_replaceable })?;
+    let staging = Staging::begin(
+        target,
+        layout,
+        &sizes,
+        StagingOptions {
+            force,
+            sync: true,
+            is_replaceable,
+        },
+    )?;
     for (path, bytes) in files {
         const BLOCK: usize = 3_000_001;
         let sink = staging.create(path, bytes.as_ref().len() as u64)?;
@@ -62,13 +81,20 @@ fn stage(target: &Location, layout: Layout, force: bool, files: &[(&str, impl As
         if !staging.in_order() {
             blocks.reverse();
         }
-        blocks.into_iter().try_for_each(|(index, block)| sink.write_at((index * BLOCK) as u64, block))?;
+        blocks
+            .into_iter()
+            .try_for_each(|(index, block)| sink.write_at((index * BLOCK) as u64, block))?;
         sink.finish()?;
     }
     Ok(staging)
 }
 
-fn write(target: &Location, layout: Layout, force: bool, files: &[(&str, impl AsRef<[u8]>)]) -> Result<()> {
+fn write(
+    target: &Location,
+    layout: Layout,
+    force: bool,
+    files: &[(&str, impl AsRef<[u8]>)],
+) -> Result<()> {
     stage(target, layout, force, files)?.commit(&["index"])
 }
 
@@ -76,9 +102,23 @@ fn write(target: &Location, layout: Layout, force: bool, files: &[(&str, impl As
 #[track_caller]
 fn assert_holds(folder: &Location, expected: &[(&str, &str)]) {
     let read = |name: String| (name.clone(), folder.join(name).read_text().expect("read"));
-    let found: BTreeMap<_, _> = folder.walk().expect("walk").into_iter().map(|entry| read(entry.name)).collect();
-    assert_eq!(found, expected.iter().map(|(path, text)| (path.to_string(), text.to_string())).collect());
-    assert_eq!(folder.store().list(folder.path()).expect("list").len(), folder.list().expect("list").len());
+    let found: BTreeMap<_, _> = folder
+        .walk()
+        .expect("walk")
+        .into_iter()
+        .map(|entry| read(entry.name))
+        .collect();
+    assert_eq!(
+        found,
+        expected
+            .iter()
+            .map(|(path, text)| (path.to_string(), text.to_string()))
+            .collect()
+    );
+    assert_eq!(
+        folder.store().list(folder.path()).expect("list").len(),
+        folder.list().expect("list").len()
+    );
 }
 
 fn noise(len: usize) -> Vec<u8> {
@@ -88,19 +128,40 @@ fn noise(len: usize) -> Vec<u8> {
 }
 
 fn files_and_folders_are_found(root: &Location) -> Result<()> {
-    let files = [("a.bin", "one"), ("a/empty", ""), ("a/b/epoch=1 é%20+#?.ckpt", "odd")];
+    let files = [
+        ("a.bin", "one"),
+        ("a/empty", ""),
+        ("a/b/epoch=1 é%20+#?.ckpt", "odd"),
+    ];
     write(root, Layout::Folder, false, &files)?;
     assert_holds(root, &files);
-    let listing: Vec<_> = root.list()?.into_iter().map(|entry| (entry.name, entry.stat.is_folder)).collect();
+    let listing: Vec<_> = root
+        .list()?
+        .into_iter()
+        .map(|entry| (entry.name, entry.stat.is_folder))
+        .collect();
     assert_eq!(listing, [("a".into(), true), ("a.bin".into(), false)]);
     assert!(root.join("a/b").is_folder()? && root.join("a/empty").is_file()?);
-    assert!(root.join("a.bin").stat()?.is_some_and(|stat| stat.len == 3 && stat.modified.is_some()));
-    assert_eq!(root.join("a/../a.bin").canonical().to_string(), root.canonical().join("a.bin").to_string());
+    assert!(
+        root.join("a.bin")
+            .stat()?
+            .is_some_and(|stat| stat.len == 3 && stat.modified.is_some())
+    );
+    assert_eq!(
+        root.join("a/../a.bin").canonical().to_string(),
+        root.canonical().join("a.bin").to_string()
+    );
     for absent in ["a.b", "none/none", "a.bin/under"] {
         assert_eq!(root.join(absent).stat()?, None, "{absent}");
     }
-    assert!(matches!(root.join("none").open(), Err(Error::NotFound { .. })));
-    assert!(matches!(root.join("none").list(), Err(Error::NotFound { .. })));
+    assert!(matches!(
+        root.join("none").open(),
+        Err(Error::NotFound { .. })
+    ));
+    assert!(matches!(
+        root.join("none").list(),
+        Err(Error::NotFound { .. })
+    ));
     assert!(root.join("a").open().is_err() && root.join("a.bin").list().is_err());
     Ok(())
 }
@@ -116,9 +177,14 @@ fn any_range_of_a_large_file_is_read(root: &Location) -> Result<()> {
         for _ in 0..40 {
             let count = random.usize(..2 << 20) >> random.u32(..20);
             let start = random.usize(..=len - count);
-            assert!(span.slice(start as u64, count as u64)?.read_all()? == bytes[start..start + count]);
+            assert!(
+                span.slice(start as u64, count as u64)?.read_all()? == bytes[start..start + count]
+            );
         }
-        assert!(matches!(span.source().read_at(len as u64 - 1, &mut [0; 2]), Err(Error::Short { .. })));
+        assert!(matches!(
+            span.source().read_at(len as u64 - 1, &mut [0; 2]),
+            Err(Error::Short { .. })
+        ));
         span.source().check_unchanged()?;
     }
     Ok(())
@@ -127,8 +193,22 @@ fn any_range_of_a_large_file_is_read(root: &Location) -> Result<()> {
 fn a_long_listing_is_whole(root: &Location) -> Result<()> {
     // Both servers give 1000 names a page.
     let names: Vec<_> = (0..1010).map(|rank| format!("{rank:04}.bin")).collect();
-    write(root, Layout::Folder, false, &names.iter().map(|name| (name.as_str(), "")).collect::<Vec<_>>())?;
-    assert_eq!(root.list()?.into_iter().map(|entry| entry.name).collect::<Vec<_>>(), names);
+    write(
+        root,
+        Layout::Folder,
+        false,
+        &names
+            .iter()
+            .map(|name| (name.as_str(), ""))
+            .collect::<Vec<_>>(),
+    )?;
+    assert_eq!(
+        root.list()?
+            .into_iter()
+            .map(|entry| entry.name)
+            .collect::<Vec<_>>(),
+        names
+    );
     Ok(())
 }
 
@@ -141,14 +221,26 @@ fn a_replaced_file_has_changed(root: &Location) -> Result<()> {
         Ok(bytes) => assert!(bytes == vec![1; 300_000], "it read the other file"),
         Err(error) => assert!(matches!(error, Error::Changed { .. }), "{error}"),
     }
-    assert!(matches!(span.source().check_unchanged(), Err(Error::Changed { .. })));
+    assert!(matches!(
+        span.source().check_unchanged(),
+        Err(Error::Changed { .. })
+    ));
     Ok(())
 }
 
 fn nothing_shows_before_the_commit_or_after_a_drop(root: &Location) -> Result<()> {
     write(root, Layout::Folder, false, &[("notes", "mine")])?;
-    for (layout, path) in [(Layout::File, ""), (Layout::Folder, "x/a.bin"), (Layout::SharedFolder, "x/a.bin")] {
-        let staging = stage(&root.join("new/out"), layout, false, &[(path, noise(2 << 20))])?;
+    for (layout, path) in [
+        (Layout::File, ""),
+        (Layout::Folder, "x/a.bin"),
+        (Layout::SharedFolder, "x/a.bin"),
+    ] {
+        let staging = stage(
+            &root.join("new/out"),
+            layout,
+            false,
+            &[(path, noise(2 << 20))],
+        )?;
         assert_holds(root, &[("notes", "mine")]);
         drop(staging);
         assert_eq!(root.join("new").stat()?, None);
@@ -159,10 +251,18 @@ fn nothing_shows_before_the_commit_or_after_a_drop(root: &Location) -> Result<()
 fn an_existing_target_needs_force(root: &Location) -> Result<()> {
     write(root, Layout::Folder, false, &[("a.bin", "old")])?;
     let file = root.join("a.bin");
-    for (target, layout, path) in
-        [(root, Layout::Folder, "b.bin"), (root, Layout::SharedFolder, "a.bin"), (&file, Layout::File, "")]
-    {
-        assert!(matches!(stage(target, layout, false, &[(path, "new")]), Err(Error::Exists { .. })), "{layout:?}");
+    for (target, layout, path) in [
+        (root, Layout::Folder, "b.bin"),
+        (root, Layout::SharedFolder, "a.bin"),
+        (&file, Layout::File, ""),
+    ] {
+        assert!(
+            matches!(
+                stage(target, layout, false, &[(path, "new")]),
+                Err(Error::Exists { .. })
+            ),
+            "{layout:?}"
+        );
     }
     assert_holds(root, &[("a.bin", "old")]);
     write(&file, Layout::File, true, &[("", "new")])?;
@@ -173,16 +273,38 @@ fn an_existing_target_needs_force(root: &Location) -> Result<()> {
 fn force_removes_the_old_checkpoint_and_nothing_else(root: &Location) -> Result<()> {
     let out = root.join("out");
     write(&out, Layout::Folder, false, &[("gone.bin", "old")])?;
-    let old = [("a.bin", "old"), ("index", "old"), ("stale/b.bin", "old"), ("logs/c.bin", "old"), ("config", "old")];
+    let old = [
+        ("a.bin", "old"),
+        ("index", "old"),
+        ("stale/b.bin", "old"),
+        ("logs/c.bin", "old"),
+        ("config", "old"),
+    ];
     write(&out, Layout::Folder, true, &old)?;
     assert_holds(&out, &old);
-    write(&out, Layout::SharedFolder, false, &[("notes", "mine"), ("logs/run", "mine")])?;
-    let staging = stage(&out, Layout::Folder, true, &[("a.bin", "new"), ("config", "new")])?;
+    write(
+        &out,
+        Layout::SharedFolder,
+        false,
+        &[("notes", "mine"), ("logs/run", "mine")],
+    )?;
+    let staging = stage(
+        &out,
+        Layout::Folder,
+        true,
+        &[("a.bin", "new"), ("config", "new")],
+    )?;
     write(&out.join("late"), Layout::File, false, &[("", "mine")])?;
     staging.commit(&[])?;
     assert_holds(
         &out,
-        &[("a.bin", "new"), ("config", "new"), ("notes", "mine"), ("logs/run", "mine"), ("late", "mine")],
+        &[
+            ("a.bin", "new"),
+            ("config", "new"),
+            ("notes", "mine"),
+            ("logs/run", "mine"),
+            ("late", "mine"),
+        ],
     );
     assert_eq!(out.join("stale").stat()?, None);
     assert_eq!(root.store().list(root.path())?.len(), 1);
@@ -200,7 +322,9 @@ fn a_file_and_a_folder_never_replace_each_other(root: &Location) -> Result<()> {
         ("", Layout::Folder, "notes/a.bin"),
     ];
     for (target, layout, path) in cases {
-        let error = stage(&root.join(target), layout, true, &[(path, "new")]).err().expect("a refusal");
+        let error = stage(&root.join(target), layout, true, &[(path, "new")])
+            .err()
+            .expect("a refusal");
         assert!(error.to_string().contains("but the output is a"), "{error}");
     }
     assert_holds(root, &files);
@@ -209,7 +333,13 @@ fn a_file_and_a_folder_never_replace_each_other(root: &Location) -> Result<()> {
 
 fn paths_that_leave_the_target_are_refused(root: &Location) -> Result<()> {
     for path in ["../a", "a/../../b", "/a", "a//b", "", "a\0"] {
-        assert!(matches!(stage(root, Layout::Folder, true, &[(path, "")]), Err(Error::Escapes { .. })), "{path}");
+        assert!(
+            matches!(
+                stage(root, Layout::Folder, true, &[(path, "")]),
+                Err(Error::Escapes { .. })
+            ),
+            "{path}"
+        );
     }
     assert!(stage(root, Layout::Folder, true, &[("a", ""), ("a", "")]).is_err());
     assert!(stage(root, Layout::Folder, true, &[("a", ""), ("a/b", "")]).is_err());
@@ -217,7 +347,14 @@ fn paths_that_leave_the_target_are_refused(root: &Location) -> Result<()> {
 }
 
 fn an_unfinished_output_is_not_committed(root: &Location) -> Result<()> {
-    let (out, options) = (root.join("out"), StagingOptions { force: false, sync: false, is_replaceable: |_| false });
+    let (out, options) = (
+        root.join("out"),
+        StagingOptions {
+            force: false,
+            sync: false,
+            is_replaceable: |_| false,
+        },
+    );
     let staging = Staging::begin(&out, Layout::File, &[(String::new(), 4)], options)?;
     staging.create("", 4)?.write_at(0, b"ab")?;
     assert!(staging.commit(&[]).is_err());
@@ -226,19 +363,36 @@ fn an_unfinished_output_is_not_committed(root: &Location) -> Result<()> {
 }
 
 fn workers_add_to_a_shared_folder(root: &Location) -> Result<()> {
-    let (out, files) = (root.join("out"), [("r/0.bin", "0"), ("r/1.bin", "1"), ("r/2.bin", "2"), ("index", "all")]);
+    let (out, files) = (
+        root.join("out"),
+        [
+            ("r/0.bin", "0"),
+            ("r/1.bin", "1"),
+            ("r/2.bin", "2"),
+            ("index", "all"),
+        ],
+    );
     let stagings = std::thread::scope(|scope| {
         let (out, index) = (&out, files[3]);
-        let begin = |file| scope.spawn(move || stage(out, Layout::SharedFolder, false, &[file, index]));
-        [files[0], files[1], files[2]].map(begin).map(|worker| worker.join().expect("no panic"))
+        let begin =
+            |file| scope.spawn(move || stage(out, Layout::SharedFolder, false, &[file, index]));
+        [files[0], files[1], files[2]]
+            .map(begin)
+            .map(|worker| worker.join().expect("no panic"))
     });
-    stagings.into_iter().try_for_each(|staging| staging?.commit(&["index"]))?;
+    stagings
+        .into_iter()
+        .try_for_each(|staging| staging?.commit(&["index"]))?;
     assert_holds(&out, &files);
     Ok(())
 }
 
 fn the_second_of_two_runs_is_refused_or_replaces_all(root: &Location) -> Result<()> {
-    let (out, first, last) = (root.join("out"), [("a.bin", "1"), ("b.bin", "1")], [("a.bin", "3"), ("c.bin", "3")]);
+    let (out, first, last) = (
+        root.join("out"),
+        [("a.bin", "1"), ("b.bin", "1")],
+        [("a.bin", "3"), ("c.bin", "3")],
+    );
     let winner = stage(&out, Layout::Folder, false, &first)?;
     let loser = stage(&out, Layout::Folder, false, &[("a.bin", "2")])?;
     let forced = stage(&out, Layout::Folder, true, &last)?;

@@ -6,11 +6,17 @@ use std::path::Path;
 
 use reslice_store::{Destination, Layout, Location, Result, Staging, StagingOptions};
 
-const OPTIONS: StagingOptions =
-    StagingOptions { force: true, sync: false, is_replaceable: |path| path.ends_with(".bin") };
+const OPTIONS: StagingOptions = StagingOptions {
+    force: true,
+    sync: false,
+    is_replaceable: |path| path.ends_with(".bin"),
+};
 
 fn write(target: &Path, layout: Layout, paths: &[&str], text: &str) -> Result<()> {
-    let files: Vec<_> = paths.iter().map(|path| (path.to_string(), text.len() as u64)).collect();
+    let files: Vec<_> = paths
+        .iter()
+        .map(|path| (path.to_string(), text.len() as u64))
+        .collect();
     let staging = Staging::begin(&Location::local(target), layout, &files, OPTIONS)?;
     for (path, len) in &files {
         let sink = staging.create(path, *len)?;
@@ -21,7 +27,13 @@ fn write(target: &Path, layout: Layout, paths: &[&str], text: &str) -> Result<()
 }
 
 fn names(folder: &Path) -> Vec<String> {
-    let name = |entry: std::io::Result<fs::DirEntry>| entry.expect("list").file_name().to_string_lossy().into_owned();
+    let name = |entry: std::io::Result<fs::DirEntry>| {
+        entry
+            .expect("list")
+            .file_name()
+            .to_string_lossy()
+            .into_owned()
+    };
     let mut names: Vec<_> = fs::read_dir(folder).expect("list").map(name).collect();
     names.sort();
     names
@@ -43,9 +55,12 @@ fn a_link_to_a_folder_is_followed_and_no_other_link_is() {
     let at = |name: &str| folder.path().join(name);
     write(&at("real"), Layout::Folder, &["old.bin"], "old").unwrap();
     write(&at("cache"), Layout::Folder, &["blob.bin"], "cached").unwrap();
-    for (to, link) in
-        [("real", "link"), ("cache", "real/data"), ("cache/blob.bin", "real/a.bin"), ("cache/blob.bin", "file")]
-    {
+    for (to, link) in [
+        ("real", "link"),
+        ("cache", "real/data"),
+        ("cache/blob.bin", "real/a.bin"),
+        ("cache/blob.bin", "file"),
+    ] {
         symlink(at(to), at(link)).unwrap();
     }
     write(&at("link"), Layout::Folder, &["a.bin"], "new").unwrap();
@@ -66,17 +81,33 @@ fn a_replaced_folder_keeps_its_permissions_and_its_open_log() {
     write(&out, Layout::Folder, &["new.bin"], "new").unwrap();
     assert_eq!(names(&out), ["empty", "log", "new.bin"]);
     assert_eq!(out.metadata().unwrap().mode() & 0o777, 0o710);
-    assert_eq!(out.join("log").metadata().unwrap().ino(), log.metadata().unwrap().ino());
+    assert_eq!(
+        out.join("log").metadata().unwrap().ino(),
+        log.metadata().unwrap().ino()
+    );
 }
 
 #[test]
 fn a_pipe_and_an_output_larger_than_the_disk_are_refused() {
     let folder = tempfile::tempdir().unwrap();
     let pipe = folder.path().join("pipe");
-    assert!(std::process::Command::new("mkfifo").arg(&pipe).status().unwrap().success());
-    assert!(write(&pipe, Layout::File, &[""], "new").unwrap_err().to_string().contains("not a regular file"));
+    assert!(
+        std::process::Command::new("mkfifo")
+            .arg(&pipe)
+            .status()
+            .unwrap()
+            .success()
+    );
+    assert!(
+        write(&pipe, Layout::File, &[""], "new")
+            .unwrap_err()
+            .to_string()
+            .contains("not a regular file")
+    );
     let target = Location::local(folder.path().join("a/b"));
-    let error = Staging::begin(&target, Layout::File, &[(String::new(), 1 << 62)], OPTIONS).err().unwrap();
+    let error = Staging::begin(&target, Layout::File, &[(String::new(), 1 << 62)], OPTIONS)
+        .err()
+        .unwrap();
     assert!(error.to_string().contains("not enough space"), "{error}");
     assert_eq!(names(folder.path()), ["pipe"]);
 }
@@ -89,7 +120,15 @@ fn runs_that_race_leave_one_whole_result() {
         std::thread::scope(|scope| {
             for run in ["1", "2", "3", "4"] {
                 let out = &out;
-                scope.spawn(move || write(out, Layout::Folder, &["all.bin", &format!("{run}.bin")], run).unwrap());
+                scope.spawn(move || {
+                    write(
+                        out,
+                        Layout::Folder,
+                        &["all.bin", &format!("{run}.bin")],
+                        run,
+                    )
+                    .unwrap()
+                });
             }
         });
         let winner = fs::read_to_string(out.join("all.bin")).unwrap();
@@ -100,7 +139,20 @@ fn runs_that_race_leave_one_whole_result() {
 
 #[test]
 fn other_schemes_and_credentials_in_a_url_are_refused() {
-    assert!(Location::parse("gs://bucket/key").unwrap_err().to_string().contains("gs:// is not supported"));
-    assert!(!Location::parse("s3://key:se/cret@bucket/key").unwrap_err().to_string().contains("cret"));
-    assert_eq!(Location::parse("runs/a://b").unwrap().path(), Path::new("runs/a:/b"));
+    assert!(
+        Location::parse("gs://bucket/key")
+            .unwrap_err()
+            .to_string()
+            .contains("gs:// is not supported")
+    );
+    assert!(
+        !Location::parse("s3://key:se/cret@bucket/key")
+            .unwrap_err()
+            .to_string()
+            .contains("cret")
+    );
+    assert_eq!(
+        Location::parse("runs/a://b").unwrap().path(),
+        Path::new("runs/a:/b")
+    );
 }

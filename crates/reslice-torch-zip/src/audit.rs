@@ -26,7 +26,9 @@ pub fn audit_output(file: &OutputFile) -> Result<Audit> {
     let holds_whole_files = file.segments.len() == 1 || file.path.ends_with(".distcp");
     for segment in &file.segments {
         match segment {
-            Segment::Literal(bytes) if file.path.ends_with(".metadata") => search.whole_pickle(bytes, 0),
+            Segment::Literal(bytes) if file.path.ends_with(".metadata") => {
+                search.whole_pickle(bytes, 0)
+            }
             Segment::Literal(bytes) => search.first_record(bytes),
             Segment::Copied(span) if holds_whole_files => search.file(&file.path, span, 0)?,
             Segment::Copied(span) if head(span)?.starts_with(ZIP_MAGIC) => search.zip(span, 0)?,
@@ -58,7 +60,10 @@ struct Search {
 
 impl Search {
     fn new(len: u64) -> Self {
-        Self { audit: Audit::default(), budget: len.saturating_mul(INFLATED.1).saturating_add(INFLATED.0) }
+        Self {
+            audit: Audit::default(),
+            budget: len.saturating_mul(INFLATED.1).saturating_add(INFLATED.0),
+        }
     }
 
     fn file(&mut self, name: &str, span: &Span, depth: usize) -> Result<()> {
@@ -66,7 +71,9 @@ impl Search {
         if head.starts_with(ZIP_MAGIC) {
             return self.zip(span, depth);
         }
-        let is_named = PICKLE_EXTENSIONS.iter().any(|extension| name.ends_with(extension));
+        let is_named = PICKLE_EXTENSIONS
+            .iter()
+            .any(|extension| name.ends_with(extension));
         let is_pickle = is_named || (is_binary_pickle(&head) && !name.ends_with(".safetensors"));
         // Trainer's `training_args.bin` is unpickled, but other files of that extension are raw numbers.
         if is_pickle || name.ends_with(".bin") || name.ends_with(".distcp") {
@@ -83,7 +90,9 @@ impl Search {
             let mut len = left.min(64 << 10);
             let end = loop {
                 match self.pickle(&span.slice(start, len)?.read_all()?, depth) {
-                    Err(error) if error.is_truncated() && len < left && is_pickle => len = left.min(4 * len),
+                    Err(error) if error.is_truncated() && len < left && is_pickle => {
+                        len = left.min(4 * len)
+                    }
                     end => break end,
                 }
             };
@@ -101,8 +110,13 @@ impl Search {
     }
 
     fn pickle(&mut self, bytes: &[u8], depth: usize) -> Result<usize, reslice_pickle::Error> {
-        let mut inner = Search { audit: Audit::default(), budget: self.budget };
-        let end = self.audit.add(bytes, &mut |bytes, is_loaded| inner.nested(bytes, is_loaded, depth + 1));
+        let mut inner = Search {
+            audit: Audit::default(),
+            budget: self.budget,
+        };
+        let end = self.audit.add(bytes, &mut |bytes, is_loaded| {
+            inner.nested(bytes, is_loaded, depth + 1)
+        });
         self.audit.merge(inner.audit);
         self.budget = inner.budget;
         end
@@ -129,16 +143,23 @@ impl Search {
             // It may be numbers that start as a pickle does, so a fault says nothing.
             let mut rest = bytes;
             for _ in 0..LEGACY_PICKLES {
-                let Ok(used) = self.pickle(rest, depth) else { break };
+                let Ok(used) = self.pickle(rest, depth) else {
+                    break;
+                };
                 rest = &rest[used..];
             }
-        } else if let Err(error) = self.file(".pt", &Span::memory("a value", bytes.to_vec()), depth) {
+        } else if let Err(error) = self.file(".pt", &Span::memory("a value", bytes.to_vec()), depth)
+        {
             self.unchecked(error);
         }
     }
 
     fn zip(&mut self, span: &Span, depth: usize) -> Result<()> {
-        let mut reader = Seeker { span, at: 0, failure: None };
+        let mut reader = Seeker {
+            span,
+            at: 0,
+            failure: None,
+        };
         let directory = ZipArchive::new(BufReader::new(&mut reader)).map(|zip| zip.metadata());
         if let Some(failure) = reader.failure {
             return Err(failure);
@@ -161,18 +182,28 @@ impl Search {
             if !name.ends_with(".pkl") {
                 continue;
             }
-            let header = span.slice(entry.header_start(), HEADER_BYTES as u64)?.read_all()?;
-            let stored = span.slice(entry.header_start() + data_offset(&header) as u64, entry.compressed_size())?;
+            let header = span
+                .slice(entry.header_start(), HEADER_BYTES as u64)?
+                .read_all()?;
+            let stored = span.slice(
+                entry.header_start() + data_offset(&header) as u64,
+                entry.compressed_size(),
+            )?;
             let Some(budget) = self.budget.checked_sub(entry.size().max(stored.len())) else {
                 self.unchecked("it inflates to far more than the file's size");
                 break;
             };
             self.budget = budget;
             match entry.compression() {
-                _ if entry.size() > MAX_PICKLE_BYTES as u64 => self.unchecked(reslice_pickle::Error::TooLarge),
+                _ if entry.size() > MAX_PICKLE_BYTES as u64 => {
+                    self.unchecked(reslice_pickle::Error::TooLarge)
+                }
                 CompressionMethod::STORE => self.whole_pickle(&stored.read_all()?, depth),
                 CompressionMethod::DEFLATE => {
-                    self.whole_pickle(&stored.decoded(Codec::Deflate, entry.size()).read_all()?, depth);
+                    self.whole_pickle(
+                        &stored.decoded(Codec::Deflate, entry.size()).read_all()?,
+                        depth,
+                    );
                 }
                 _ => self.unchecked("it is compressed by another method than deflate"),
             }
@@ -188,16 +219,21 @@ impl Search {
     }
 
     fn unchecked(&mut self, why: impl std::fmt::Display) {
-        self.audit.code.insert(format!("something that cannot be checked ({why})"));
+        self.audit
+            .code
+            .insert(format!("something that cannot be checked ({why})"));
     }
 }
 
 /// Where the bytes of the record that `zip` starts with lie, if that is a pickle.
 fn first_pickle(zip: &[u8]) -> Option<std::ops::Range<usize>> {
-    let header = zip.get(..HEADER_BYTES).filter(|header| header.starts_with(ZIP_MAGIC))?;
+    let header = zip
+        .get(..HEADER_BYTES)
+        .filter(|header| header.starts_with(ZIP_MAGIC))?;
     let name = zip.get(HEADER_BYTES..HEADER_BYTES + number(&header[26..28]))?;
     let start = data_offset(header);
-    name.ends_with(b".pkl").then(|| start..start + number(&header[18..22]))
+    name.ends_with(b".pkl")
+        .then(|| start..start + number(&header[18..22]))
 }
 
 /// How far behind the start of a local header its record's bytes are: past the name and the extra field.
@@ -206,7 +242,10 @@ fn data_offset(header: &[u8]) -> usize {
 }
 
 fn number(little_endian: &[u8]) -> usize {
-    little_endian.iter().rev().fold(0, |number, byte| number << 8 | usize::from(*byte))
+    little_endian
+        .iter()
+        .rev()
+        .fold(0, |number, byte| number << 8 | usize::from(*byte))
 }
 
 fn is_binary_pickle(head: &[u8]) -> bool {
@@ -226,7 +265,11 @@ struct Seeker<'a> {
 
 impl Read for Seeker<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.span.len().saturating_sub(self.at).min(buffer.len() as u64) as usize;
+        let count = self
+            .span
+            .len()
+            .saturating_sub(self.at)
+            .min(buffer.len() as u64) as usize;
         if count > 0
             && let Err(error) = self.span.read_at(self.at, &mut buffer[..count])
         {

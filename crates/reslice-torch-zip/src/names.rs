@@ -38,7 +38,11 @@ impl NamedTensor {
     pub fn name(&self) -> String {
         match self.path.as_slice() {
             [Key::Name(only)] => only.clone(),
-            path => path.iter().map(Key::to_string).collect::<Vec<_>>().join("."),
+            path => path
+                .iter()
+                .map(Key::to_string)
+                .collect::<Vec<_>>()
+                .join("."),
         }
     }
 }
@@ -51,7 +55,8 @@ impl NamedTensor {
 pub fn named_tensors(root: &Value) -> Result<Vec<NamedTensor>> {
     let beyond = |what: &str| Error::limit(format!("{}: {what}", file_of(root)));
     let nodes = survey(root).ok_or_else(|| beyond("its containers hold too many items"))?;
-    let mut budget = PATH_BYTES.0 + PATH_BYTES.1 * nodes.iter().filter(|node| node.is_fruitful).count();
+    let mut budget =
+        PATH_BYTES.0 + PATH_BYTES.1 * nodes.iter().filter(|node| node.is_fruitful).count();
     let mut found = Vec::new();
     let mut on_path = vec![false; nodes.len()];
     // Each open container, and how many of its links have been followed.
@@ -62,19 +67,43 @@ pub fn named_tensors(root: &Value) -> Result<Vec<NamedTensor>> {
             let node = &nodes[index];
             let mut cost = size_of::<Key>();
             if let Some(tensor) = &node.tensor {
-                let path: Vec<Key> = open.iter().map(|&(parent, at)| key(&nodes[parent].links[at - 1].key)).collect();
-                let text = |key: &Key| if let Key::Name(name) = key { name.len() } else { 0 };
-                cost += size_of::<NamedTensor>() + path.iter().map(|key| size_of::<Key>() + text(key)).sum::<usize>();
-                found.push(NamedTensor { path, tensor: tensor.clone(), value: node.value.clone(), is_buffer });
+                let path: Vec<Key> = open
+                    .iter()
+                    .map(|&(parent, at)| key(&nodes[parent].links[at - 1].key))
+                    .collect();
+                let text = |key: &Key| {
+                    if let Key::Name(name) = key {
+                        name.len()
+                    } else {
+                        0
+                    }
+                };
+                cost += size_of::<NamedTensor>()
+                    + path
+                        .iter()
+                        .map(|key| size_of::<Key>() + text(key))
+                        .sum::<usize>();
+                found.push(NamedTensor {
+                    path,
+                    tensor: tensor.clone(),
+                    value: node.value.clone(),
+                    is_buffer,
+                });
             } else if !std::mem::replace(&mut on_path[index], true) {
                 open.push((index, 0));
             }
-            budget = budget.checked_sub(cost).ok_or_else(|| beyond("its shared containers give too many names"))?;
+            budget = budget
+                .checked_sub(cost)
+                .ok_or_else(|| beyond("its shared containers give too many names"))?;
             if open.len() > MAX_NESTING {
-                return Err(beyond(&format!("its tensors are nested over {MAX_NESTING} deep")));
+                return Err(beyond(&format!(
+                    "its tensors are nested over {MAX_NESTING} deep"
+                )));
             }
         }
-        let Some((parent, at)) = open.last_mut() else { return Ok(found) };
+        let Some((parent, at)) = open.last_mut() else {
+            return Ok(found);
+        };
         match nodes[*parent].links.get(*at) {
             Some(link) => {
                 *at += 1;
@@ -90,7 +119,9 @@ pub fn named_tensors(root: &Value) -> Result<Vec<NamedTensor>> {
 
 /// Whether this is a pickled `torch.nn.Module`.
 pub fn is_module(value: &Value) -> bool {
-    MODULE_PARTS.iter().all(|part| value.attr(part).is_some_and(|part| part.is_mapping()))
+    MODULE_PARTS
+        .iter()
+        .all(|part| value.attr(part).is_some_and(|part| part.is_mapping()))
 }
 
 const MODULE_PARTS: [&str; 3] = ["_parameters", "_buffers", "_modules"];
@@ -110,13 +141,22 @@ struct Link {
 
 /// The containers and tensors under `root`, which comes first, with only the links that lead to a tensor.
 fn survey(root: &Value) -> Option<Vec<Node>> {
-    let node = |value: Value| Node { tensor: tensor_of(&value), value, links: Vec::new(), is_fruitful: false };
+    let node = |value: Value| Node {
+        tensor: tensor_of(&value),
+        value,
+        links: Vec::new(),
+        is_fruitful: false,
+    };
     let mut nodes = vec![node(root.clone())];
     let mut indices = HashMap::from_iter([(root.identity(), 0)]);
     let mut parents = vec![Vec::new()];
     let (mut at, mut scanned, mut links) = (0, 0, 0);
     while at < nodes.len() {
-        let children = if nodes[at].tensor.is_some() { Vec::new() } else { children(&nodes[at].value, &mut scanned) };
+        let children = if nodes[at].tensor.is_some() {
+            Vec::new()
+        } else {
+            children(&nodes[at].value, &mut scanned)
+        };
         for (key, value, is_buffer) in children {
             let child = *indices.entry(value.identity()).or_insert(nodes.len());
             if child == nodes.len() {
@@ -124,7 +164,11 @@ fn survey(root: &Value) -> Option<Vec<Node>> {
                 parents.push(Vec::new());
             }
             parents[child].push(at);
-            nodes[at].links.push(Link { key, child, is_buffer });
+            nodes[at].links.push(Link {
+                key,
+                child,
+                is_buffer,
+            });
             links += 1;
         }
         if scanned > MAX_SCANNED || links > LINKS.0 + LINKS.1 * nodes.len() {
@@ -134,7 +178,9 @@ fn survey(root: &Value) -> Option<Vec<Node>> {
     }
 
     let mut fruitful = vec![false; nodes.len()];
-    let mut pending: Vec<usize> = (0..nodes.len()).filter(|&index| nodes[index].tensor.is_some()).collect();
+    let mut pending: Vec<usize> = (0..nodes.len())
+        .filter(|&index| nodes[index].tensor.is_some())
+        .collect();
     while let Some(index) = pending.pop() {
         fruitful[index] = true;
         pending.append(&mut parents[index]);
@@ -148,8 +194,12 @@ fn survey(root: &Value) -> Option<Vec<Node>> {
 
 /// The key and value of each child that may be or hold a tensor, and whether it is a buffer.
 fn children(value: &Value, scanned: &mut usize) -> Vec<(Value, Value, bool)> {
-    let may_hold =
-        |value: &Value| matches!(value.kind(), Kind::Call | Kind::Opaque | Kind::Dict | Kind::List | Kind::Tuple);
+    let may_hold = |value: &Value| {
+        matches!(
+            value.kind(),
+            Kind::Call | Kind::Opaque | Kind::Dict | Kind::List | Kind::Tuple
+        )
+    };
     if matches!(value.kind(), Kind::List | Kind::Tuple) {
         let count = value.item_count().unwrap_or(0);
         *scanned += count;
@@ -157,13 +207,25 @@ fn children(value: &Value, scanned: &mut usize) -> Vec<(Value, Value, bool)> {
         return (0..count).filter_map(child).collect();
     }
     let state = value.state().unwrap_or_default();
-    *scanned +=
-        [state.item(0), state.item(1), Some(state)].iter().flatten().filter_map(Value::entry_count).sum::<usize>();
-    let parts =
-        if is_module(value) { MODULE_PARTS.map(|part| value.attr(part)) } else { [Some(value.clone()), None, None] };
+    *scanned += [state.item(0), state.item(1), Some(state)]
+        .iter()
+        .flatten()
+        .filter_map(Value::entry_count)
+        .sum::<usize>();
+    let parts = if is_module(value) {
+        MODULE_PARTS.map(|part| value.attr(part))
+    } else {
+        [Some(value.clone()), None, None]
+    };
 
-    let transient = value.attr("_non_persistent_buffers_set").and_then(|names| names.items()).unwrap_or_default();
-    *scanned += transient.iter().map(|name| 1 + name.as_str().map_or(0, str::len)).sum::<usize>();
+    let transient = value
+        .attr("_non_persistent_buffers_set")
+        .and_then(|names| names.items())
+        .unwrap_or_default();
+    *scanned += transient
+        .iter()
+        .map(|name| 1 + name.as_str().map_or(0, str::len))
+        .sum::<usize>();
     let mut children = Vec::new();
     if *scanned > MAX_SCANNED {
         return children;
@@ -172,8 +234,13 @@ fn children(value: &Value, scanned: &mut usize) -> Vec<(Value, Value, bool)> {
     for (part, mapping) in MODULE_PARTS.iter().zip(parts) {
         let is_buffer = *part == "_buffers";
         *scanned += mapping.as_ref().and_then(Value::entry_count).unwrap_or(0);
-        for (key, child) in mapping.and_then(|mapping| mapping.entries()).unwrap_or_default() {
-            let buffer_name = key.as_str().filter(|_| is_buffer && *scanned <= MAX_SCANNED);
+        for (key, child) in mapping
+            .and_then(|mapping| mapping.entries())
+            .unwrap_or_default()
+        {
+            let buffer_name = key
+                .as_str()
+                .filter(|_| is_buffer && *scanned <= MAX_SCANNED);
             *scanned += buffer_name.map_or(0, str::len);
             if may_hold(&child) && !buffer_name.is_some_and(|name| transient.contains(name)) {
                 children.push((key, child, is_buffer));

@@ -10,29 +10,54 @@ pub(crate) fn array(value: &Value) -> Option<Tensor> {
     let (bytes, dtype, shape, is_fortran) = match value.class()? {
         ("numpy.core.multiarray" | "numpy._core.multiarray", "_reconstruct") => {
             let state = value.state()?;
-            (state.item(4)?, state.item(2)?, state.item(1)?, is_true(&state.item(3)?))
+            (
+                state.item(4)?,
+                state.item(2)?,
+                state.item(1)?,
+                is_true(&state.item(3)?),
+            )
         }
-        ("numpy.core.numeric" | "numpy._core.numeric", "_frombuffer") => {
-            (value.arg(0)?, value.arg(1)?, value.arg(2)?, value.arg(3)?.as_str() == Some("F"))
-        }
+        ("numpy.core.numeric" | "numpy._core.numeric", "_frombuffer") => (
+            value.arg(0)?,
+            value.arg(1)?,
+            value.arg(2)?,
+            value.arg(3)?.as_str() == Some("F"),
+        ),
         _ => return None,
     };
     let code = dtype.arg(0)?;
-    let code = code.as_str().filter(|code| code.len() < 8 && code.starts_with(['f', 'i', 'u', 'b']))?;
+    let code = code
+        .as_str()
+        .filter(|code| code.len() < 8 && code.starts_with(['f', 'i', 'u', 'b']))?;
     let (file, shape) = (file_of(value), shape_of(&shape)?);
     let Some(element) = element_type(code) else {
-        let why = format!("{file}: numpy's dtype {code} is not supported; leave it out with --exclude");
+        let why =
+            format!("{file}: numpy's dtype {code} is not supported; leave it out with --exclude");
         return Some(Tensor::refused(DType::U8, shape, Error::unsupported(why)));
     };
-    let is_big_endian = dtype.state().and_then(|state| state.item(1)).is_some_and(|order| order.as_str() == Some(">"));
+    let is_big_endian = dtype
+        .state()
+        .and_then(|state| state.item(1))
+        .is_some_and(|order| order.as_str() == Some(">"));
     // Protocol 5 gives an array that is dense in some other order of its axes the order "K", and those axes.
     let axes = match value.arg(4).and_then(|axes| shape_of(&axes)) {
         Some(axes) => Axes::Given(axes.into_iter().map(|axis| axis as usize).collect()),
         None if is_fortran => Axes::Reversed,
         None => Axes::InOrder,
     };
-    let tensor = arrange(Span::memory(file, Buffer(bytes)), element, shape.clone(), axes)
-        .and_then(|tensor| if is_big_endian { tensor.map(ElementOp::SwapBytes) } else { Ok(tensor) });
+    let tensor = arrange(
+        Span::memory(file, Buffer(bytes)),
+        element,
+        shape.clone(),
+        axes,
+    )
+    .and_then(|tensor| {
+        if is_big_endian {
+            tensor.map(ElementOp::SwapBytes)
+        } else {
+            Ok(tensor)
+        }
+    });
     Some(tensor.unwrap_or_else(|why| Tensor::refused(element, shape, why)))
 }
 
@@ -81,6 +106,9 @@ struct Buffer(Value);
 impl AsRef<[u8]> for Buffer {
     fn as_ref(&self) -> &[u8] {
         // Python 2 wrote bytes as `str`, which reads as text if it happens to be UTF-8.
-        self.0.as_bytes().or_else(|| self.0.as_str().map(str::as_bytes)).unwrap_or_default()
+        self.0
+            .as_bytes()
+            .or_else(|| self.0.as_str().map(str::as_bytes))
+            .unwrap_or_default()
     }
 }

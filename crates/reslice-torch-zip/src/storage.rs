@@ -28,17 +28,22 @@ const TYPED_CLASSES: [(&str, DType); 12] = [
 const MAX_KEY_BYTES: usize = 256;
 
 pub(crate) fn typed_class(dtype: DType) -> Option<&'static str> {
-    TYPED_CLASSES.iter().find(|(_, its)| *its == dtype).map(|(class, _)| *class)
+    TYPED_CLASSES
+        .iter()
+        .find(|(_, its)| *its == dtype)
+        .map(|(class, _)| *class)
 }
 
 fn class_dtype(class: &str) -> Option<DType> {
     match class {
-        "UntypedStorage" | "_UntypedStorage" | "QUInt8Storage" | "QUInt4x2Storage" | "QUInt2x4Storage" => {
-            Some(DType::U8)
-        }
+        "UntypedStorage" | "_UntypedStorage" | "QUInt8Storage" | "QUInt4x2Storage"
+        | "QUInt2x4Storage" => Some(DType::U8),
         "QInt8Storage" => Some(DType::I8),
         "QInt32Storage" => Some(DType::I32),
-        _ => TYPED_CLASSES.iter().find(|(name, _)| *name == class).map(|(_, dtype)| *dtype),
+        _ => TYPED_CLASSES
+            .iter()
+            .find(|(name, _)| *name == class)
+            .map(|(_, dtype)| *dtype),
     }
 }
 
@@ -60,12 +65,19 @@ pub(crate) enum Records {
 
 impl Storages {
     pub(crate) fn new(file: &str, big_endian: bool) -> Self {
-        Self { file: file.into(), big_endian, records: OnceLock::new(), tensors: Mutex::default() }
+        Self {
+            file: file.into(),
+            big_endian,
+            records: OnceLock::new(),
+            tensors: Mutex::default(),
+        }
     }
 
     /// The bytes that `id` refers to, which must be as many as it says.
     pub(crate) fn bytes(&self, id: &StorageId) -> Result<Span> {
-        let damaged = |problem: String| Error::damaged(&self.file, format!("the storage {} {problem}", id.key));
+        let damaged = |problem: String| {
+            Error::damaged(&self.file, format!("the storage {} {problem}", id.key))
+        };
         let record = match self.records.get() {
             Some(Records::ByKey(records)) => records.get(&*id.key),
             Some(Records::Only(record)) => Some(record),
@@ -73,25 +85,45 @@ impl Storages {
         };
         let record = record.ok_or_else(|| damaged("is missing".into()))?;
         if id.byte_len() != record.len() {
-            return Err(damaged(format!("has {} bytes, but {} are expected", record.len(), id.byte_len())));
+            return Err(damaged(format!(
+                "has {} bytes, but {} are expected",
+                record.len(),
+                id.byte_len()
+            )));
         }
         let size = id.dtype.size();
         Ok(match id.part {
-            Some((offset, count)) => record.slice(offset.saturating_mul(size), count.saturating_mul(size))?,
+            Some((offset, count)) => {
+                record.slice(offset.saturating_mul(size), count.saturating_mul(size))?
+            }
             None => record.clone(),
         })
     }
 
     pub(crate) fn in_native_order(&self, tensor: Tensor) -> Result<Tensor> {
-        if self.big_endian && tensor.dtype().size() > 1 { tensor.map(ElementOp::SwapBytes) } else { Ok(tensor) }
+        if self.big_endian && tensor.dtype().size() > 1 {
+            tensor.map(ElementOp::SwapBytes)
+        } else {
+            Ok(tensor)
+        }
     }
 
     pub(crate) fn tensor(&self, view: View) -> Result<Tensor> {
         let bytes = self.bytes(&view.storage)?;
         // As plain numbers, since a file may have a hundred thousand views.
-        let (source, bits) =
-            (Arc::as_ptr(bytes.source()).addr() as u64, u64::from(view.conj) * 2 + u64::from(view.neg));
-        let place = [source, bytes.start(), bytes.len(), view.offset, view.dtype as u64, bits, view.shape.len() as u64];
+        let (source, bits) = (
+            Arc::as_ptr(bytes.source()).addr() as u64,
+            u64::from(view.conj) * 2 + u64::from(view.neg),
+        );
+        let place = [
+            source,
+            bytes.start(),
+            bytes.len(),
+            view.offset,
+            view.dtype as u64,
+            bits,
+            view.shape.len() as u64,
+        ];
         let key = [&place, &view.shape[..], &view.strides].concat();
         let mut tensors = self.tensors.lock().unwrap_or_else(PoisonError::into_inner);
         let unknown = match tensors.entry(key.into()) {
@@ -100,7 +132,9 @@ impl Storages {
         };
         let stored = Tensor::strided(&bytes, view.dtype, view.shape, view.offset, view.strides)?;
         let flags = [(view.conj, ElementOp::Conj), (view.neg, ElementOp::Neg)];
-        let mut ops = flags.into_iter().filter_map(|(is_set, op)| is_set.then_some(op));
+        let mut ops = flags
+            .into_iter()
+            .filter_map(|(is_set, op)| is_set.then_some(op));
         let tensor = ops.try_fold(self.in_native_order(stored)?, |tensor, op| tensor.map(op))?;
         Ok(unknown.insert(tensor).clone())
     }
@@ -118,14 +152,21 @@ pub(crate) struct StorageId {
 
 impl StorageId {
     pub(crate) fn of(reference: &Value) -> Option<Self> {
-        let id =
-            reference.persistent_id().filter(|id| id.item(0).is_some_and(|tag| tag.as_str() == Some("storage")))?;
+        let id = reference.persistent_id().filter(|id| {
+            id.item(0)
+                .is_some_and(|tag| tag.as_str() == Some("storage"))
+        })?;
         let part = match id.item(5).filter(|part| !part.is_none()) {
             Some(part) => Some((part.item(1)?.as_u64()?, part.item(2)?.as_u64()?)),
             None => None,
         };
         let dtype = class_dtype(id.item(1)?.global()?.1)?;
-        Some(Self { key: key_of(&id.item(2)?)?, dtype, count: id.item(4)?.as_u64()?, part })
+        Some(Self {
+            key: key_of(&id.item(2)?)?,
+            dtype,
+            count: id.item(4)?.as_u64()?,
+            part,
+        })
     }
 
     pub(crate) fn byte_len(&self) -> u64 {

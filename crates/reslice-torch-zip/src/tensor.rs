@@ -40,9 +40,20 @@ pub fn storage_view(value: &Value) -> Option<StorageView> {
             _ => break,
         }
     }
-    let View { storage, offset, shape, strides, .. } = rebuild.view()?;
+    let View {
+        storage,
+        offset,
+        shape,
+        strides,
+        ..
+    } = rebuild.view()?;
     let offset = offset.checked_add(storage.part.map_or(0, |(start, _)| start))?;
-    Some(StorageView { key: storage.key.into(), offset, shape, strides })
+    Some(StorageView {
+        key: storage.key.into(),
+        offset,
+        shape,
+        strides,
+    })
 }
 
 pub(crate) struct View {
@@ -59,19 +70,29 @@ fn within_wrappers(value: &Value, wrappers_left: usize) -> Option<Tensor> {
     if let Some(tensor) = value.as_opaque::<Tensor>() {
         return Some(tensor.clone());
     }
-    let Some(rebuild) = Rebuild::of(value) else { return numpy::array(value) };
+    let Some(rebuild) = Rebuild::of(value) else {
+        return numpy::array(value);
+    };
     let inner = || {
-        let inner = wrappers_left.checked_sub(1).and_then(|left| within_wrappers(&rebuild.arg(0)?, left));
+        let inner = wrappers_left
+            .checked_sub(1)
+            .and_then(|left| within_wrappers(&rebuild.arg(0)?, left));
         inner.ok_or_else(|| rebuild.malformed())
     };
     let tensor = match rebuild.form() {
         Form::Typed | Form::Untyped => rebuild.stored(),
         Form::Parameter => inner(),
-        Form::OnDevice => inner().and_then(|data| data.cast(rebuild.dtype().ok_or_else(|| rebuild.malformed())?)),
+        Form::OnDevice => {
+            inner().and_then(|data| data.cast(rebuild.dtype().ok_or_else(|| rebuild.malformed())?))
+        }
         Form::NotDense => Err(rebuild.not_dense()),
     };
     Some(tensor.unwrap_or_else(|why| {
-        Tensor::refused(rebuild.dtype().unwrap_or(DType::U8), rebuild.shape().unwrap_or_default(), why)
+        Tensor::refused(
+            rebuild.dtype().unwrap_or(DType::U8),
+            rebuild.shape().unwrap_or_default(),
+            why,
+        )
     }))
 }
 
@@ -109,7 +130,11 @@ impl Rebuild {
                 function: value.arg(0).unwrap_or_default(),
                 passed_on: Some(value.arg(2).unwrap_or_default()),
             },
-            _ => Self { call: value.clone(), function: value.callee()?, passed_on: None },
+            _ => Self {
+                call: value.clone(),
+                function: value.callee()?,
+                passed_on: None,
+            },
         })
     }
 
@@ -122,15 +147,17 @@ impl Rebuild {
             "_rebuild_tensor" | "_rebuild_tensor_v2" => Form::Typed,
             "_rebuild_tensor_v3" => Form::Untyped,
             "_rebuild_parameter" | "_rebuild_parameter_with_state" => Form::Parameter,
-            "_rebuild_device_tensor_from_cpu_tensor" | "_rebuild_device_tensor_from_numpy" | "_rebuild_xla_tensor" => {
-                Form::OnDevice
-            }
+            "_rebuild_device_tensor_from_cpu_tensor"
+            | "_rebuild_device_tensor_from_numpy"
+            | "_rebuild_xla_tensor" => Form::OnDevice,
             _ => Form::NotDense,
         }
     }
 
     pub(crate) fn arg(&self, index: usize) -> Option<Value> {
-        self.passed_on.as_ref().map_or_else(|| self.call.arg(index), |args| args.item(index))
+        self.passed_on
+            .as_ref()
+            .map_or_else(|| self.call.arg(index), |args| args.item(index))
     }
 
     fn dtype(&self) -> Option<DType> {
@@ -144,7 +171,9 @@ impl Rebuild {
     fn shape(&self) -> Option<Vec<u64>> {
         shape_of(&match self.name() {
             "_rebuild_meta_tensor_no_storage" => self.arg(1)?,
-            "_rebuild_sparse_tensor" => (2..4).filter_map(|index| self.arg(1)?.item(index)).find(is_size)?,
+            "_rebuild_sparse_tensor" => (2..4)
+                .filter_map(|index| self.arg(1)?.item(index))
+                .find(is_size)?,
             _ => self.arg(2)?,
         })
     }
@@ -157,10 +186,18 @@ impl Rebuild {
         };
         // torch has two flags, so a long dict is not scanned.
         let flags = flags.filter(|flags| !flags.is_none());
-        if flags.as_ref().is_some_and(|flags| flags.entry_count().is_none_or(|count| count > 64)) {
+        if flags
+            .as_ref()
+            .is_some_and(|flags| flags.entry_count().is_none_or(|count| count > 64))
+        {
             return None;
         }
-        let flag = |name| flags.as_ref().and_then(|flags| flags.get(name)?.as_bool()).unwrap_or(false);
+        let flag = |name| {
+            flags
+                .as_ref()
+                .and_then(|flags| flags.get(name)?.as_bool())
+                .unwrap_or(false)
+        };
         Some(View {
             storage: StorageId::of(&self.arg(0)?)?,
             dtype: self.dtype()?,
@@ -179,32 +216,56 @@ impl Rebuild {
         {
             return Err(self.unsupported(&format!("its dtype {dtype:?} is not supported")));
         }
-        let (view, storage) = self.view().zip(self.arg(0)).ok_or_else(|| self.malformed())?;
-        storage.context::<Storages>().ok_or_else(|| self.unsupported("its storage is in no torch file"))?.tensor(view)
+        let (view, storage) = self
+            .view()
+            .zip(self.arg(0))
+            .ok_or_else(|| self.malformed())?;
+        storage
+            .context::<Storages>()
+            .ok_or_else(|| self.unsupported("its storage is in no torch file"))?
+            .tensor(view)
     }
 
     fn not_dense(&self) -> Error {
-        let class = self.passed_on.as_ref().and_then(|_| self.call.arg(1)).or_else(|| self.arg(0));
+        let class = self
+            .passed_on
+            .as_ref()
+            .and_then(|_| self.call.arg(1))
+            .or_else(|| self.arg(0));
         let class = class.as_ref().and_then(Value::global).map(|(_, name)| name);
         self.unsupported(&match (self.name(), class) {
             ("ShardedTensor", _) | (_, Some("DTensor" | "ShardedTensor")) => {
                 "it is one rank's shard; give the folder that holds the files of all ranks".into()
             }
-            ("_rebuild_sparse_tensor" | "_rebuild_sparse_csr_tensor", _) => "it is sparse, not dense".into(),
-            ("_rebuild_qtensor", _) => "it is quantized, and means nothing without its scales".into(),
-            ("_rebuild_meta_tensor_no_storage", _) => "it is on the meta device, so no values were saved".into(),
+            ("_rebuild_sparse_tensor" | "_rebuild_sparse_csr_tensor", _) => {
+                "it is sparse, not dense".into()
+            }
+            ("_rebuild_qtensor", _) => {
+                "it is quantized, and means nothing without its scales".into()
+            }
+            ("_rebuild_meta_tensor_no_storage", _) => {
+                "it is on the meta device, so no values were saved".into()
+            }
             ("_rebuild_nested_tensor", _) => "it is a nested tensor, which has no one shape".into(),
-            ("_rebuild_wrapper_subclass", _) => "it is a tensor subclass with no elements of its own".into(),
+            ("_rebuild_wrapper_subclass", _) => {
+                "it is a tensor subclass with no elements of its own".into()
+            }
             _ => format!("it is made by {:?}, which is not known", self.function),
         })
     }
 
     fn unsupported(&self, why: &str) -> Error {
-        Error::unsupported(format!("{}: {why}; leave it out with --exclude", file_of(&self.call)))
+        Error::unsupported(format!(
+            "{}: {why}; leave it out with --exclude",
+            file_of(&self.call)
+        ))
     }
 
     fn malformed(&self) -> Error {
-        Error::damaged(file_of(&self.call), format!("the arguments of {:?} describe no tensor", self.function))
+        Error::damaged(
+            file_of(&self.call),
+            format!("the arguments of {:?} describe no tensor", self.function),
+        )
     }
 }
 
@@ -214,5 +275,7 @@ fn is_size(value: &Value) -> bool {
 
 /// What errors call the file that a node came from.
 pub(crate) fn file_of(value: &Value) -> &str {
-    value.context::<Storages>().map_or("a pickle", |storages| &storages.file)
+    value
+        .context::<Storages>()
+        .map_or("a pickle", |storages| &storages.file)
 }

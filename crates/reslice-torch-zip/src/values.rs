@@ -10,13 +10,23 @@ const MAX_NDIM: usize = 64;
 
 /// The dtype that a global such as `torch.bfloat16` names.
 pub fn dtype_of(value: &Value) -> Option<DType> {
-    let ("torch", name) = value.global()? else { return None };
+    let ("torch", name) = value.global()? else {
+        return None;
+    };
     DType::from_name(name)
 }
 
 /// The global that names a dtype. Packed 4-bit integers, which torch lacks, go as the `int8` that holds them.
 pub fn dtype_value(dtype: DType) -> Value {
-    Value::new_global("torch", if dtype == DType::I4x2 { DType::I8 } else { dtype }.name())
+    Value::new_global(
+        "torch",
+        if dtype == DType::I4x2 {
+            DType::I8
+        } else {
+            dtype
+        }
+        .name(),
+    )
 }
 
 /// The numbers of a `torch.Size`, or of a tuple or list of integers that are not negative.
@@ -38,7 +48,10 @@ pub fn tensor_value(tensor: Tensor) -> Value {
 /// A node that [`describe`](crate::describe) writes as a view of the elements `run` of the 1-D tensor `storage`.
 /// All views of one storage share one record.
 pub fn run_value(storage: &Tensor, run: Range<u64>) -> Value {
-    Value::opaque(Arc::new(Run { storage: storage.clone(), run }))
+    Value::opaque(Arc::new(Run {
+        storage: storage.clone(),
+        run,
+    }))
 }
 
 pub(crate) struct Run {

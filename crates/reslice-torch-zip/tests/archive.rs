@@ -6,15 +6,23 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use reslice_core::{DType, Error, Op, Segment, Span, Tensor, Value};
 use reslice_store::Source;
-use reslice_torch_zip::{Archive, MAX_NESTING, describe, named_tensors, storage_view, tensor_of, tensor_value};
+use reslice_torch_zip::{
+    Archive, MAX_NESTING, describe, named_tensors, storage_view, tensor_of, tensor_value,
+};
 
 fn fixture(path: &str) -> Value {
-    let bytes = std::fs::read(format!("{}/../../tests/corpus/torch/{path}", env!("CARGO_MANIFEST_DIR"))).unwrap();
+    let bytes = std::fs::read(format!(
+        "{}/../../tests/corpus/torch/{path}",
+        env!("CARGO_MANIFEST_DIR")
+    ))
+    .unwrap();
     Archive::open(Span::memory(path, bytes)).unwrap().root()
 }
 
 fn stored(tensor: &Tensor) -> Span {
-    let Op::Stored(stored) = tensor.op() else { panic!("{tensor} is not stored: {:?}", tensor.refusal()) };
+    let Op::Stored(stored) = tensor.op() else {
+        panic!("{tensor} is not stored: {:?}", tensor.refusal())
+    };
     stored.span.clone()
 }
 
@@ -79,9 +87,16 @@ impl Source for Remote {
 #[test]
 fn opening_reads_the_ends_and_a_record_its_header_once() {
     for (len, to_open, to_use) in [(10, 1, 2), (100_000, 2, 3)] {
-        let remote = Arc::new(Remote(written(&Value::list((0..100).map(|_| zeros(len)))), 0.into()));
-        let tensors = named_tensors(&Archive::open(Span::new(remote.clone())).unwrap().root()).unwrap();
-        assert_eq!((tensors.len(), remote.1.swap(0, Ordering::Relaxed)), (100, to_open));
+        let remote = Arc::new(Remote(
+            written(&Value::list((0..100).map(|_| zeros(len)))),
+            0.into(),
+        ));
+        let tensors =
+            named_tensors(&Archive::open(Span::new(remote.clone())).unwrap().root()).unwrap();
+        assert_eq!(
+            (tensors.len(), remote.1.swap(0, Ordering::Relaxed)),
+            (100, to_open)
+        );
         (0..2).for_each(|_| drop(stored(&tensors[50].tensor).read_all().unwrap()));
         assert_eq!(remote.1.load(Ordering::Relaxed), to_use);
     }
@@ -91,14 +106,21 @@ fn opening_reads_the_ends_and_a_record_its_header_once() {
 fn an_archive_among_others_is_read_alone() {
     let (first, second) = (written(&counting(5)), written(&counting(7)));
     let file = Span::chain(vec![first.clone(), second.clone(), first.clone()]);
-    let root = Archive::open(file.slice(first.len(), second.len()).unwrap()).unwrap().root();
-    assert_eq!(stored(&tensor_of(&root).unwrap()).read_all().unwrap(), [0, 1, 2, 3, 4, 5, 6]);
+    let root = Archive::open(file.slice(first.len(), second.len()).unwrap())
+        .unwrap()
+        .root();
+    assert_eq!(
+        stored(&tensor_of(&root).unwrap()).read_all().unwrap(),
+        [0, 1, 2, 3, 4, 5, 6]
+    );
 }
 
 #[test]
 fn sizes_and_offsets_cross_4_gib() {
     for len in [0xffff_f000, 0xffff_fffe, 0xffff_ffff, 5 << 30] {
-        let root = Archive::open(written(&Value::list([zeros(len), counting(3)]))).unwrap().root();
+        let root = Archive::open(written(&Value::list([zeros(len), counting(3)])))
+            .unwrap()
+            .root();
         let tensors = named_tensors(&root).unwrap();
         assert_eq!(stored(&tensors[0].tensor).len(), len);
         assert_eq!(stored(&tensors[1].tensor).read_all().unwrap(), [0, 1, 2]);
@@ -115,7 +137,10 @@ fn data_is_aligned_and_tied_tensors_share_a_record() {
         offset += segment.byte_len();
     }
     let read = named_tensors(&Archive::open(written(&root)).unwrap().root()).unwrap();
-    let keys: Vec<_> = read.iter().map(|named| storage_view(&named.value).unwrap().key).collect();
+    let keys: Vec<_> = read
+        .iter()
+        .map(|named| storage_view(&named.value).unwrap().key)
+        .collect();
     assert_eq!(keys, ["0", "1", "0"]);
     assert!(read[0].tensor.same(&read[2].tensor) && !read[0].tensor.same(&read[1].tensor));
 }
@@ -123,55 +148,117 @@ fn data_is_aligned_and_tied_tensors_share_a_record() {
 #[test]
 fn a_kept_view_takes_only_its_own_elements() {
     let views = named_tensors(&fixture("views/input/model.pt")).unwrap();
-    assert!(views.iter().any(|named| storage_view(&named.value).unwrap().offset > 0));
+    assert!(
+        views
+            .iter()
+            .any(|named| storage_view(&named.value).unwrap().offset > 0)
+    );
     for named in views {
         let segments = describe(&named.value).unwrap();
-        let data = segments.iter().filter(|segment| matches!(segment, Segment::Tensor { .. }));
-        assert_eq!(data.map(Segment::byte_len).sum::<u64>(), named.tensor.byte_len());
+        let data = segments
+            .iter()
+            .filter(|segment| matches!(segment, Segment::Tensor { .. }));
+        assert_eq!(
+            data.map(Segment::byte_len).sum::<u64>(),
+            named.tensor.byte_len()
+        );
     }
 }
 
 #[test]
 fn graphs_of_several_files_are_written_as_one() {
-    let files = ["parameters/input/model.pt", "whole-module/input/legacy.pt", "unsupported/input/quantized.pt"];
+    let files = [
+        "parameters/input/model.pt",
+        "whole-module/input/legacy.pt",
+        "unsupported/input/quantized.pt",
+    ];
     let root = Value::list(files.map(fixture));
     let contents = |root: &Value| -> Vec<_> {
-        let bytes = |tensor: &Tensor| tensor.refusal().is_none().then(|| stored(tensor).read_all().unwrap());
+        let bytes = |tensor: &Tensor| {
+            tensor
+                .refusal()
+                .is_none()
+                .then(|| stored(tensor).read_all().unwrap())
+        };
         let tensors = named_tensors(root).unwrap();
-        tensors.iter().map(|it| (it.name(), it.tensor.to_string(), bytes(&it.tensor))).collect()
+        tensors
+            .iter()
+            .map(|it| (it.name(), it.tensor.to_string(), bytes(&it.tensor)))
+            .collect()
     };
     assert!(contents(&root).len() > 10);
-    assert_eq!(contents(&Archive::open(written(&root)).unwrap().root()), contents(&root));
+    assert_eq!(
+        contents(&Archive::open(written(&root)).unwrap().root()),
+        contents(&root)
+    );
 }
 
 #[test]
 fn a_bare_pickle_reads_against_a_raw_storage() {
     let file = written(&counting(3)).read_all().unwrap();
     let tensor = |storage: &'static [u8]| {
-        tensor_of(&Archive::from_parts(&file[64..], Span::memory("raw", storage)).unwrap().root()).unwrap()
+        tensor_of(
+            &Archive::from_parts(&file[64..], Span::memory("raw", storage))
+                .unwrap()
+                .root(),
+        )
+        .unwrap()
     };
     assert_eq!(stored(&tensor(b"abc")).read_all().unwrap(), b"abc");
-    assert!(tensor(b"ab").refusal().unwrap().to_string().contains("has 2 bytes, but 3"));
+    assert!(
+        tensor(b"ab")
+            .refusal()
+            .unwrap()
+            .to_string()
+            .contains("has 2 bytes, but 3")
+    );
 }
 
 #[test]
 fn the_walk_is_bounded() {
     let doubled = |leaf| (0..100).fold(leaf, |inner: Value, _| Value::list([inner.clone(), inner]));
     let nested = |leaf, depth| (0..depth).fold(leaf, |inner, _| Value::list([inner]));
-    assert!(matches!(named_tensors(&doubled(zeros(1))), Err(Error::Limit(_))));
-    assert!(matches!(named_tensors(&nested(zeros(1), MAX_NESTING + 1)), Err(Error::Limit(_))));
+    assert!(matches!(
+        named_tensors(&doubled(zeros(1))),
+        Err(Error::Limit(_))
+    ));
+    assert!(matches!(
+        named_tensors(&nested(zeros(1), MAX_NESTING + 1)),
+        Err(Error::Limit(_))
+    ));
     // Parts that hold no tensor cost their size, whatever their shape.
-    let beside = Value::list([doubled(Value::none()), nested(Value::none(), 10_000), nested(zeros(1), 2)]);
-    assert_eq!(named_tensors(&beside).unwrap().iter().map(|named| named.name()).collect::<Vec<_>>(), ["2.0.0"]);
+    let beside = Value::list([
+        doubled(Value::none()),
+        nested(Value::none(), 10_000),
+        nested(zeros(1), 2),
+    ]);
+    assert_eq!(
+        named_tensors(&beside)
+            .unwrap()
+            .iter()
+            .map(|named| named.name())
+            .collect::<Vec<_>>(),
+        ["2.0.0"]
+    );
 }
 
 #[test]
 fn no_path_goes_round_a_cycle() {
     // a = [b, TENSOR]; b = [a]; the root is [a, b].
     let (ring, _) = reslice_pickle::parse(b"](]q\x00(]q\x01h\x00aX\x01\0\0\0Teh\x01e.").unwrap();
-    let tensor = Value::reduce(Value::new_global("torch._utils", "_rebuild_meta_tensor_no_storage"), []);
-    let bytes =
-        reslice_pickle::write(&ring, &mut |value| value.as_str().filter(|it| *it == "T").map(|_| tensor.clone()));
+    let tensor = Value::reduce(
+        Value::new_global("torch._utils", "_rebuild_meta_tensor_no_storage"),
+        [],
+    );
+    let bytes = reslice_pickle::write(&ring, &mut |value| {
+        value
+            .as_str()
+            .filter(|it| *it == "T")
+            .map(|_| tensor.clone())
+    });
     let names = named_tensors(&reslice_pickle::parse(&bytes.unwrap()).unwrap().0).unwrap();
-    assert_eq!(names.iter().map(|named| named.name()).collect::<Vec<_>>(), ["0.1", "1.0.1"]);
+    assert_eq!(
+        names.iter().map(|named| named.name()).collect::<Vec<_>>(),
+        ["0.1", "1.0.1"]
+    );
 }

@@ -21,16 +21,29 @@ impl Job<'_> {
     pub(crate) fn refuse_code(&self, plan: &Plan) -> Result<()> {
         let files: Vec<_> = plan.files.iter().map(|planned| &planned.file).collect();
         let mut reported = HashSet::new();
-        for (file, code) in files.iter().zip(in_parallel(&files, |file| self.code_in(file))) {
+        for (file, code) in files
+            .iter()
+            .zip(in_parallel(&files, |file| self.code_in(file)))
+        {
             let code = code?;
             if code.is_empty() || !reported.insert(code.clone()) {
                 continue;
             }
-            let more = if code.len() > SHOWN { format!(" and {} more", code.len() - SHOWN) } else { String::new() };
+            let more = if code.len() > SHOWN {
+                format!(" and {} more", code.len() - SHOWN)
+            } else {
+                String::new()
+            };
             let names = code[..code.len().min(SHOWN)].join(", ");
-            let file = if file.path.is_empty() { "the output" } else { &file.path };
-            let fault = format!("loading {file} could run code: its pickle would name {names}{more}");
-            self.notes().refuse(Allow::Code, Error::unsupported(fault))?;
+            let file = if file.path.is_empty() {
+                "the output"
+            } else {
+                &file.path
+            };
+            let fault =
+                format!("loading {file} could run code: its pickle would name {names}{more}");
+            self.notes()
+                .refuse(Allow::Code, Error::unsupported(fault))?;
         }
         Ok(())
     }
@@ -45,7 +58,9 @@ impl Job<'_> {
                 && tensor.byte_len() <= EXTRA_STATE_BYTES
             {
                 let mut bytes = vec![0; tensor.byte_len() as usize];
-                self.executor.read_into(tensor, &mut bytes).map_err(|error| error.in_tensor(name))?;
+                self.executor
+                    .read_into(tensor, &mut bytes)
+                    .map_err(|error| error.in_tensor(name))?;
                 audit.merge(audit_bytes(&bytes));
             }
         }
@@ -60,16 +75,29 @@ pub(crate) fn names_in(save: &Save, extras: &Extras) -> Result<Audit> {
     let mut files = files_of(save)?;
     files.extend(extras.side_files.iter().map(|file| file.location.clone()));
     let mut kinds = HashSet::new();
-    files.retain(|file| kinds.insert(file.name().replace(|letter: char| letter.is_ascii_digit(), "")));
+    files.retain(|file| {
+        kinds.insert(
+            file.name()
+                .replace(|letter: char| letter.is_ascii_digit(), ""),
+        )
+    });
     // DCP's data files are many archives end to end. Its values are among the extras.
-    files.retain(|file| ![".distcp", ".safetensors"].iter().any(|extension| file.name().ends_with(extension)));
+    files.retain(|file| {
+        ![".distcp", ".safetensors"]
+            .iter()
+            .any(|extension| file.name().ends_with(extension))
+    });
 
     let mut audit = Audit::default();
     let read = |file: &Location| audit_file(&file.name(), &file.open().ok()?).ok();
-    in_parallel(&files, read).into_iter().flatten().for_each(|found| audit.merge(found));
+    in_parallel(&files, read)
+        .into_iter()
+        .flatten()
+        .for_each(|found| audit.merge(found));
 
     let values = Value::list(extras.entries.iter().map(|(_, value)| value.clone()));
-    let without_tensors = &mut |value: &Value| (value.kind() == reslice_pickle::Kind::Opaque).then(Value::none);
+    let without_tensors =
+        &mut |value: &Value| (value.kind() == reslice_pickle::Kind::Opaque).then(Value::none);
     if let Ok(pickle) = reslice_pickle::write(&values, without_tensors) {
         audit.merge(audit_bytes(&pickle));
     }
@@ -79,6 +107,8 @@ pub(crate) fn names_in(save: &Save, extras: &Extras) -> Result<Audit> {
 
 fn is_of_tensors(name: &str) -> bool {
     let module = name.rsplit_once('.').map_or("", |(module, _)| module);
-    matches!(module, "torch" | "torch._tensor" | "torch._utils" | "torch.serialization" | "torch.storage")
-        || module.starts_with("torch.distributed.")
+    matches!(
+        module,
+        "torch" | "torch._tensor" | "torch._utils" | "torch.serialization" | "torch.storage"
+    ) || module.starts_with("torch.distributed.")
 }

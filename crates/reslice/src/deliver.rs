@@ -23,14 +23,25 @@ enum Earlier {
 
 impl Job<'_> {
     /// What [`deliver`](Self::deliver) would write.
-    pub(crate) fn preview(&self, described: Described, target: Option<&Location>) -> Result<Report> {
+    pub(crate) fn preview(
+        &self,
+        described: Described,
+        target: Option<&Location>,
+    ) -> Result<Report> {
         let mut report = Report::new(&described, target);
-        let Shares { mut own, others, markers } = Shares::of(described.output.files, self.options)?;
+        let Shares {
+            mut own,
+            others,
+            markers,
+        } = Shares::of(described.output.files, self.options)?;
         own.extend(markers.into_iter().filter(|_| others.is_empty()));
         let plan = self.plan(own)?;
         self.refuse_code(&plan)?;
         report.add(&plan.files);
-        Ok(Report { warnings: self.notes().warnings(), ..report })
+        Ok(Report {
+            warnings: self.notes().warnings(),
+            ..report
+        })
     }
 
     pub(crate) fn deliver(&self, described: Described, target: &Location) -> Result<Report> {
@@ -42,7 +53,12 @@ impl Job<'_> {
         self.deliver_over(described, target, Earlier::SameModel)
     }
 
-    fn deliver_over(&self, mut described: Described, target: &Location, earlier: Earlier) -> Result<Report> {
+    fn deliver_over(
+        &self,
+        mut described: Described,
+        target: &Location,
+        earlier: Earlier,
+    ) -> Result<Report> {
         let mut report = Report::new(&described, Some(target));
         let layout = match described.output.is_single_file() {
             true => Layout::File,
@@ -50,9 +66,16 @@ impl Job<'_> {
             false => Layout::Folder,
         };
         let files = std::mem::take(&mut described.output.files);
-        let tops: HashSet<_> = files.iter().map(|file| top_of(&file.path).to_owned()).collect();
+        let tops: HashSet<_> = files
+            .iter()
+            .map(|file| top_of(&file.path).to_owned())
+            .collect();
         // Held back, since a target that is a source has a better error.
-        let stale = if layout == Layout::SharedFolder { self.stale_files(&files, target) } else { Ok(Vec::new()) };
+        let stale = if layout == Layout::SharedFolder {
+            self.stale_files(&files, target)
+        } else {
+            Ok(Vec::new())
+        };
         let (mut own, shared) = if self.options.shares_the_output() {
             let mut shared = SharedOutput::new(self, &described.saves, files, target, layout)?;
             (shared.files_to_write(&mut report.skipped)?, Some(shared))
@@ -63,7 +86,12 @@ impl Job<'_> {
         let plan = self.plan(own)?;
         self.guard_sources(&described, &plan, target, self.options.per_file)?;
         let stale = stale?;
-        self.guard_other_saves(&described, target, &tops, layout == Layout::Folder || !stale.is_empty())?;
+        self.guard_other_saves(
+            &described,
+            target,
+            &tops,
+            layout == Layout::Folder || !stale.is_empty(),
+        )?;
         if earlier == Earlier::AnyModel && described.format == "hf" && !plan.files.is_empty() {
             guard_config(target, &tops)?;
         }
@@ -77,16 +105,34 @@ impl Job<'_> {
             self.commit(&plan, &privacy, target, layout, self.options.force)?;
             report.complete = true;
         }
-        Ok(Report { warnings: self.notes().warnings(), ..report })
+        Ok(Report {
+            warnings: self.notes().warnings(),
+            ..report
+        })
     }
 
     /// Adds files to a folder that may hold the source, and replaces only their namesakes.
-    pub(crate) fn add_beside_source(&self, described: &Described, plan: &Plan, target: &Location) -> Result<Report> {
+    pub(crate) fn add_beside_source(
+        &self,
+        described: &Described,
+        plan: &Plan,
+        target: &Location,
+    ) -> Result<Report> {
         let mut report = Report::new(described, Some(target));
         let privacy = self.approve(&described.saves, plan, target)?;
-        self.commit(plan, &privacy, target, Layout::SharedFolder, self.options.force)?;
+        self.commit(
+            plan,
+            &privacy,
+            target,
+            Layout::SharedFolder,
+            self.options.force,
+        )?;
         report.add(&plan.files);
-        Ok(Report { complete: true, warnings: self.notes().warnings(), ..report })
+        Ok(Report {
+            complete: true,
+            warnings: self.notes().warnings(),
+            ..report
+        })
     }
 
     pub(crate) fn plan(&self, files: Vec<OutputFile>) -> Result<Plan> {
@@ -107,9 +153,23 @@ impl Job<'_> {
         layout: Layout,
         force: bool,
     ) -> Result<Staging> {
-        let files: Vec<_> = plan.files.iter().map(|plan| (plan.file.path.clone(), plan.byte_len())).collect();
-        let options = StagingOptions { force, sync: !self.options.no_sync, is_replaceable: is_checkpoint_file };
-        Ok(Staging::begin_within(privacy.clone(), target, layout, &files, options)?)
+        let files: Vec<_> = plan
+            .files
+            .iter()
+            .map(|plan| (plan.file.path.clone(), plan.byte_len()))
+            .collect();
+        let options = StagingOptions {
+            force,
+            sync: !self.options.no_sync,
+            is_replaceable: is_checkpoint_file,
+        };
+        Ok(Staging::begin_within(
+            privacy.clone(),
+            target,
+            layout,
+            &files,
+            options,
+        )?)
     }
 
     pub(crate) fn commit(
@@ -139,7 +199,11 @@ impl Job<'_> {
         tracing::debug!(%target, "wrote every byte");
         last_step()?;
         let markers = plan.files.iter().filter(|plan| plan.file.is_marker);
-        staging.commit(&markers.map(|plan| plan.file.path.as_str()).collect::<Vec<_>>())?;
+        staging.commit(
+            &markers
+                .map(|plan| plan.file.path.as_str())
+                .collect::<Vec<_>>(),
+        )?;
         tracing::debug!(%target, "committed");
         Ok(())
     }

@@ -38,34 +38,70 @@ pub(crate) struct Format {
 impl Format {
     pub(crate) fn named(name: &str, verb: Verb) -> Result<Self> {
         let format = |writer: &'static Writer| {
-            Some(Self { writer, describe: if verb == Verb::Convert { writer.convert } else { writer.reshard }? })
-        };
-        writers().filter(|writer| writer.name == name).find_map(format).ok_or_else(|| {
-            let (known, other) = (formats(), if verb == Verb::Convert { "reshard" } else { "convert" });
-            Error::invalid(match nearest(name, known.iter().copied()) {
-                _ if known.contains(&name) => format!("the format {name} is written by `{other}`"),
-                Some(near) => format!("there is no format {name:?}; did you mean {near}?"),
-                None => format!("there is no format {name:?}; the choices are {}", known.join(", ")),
+            Some(Self {
+                writer,
+                describe: if verb == Verb::Convert {
+                    writer.convert
+                } else {
+                    writer.reshard
+                }?,
             })
-        })
+        };
+        writers()
+            .filter(|writer| writer.name == name)
+            .find_map(format)
+            .ok_or_else(|| {
+                let (known, other) = (
+                    formats(),
+                    if verb == Verb::Convert {
+                        "reshard"
+                    } else {
+                        "convert"
+                    },
+                );
+                Error::invalid(match nearest(name, known.iter().copied()) {
+                    _ if known.contains(&name) => {
+                        format!("the format {name} is written by `{other}`")
+                    }
+                    Some(near) => format!("there is no format {name:?}; did you mean {near}?"),
+                    None => format!(
+                        "there is no format {name:?}; the choices are {}",
+                        known.join(", ")
+                    ),
+                })
+            })
     }
 }
 
 impl Job<'_> {
     /// Chooses the save under `source`, reads it, edits it and describes the files.
-    pub(crate) fn describe(&self, source: &Location, target: Option<&Location>, verb: Verb) -> Result<Described> {
-        let chosen = self.finder().for_reading(source, self.wanted(self.usual_state(verb)?).state)?;
+    pub(crate) fn describe(
+        &self,
+        source: &Location,
+        target: Option<&Location>,
+        verb: Verb,
+    ) -> Result<Described> {
+        let chosen = self
+            .finder()
+            .for_reading(source, self.wanted(self.usual_state(verb)?).state)?;
         if self.options.part.is_some() && !chosen.is_pinned {
             let advice = format!(
                 "--part needs --step or --tag, so that all workers take the same: --tag {}",
                 chosen.candidate.tag
             );
-            return Err(Error::invalid(format!("{source} holds several saves; {advice}")));
+            return Err(Error::invalid(format!(
+                "{source} holds several saves; {advice}"
+            )));
         }
         self.describe_save(chosen.save, target, verb)
     }
 
-    pub(crate) fn describe_save(&self, save: Save, target: Option<&Location>, verb: Verb) -> Result<Described> {
+    pub(crate) fn describe_save(
+        &self,
+        save: Save,
+        target: Option<&Location>,
+        verb: Verb,
+    ) -> Result<Described> {
         let own_format = framework_of(&save)?.reshards_to(&save);
         let format = match (self.options.to.as_deref(), verb) {
             (Some(name), _) => name,
@@ -77,17 +113,33 @@ impl Job<'_> {
         };
         let state = match self.options.state {
             Some(state) => state,
-            None if verb == Verb::Reshard && own_format.is_none() => self.state_without_ranks(&save)?,
+            None if verb == Verb::Reshard && own_format.is_none() => {
+                self.state_without_ranks(&save)?
+            }
             None => self.usual_state(verb)?,
         };
-        let checkpoint = self.read(&save, Wanted { state, best_effort: false })?;
+        let checkpoint = self.read(
+            &save,
+            Wanted {
+                state,
+                best_effort: false,
+            },
+        )?;
         let options = self.write_options()?;
-        let described = self.describe_checkpoint(checkpoint, Format::named(format, verb)?, &save.path, &options)?;
+        let described = self.describe_checkpoint(
+            checkpoint,
+            Format::named(format, verb)?,
+            &save.path,
+            &options,
+        )?;
         // Other jobs clear the earlier checkpoint out of their folder, but one stage's does not.
         if let Some(target) = target.filter(|_| options.stage.is_some()) {
             check_rival_weights(&described.output.files, target, |_| false)?;
         }
-        Ok(Described { saves: vec![save], ..described })
+        Ok(Described {
+            saves: vec![save],
+            ..described
+        })
     }
 
     /// What `reshard` takes of a save that is no job's ranks: its weights, unless that would drop an optimizer.
@@ -104,7 +156,12 @@ impl Job<'_> {
 
     /// The tensors that are taken when there is no `--state`.
     pub(crate) fn usual_state(&self, verb: Verb) -> Result<State> {
-        let asked = self.options.to.as_deref().map(|name| Format::named(name, verb)).transpose()?;
+        let asked = self
+            .options
+            .to
+            .as_deref()
+            .map(|name| Format::named(name, verb))
+            .transpose()?;
         Ok(if verb == Verb::Reshard {
             State::All
         } else {
@@ -122,11 +179,15 @@ impl Job<'_> {
     ) -> Result<Described> {
         if self.options.has_megatron_flags() && format.writer.name != "megatron" {
             let name = format.writer.name;
-            return Err(Error::invalid(format!("Megatron's pipeline and expert flags need --to megatron, not {name}")));
+            return Err(Error::invalid(format!(
+                "Megatron's pipeline and expert flags need --to megatron, not {name}"
+            )));
         }
         let had_tensors = !checkpoint.entries.is_empty();
         let writer = Some(format.writer).filter(|_| !options.weights_only);
-        let (checkpoint, changes) = self.edits.apply_and_list(checkpoint, writer, self.notes())?;
+        let (checkpoint, changes) = self
+            .edits
+            .apply_and_list(checkpoint, writer, self.notes())?;
         checkpoint.check_names()?;
         if checkpoint.entries.is_empty() {
             let why = if had_tensors {
@@ -134,7 +195,9 @@ impl Job<'_> {
             } else {
                 "there is no tensor of that --state in"
             };
-            return Err(Error::invalid(format!("the output would be empty: {why} {name}")));
+            return Err(Error::invalid(format!(
+                "the output would be empty: {why} {name}"
+            )));
         }
         let mut options = options.clone();
         options.changes = changes;
@@ -143,20 +206,37 @@ impl Job<'_> {
         self.notes().warn_of_losses();
         self.warn_of_output_options(format.writer, &output);
         let (step, tensors) = (checkpoint.extras.step, checkpoint.entries.len());
-        Ok(Described { output, format: format.writer.name, saves: Vec::new(), step, tensors })
+        Ok(Described {
+            output,
+            format: format.writer.name,
+            saves: Vec::new(),
+            step,
+            tensors,
+        })
     }
 
     pub(crate) fn write_options(&self) -> Result<WriteOptions> {
         let (options, mut write) = (self.options, WriteOptions::default());
         write.max_shard_size = options.max_shard_size.map(|size| size.0);
-        (write.assets, write.name, write.wrap) =
-            (located(&options.assets)?, options.name.clone(), options.wrap.clone());
+        (write.assets, write.name, write.wrap) = (
+            located(&options.assets)?,
+            options.name.clone(),
+            options.wrap.clone(),
+        );
         (write.rank, write.stage) = (options.rank, options.stage);
-        (write.to_strategy, write.ds_config) = (located(&options.to_strategy)?, located(&options.ds_config)?);
-        (write.world_size, write.zero_stage, write.tp, write.pp) =
-            (options.world_size, options.zero_stage, options.tp, options.pp);
-        (write.vocab_size, write.rules, write.best_effort) =
-            (options.vocab_size, self.edits.rules().clone(), options.state.is_none());
+        (write.to_strategy, write.ds_config) =
+            (located(&options.to_strategy)?, located(&options.ds_config)?);
+        (write.world_size, write.zero_stage, write.tp, write.pp) = (
+            options.world_size,
+            options.zero_stage,
+            options.tp,
+            options.pp,
+        );
+        (write.vocab_size, write.rules, write.best_effort) = (
+            options.vocab_size,
+            self.edits.rules().clone(),
+            options.state.is_none(),
+        );
         write.exclude_frozen = options.exclude_frozen;
         write.megatron = options.for_megatron();
         write.has_edits = self.edits.has_any();
@@ -168,12 +248,20 @@ impl Job<'_> {
 pub(crate) fn format_by_name(target: Option<&Location>, family: &str) -> &'static str {
     let framework = framework_named(family);
     let Some(target) = target else {
-        return if framework.is_some_and(Framework::reads_fp32_masters) { "lightning" } else { "hf" };
+        return if framework.is_some_and(Framework::reads_fp32_masters) {
+            "lightning"
+        } else {
+            "hf"
+        };
     };
     let (name, own) = (target.name(), framework.and_then(Framework::ckpt_format));
-    let fitting = writers().filter(|writer| extension(&name).is_some_and(|it| writer.extensions.contains(&it)));
+    let fitting = writers()
+        .filter(|writer| extension(&name).is_some_and(|it| writer.extensions.contains(&it)));
     // Of the formats that share an extension, the source's own wins, and else the last, which is the most general.
-    fitting.map(|writer| writer.name).max_by_key(|&name| Some(name) == own).unwrap_or("hf")
+    fitting
+        .map(|writer| writer.name)
+        .max_by_key(|&name| Some(name) == own)
+        .unwrap_or("hf")
 }
 
 /// A name that is plainly meant for a file must not become a folder.
@@ -183,15 +271,29 @@ fn check_extension(target: &Location) -> Result<()> {
         Some("gguf" | "onnx" | "npz" | "h5") => "reslice does not write such files.",
         _ => return Ok(()),
     };
-    Err(Error::invalid(format!("{target} names no format; {advice} With --to hf, it becomes a folder of that name")))
+    Err(Error::invalid(format!(
+        "{target} names no format; {advice} With --to hf, it becomes a folder of that name"
+    )))
 }
 
 fn extension(name: &str) -> Option<&str> {
     name.rsplit_once('.').map(|(_, extension)| extension)
 }
 
-fn format_by_layout(options: &Options, own: Option<&'static str>, save: &Save) -> Result<&'static str> {
-    let unknown =
-        || Error::invalid(format!("{} has no ranks of its own, so --to must say which format to write", save.path));
-    if options.to_strategy.is_some() { Ok("safetensors") } else { own.ok_or_else(unknown) }
+fn format_by_layout(
+    options: &Options,
+    own: Option<&'static str>,
+    save: &Save,
+) -> Result<&'static str> {
+    let unknown = || {
+        Error::invalid(format!(
+            "{} has no ranks of its own, so --to must say which format to write",
+            save.path
+        ))
+    };
+    if options.to_strategy.is_some() {
+        Ok("safetensors")
+    } else {
+        own.ok_or_else(unknown)
+    }
 }

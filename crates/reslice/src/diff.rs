@@ -2,7 +2,9 @@
 
 use std::collections::{HashMap, HashSet};
 
-use reslice_core::{Checkpoint, DType, Entry, Error, Location, Notes, Result, State, Tensor, row_major_strides};
+use reslice_core::{
+    Checkpoint, DType, Entry, Error, Location, Notes, Result, State, Tensor, row_major_strides,
+};
 use reslice_exec::Summary;
 use reslice_plan::Choice;
 use reslice_plan::edit::{Globs, select};
@@ -65,15 +67,25 @@ pub fn diff(a: &Location, b: &Location, options: &Options) -> Result<Diff> {
     Job::run(options, &[a, b], |job| {
         let (save_a, ours) = job.open(a, State::Model)?;
         let (path_b, theirs) = other_side(job, b)?;
-        let by_name: HashMap<_, _> = theirs.entries.iter().map(|entry| (entry.name.as_str(), &entry.tensor)).collect();
-        let (common, only_in_a): (Vec<_>, Vec<_>) =
-            ours.entries.iter().partition(|entry| by_name.contains_key(entry.name.as_str()));
-        let pairs: Vec<_> =
-            common.iter().map(|entry| (&entry.name, [&entry.tensor, by_name[entry.name.as_str()]])).collect();
+        let by_name: HashMap<_, _> = theirs
+            .entries
+            .iter()
+            .map(|entry| (entry.name.as_str(), &entry.tensor))
+            .collect();
+        let (common, only_in_a): (Vec<_>, Vec<_>) = ours
+            .entries
+            .iter()
+            .partition(|entry| by_name.contains_key(entry.name.as_str()));
+        let pairs: Vec<_> = common
+            .iter()
+            .map(|entry| (&entry.name, [&entry.tensor, by_name[entry.name.as_str()]]))
+            .collect();
         let differences = compare(job, &pairs, tolerance)?;
         let (only_in_a, only_in_b) = (names(only_in_a), unmatched(&theirs, &ours, options)?);
         if ours.entries.is_empty() && only_in_b.is_empty() {
-            return Err(Error::invalid(format!("neither {a} nor {b} has a tensor to compare")));
+            return Err(Error::invalid(format!(
+                "neither {a} nor {b} has a tensor to compare"
+            )));
         }
         Ok(Diff {
             a: save_a.path.to_string(),
@@ -89,9 +101,23 @@ pub fn diff(a: &Location, b: &Location, options: &Options) -> Result<Diff> {
 }
 
 fn other_side(job: &Job, b: &Location) -> Result<(Location, Checkpoint)> {
-    let Options { state, step_b, strategy_b, rules, control, .. } = job.options.clone();
-    let options =
-        Options { state, step: step_b, strategy: strategy_b, rules, control, threads: Some(1), ..Options::default() };
+    let Options {
+        state,
+        step_b,
+        strategy_b,
+        rules,
+        control,
+        ..
+    } = job.options.clone();
+    let options = Options {
+        state,
+        step: step_b,
+        strategy: strategy_b,
+        rules,
+        control,
+        threads: Some(1),
+        ..Options::default()
+    };
     let side = Job::new(&options, &[])?;
     let wanted = side.wanted(State::Model);
     let save = side.finder().for_reading(b, wanted.state)?.save;
@@ -104,8 +130,16 @@ fn other_side(job: &Job, b: &Location) -> Result<(Location, Checkpoint)> {
 /// The names that only `theirs` has, apart from those that the user's globs leave out.
 fn unmatched(theirs: &Checkpoint, ours: &Checkpoint, options: &Options) -> Result<Vec<String>> {
     let known: HashSet<_> = ours.entries.iter().map(|entry| &entry.name).collect();
-    let entries = theirs.entries.iter().filter(|entry| !known.contains(&entry.name)).cloned().collect();
-    let mut rest = Checkpoint { entries, ..Checkpoint::default() };
+    let entries = theirs
+        .entries
+        .iter()
+        .filter(|entry| !known.contains(&entry.name))
+        .cloned()
+        .collect();
+    let mut rest = Checkpoint {
+        entries,
+        ..Checkpoint::default()
+    };
     select(
         &mut rest,
         &Globs::new("--include", &options.include)?,
@@ -116,33 +150,67 @@ fn unmatched(theirs: &Checkpoint, ours: &Checkpoint, options: &Options) -> Resul
 }
 
 fn names<'a>(entries: impl IntoIterator<Item = &'a Entry>) -> Vec<String> {
-    entries.into_iter().map(|entry| entry.name.clone()).collect()
+    entries
+        .into_iter()
+        .map(|entry| entry.name.clone())
+        .collect()
 }
 
-fn compare(job: &Job, pairs: &[(&String, [&Tensor; 2])], tolerance: Option<Tolerance>) -> Result<Vec<Difference>> {
+fn compare(
+    job: &Job,
+    pairs: &[(&String, [&Tensor; 2])],
+    tolerance: Option<Tolerance>,
+) -> Result<Vec<Difference>> {
     // What cannot be read may not even have its true shape.
     for (name, pair) in pairs {
-        pair.iter().find_map(|tensor| tensor.refusal()).map_or(Ok(()), |why| Err(why.clone().in_tensor(name)))?;
+        pair.iter()
+            .find_map(|tensor| tensor.refusal())
+            .map_or(Ok(()), |why| Err(why.clone().in_tensor(name)))?;
     }
-    let is_comparable =
-        |[a, b]: &[&Tensor; 2]| a.shape() == b.shape() && numbers_in(a.dtype()) == numbers_in(b.dtype());
-    let row =
-        |(_, pair): &(_, [&Tensor; 2])| if is_comparable(pair) { pair.map(Tensor::clone).into() } else { Vec::new() };
+    let is_comparable = |[a, b]: &[&Tensor; 2]| {
+        a.shape() == b.shape() && numbers_in(a.dtype()) == numbers_in(b.dtype())
+    };
+    let row = |(_, pair): &(_, [&Tensor; 2])| {
+        if is_comparable(pair) {
+            pair.map(Tensor::clone).into()
+        } else {
+            Vec::new()
+        }
+    };
     let rows: Vec<Vec<Tensor>> = pairs.iter().map(row).collect();
-    let gaps = job.executor.scan(&rows, &Choice::default(), &Comparing { rows: &rows, tolerance })?;
+    let gaps = job.executor.scan(
+        &rows,
+        &Choice::default(),
+        &Comparing {
+            rows: &rows,
+            tolerance,
+        },
+    )?;
     let mut differences = Vec::new();
     for (&(name, pair @ [a, b]), gap) in pairs.iter().zip(gaps) {
-        let gap = gap.map_err(|error| error.in_tensor(name))?.filter(|gap| gap.count > 0);
+        let gap = gap
+            .map_err(|error| error.in_tensor(name))?
+            .filter(|gap| gap.count > 0);
         let kind = match gap {
             _ if a.shape() != b.shape() => "shape",
             Some(_) => "values",
-            None if a.dtype() != b.dtype() && (tolerance.is_none() || !is_comparable(&pair)) => "dtype",
+            None if a.dtype() != b.dtype() && (tolerance.is_none() || !is_comparable(&pair)) => {
+                "dtype"
+            }
             None => continue,
         };
         let index = |at: u64| {
-            row_major_strides(a.shape()).iter().zip(a.shape()).map(|(stride, len)| at / stride % len).collect()
+            row_major_strides(a.shape())
+                .iter()
+                .zip(a.shape())
+                .map(|(stride, len)| at / stride % len)
+                .collect()
         };
-        let size = if kind == "shape" { f64::INFINITY } else { gap.map_or(0.0, |gap| gap.largest) };
+        let size = if kind == "shape" {
+            f64::INFINITY
+        } else {
+            gap.map_or(0.0, |gap| gap.largest)
+        };
         let difference = Difference {
             name: name.clone(),
             kind,
@@ -155,11 +223,18 @@ fn compare(job: &Job, pairs: &[(&String, [&Tensor; 2])], tolerance: Option<Toler
         differences.push((size, difference));
     }
     differences.sort_by(|(a, _), (b, _)| b.total_cmp(a));
-    Ok(differences.into_iter().map(|(_, difference)| difference).collect())
+    Ok(differences
+        .into_iter()
+        .map(|(_, difference)| difference)
+        .collect())
 }
 
 fn numbers_in(dtype: DType) -> usize {
-    if dtype.is_complex() || matches!(dtype, DType::F4x2 | DType::I4x2) { 2 } else { 1 }
+    if dtype.is_complex() || matches!(dtype, DType::F4x2 | DType::I4x2) {
+        2
+    } else {
+        1
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -172,9 +247,14 @@ impl Tolerance {
     fn of(options: &Options) -> Result<Option<Self>> {
         let (absolute, relative) = (options.atol.unwrap_or(0.0), options.rtol.unwrap_or(0.0));
         if !(absolute >= 0.0 && relative >= 0.0) {
-            return Err(Error::invalid("--atol and --rtol must be numbers, and not negative"));
+            return Err(Error::invalid(
+                "--atol and --rtol must be numbers, and not negative",
+            ));
         }
-        Ok(options.atol.or(options.rtol).map(|_| Self { absolute, relative }))
+        Ok(options
+            .atol
+            .or(options.rtol)
+            .map(|_| Self { absolute, relative }))
     }
 }
 
@@ -194,9 +274,15 @@ struct Comparing<'a> {
 impl Comparing<'_> {
     /// How far apart two numbers are, if too far.
     fn distance(&self, a: f64, b: f64) -> Option<f64> {
-        let distance = if a.is_nan() || b.is_nan() { f64::INFINITY } else { (a - b).abs() };
-        let allowed =
-            self.tolerance.filter(|_| distance.is_finite()).map_or(0.0, |t| t.absolute + t.relative * b.abs());
+        let distance = if a.is_nan() || b.is_nan() {
+            f64::INFINITY
+        } else {
+            (a - b).abs()
+        };
+        let allowed = self
+            .tolerance
+            .filter(|_| distance.is_finite())
+            .map_or(0.0, |t| t.absolute + t.relative * b.abs());
         (a != b && !(a.is_nan() && b.is_nan()) && distance > allowed).then_some(distance)
     }
 }
@@ -206,25 +292,47 @@ impl Summary for Comparing<'_> {
 
     fn of(&self, row: usize, first: u64, blocks: &[&[u8]]) -> Gap {
         let dtypes = [0, 1].map(|side| self.rows[row][side].dtype());
-        let (sizes, width) = (dtypes.map(|dtype| dtype.size() as usize), numbers_in(dtypes[0]));
+        let (sizes, width) = (
+            dtypes.map(|dtype| dtype.size() as usize),
+            numbers_in(dtypes[0]),
+        );
         let (mut gap, mut numbers) = (Gap::default(), [Vec::new(), Vec::new()]);
-        let chunks =
-            blocks[0].chunks(CHUNK * sizes[0]).zip(blocks[1].chunks(CHUNK * sizes[1])).zip((first..).step_by(CHUNK));
+        let chunks = blocks[0]
+            .chunks(CHUNK * sizes[0])
+            .zip(blocks[1].chunks(CHUNK * sizes[1]))
+            .zip((first..).step_by(CHUNK));
         for ((a, b), first) in chunks.filter(|((a, b), _)| dtypes[0] != dtypes[1] || a != b) {
             for (side, bytes) in [a, b].into_iter().enumerate() {
                 numbers[side].clear();
                 dtypes[side].widen(bytes, &mut numbers[side]);
             }
-            for (index, (x, y)) in numbers[0].chunks(width).zip(numbers[1].chunks(width)).enumerate() {
+            for (index, (x, y)) in numbers[0]
+                .chunks(width)
+                .zip(numbers[1].chunks(width))
+                .enumerate()
+            {
                 // Doubles hide the sign of a zero, and the last bits of a large integer.
                 let bits_differ = || {
                     let is_exact = self.tolerance.is_none() && dtypes[0] == dtypes[1] && x == y;
-                    (is_exact && a[index * sizes[0]..][..sizes[0]] != b[index * sizes[0]..][..sizes[0]]).then_some(0.0)
+                    (is_exact
+                        && a[index * sizes[0]..][..sizes[0]] != b[index * sizes[0]..][..sizes[0]])
+                        .then_some(0.0)
                 };
-                let distance =
-                    x.iter().zip(y).filter_map(|(&x, &y)| self.distance(x, y)).reduce(f64::max).or_else(bits_differ);
+                let distance = x
+                    .iter()
+                    .zip(y)
+                    .filter_map(|(&x, &y)| self.distance(x, y))
+                    .reduce(f64::max)
+                    .or_else(bits_differ);
                 if let Some(largest) = distance {
-                    gap = self.join(gap, Gap { count: 1, largest, at: first + index as u64 });
+                    gap = self.join(
+                        gap,
+                        Gap {
+                            count: 1,
+                            largest,
+                            at: first + index as u64,
+                        },
+                    );
                 }
             }
         }
@@ -232,7 +340,14 @@ impl Summary for Comparing<'_> {
     }
 
     fn join(&self, before: Gap, after: Gap) -> Gap {
-        let larger = if before.count == 0 || after.largest > before.largest { after } else { before };
-        Gap { count: before.count + after.count, ..larger }
+        let larger = if before.count == 0 || after.largest > before.largest {
+            after
+        } else {
+            before
+        };
+        Gap {
+            count: before.count + after.count,
+            ..larger
+        }
     }
 }

@@ -2,7 +2,9 @@
 
 use std::fmt::Display;
 
-use reslice_core::{Allow, Checkpoint, DType, Entry, Error, Location, Notes, Result, Role, Setting, State, message};
+use reslice_core::{
+    Allow, Checkpoint, DType, Entry, Error, Location, Notes, Result, Role, Setting, State, message,
+};
 use reslice_frameworks::{Preset, PresetOptions, Writer, presets};
 use reslice_plan::edit::{self, Changes, Fit, Globs, NameMap, Substitution, nearest, subject};
 use reslice_plan::rules::Rules;
@@ -46,27 +48,50 @@ impl Edits {
         if options.dtype.is_none() && !options.keep_dtype.is_empty() {
             return Err(Error::invalid("--keep-dtype needs --dtype"));
         }
-        let preset = presets().find(|preset| options.rules.as_ref().is_some_and(|it| it.as_os_str() == preset.name));
+        let preset = presets().find(|preset| {
+            options
+                .rules
+                .as_ref()
+                .is_some_and(|it| it.as_os_str() == preset.name)
+        });
         let rules_file = located(&options.rules)?.filter(|_| preset.is_none());
         let mut for_presets = PresetOptions::default();
-        (for_presets.assets, for_presets.vocab_size) = (located(&options.assets)?, options.vocab_size);
+        (for_presets.assets, for_presets.vocab_size) =
+            (located(&options.assets)?, options.vocab_size);
         Ok(Self {
             include: Globs::new("--include", &options.include)?,
             exclude: Globs::new("--exclude", &options.exclude)?,
             strip_prefix: options.strip_prefix.clone(),
-            substitutions: options.rename.iter().map(|text| Substitution::parse(text)).collect::<Result<_>>()?,
-            name_map: located(&options.name_map)?.as_ref().map(NameMap::load).transpose()?,
-            rules: rules_file.as_ref().map(load_rules).transpose()?.unwrap_or_default(),
+            substitutions: options
+                .rename
+                .iter()
+                .map(|text| Substitution::parse(text))
+                .collect::<Result<_>>()?,
+            name_map: located(&options.name_map)?
+                .as_ref()
+                .map(NameMap::load)
+                .transpose()?,
+            rules: rules_file
+                .as_ref()
+                .map(load_rules)
+                .transpose()?
+                .unwrap_or_default(),
             preset,
             for_presets,
-            template: located(&options.like)?.map(|location| Template::open(location, options)).transpose()?,
+            template: located(&options.like)?
+                .map(|location| Template::open(location, options))
+                .transpose()?,
             dtype: options.dtype,
             keep_dtype: Globs::new("--keep-dtype", &options.keep_dtype)?,
             state: options.state,
             stage: options.stage,
             reads_a_part: options.stage.is_some() || options.per_file || options.exclude_frozen,
-            has_any: [&options.include, &options.exclude, &options.rename].iter().any(|list| !list.is_empty())
-                || [&options.name_map, &options.rules, &options.like].iter().any(|file| file.is_some())
+            has_any: [&options.include, &options.exclude, &options.rename]
+                .iter()
+                .any(|list| !list.is_empty())
+                || [&options.name_map, &options.rules, &options.like]
+                    .iter()
+                    .any(|file| file.is_some())
                 || options.strip_prefix.is_some()
                 || options.dtype.is_some()
                 || options.vocab_size.is_some(),
@@ -83,7 +108,12 @@ impl Edits {
     }
 
     /// `writer` is the output format, if there is one.
-    pub(crate) fn apply(&self, checkpoint: Checkpoint, writer: Option<&Writer>, notes: &Notes) -> Result<Checkpoint> {
+    pub(crate) fn apply(
+        &self,
+        checkpoint: Checkpoint,
+        writer: Option<&Writer>,
+        notes: &Notes,
+    ) -> Result<Checkpoint> {
         Ok(self.apply_and_list(checkpoint, writer, notes)?.0)
     }
 
@@ -95,12 +125,21 @@ impl Edits {
         notes: &Notes,
     ) -> Result<(Checkpoint, Changes)> {
         let has_cuts = self.rules.has_splits() || self.rules.has_layers();
-        let as_read: Vec<String> =
-            checkpoint.entries.iter().filter(|_| has_cuts).map(|it| subject(it).into()).collect();
+        let as_read: Vec<String> = checkpoint
+            .entries
+            .iter()
+            .filter(|_| has_cuts)
+            .map(|it| subject(it).into())
+            .collect();
         let unselected = edit::select(&mut checkpoint, &self.include, &self.exclude, notes);
         // A writer that pads anew keeps the rows that its padding covers.
-        let vocab_size = self.for_presets.vocab_size.filter(|_| !writer.is_some_and(|it| it.pads_vocabulary));
-        let crop = |it: &mut Checkpoint| vocab_size.map_or(Ok(true), |size| edit::crop_vocabulary(it, size));
+        let vocab_size = self
+            .for_presets
+            .vocab_size
+            .filter(|_| !writer.is_some_and(|it| it.pads_vocabulary));
+        let crop = |it: &mut Checkpoint| {
+            vocab_size.map_or(Ok(true), |size| edit::crop_vocabulary(it, size))
+        };
         let was_cropped = crop(&mut checkpoint)?;
         self.rename(&mut checkpoint, notes)?;
         let mut changes = edit::apply_rules(&mut checkpoint, &self.rules, notes)?;
@@ -113,7 +152,11 @@ impl Edits {
             }
             notes.warn(fault);
         }
-        checkpoint = self.apply_preset(checkpoint, writer.is_some_and(|it| it.wants_hf_names), notes)?;
+        checkpoint = self.apply_preset(
+            checkpoint,
+            writer.is_some_and(|it| it.wants_hf_names),
+            notes,
+        )?;
         if let Some(template) = &self.template {
             let fit = self.fit_to(template, &mut checkpoint, notes)?;
             changes.reshaped.extend(fit.names().map(String::from));
@@ -123,8 +166,11 @@ impl Edits {
         }
         if has_cuts {
             // A cut may be meant for the reader or for the writer.
-            let names: Vec<_> =
-                as_read.iter().map(String::as_str).chain(checkpoint.entries.iter().map(subject)).collect();
+            let names: Vec<_> = as_read
+                .iter()
+                .map(String::as_str)
+                .chain(checkpoint.entries.iter().map(subject))
+                .collect();
             self.rules.warn_about_idle_cuts(&names, notes);
         }
         checkpoint.check_names()?;
@@ -135,11 +181,26 @@ impl Edits {
     }
 
     /// Unless a state was asked for, only the template's weights are read. The run's other tensors then stay.
-    fn fit_to(&self, template: &Template, checkpoint: &mut Checkpoint, notes: &Notes) -> Result<Fit> {
-        let stays = |entry: &mut Entry| self.state.is_none() && matches!(entry.role, Role::Optimizer | Role::Other);
+    fn fit_to(
+        &self,
+        template: &Template,
+        checkpoint: &mut Checkpoint,
+        notes: &Notes,
+    ) -> Result<Fit> {
+        let stays = |entry: &mut Entry| {
+            self.state.is_none() && matches!(entry.role, Role::Optimizer | Role::Other)
+        };
         let others: Vec<_> = checkpoint.entries.extract_if(.., stays).collect();
-        let fit = fit(checkpoint, &template.checkpoint, &template.location, template.is_strict, notes)?;
-        let nameless = others.iter().find(|entry| entry.role.is_optimizer() && entry.tensor.element_count() > 1);
+        let fit = fit(
+            checkpoint,
+            &template.checkpoint,
+            &template.location,
+            template.is_strict,
+            notes,
+        )?;
+        let nameless = others
+            .iter()
+            .find(|entry| entry.role.is_optimizer() && entry.tensor.element_count() > 1);
         if let (Some(state), Some(weight)) = (nameless, fit.names().next()) {
             return Err(Error::unsupported(message!(
                 "{weight} does not fit the template as it is, and the save does not say which weight {} belongs to; use {}",
@@ -161,7 +222,9 @@ impl Edits {
         if let Some(prefix) = &self.strip_prefix {
             edit::strip_prefix(checkpoint, prefix, notes);
         }
-        self.substitutions.iter().for_each(|substitution| substitution.apply(checkpoint, notes));
+        self.substitutions
+            .iter()
+            .for_each(|substitution| substitution.apply(checkpoint, notes));
         if let Some(name_map) = &self.name_map {
             name_map.apply(checkpoint, notes);
         }
@@ -169,14 +232,26 @@ impl Edits {
     }
 
     /// The preset that was asked for; or for a Hugging Face folder, the one whose names the tensors still have.
-    fn apply_preset(&self, mut checkpoint: Checkpoint, is_for_hf: bool, notes: &Notes) -> Result<Checkpoint> {
+    fn apply_preset(
+        &self,
+        mut checkpoint: Checkpoint,
+        is_for_hf: bool,
+        notes: &Notes,
+    ) -> Result<Checkpoint> {
         if !is_for_hf && self.preset.is_none() {
             return Ok(checkpoint);
         }
         edit::drop_wrappers(&mut checkpoint);
         checkpoint.check_names()?;
-        if let Some(preset) = self.preset.or_else(|| presets().find(|preset| (preset.implied_by_hf)(&checkpoint))) {
-            checkpoint.entries.iter().filter(|entry| entry.role.is_model()).try_for_each(edit::check_readable)?;
+        if let Some(preset) = self
+            .preset
+            .or_else(|| presets().find(|preset| (preset.implied_by_hf)(&checkpoint)))
+        {
+            checkpoint
+                .entries
+                .iter()
+                .filter(|entry| entry.role.is_model())
+                .try_for_each(edit::check_readable)?;
             checkpoint = (preset.apply)(checkpoint, &self.for_presets, notes)?;
         }
         if let Some(stage) = self.stage.filter(|_| is_for_hf) {
@@ -199,16 +274,28 @@ fn load_rules(file: &Location) -> Result<Rules> {
     }
     let known: Vec<_> = presets().map(|preset| preset.name).collect();
     let typed = file.name().replace('_', "-").to_lowercase();
-    Err(Error::invalid(match nearest(&typed, known.iter().copied()).filter(|_| !typed.ends_with(".toml")) {
-        Some(near) => format!("--rules {file} is neither a file nor a preset; did you mean {near}?"),
-        None => format!("--rules {file} is neither a file nor a preset; the presets are {}", known.join(", ")),
-    }))
+    Err(Error::invalid(
+        match nearest(&typed, known.iter().copied()).filter(|_| !typed.ends_with(".toml")) {
+            Some(near) => {
+                format!("--rules {file} is neither a file nor a preset; did you mean {near}?")
+            }
+            None => format!(
+                "--rules {file} is neither a file nor a preset; the presets are {}",
+                known.join(", ")
+            ),
+        },
+    ))
 }
 
 impl Template {
     fn open(location: Location, options: &Options) -> Result<Self> {
         let (state, no_mmap, control) = (options.state, options.no_mmap, options.control.clone());
-        let plain = Options { state, no_mmap, control, ..Options::default() };
+        let plain = Options {
+            state,
+            no_mmap,
+            control,
+            ..Options::default()
+        };
         let opened = Job::run(&plain, &[&location], |job| {
             let wanted = job.wanted(State::Model);
             let save = job.finder().for_reading(&location, wanted.state)?.save;
@@ -218,7 +305,11 @@ impl Template {
         });
         // An absent template must not read as a run that has no saves yet.
         let checkpoint = opened.map_err(|error| Error::invalid(format!("--like: {error}")))?;
-        Ok(Self { location, checkpoint, is_strict: options.strict })
+        Ok(Self {
+            location,
+            checkpoint,
+            is_strict: options.strict,
+        })
     }
 }
 
@@ -234,7 +325,9 @@ pub(crate) fn fit(
     let fit = edit::fit(checkpoint, template)?;
     if fit.absent.len() + fit.skipped.len() == template.entries.len() {
         let names = match example.zip(template.entries.first()) {
-            Some((ours, theirs)) => format!(" (the source has {ours}, and the template {})", theirs.name),
+            Some((ours, theirs)) => {
+                format!(" (the source has {ours}, and the template {})", theirs.name)
+            }
             None => String::new(),
         };
         let fault = format!(
@@ -246,8 +339,12 @@ pub(crate) fn fit(
     let report = fit.report();
     if is_strict && !report.is_empty() {
         let report = report.join("\n  ");
-        return Err(Error::mismatch(format!("--strict: the tensors do not fit {name} as they are:\n  {report}")));
+        return Err(Error::mismatch(format!(
+            "--strict: the tensors do not fit {name} as they are:\n  {report}"
+        )));
     }
-    report.into_iter().for_each(|paragraph| notes.warn(format!("--like: {paragraph}")));
+    report
+        .into_iter()
+        .for_each(|paragraph| notes.warn(format!("--like: {paragraph}")));
     Ok(fit)
 }

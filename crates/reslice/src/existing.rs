@@ -51,7 +51,12 @@ impl<'a> Existing<'a> {
     }
 
     /// For one of many outputs in the folder `home`, among which no records should lie.
-    pub(crate) fn within(home: &Location, target: &'a Location, job: &'a Job<'a>, saves: &[Save]) -> Result<Self> {
+    pub(crate) fn within(
+        home: &Location,
+        target: &'a Location,
+        job: &'a Job<'a>,
+        saves: &[Save],
+    ) -> Result<Self> {
         Ok(Self {
             job,
             target,
@@ -76,13 +81,22 @@ impl<'a> Existing<'a> {
 
     /// Whether each of `files` is there at its size. If not, there is no need to look closer.
     pub(crate) fn has_all_sizes(&self, files: &[OutputFile]) -> Result<bool> {
-        Ok(self.look_at(files)?.iter().all(|look| matches!(look, Look::SameSize { .. })))
+        Ok(self
+            .look_at(files)?
+            .iter()
+            .all(|look| matches!(look, Look::SameSize { .. })))
     }
 
     /// One of `files` that the target lacks, or has with other bytes.
-    pub(crate) fn any_missing<'f>(&mut self, files: &'f [OutputFile]) -> Result<Option<&'f OutputFile>> {
+    pub(crate) fn any_missing<'f>(
+        &mut self,
+        files: &'f [OutputFile],
+    ) -> Result<Option<&'f OutputFile>> {
         let looks = self.look_at(files)?;
-        if let Some(index) = looks.iter().position(|look| !matches!(look, Look::SameSize { .. })) {
+        if let Some(index) = looks
+            .iter()
+            .position(|look| !matches!(look, Look::SameSize { .. }))
+        {
             return Ok(Some(&files[index]));
         }
         self.consult_records(files, &looks)?;
@@ -95,8 +109,14 @@ impl<'a> Existing<'a> {
     }
 
     /// Notes what `files` are made from. This must come before they are written, as a source may be replaced after.
-    pub(crate) fn note_origins<'f>(&mut self, files: impl IntoIterator<Item = &'f OutputFile>) -> Result<()> {
-        let new: Vec<_> = files.into_iter().filter(|file| !self.known_origins.contains_key(&file.path)).collect();
+    pub(crate) fn note_origins<'f>(
+        &mut self,
+        files: impl IntoIterator<Item = &'f OutputFile>,
+    ) -> Result<()> {
+        let new: Vec<_> = files
+            .into_iter()
+            .filter(|file| !self.known_origins.contains_key(&file.path))
+            .collect();
         let origins = in_parallel(&new, |file| self.origins.of(file));
         for (file, origin) in new.into_iter().zip(origins) {
             self.known_origins.insert(file.path.clone(), origin?);
@@ -143,9 +163,18 @@ impl<'a> Existing<'a> {
     /// Makes `files` and `export` the target's one record.
     pub(crate) fn save_export(&mut self, export: Export, files: &Stamps) -> Result<()> {
         let is_it = |record: &Record| record.export.as_ref() == Some(&export);
-        let is_saved = self.records.others().filter(|record| is_it(record)).any(|record| {
-            files.keys().all(|path| record.files.get(path).is_some_and(|file| self.is_proven_by(path, file)))
-        });
+        let is_saved = self
+            .records
+            .others()
+            .filter(|record| is_it(record))
+            .any(|record| {
+                files.keys().all(|path| {
+                    record
+                        .files
+                        .get(path)
+                        .is_some_and(|file| self.is_proven_by(path, file))
+                })
+            });
         if is_saved {
             return Ok(());
         }
@@ -164,12 +193,20 @@ impl<'a> Existing<'a> {
     /// Records that name none of this job's files go only if `is_whole`: else they may be another rank's or stage's.
     pub(crate) fn remove_outdated_records(&self, is_whole: bool) {
         // A worker of this job may not have looked at its last files yet.
-        let is_coming =
-            |path: &str, file: &FileRecord| file.stamp.is_none() && self.known_origins.get(path) == Some(&file.origin);
+        let is_coming = |path: &str, file: &FileRecord| {
+            file.stamp.is_none() && self.known_origins.get(path) == Some(&file.origin)
+        };
         self.records.remove(|record| {
-            let is_current =
-                record.files.iter().any(|(path, file)| self.is_proven_by(path, file) || is_coming(path, file));
-            !is_current && (is_whole || record.files.keys().any(|path| self.proven.contains_key(path)))
+            let is_current = record
+                .files
+                .iter()
+                .any(|(path, file)| self.is_proven_by(path, file) || is_coming(path, file));
+            !is_current
+                && (is_whole
+                    || record
+                        .files
+                        .keys()
+                        .any(|path| self.proven.contains_key(path)))
         });
     }
 
@@ -180,7 +217,13 @@ impl<'a> Existing<'a> {
 
     fn record(&mut self, path: &str, stamp: Option<String>) {
         if let Some(origin) = self.known_origins.get(path) {
-            self.records.own.files.insert(path.into(), FileRecord { origin: origin.clone(), stamp });
+            self.records.own.files.insert(
+                path.into(),
+                FileRecord {
+                    origin: origin.clone(),
+                    stamp,
+                },
+            );
             self.has_news = true;
         }
     }
@@ -190,7 +233,9 @@ impl<'a> Existing<'a> {
             Ok(match self.target.join(&file.path).stat()? {
                 None => Look::Absent,
                 Some(stat) if stat.is_folder || stat.len != file.byte_len() => Look::OtherSize,
-                Some(stat) => Look::SameSize { stamp: stamp(&stat) },
+                Some(stat) => Look::SameSize {
+                    stamp: stamp(&stat),
+                },
             })
         };
         in_parallel(files, look).into_iter().collect()
@@ -214,7 +259,10 @@ impl<'a> Existing<'a> {
         let by_path = self.records.by_path();
         for (file, stamp) in unproven {
             let origin = &self.known_origins[&file.path];
-            if by_path.get(file.path.as_str()).is_some_and(|records| proves(records, origin, stamp)) {
+            if by_path
+                .get(file.path.as_str())
+                .is_some_and(|records| proves(records, origin, stamp))
+            {
                 self.proven.insert(file.path.clone(), stamp.clone());
             }
         }
@@ -228,7 +276,10 @@ impl<'a> Existing<'a> {
             Look::SameSize { stamp } => stamp,
         };
         if self.proven.get(&file.path) != Some(stamp) {
-            if !self.job.has_same_bytes(file, &self.target.join(&file.path))? {
+            if !self
+                .job
+                .has_same_bytes(file, &self.target.join(&file.path))?
+            {
                 return Ok(Found::Different);
             }
             self.proven.insert(file.path.clone(), stamp.clone());
@@ -241,7 +292,10 @@ impl<'a> Existing<'a> {
 /// The stamps of those of `paths` that are in `target`.
 pub(crate) fn stamps_of(target: &Location, paths: &[&str]) -> Result<Stamps> {
     let mut stamps = Stamps::new();
-    for (&path, stat) in paths.iter().zip(in_parallel(paths, |path| target.join(path).stat())) {
+    for (&path, stat) in paths
+        .iter()
+        .zip(in_parallel(paths, |path| target.join(path).stat()))
+    {
         if let Some(stat) = stat? {
             stamps.insert(path.into(), stamp(&stat));
         }

@@ -34,8 +34,17 @@ impl Exports {
     pub(crate) fn new(root: &Location, home: Location, is_fixed: bool, options: &Options) -> Self {
         let mut id = Digest::default();
         id.add(root.canonical().to_string());
-        id.add(shaping_options(&Options { allow: Vec::new(), ..options.clone() }));
-        Self { id: id.finish(), is_fixed, home, own: HashMap::new(), unmatched: None }
+        id.add(shaping_options(&Options {
+            allow: Vec::new(),
+            ..options.clone()
+        }));
+        Self {
+            id: id.finish(),
+            is_fixed,
+            home,
+            own: HashMap::new(),
+            unmatched: None,
+        }
     }
 
     /// Converts `save`, unless `target` holds its export already. Only `force` replaces files that are no export of this run.
@@ -48,7 +57,10 @@ impl Exports {
         force: bool,
         search: Search,
     ) -> Result<Option<Report>> {
-        let export = Export { watch: self.id.clone(), position: save.position.or(step.map(|step| (0, step))) };
+        let export = Export {
+            watch: self.id.clone(),
+            position: save.position.or(step.map(|step| (0, step))),
+        };
         let described = job.describe_save(save, Some(target), Verb::Convert)?;
         let files = described.output.files.clone();
         let mut existing = Existing::within(&self.home, target, job, &described.saves)?;
@@ -58,25 +70,41 @@ impl Exports {
             return Ok(None);
         }
         let displaced = displaced_files(target, &files)?;
-        let objection = self.objection(target, &displaced, &files, &mut existing, &export, search)?;
+        let objection =
+            self.objection(target, &displaced, &files, &mut existing, &export, search)?;
         let is_own = objection.is_none() && !displaced.is_empty();
         if let Some(objection) = objection.filter(|_| !force) {
-            return Err(Error::invalid(format!("{objection}; use --force to replace it")));
+            return Err(Error::invalid(format!(
+                "{objection}; use --force to replace it"
+            )));
         }
         existing.note_origins(&files)?;
-        let report = if is_own { job.deliver_again(described, target)? } else { job.deliver(described, target)? };
+        let report = if is_own {
+            job.deliver_again(described, target)?
+        } else {
+            job.deliver(described, target)?
+        };
         let paths: Vec<_> = files.iter().map(|file| file.path.as_str()).collect();
         let stamps = existing.note_written(&paths)?;
         self.remember(job, target, &mut existing, export, stamps);
         Ok(Some(report))
     }
 
-    fn remember(&mut self, job: &Job, target: &Location, existing: &mut Existing, export: Export, files: Stamps) {
+    fn remember(
+        &mut self,
+        job: &Job,
+        target: &Location,
+        existing: &mut Existing,
+        export: Export,
+        files: Stamps,
+    ) {
         // With a name for each step, the record only saves a comparison.
         if let Err(error) = existing.save_export(export, &files)
             && self.is_fixed
         {
-            job.notes().warn(format!("{error}; without this record, a restart may need --force to replace {target}"));
+            job.notes().warn(format!(
+                "{error}; without this record, a restart may need --force to replace {target}"
+            ));
         }
         self.own.insert(target.to_string(), files);
     }
@@ -98,17 +126,37 @@ impl Exports {
         // Under a step's own name, an export of other bytes is that of an earlier run in the same folder.
         if self.is_fixed && !unknown.is_empty() {
             for record in existing.load_records() {
-                let Some(earlier) = record.export.as_ref().filter(|earlier| earlier.watch == self.id) else { continue };
+                let Some(earlier) = record
+                    .export
+                    .as_ref()
+                    .filter(|earlier| earlier.watch == self.id)
+                else {
+                    continue;
+                };
                 let count = unknown.len();
-                unknown.retain(|path, stamp| record.files.get(path).is_none_or(|it| it.stamp.as_ref() != Some(stamp)));
+                unknown.retain(|path, stamp| {
+                    record
+                        .files
+                        .get(path)
+                        .is_none_or(|it| it.stamp.as_ref() != Some(stamp))
+                });
                 // The run has begun anew, or has lost its newest saves. Either way this may be the last copy.
-                if unknown.len() < count && export.position.is_some() && earlier.position > export.position {
-                    return Ok(Some(format!("{target} holds the export of a later save than this one")));
+                if unknown.len() < count
+                    && export.position.is_some()
+                    && earlier.position > export.position
+                {
+                    return Ok(Some(format!(
+                        "{target} holds the export of a later save than this one"
+                    )));
                 }
             }
         }
         // A file that gets the same bytes again, such as a tokenizer, is not lost.
-        let namesakes: Vec<_> = files.iter().filter(|file| unknown.contains_key(&file.path)).cloned().collect();
+        let namesakes: Vec<_> = files
+            .iter()
+            .filter(|file| unknown.contains_key(&file.path))
+            .cloned()
+            .collect();
         for (file, found) in namesakes.iter().zip(existing.find(&namesakes)?) {
             if found == Found::Same {
                 unknown.remove(&file.path);
@@ -122,7 +170,10 @@ impl Exports {
             self.unmatched = Some(displaced.clone());
         }
         let objection = |path: &String| {
-            format!("{} exists, and is no unchanged export of this run with these options", target.join(path))
+            format!(
+                "{} exists, and is no unchanged export of this run with these options",
+                target.join(path)
+            )
         };
         Ok(unknown.keys().next().map(objection))
     }
@@ -134,8 +185,16 @@ fn displaced_files(target: &Location, files: &[OutputFile]) -> Result<Stamps> {
         return stamps_of(target, &[""]);
     }
     let found = target.walk()?;
-    let mut paths: Vec<_> =
-        found.iter().map(|file| file.name.as_str()).filter(|path| is_checkpoint_file(path)).collect();
-    paths.extend(files.iter().map(|file| file.path.as_str()).filter(|path| !path.is_empty()));
+    let mut paths: Vec<_> = found
+        .iter()
+        .map(|file| file.name.as_str())
+        .filter(|path| is_checkpoint_file(path))
+        .collect();
+    paths.extend(
+        files
+            .iter()
+            .map(|file| file.path.as_str())
+            .filter(|path| !path.is_empty()),
+    );
     stamps_of(target, &paths)
 }

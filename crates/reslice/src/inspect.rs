@@ -58,10 +58,23 @@ pub struct TensorInfo {
 pub fn inspect(source: &Location, options: &Options) -> Result<Inspection> {
     Job::run(options, &[source], |job| {
         let (save, checkpoint) = job.open(source, State::Model)?;
-        let unlisted = if options.state.is_none() { job.peek(&save, State::Optimizer).ok() } else { None };
-        let names = names_in(&save, unlisted.as_ref().map_or(&checkpoint.extras, |more| &more.extras))?;
+        let unlisted = if options.state.is_none() {
+            job.peek(&save, State::Optimizer).ok()
+        } else {
+            None
+        };
+        let names = names_in(
+            &save,
+            unlisted
+                .as_ref()
+                .map_or(&checkpoint.extras, |more| &more.extras),
+        )?;
         let mut bytes_by_role = BTreeMap::new();
-        for entry in checkpoint.entries.iter().chain(unlisted.iter().flat_map(|more| &more.entries)) {
+        for entry in checkpoint
+            .entries
+            .iter()
+            .chain(unlisted.iter().flat_map(|more| &more.entries))
+        {
             let bytes: &mut u64 = bytes_by_role.entry(role_name(&entry.role)).or_default();
             *bytes = bytes.saturating_add(entry.tensor.byte_len());
         }
@@ -76,7 +89,11 @@ pub fn inspect(source: &Location, options: &Options) -> Result<Inspection> {
             },
             layout: extras.layout,
             bytes_by_role,
-            tensors: checkpoint.entries.into_iter().map(|entry| TensorInfo::of(entry, job.notes())).collect(),
+            tensors: checkpoint
+                .entries
+                .into_iter()
+                .map(|entry| TensorInfo::of(entry, job.notes()))
+                .collect(),
             classes: names.classes.into_iter().collect(),
             code: names.code.into_iter().collect(),
             problems: framework
@@ -89,8 +106,17 @@ pub fn inspect(source: &Location, options: &Options) -> Result<Inspection> {
 }
 
 impl TensorInfo {
-    fn of(Entry { name, tensor, role, .. }: Entry, notes: &Notes) -> Self {
-        let (dtype, shape, bytes) = (tensor.dtype().name(), tensor.shape().to_vec(), tensor.byte_len());
+    fn of(
+        Entry {
+            name, tensor, role, ..
+        }: Entry,
+        notes: &Notes,
+    ) -> Self {
+        let (dtype, shape, bytes) = (
+            tensor.dtype().name(),
+            tensor.shape().to_vec(),
+            tensor.byte_len(),
+        );
         Self {
             name,
             dtype,

@@ -46,25 +46,51 @@ impl<'a> Job<'a> {
     }
 
     pub(crate) fn new(options: &'a Options, places: &[&Location]) -> Result<Self> {
-        let (mut settings, is_remote) = (Settings::default(), places.iter().any(|place| place.store().is_remote()));
+        let (mut settings, is_remote) = (
+            Settings::default(),
+            places.iter().any(|place| place.store().is_remote()),
+        );
         let reads = options.reads.or(is_remote.then_some(REMOTE_READS));
-        settings.threads = options.threads.unwrap_or(settings.threads).max(reads.unwrap_or(0)).min(THREAD_LIMIT);
-        let block_size = options.block_size.map(|size| size.0.min(1 << 30)).or(is_remote.then_some(REMOTE_BLOCK));
+        settings.threads = options
+            .threads
+            .unwrap_or(settings.threads)
+            .max(reads.unwrap_or(0))
+            .min(THREAD_LIMIT);
+        let block_size = options
+            .block_size
+            .map(|size| size.0.min(1 << 30))
+            .or(is_remote.then_some(REMOTE_BLOCK));
         settings.block_size = block_size.unwrap_or(settings.block_size);
         settings.map = !options.no_mmap;
         // One rank opens only the files that it needs.
         settings.compare_replicas = options.rank.is_none();
-        (settings.stop, settings.progress) = (options.control.stop.clone(), options.control.progress.clone());
+        (settings.stop, settings.progress) = (
+            options.control.stop.clone(),
+            options.control.progress.clone(),
+        );
         // What an earlier job met is no concern of this one.
-        let places = places.iter().map(|&place| place.clone()).inspect(|place| drop(place.take_outage())).collect();
+        let places = places
+            .iter()
+            .map(|&place| place.clone())
+            .inspect(|place| drop(place.take_outage()))
+            .collect();
         let notes = options.control.notes.clone().allowing(&options.allow);
         settings.notes = notes.clone();
-        Ok(Self { options, executor: Executor::new(settings)?, edits: Edits::load(options)?, notes, places })
+        Ok(Self {
+            options,
+            executor: Executor::new(settings)?,
+            edits: Edits::load(options)?,
+            notes,
+            places,
+        })
     }
 
     /// Fails if a store did, since a save or a side file may then have been taken for absent.
     pub(crate) fn check_stores(&self) -> Result<()> {
-        self.places.iter().find_map(Location::take_outage).map_or(Ok(()), |outage| Err(outage.into()))
+        self.places
+            .iter()
+            .find_map(Location::take_outage)
+            .map_or(Ok(()), |outage| Err(outage.into()))
     }
 
     pub(crate) fn notes(&self) -> &Notes {
@@ -73,12 +99,17 @@ impl<'a> Job<'a> {
 
     /// The user's `--state`, or else `default`.
     pub(crate) fn wanted(&self, default: State) -> Wanted {
-        Wanted { state: self.options.state.unwrap_or(default), best_effort: self.options.state.is_none() }
+        Wanted {
+            state: self.options.state.unwrap_or(default),
+            best_effort: self.options.state.is_none(),
+        }
     }
 
     /// Finds the save that the options ask for.
     pub(crate) fn finder(&self) -> Finder<'_> {
-        let Options { step, tag, suffix, .. } = self.options;
+        let Options {
+            step, tag, suffix, ..
+        } = self.options;
         let mut selection = Selection::with_suffix(suffix.clone());
         (selection.step, selection.tag) = (*step, tag.clone());
         selection.only_tracked = self.options.only_tracked;
@@ -86,8 +117,14 @@ impl<'a> Job<'a> {
     }
 
     pub(crate) fn finder_for(&self, selection: Selection, notes: Notes) -> Finder<'_> {
-        Finder::new(frameworks().map(|framework| framework as &dyn Family).collect(), selection, notes)
-            .with_contents(self)
+        Finder::new(
+            frameworks()
+                .map(|framework| framework as &dyn Family)
+                .collect(),
+            selection,
+            notes,
+        )
+        .with_contents(self)
     }
 
     /// The whole tensors of `save`, unedited.
@@ -96,11 +133,17 @@ impl<'a> Job<'a> {
         self.read_noting(save, wanted, self.notes())
     }
 
-    pub(crate) fn read_noting(&self, save: &Save, wanted: Wanted, notes: &Notes) -> Result<Checkpoint> {
+    pub(crate) fn read_noting(
+        &self,
+        save: &Save,
+        wanted: Wanted,
+        notes: &Notes,
+    ) -> Result<Checkpoint> {
         let (options, mut read) = (self.options, ReadOptions::default());
         (read.state, read.best_effort) = (wanted.state, wanted.best_effort);
         (read.rules, read.strategy) = (self.edits.rules().clone(), located(&options.strategy)?);
-        (read.stage, read.exclude_frozen, read.per_file) = (options.stage, options.exclude_frozen, options.per_file);
+        (read.stage, read.exclude_frozen, read.per_file) =
+            (options.stage, options.exclude_frozen, options.per_file);
         (read.rank, read.to_strategy) = (options.rank, located(&options.to_strategy)?);
         for (rank, path) in &options.source_files {
             read.source_files.push((*rank, Location::parse(path)?));
@@ -113,7 +156,11 @@ impl<'a> Job<'a> {
     }
 
     /// `checkpoint` after the edits, for the output format `writer`.
-    pub(crate) fn edit(&self, checkpoint: Checkpoint, writer: Option<&Writer>) -> Result<Checkpoint> {
+    pub(crate) fn edit(
+        &self,
+        checkpoint: Checkpoint,
+        writer: Option<&Writer>,
+    ) -> Result<Checkpoint> {
         let checkpoint = self.edits.apply(checkpoint, writer, self.notes())?;
         checkpoint.check_names()?;
         Ok(checkpoint)
@@ -121,7 +168,14 @@ impl<'a> Job<'a> {
 
     /// Reads `save` for a fact about it, and keeps quiet.
     pub(crate) fn peek(&self, save: &Save, state: State) -> Result<Checkpoint> {
-        self.read_noting(save, Wanted { state, best_effort: true }, &self.notes.quiet())
+        self.read_noting(
+            save,
+            Wanted {
+                state,
+                best_effort: true,
+            },
+            &self.notes.quiet(),
+        )
     }
 }
 
@@ -131,13 +185,21 @@ impl Contents for Job<'_> {
     }
 
     fn has_optimizer(&self, save: &Save) -> Option<bool> {
-        Some(self.peek(save, State::All).ok()?.entries.iter().any(|entry| entry.role.is_optimizer()))
+        Some(
+            self.peek(save, State::All)
+                .ok()?
+                .entries
+                .iter()
+                .any(|entry| entry.role.is_optimizer()),
+        )
     }
 }
 
 pub(crate) fn framework_of(save: &Save) -> Result<&'static dyn Framework> {
     let framework = framework_named(save.family);
-    framework.ok_or_else(|| Error::unsupported(format!("{} is in no format that can be read", save.path)))
+    framework.ok_or_else(|| {
+        Error::unsupported(format!("{} is in no format that can be read", save.path))
+    })
 }
 
 pub(crate) fn framework_named(family: &str) -> Option<&'static dyn Framework> {

@@ -57,18 +57,24 @@ pub struct SaveInfo {
 pub fn latest(root: &Location, options: &Options) -> Result<Latest> {
     Job::run(options, &[root], |job| {
         check_links(root)?;
-        let chosen = job.finder().for_resuming(&save_around(job, root)?, &demands(options));
+        let chosen = job
+            .finder()
+            .for_resuming(&save_around(job, root)?, &demands(options));
         job.check_stores()?;
-        let Chosen { save, candidate, .. } = chosen?;
+        let Chosen {
+            save, candidate, ..
+        } = chosen?;
         let path = match (options.rank, framework_of(&save)) {
-            (Some(rank), Ok(framework)) => {
-                Some(framework.rank_path(&save, rank)?).filter(|path| path.path() != save.path.path())
-            }
+            (Some(rank), Ok(framework)) => Some(framework.rank_path(&save, rank)?)
+                .filter(|path| path.path() != save.path.path()),
             _ => None,
         };
         let is_file = save.path.is_file()?;
         Ok(Latest {
-            path: path.or(is_file.then(|| save.path.clone())).unwrap_or(candidate.path).to_string(),
+            path: path
+                .or(is_file.then(|| save.path.clone()))
+                .unwrap_or(candidate.path)
+                .to_string(),
             root: candidate.root.to_string(),
             tag: candidate.tag,
             step: save.step.or_else(|| job.step(&save)),
@@ -89,13 +95,23 @@ pub fn saves(root: &Location, options: &Options) -> Result<Vec<SaveInfo>> {
                 path: status.candidate.path.to_string(),
                 step: status.candidate.step.or_else(|| job.step(save?)),
                 format: save.map(|save| save.family),
-                bytes: status.candidate.files().map_or(0, |files| files.iter().map(|file| file.stat.len).sum()),
+                bytes: status
+                    .candidate
+                    .files()
+                    .map_or(0, |files| files.iter().map(|file| file.stat.len).sum()),
                 world_size: match save {
-                    Some(save) => framework_of(save).and_then(|it| it.world_size(save)).optional()?.flatten(),
+                    Some(save) => framework_of(save)
+                        .and_then(|it| it.world_size(save))
+                        .optional()?
+                        .flatten(),
                     None => None,
                 },
                 complete: status.problems.is_empty(),
-                problems: status.problems.iter().map(|problem| job.notes().spell(problem)).collect(),
+                problems: status
+                    .problems
+                    .iter()
+                    .map(|problem| job.notes().spell(problem))
+                    .collect(),
                 tracked: status.is_tracked,
                 tag: status.candidate.tag,
             });
@@ -107,9 +123,15 @@ pub fn saves(root: &Location, options: &Options) -> Result<Vec<SaveInfo>> {
 /// A broken link is no fresh run: the disk that it leads to may not be mounted.
 fn check_links(root: &Location) -> Result<()> {
     let is_broken = |path: &&Path| !root.store().is_remote() && path.is_symlink() && !path.exists();
-    root.path().ancestors().find(is_broken).map_or(Ok(()), |link| {
-        Err(Error::invalid(format!("{} is a link to something that does not exist", link.display())))
-    })
+    root.path()
+        .ancestors()
+        .find(is_broken)
+        .map_or(Ok(()), |link| {
+            Err(Error::invalid(format!(
+                "{} is a link to something that does not exist",
+                link.display()
+            )))
+        })
 }
 
 fn demands(options: &Options) -> Demands {
@@ -122,8 +144,16 @@ fn demands(options: &Options) -> Demands {
 fn save_around(job: &Job, path: &Location) -> Result<Location> {
     let folder = path.parent();
     let is_one_save = || {
-        let run = job.finder_for(Selection::default(), Notes::default()).list(&folder, false);
-        run.is_ok_and(|run| matches!(run.candidates.as_slice(), [only] if only.path.path() == folder.path()))
+        let run = job
+            .finder_for(Selection::default(), Notes::default())
+            .list(&folder, false);
+        run.is_ok_and(
+            |run| matches!(run.candidates.as_slice(), [only] if only.path.path() == folder.path()),
+        )
     };
-    Ok(if path.is_file()? && is_one_save() { folder } else { path.clone() })
+    Ok(if path.is_file()? && is_one_save() {
+        folder
+    } else {
+        path.clone()
+    })
 }

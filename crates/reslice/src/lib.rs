@@ -64,8 +64,9 @@ pub use open::{Opened, explain, open};
 pub use options::{Control, Options};
 pub use report::{FileReport, Report};
 pub use reslice_core::{
-    Allow, Checkpoint, DType, Entry, Error, Extras, Hint, Key, Location, Loss, LossKind, Message, Notes, Parameter,
-    Rank, Region, Result, Role, Setting, SideFile, Span, Spelling, State, Tensor, Training, Value,
+    Allow, Checkpoint, DType, Entry, Error, Extras, Hint, Key, Location, Loss, LossKind, Message,
+    Notes, Parameter, Rank, Region, Result, Role, Setting, SideFile, Span, Spelling, State, Tensor,
+    Training, Value,
 };
 pub use reslice_exec::Progress;
 pub use reslice_plan::edit::nearest;
@@ -78,6 +79,8 @@ pub use zero_to_fp32::{zero_to_fp32, zero_to_lightning};
 
 /// The names that [`Options::to`] takes.
 pub fn formats() -> Vec<&'static str> {
-    let names: std::collections::BTreeSet<_> = reslice_frameworks::writers().map(|writer| writer.name).collect();
+    let names: std::collections::BTreeSet<_> = reslice_frameworks::writers()
+        .map(|writer| writer.name)
+        .collect();
     names.into_iter().collect()
 }

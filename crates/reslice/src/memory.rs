@@ -22,12 +22,31 @@ use crate::job::Job;
 ///
 /// Errors call a tensor by the name before it. `source` is where the tensors lie, which decides how many reads
 /// are in flight. A checksum is checked if the tensors together take half of what it covers.
-pub fn read_into(reads: Vec<(&str, &Tensor, &mut [u8])>, source: Option<&Location>, options: &Options) -> Result<()> {
-    let Options { threads, reads: in_flight, block_size, no_mmap, rank, .. } = *options;
+pub fn read_into(
+    reads: Vec<(&str, &Tensor, &mut [u8])>,
+    source: Option<&Location>,
+    options: &Options,
+) -> Result<()> {
+    let Options {
+        threads,
+        reads: in_flight,
+        block_size,
+        no_mmap,
+        rank,
+        ..
+    } = *options;
     let control = options.control.clone();
     let allow = options.allow.clone();
-    let running =
-        Options { threads, reads: in_flight, block_size, no_mmap, rank, control, allow, ..Options::default() };
+    let running = Options {
+        threads,
+        reads: in_flight,
+        block_size,
+        no_mmap,
+        rank,
+        control,
+        allow,
+        ..Options::default()
+    };
     let job = Job::new(&running, source.as_slice())?;
     job.executor.read_each_into(reads)
 }
@@ -45,9 +64,20 @@ pub fn every(tensor: &Tensor, dim: usize, step: u64) -> Result<Tensor> {
     if groups == 0 {
         return Ok(last);
     }
-    let with_lengths = |lengths: &[u64]| [&tensor.shape()[..dim], lengths, &tensor.shape()[dim + 1..]].concat();
-    let grouped = tensor.narrow(dim, 0..groups * step)?.reshape(with_lengths(&[groups, step]))?;
-    Tensor::concat(vec![grouped.narrow(dim + 1, 0..1)?.reshape(with_lengths(&[groups]))?, last], dim)
+    let with_lengths =
+        |lengths: &[u64]| [&tensor.shape()[..dim], lengths, &tensor.shape()[dim + 1..]].concat();
+    let grouped = tensor
+        .narrow(dim, 0..groups * step)?
+        .reshape(with_lengths(&[groups, step]))?;
+    Tensor::concat(
+        vec![
+            grouped
+                .narrow(dim + 1, 0..1)?
+                .reshape(with_lengths(&[groups]))?,
+            last,
+        ],
+        dim,
+    )
 }
 
 /// [`Options::like`] for a template that the caller holds, followed by [`Options::dtype`]. Reads nothing.
@@ -55,7 +85,12 @@ pub fn fit(checkpoint: &mut Checkpoint, template: &Checkpoint, options: &Options
     let notes = &options.control.notes.clone().allowing(&options.allow);
     let fit = crate::edit::fit(checkpoint, template, "the template", options.strict, notes)?;
     if let Some(dtype) = options.dtype {
-        edit::cast(checkpoint, dtype, &Globs::new("--keep-dtype", &options.keep_dtype)?, notes)?;
+        edit::cast(
+            checkpoint,
+            dtype,
+            &Globs::new("--keep-dtype", &options.keep_dtype)?,
+            notes,
+        )?;
     }
     Ok(fit)
 }

@@ -30,8 +30,16 @@ impl Opened {
     /// The entry of this name, or an error that suggests a near one.
     pub fn entry(&self, name: &str) -> Result<&Entry> {
         self.checkpoint.get(name).ok_or_else(|| {
-            let near = nearest(name, self.checkpoint.entries.iter().map(|entry| entry.name.as_str()));
-            let hint = near.map(|near| format!("; did you mean {near}?")).unwrap_or_default();
+            let near = nearest(
+                name,
+                self.checkpoint
+                    .entries
+                    .iter()
+                    .map(|entry| entry.name.as_str()),
+            );
+            let hint = near
+                .map(|near| format!("; did you mean {near}?"))
+                .unwrap_or_default();
             Error::invalid(format!("{} has no tensor {name}{hint}", self.path))
         })
     }
@@ -39,7 +47,9 @@ impl Opened {
 
 impl fmt::Debug for Opened {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Opened").field("path", &self.path).finish_non_exhaustive()
+        f.debug_struct("Opened")
+            .field("path", &self.path)
+            .finish_non_exhaustive()
     }
 }
 
@@ -47,18 +57,37 @@ impl fmt::Debug for Opened {
 pub fn open(source: &Location, options: &Options) -> Result<Opened> {
     let job = Job::new(options, &[source])?;
     let (save, checkpoint) = job.executor.install(|| job.open(source, State::Model))?;
-    Ok(Opened { checkpoint, path: save.path, executor: job.executor })
+    Ok(Opened {
+        checkpoint,
+        path: save.path,
+        executor: job.executor,
+    })
 }
 
 /// How the tensor `name` comes from stored bytes: a line for each operator.
 ///
 /// The name of `target` can imply a format, and with that other names for the tensors.
-pub fn explain(source: &Location, target: Option<&Location>, name: &str, options: &Options) -> Result<Vec<String>> {
+pub fn explain(
+    source: &Location,
+    target: Option<&Location>,
+    name: &str,
+    options: &Options,
+) -> Result<Vec<String>> {
     let is_state = options.state.is_none() && name.starts_with("optimizer.");
     let implied = target.filter(|_| !options.names_a_layout() && !options.per_file);
-    let to = options.to.clone().or_else(|| implied.map(|target| format_by_name(Some(target), "").into()));
+    let to = options
+        .to
+        .clone()
+        .or_else(|| implied.map(|target| format_by_name(Some(target), "").into()));
     let state = options.state.or(is_state.then_some(State::All));
-    let opened = open(source, &Options { state, to, ..options.clone() })?;
+    let opened = open(
+        source,
+        &Options {
+            state,
+            to,
+            ..options.clone()
+        },
+    )?;
     Ok(reslice_plan::explain(&opened.entry(name)?.tensor))
 }
 

@@ -165,7 +165,12 @@ pub struct Options {
 impl Options {
     /// Whether they describe the layout of a resharded output.
     pub(crate) fn names_a_layout(&self) -> bool {
-        let sizes = [self.world_size, self.zero_stage.map(u32::from), self.tp, self.pp];
+        let sizes = [
+            self.world_size,
+            self.zero_stage.map(u32::from),
+            self.tp,
+            self.pp,
+        ];
         self.to_strategy.is_some()
             || self.ds_config.is_some()
             || sizes.iter().any(Option::is_some)
@@ -182,7 +187,8 @@ impl Options {
         flags.num_virtual_stages_per_pipeline_rank = self.num_virtual_stages_per_pipeline_rank;
         flags.decoder_first_pipeline_num_layers = self.decoder_first_pipeline_num_layers;
         flags.decoder_last_pipeline_num_layers = self.decoder_last_pipeline_num_layers;
-        flags.account_for_embedding_in_pipeline_split = self.account_for_embedding_in_pipeline_split;
+        flags.account_for_embedding_in_pipeline_split =
+            self.account_for_embedding_in_pipeline_split;
         flags.account_for_loss_in_pipeline_split = self.account_for_loss_in_pipeline_split;
         flags.pipeline_model_parallel_layout = self.pipeline_model_parallel_layout.clone();
         flags.moe_grouped_gemm = self.moe_grouped_gemm;
@@ -191,7 +197,11 @@ impl Options {
 
     /// Whether other workers, or an earlier run, add to the same output.
     pub(crate) fn shares_the_output(&self) -> bool {
-        self.rank.is_some() || self.stage.is_some() || self.part.is_some() || self.per_file || self.skip_existing
+        self.rank.is_some()
+            || self.stage.is_some()
+            || self.part.is_some()
+            || self.per_file
+            || self.skip_existing
     }
 }
 
@@ -209,7 +219,10 @@ pub struct Control {
 
 impl fmt::Debug for Control {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Control").field("notes", &self.notes).field("stop", &self.stop).finish_non_exhaustive()
+        f.debug_struct("Control")
+            .field("notes", &self.notes)
+            .field("stop", &self.stop)
+            .finish_non_exhaustive()
     }
 }
 

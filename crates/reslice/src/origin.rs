@@ -31,7 +31,15 @@ impl<'a> Origins<'a> {
         let mut digest = Digest::default();
         digest.add(env!("CARGO_PKG_VERSION"));
         digest.add(shaping_options(options));
-        let Options { strategy, to_strategy, ds_config, name_map, rules, like, .. } = options;
+        let Options {
+            strategy,
+            to_strategy,
+            ds_config,
+            name_map,
+            rules,
+            like,
+            ..
+        } = options;
         for path in [strategy, to_strategy, ds_config, name_map, rules, like] {
             if let Some(place) = located(path)? {
                 digest.add_files(&place, target)?;
@@ -47,7 +55,11 @@ impl<'a> Origins<'a> {
                 digest.add_files(&save.path, target)?;
             }
         }
-        Ok(Self { job, common: digest.finish(), sources: Mutex::default() })
+        Ok(Self {
+            job,
+            common: digest.finish(),
+            sources: Mutex::default(),
+        })
     }
 
     /// The origin of `file`. This opens the sources that it needs, and reads none of their tensors.
@@ -116,7 +128,10 @@ pub(crate) fn shaping_options(options: &Options) -> String {
     // Options that are not set are left out, so that the text stays the same when a release adds some.
     let unset = format!("{unset:#?}");
     let unset: BTreeSet<_> = unset.lines().collect();
-    format!("{shaping:#?}").lines().filter(|line| !unset.contains(line)).collect()
+    format!("{shaping:#?}")
+        .lines()
+        .filter(|line| !unset.contains(line))
+        .collect()
 }
 
 /// Text that changes whenever the file is written to or replaced, and not when it is renamed.
@@ -124,7 +139,10 @@ pub(crate) fn stamp(stat: &Stat) -> String {
     if let Some(etag) = stat.etag {
         return format!("{}-{etag:08x}", stat.len);
     }
-    match stat.modified.and_then(|time| time.duration_since(UNIX_EPOCH).ok()) {
+    match stat
+        .modified
+        .and_then(|time| time.duration_since(UNIX_EPOCH).ok())
+    {
         Some(time) => format!("{}-{}", stat.len, time.as_nanos()),
         None => unique(),
     }
@@ -156,14 +174,22 @@ impl Digest {
         let files = match place.stat()? {
             // Such as the name of a preset.
             None => Vec::new(),
-            Some(stat) if !stat.is_folder => vec![Entry { name: String::new(), stat }],
+            Some(stat) if !stat.is_folder => vec![Entry {
+                name: String::new(),
+                stat,
+            }],
             // A folder that this job has no use for may be closed to it.
-            Some(_) => Location::new(place.store().clone(), place.path()).walk().unwrap_or_else(|_| {
-                self.add(unique());
-                Vec::new()
-            }),
+            Some(_) => Location::new(place.store().clone(), place.path())
+                .walk()
+                .unwrap_or_else(|_| {
+                    self.add(unique());
+                    Vec::new()
+                }),
         };
-        for file in files.iter().filter(|file| !target.contains(&place.join(&file.name))) {
+        for file in files
+            .iter()
+            .filter(|file| !target.contains(&place.join(&file.name)))
+        {
             self.add(&file.name);
             self.add(stamp(&file.stat));
         }
@@ -172,6 +198,9 @@ impl Digest {
 
     /// The first 128 bits, in hexadecimal.
     pub(crate) fn finish(self) -> String {
-        self.0.finalize()[..16].iter().map(|byte| format!("{byte:02x}")).collect()
+        self.0.finalize()[..16]
+            .iter()
+            .map(|byte| format!("{byte:02x}"))
+            .collect()
     }
 }

@@ -21,19 +21,30 @@ impl Job<'_> {
         let (format, options) = (Format::named(name, Verb::Convert)?, self.write_options()?);
         let own = format.writer.extensions;
         if own.is_empty() {
-            return Err(Error::invalid(format!("--per-file needs a format that is one file, and {name} is a folder")));
+            return Err(Error::invalid(format!(
+                "--per-file needs a format that is one file, and {name} is a folder"
+            )));
         }
         let (folder, inputs) = self.inputs(source, own)?;
         let describe = |path: &String| {
             let file = folder.join(path);
-            let mut claims = frameworks().filter_map(|framework| framework.find_by_file(&file).transpose());
+            let mut claims =
+                frameworks().filter_map(|framework| framework.find_by_file(&file).transpose());
             let alone = claims.find(|save| {
-                save.as_ref().map_or(true, |save| save.files.len() <= 1 && save.path.path() == file.path())
+                save.as_ref().map_or(true, |save| {
+                    save.files.len() <= 1 && save.path.path() == file.path()
+                })
             });
-            let save = alone.unwrap_or_else(|| Err(Error::damaged(&file, "it is no checkpoint in a known format")))?;
+            let save = alone.unwrap_or_else(|| {
+                Err(Error::damaged(
+                    &file,
+                    "it is no checkpoint in a known format",
+                ))
+            })?;
             let checkpoint = self.read(&save, self.wanted(State::All))?;
-            let described =
-                self.describe_checkpoint(checkpoint, format, &file, &options).map_err(|error| error.within(&file))?;
+            let described = self
+                .describe_checkpoint(checkpoint, format, &file, &options)
+                .map_err(|error| error.within(&file))?;
             Ok::<_, Error>((save, described))
         };
         let mut all = Described {
@@ -46,9 +57,13 @@ impl Job<'_> {
         for (path, result) in inputs.iter().zip(in_parallel(&inputs, describe)) {
             let (save, described) = result?;
             let path = format!("{}.{}", split_extension(path).0, own[0]);
-            all.output
-                .files
-                .extend(described.output.files.into_iter().map(|file| OutputFile::new(&path, file.segments)));
+            all.output.files.extend(
+                described
+                    .output
+                    .files
+                    .into_iter()
+                    .map(|file| OutputFile::new(&path, file.segments)),
+            );
             all.tensors += described.tensors;
             all.saves.push(save);
         }
@@ -56,9 +71,14 @@ impl Job<'_> {
     }
 
     /// The folder, and the paths in it of the files to convert.
-    fn inputs(&self, source: &Location, own_extensions: &[&str]) -> Result<(Location, Vec<String>)> {
+    fn inputs(
+        &self,
+        source: &Location,
+        own_extensions: &[&str],
+    ) -> Result<(Location, Vec<String>)> {
         let pattern = self.options.matching.as_deref().unwrap_or_default();
-        let matching = Regex::new(pattern).map_err(|cause| Error::invalid(format!("--match {pattern}: {cause}")))?;
+        let matching = Regex::new(pattern)
+            .map_err(|cause| Error::invalid(format!("--match {pattern}: {cause}")))?;
         let (folder, mut paths) = if source.is_file()? {
             (source.parent(), vec![source.name()])
         } else {
@@ -71,8 +91,14 @@ impl Job<'_> {
             paths.retain(|path| !is_result(path));
         }
         if paths.is_empty() {
-            let matching = if pattern.is_empty() { String::new() } else { format!(" that matches {pattern}") };
-            return Err(Error::invalid(format!("{source} holds no checkpoint file{matching}")));
+            let matching = if pattern.is_empty() {
+                String::new()
+            } else {
+                format!(" that matches {pattern}")
+            };
+            return Err(Error::invalid(format!(
+                "{source} holds no checkpoint file{matching}"
+            )));
         }
         Ok((folder, paths))
     }
@@ -82,12 +108,18 @@ impl Job<'_> {
 fn weight_files(source: &Location) -> Result<Vec<String>> {
     let (top, mut paths) = (Folder::list(source)?, Vec::new());
     for rank in top.folders().filter(|name| name.starts_with("rank")) {
-        paths.extend(Folder::list(&source.join(rank))?.files().map(|name| format!("{rank}/{name}")));
+        paths.extend(
+            Folder::list(&source.join(rank))?
+                .files()
+                .map(|name| format!("{rank}/{name}")),
+        );
     }
     if paths.is_empty() {
         paths.extend(top.files().map(String::from));
     }
-    paths.retain(|path| writers().any(|writer| writer.extensions.contains(&split_extension(path).1)));
+    paths.retain(|path| {
+        writers().any(|writer| writer.extensions.contains(&split_extension(path).1))
+    });
     Ok(paths)
 }
 

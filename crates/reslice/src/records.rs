@@ -53,7 +53,13 @@ impl Records {
     /// Those of `target`, which are kept beside `home`: the target itself, or a folder that holds it. Reads nothing yet.
     pub(crate) fn of(target: &Location, home: &Location, sync: bool) -> Result<Self> {
         let folders = folders(target, home)?;
-        Ok(Self { own: Record::default(), others: Vec::new(), folders, own_name: format!("{}.json", unique()), sync })
+        Ok(Self {
+            own: Record::default(),
+            others: Vec::new(),
+            folders,
+            own_name: format!("{}.json", unique()),
+            sync,
+        })
     }
 
     /// Reads those of other processes anew.
@@ -64,7 +70,12 @@ impl Records {
             let others = entries.iter().filter(|entry| entry.name != self.own_name);
             files.extend(others.map(|entry| folder.join(&entry.name)));
         }
-        let read = |file: &Location| Some((file.clone(), serde_json::from_str(&file.read_text().ok()?).ok()?));
+        let read = |file: &Location| {
+            Some((
+                file.clone(),
+                serde_json::from_str(&file.read_text().ok()?).ok()?,
+            ))
+        };
         self.others = in_parallel(&files, read).into_iter().flatten().collect();
     }
 
@@ -76,7 +87,11 @@ impl Records {
     /// What all records say, by path.
     pub(crate) fn by_path(&self) -> BTreeMap<&str, Vec<&FileRecord>> {
         let mut by_path = BTreeMap::<_, Vec<_>>::new();
-        for (path, file) in self.others().chain([&self.own]).flat_map(|record| &record.files) {
+        for (path, file) in self
+            .others()
+            .chain([&self.own])
+            .flat_map(|record| &record.files)
+        {
             by_path.entry(path.as_str()).or_default().push(file);
         }
         by_path
@@ -97,7 +112,11 @@ impl Records {
 
     /// Removes the loaded records of other processes that `is_outdated` picks, as far as that is allowed.
     pub(crate) fn remove(&self, is_outdated: impl Fn(&Record) -> bool) {
-        let outdated: Vec<_> = self.others.iter().filter(|(_, record)| is_outdated(record)).collect();
+        let outdated: Vec<_> = self
+            .others
+            .iter()
+            .filter(|(_, record)| is_outdated(record))
+            .collect();
         in_parallel(&outdated, |(file, _)| drop(file.remove_file()));
     }
 }
@@ -107,21 +126,31 @@ impl Records {
 /// A process looks at its file only after the rename, and may then see one that another job has just put there. But that
 /// job has announced the file before, so a file that two origins lay claim to is proven to be neither's.
 pub(crate) fn proves(records: &[&FileRecord], origin: &str, stamp: &str) -> bool {
-    let is_ours = |record: &&FileRecord| record.origin == origin && record.stamp.as_deref() == Some(stamp);
-    let is_rival =
-        |record: &&FileRecord| record.origin != origin && record.stamp.as_deref().is_none_or(|it| it == stamp);
+    let is_ours =
+        |record: &&FileRecord| record.origin == origin && record.stamp.as_deref() == Some(stamp);
+    let is_rival = |record: &&FileRecord| {
+        record.origin != origin && record.stamp.as_deref().is_none_or(|it| it == stamp)
+    };
     records.iter().any(is_ours) && !records.iter().any(is_rival)
 }
 
 /// Records lie beside `home`, which so holds nothing but checkpoints. A mount point or a bucket has them inside.
 fn folders(target: &Location, home: &Location) -> Result<Vec<Location>> {
-    let within = target.path().strip_prefix(home.path()).unwrap_or(target.path());
+    let within = target
+        .path()
+        .strip_prefix(home.path())
+        .unwrap_or(target.path());
     let is_folder = home.is_folder()?;
     // A link to a file is replaced, and not followed.
-    let home = if is_folder { home.canonical() } else { home.parent().canonical().join(home.name()) };
+    let home = if is_folder {
+        home.canonical()
+    } else {
+        home.parent().canonical().join(home.name())
+    };
     let mut parents: Vec<_> = home.path().parent().into_iter().collect();
     if is_folder {
-        let is_pinned = matches!(home.store().writer(), Some(Writer::Folders(it)) if it.is_pinned(home.path()));
+        let is_pinned =
+            matches!(home.store().writer(), Some(Writer::Folders(it)) if it.is_pinned(home.path()));
         parents.insert(if is_pinned { 0 } else { parents.len() }, home.path());
     }
     // Under the target's own name, the folder would match a pattern such as `**/*.safetensors`.
@@ -130,13 +159,22 @@ fn folders(target: &Location, home: &Location) -> Result<Vec<Location>> {
     name.add(within.as_os_str().as_encoded_bytes());
     let name = name.finish();
     // These locations are new ones, so that a failure to use them does not count as an outage of the target's store.
-    let folder = |parent: &Path| Location::new(home.store().clone(), parent.join(RECORDS_FOLDER).join(&name));
+    let folder = |parent: &Path| {
+        Location::new(
+            home.store().clone(),
+            parent.join(RECORDS_FOLDER).join(&name),
+        )
+    };
     Ok(parents.into_iter().map(folder).collect())
 }
 
 fn write_file(file: &Location, bytes: &[u8], sync: bool) -> Result<()> {
     let len = bytes.len() as u64;
-    let options = StagingOptions { force: true, sync, is_replaceable: |_| false };
+    let options = StagingOptions {
+        force: true,
+        sync,
+        is_replaceable: |_| false,
+    };
     let staging = Staging::begin(file, Layout::File, &[(String::new(), len)], options)?;
     let sink = staging.create("", len)?;
     sink.write_at(0, bytes)?;
@@ -150,11 +188,17 @@ mod tests {
 
     #[test]
     fn a_file_that_two_jobs_claim_is_proven_to_be_neithers() {
-        let record =
-            |origin: &str, stamp: Option<&str>| FileRecord { origin: origin.into(), stamp: stamp.map(Into::into) };
+        let record = |origin: &str, stamp: Option<&str>| FileRecord {
+            origin: origin.into(),
+            stamp: stamp.map(Into::into),
+        };
         let ours = record("a", Some("now"));
         assert!(proves(&[&ours], "a", "now"));
-        assert!(proves(&[&ours, &record("b", Some("earlier")), &record("a", None)], "a", "now"));
+        assert!(proves(
+            &[&ours, &record("b", Some("earlier")), &record("a", None)],
+            "a",
+            "now"
+        ));
         assert!(!proves(&[&ours], "a", "later"));
         assert!(!proves(&[&ours], "b", "now"));
         assert!(!proves(&[&record("a", None)], "a", "now"));

@@ -79,12 +79,19 @@ impl Report {
 
     pub(crate) fn add(&mut self, files: &[FilePlan]) {
         for plan in files {
-            let (path, bytes, bytes_read) = (plan.file.path.clone(), plan.byte_len(), plan.bytes_read);
+            let (path, bytes, bytes_read) =
+                (plan.file.path.clone(), plan.byte_len(), plan.bytes_read);
             self.bytes_read = self.bytes_read.saturating_add(bytes_read);
             self.bytes_unchecked = self.bytes_unchecked.saturating_add(plan.bytes_unchecked);
             self.bytes_written = self.bytes_written.saturating_add(bytes);
             let source_ranks = plan.ranks.iter().copied().collect();
-            self.files.push(FileReport { path, bytes, rank: plan.file.rank, source_ranks, bytes_read });
+            self.files.push(FileReport {
+                path,
+                bytes,
+                rank: plan.file.rank,
+                source_ranks,
+                bytes_read,
+            });
         }
     }
 }

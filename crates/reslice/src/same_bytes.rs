@@ -26,7 +26,9 @@ impl Job<'_> {
             wrong_checksums: Mutex::default(),
             differs: AtomicBool::new(false),
         }));
-        let result = self.executor.write(&self.plan(vec![file.clone()])?, &comparison);
+        let result = self
+            .executor
+            .write(&self.plan(vec![file.clone()])?, &comparison);
         if comparison.0.differs.load(Ordering::Acquire) {
             return Ok(false);
         }
@@ -60,7 +62,9 @@ struct Found {
 
 impl Found {
     fn wrong_checksums(&self) -> MutexGuard<'_, BTreeSet<u64>> {
-        self.wrong_checksums.lock().unwrap_or_else(PoisonError::into_inner)
+        self.wrong_checksums
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
     }
 
     fn holds(&self, offset: u64, bytes: &[u8]) -> Result<bool, StoreError> {
@@ -104,7 +108,9 @@ impl Sink for Comparison {
         }
         self.0.differs.store(true, Ordering::Release);
         // Any error stops the executor.
-        Err(StoreError::Exists { path: self.0.bytes.name().into() })
+        Err(StoreError::Exists {
+            path: self.0.bytes.name().into(),
+        })
     }
 
     fn finish(&self) -> Result<(), StoreError> {

@@ -10,7 +10,11 @@ use crate::job::Job;
 
 impl Job<'_> {
     /// Fills the [slots](OutputFile::sha256_slots) of `files`. A file that is not among them is read from `target`.
-    pub(crate) fn fill_sha256_slots(&self, files: &mut [OutputFile], target: &Location) -> Result<()> {
+    pub(crate) fn fill_sha256_slots(
+        &self,
+        files: &mut [OutputFile],
+        target: &Location,
+    ) -> Result<()> {
         for index in 0..files.len() {
             for (segment, path) in std::mem::take(&mut files[index].sha256_slots) {
                 let digest = match files.iter().find(|file| file.path == path) {
@@ -25,15 +29,26 @@ impl Job<'_> {
 
     /// In hexadecimal.
     pub(crate) fn sha256_of_stored(&self, file: &Location) -> Result<String> {
-        self.sha256(OutputFile::new(file.name(), vec![Segment::Copied(file.open()?)]))
+        self.sha256(OutputFile::new(
+            file.name(),
+            vec![Segment::Copied(file.open()?)],
+        ))
     }
 
     /// Has the executor make the file's bytes, and keeps only their digest.
     fn sha256(&self, file: OutputFile) -> Result<String> {
         let hashing = Hashing::default();
         self.executor.write(&self.plan(vec![file])?, &hashing)?;
-        let hasher = hashing.0.lock().unwrap_or_else(PoisonError::into_inner).clone();
-        Ok(hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect())
+        let hasher = hashing
+            .0
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .clone();
+        Ok(hasher
+            .finalize()
+            .iter()
+            .map(|byte| format!("{byte:02x}"))
+            .collect())
     }
 }
 
@@ -57,7 +72,10 @@ impl Destination for Hashing {
 
 impl Sink for Hashing {
     fn write_at(&self, _offset: u64, bytes: &[u8]) -> reslice_store::Result<()> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).update(bytes);
+        self.0
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .update(bytes);
         Ok(())
     }
 

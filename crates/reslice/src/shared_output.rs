@@ -34,7 +34,13 @@ impl<'a> SharedOutput<'a> {
         layout: Layout,
     ) -> Result<Self> {
         let shares = Shares::of(files, job.options)?;
-        Ok(Self { job, target, layout, shares, existing: Existing::at(target, job, saves)? })
+        Ok(Self {
+            job,
+            target,
+            layout,
+            shares,
+            existing: Existing::at(target, job, saves)?,
+        })
     }
 
     /// The files that this worker has to write. Those that `--skip-existing` finds in place are added to `skipped`.
@@ -43,7 +49,12 @@ impl<'a> SharedOutput<'a> {
             return Ok(self.shares.own.clone());
         }
         let mut missing = Vec::new();
-        for (found, file) in self.existing.find(&self.shares.own)?.into_iter().zip(&self.shares.own) {
+        for (found, file) in self
+            .existing
+            .find(&self.shares.own)?
+            .into_iter()
+            .zip(&self.shares.own)
+        {
             match found {
                 Found::Same => skipped.push(file.path.clone()),
                 Found::Different if !self.job.options.force => return Err(self.not_ours(file)),
@@ -58,21 +69,30 @@ impl<'a> SharedOutput<'a> {
         let force = self.job.options.force;
         if !plan.files.is_empty() {
             // Refuse now whatever a later batch would refuse.
-            drop(self.job.stage(&plan, privacy, self.target, self.layout, force)?);
+            drop(
+                self.job
+                    .stage(&plan, privacy, self.target, self.layout, force)?,
+            );
         }
         let outdated_markers = self.outdated_markers()?;
         let remove_markers = || outdated_markers.iter().try_for_each(Location::remove_file);
         let keeps_record = self.keeps_record();
         if keeps_record {
-            self.existing.note_origins(plan.files.iter().map(|plan| &plan.file))?;
+            self.existing
+                .note_origins(plan.files.iter().map(|plan| &plan.file))?;
         }
         for batch in plan.into_batches(BATCH_BYTES) {
-            let paths: Vec<_> = batch.files.iter().map(|plan| plan.file.path.as_str()).collect();
-            self.job.commit_after(&batch, privacy, self.target, self.layout, force, || {
-                self.existing.note_coming(&paths);
-                self.existing.save_record();
-                Ok(remove_markers()?)
-            })?;
+            let paths: Vec<_> = batch
+                .files
+                .iter()
+                .map(|plan| plan.file.path.as_str())
+                .collect();
+            self.job
+                .commit_after(&batch, privacy, self.target, self.layout, force, || {
+                    self.existing.note_coming(&paths);
+                    self.existing.save_record();
+                    Ok(remove_markers()?)
+                })?;
             if force {
                 remove_markers()?;
             }
@@ -89,8 +109,14 @@ impl<'a> SharedOutput<'a> {
         if self.layout == Layout::File {
             return Ok(());
         }
-        let Shares { own, others, markers } = &self.shares;
-        let stale = self.job.stale_files(own.iter().chain(others).chain(markers), self.target)?;
+        let Shares {
+            own,
+            others,
+            markers,
+        } = &self.shares;
+        let stale = self
+            .job
+            .stale_files(own.iter().chain(others).chain(markers), self.target)?;
         Ok(stale.iter().try_for_each(Location::remove_file)?)
     }
 
@@ -105,7 +131,8 @@ impl<'a> SharedOutput<'a> {
             let mut markers = self.shares.markers.clone();
             self.job.fill_sha256_slots(&mut markers, self.target)?;
             let plan = self.job.plan(markers)?;
-            self.job.commit(&plan, privacy, self.target, self.layout, true)?;
+            self.job
+                .commit(&plan, privacy, self.target, self.layout, true)?;
             let is_still_complete = self.is_complete();
             if !matches!(is_still_complete, Ok(true)) {
                 for marker in &self.shares.markers {
@@ -119,7 +146,12 @@ impl<'a> SharedOutput<'a> {
         }
         self.existing.save_record();
         if report.complete {
-            self.existing.remove_outdated_records(self.shares.markers.iter().any(|marker| marker.rank.is_none()));
+            self.existing.remove_outdated_records(
+                self.shares
+                    .markers
+                    .iter()
+                    .any(|marker| marker.rank.is_none()),
+            );
         }
         Ok(())
     }
@@ -165,7 +197,10 @@ impl<'a> SharedOutput<'a> {
         }
         match self.existing.any_missing(&self.shares.others) {
             Ok(missing) => Ok(missing.is_none()),
-            Err(error) => Err(error.within(format_args!("cannot check the other workers' files in {}", self.target))),
+            Err(error) => Err(error.within(format_args!(
+                "cannot check the other workers' files in {}",
+                self.target
+            ))),
         }
     }
 

@@ -21,9 +21,12 @@ impl Job<'_> {
     ) -> Result<Vec<Location>> {
         let files = Vec::from_iter(files);
         let options = self.options;
-        let has_marker = files.iter().any(|file| file.is_marker && file.rank.is_none());
+        let has_marker = files
+            .iter()
+            .any(|file| file.is_marker && file.rank.is_none());
         // These jobs do not know the files of the others.
-        let is_partial = options.per_file || options.stage.is_some() || (options.rank.is_some() && !has_marker);
+        let is_partial =
+            options.per_file || options.stage.is_some() || (options.rank.is_some() && !has_marker);
         if is_partial || !target.is_folder()? {
             return Ok(Vec::new());
         }
@@ -37,8 +40,14 @@ impl Job<'_> {
             // A folder that is left empty would still count as a rank.
             let (file, is_removable) = (target.join(&path), folders.contains(folder_of(&path)));
             if !(options.force && is_removable) {
-                let advice = if is_removable { "use --force to replace it" } else { "remove its folder first" };
-                return Err(Error::invalid(format!("{file} is part of another checkpoint; {advice}")));
+                let advice = if is_removable {
+                    "use --force to replace it"
+                } else {
+                    "remove its folder first"
+                };
+                return Err(Error::invalid(format!(
+                    "{file} is part of another checkpoint; {advice}"
+                )));
             }
             stale.push(file);
         }
@@ -50,11 +59,22 @@ impl Job<'_> {
 fn files_among(paths: &HashSet<&str>, target: &Location) -> Result<Vec<String>> {
     let tops: HashSet<_> = paths.iter().map(|path| top_of(path)).collect();
     let has_ranks = tops.iter().any(|top| top.starts_with("rank_"));
-    let (mut folders, files): (Vec<_>, Vec<_>) = target.list()?.into_iter().partition(|entry| entry.stat.is_folder);
-    folders.retain(|folder| tops.contains(folder.name.as_str()) || (has_ranks && folder.name.starts_with("rank_")));
+    let (mut folders, files): (Vec<_>, Vec<_>) = target
+        .list()?
+        .into_iter()
+        .partition(|entry| entry.stat.is_folder);
+    folders.retain(|folder| {
+        tops.contains(folder.name.as_str()) || (has_ranks && folder.name.starts_with("rank_"))
+    });
     let mut found: Vec<_> = files.into_iter().map(|file| file.name).collect();
-    for (folder, within) in folders.iter().zip(in_parallel(&folders, |folder| target.join(&folder.name).walk())) {
-        found.extend(within?.into_iter().map(|file| format!("{}/{}", folder.name, file.name)));
+    for (folder, within) in folders.iter().zip(in_parallel(&folders, |folder| {
+        target.join(&folder.name).walk()
+    })) {
+        found.extend(
+            within?
+                .into_iter()
+                .map(|file| format!("{}/{}", folder.name, file.name)),
+        );
     }
     Ok(found)
 }

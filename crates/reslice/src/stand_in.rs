@@ -25,26 +25,59 @@ pub enum Files {
 /// Writes as the frameworks' helpers do: each file replaces its namesake, of whatever step, and no other is touched.
 ///
 /// A file of the source is still never replaced.
-pub fn overwrite(source: &Location, target: &Location, files: Files, options: &Options) -> Result<Report> {
-    Job::run(&Options { force: true, ..options.clone() }, &[source, target], |job| {
-        let verb = if files == Files::Converted { Verb::Convert } else { Verb::Reshard };
-        let mut described = job.describe(source, Some(target), verb)?;
-        if files == Files::OfOneRank {
-            let own = described.output.files.into_iter().find(|file| file.rank == options.rank && !file.is_marker);
-            let own = own.ok_or_else(|| Error::invalid("the output has no file for that rank"))?;
-            described.output = Output::single(own.segments);
-        }
-        if !described.output.is_single_file() {
-            check_rival_weights(&described.output.files, target, |_| false)?;
-            let plan = job.plan(std::mem::take(&mut described.output.files))?;
-            job.guard_sources(&described, &plan, target, true)?;
-            return job.add_beside_source(&described, &plan, target);
-        }
-        // With no step of its own, the output is not held against that of the file that it replaces.
-        let (step, whole) = (described.step.take(), Options { rank: None, ..job.options.clone() });
-        let report = Job::run(&whole, &[source, target], |job| job.deliver(described, target))?;
-        Ok(Report { step, warnings: job.notes().warnings(), ..report })
-    })
+pub fn overwrite(
+    source: &Location,
+    target: &Location,
+    files: Files,
+    options: &Options,
+) -> Result<Report> {
+    Job::run(
+        &Options {
+            force: true,
+            ..options.clone()
+        },
+        &[source, target],
+        |job| {
+            let verb = if files == Files::Converted {
+                Verb::Convert
+            } else {
+                Verb::Reshard
+            };
+            let mut described = job.describe(source, Some(target), verb)?;
+            if files == Files::OfOneRank {
+                let own = described
+                    .output
+                    .files
+                    .into_iter()
+                    .find(|file| file.rank == options.rank && !file.is_marker);
+                let own =
+                    own.ok_or_else(|| Error::invalid("the output has no file for that rank"))?;
+                described.output = Output::single(own.segments);
+            }
+            if !described.output.is_single_file() {
+                check_rival_weights(&described.output.files, target, |_| false)?;
+                let plan = job.plan(std::mem::take(&mut described.output.files))?;
+                job.guard_sources(&described, &plan, target, true)?;
+                return job.add_beside_source(&described, &plan, target);
+            }
+            // With no step of its own, the output is not held against that of the file that it replaces.
+            let (step, whole) = (
+                described.step.take(),
+                Options {
+                    rank: None,
+                    ..job.options.clone()
+                },
+            );
+            let report = Job::run(&whole, &[source, target], |job| {
+                job.deliver(described, target)
+            })?;
+            Ok(Report {
+                step,
+                warnings: job.notes().warnings(),
+                ..report
+            })
+        },
+    )
 }
 
 /// The number in `root`'s `latest_checkpointed_iteration.txt`; `None` if there is no such file.
@@ -54,8 +87,18 @@ pub fn tracked_step(root: &Location) -> Result<Option<u64>> {
         return Ok(None);
     }
     let text = file.read_text()?;
-    let line: String = text.trim().lines().next().unwrap_or_default().trim().chars().take(40).collect();
-    line.parse().map(Some).map_err(|_| Error::damaged(&file, format!("it should hold a step, but holds {line:?}")))
+    let line: String = text
+        .trim()
+        .lines()
+        .next()
+        .unwrap_or_default()
+        .trim()
+        .chars()
+        .take(40)
+        .collect();
+    line.parse()
+        .map(Some)
+        .map_err(|_| Error::damaged(&file, format!("it should hold a step, but holds {line:?}")))
 }
 
 /// The newest `global_step_N` in `root` that a job can resume from, whatever a tracker says.
@@ -66,8 +109,10 @@ pub fn newest_step(root: &Location, options: &Options) -> Result<Option<u64>> {
         return Ok(None);
     }
     let step_of = |name: &str| name.strip_prefix(STEP_FOLDER)?.parse::<u64>().ok();
-    let mut steps: Vec<_> =
-        Folder::list(root)?.folders().filter_map(|it| Some((step_of(it)?, it.to_owned()))).collect();
+    let mut steps: Vec<_> = Folder::list(root)?
+        .folders()
+        .filter_map(|it| Some((step_of(it)?, it.to_owned())))
+        .collect();
     steps.sort_unstable_by(|a, b| b.cmp(a));
     let mut quiet = options.clone();
     quiet.control.notes = Notes::default();
@@ -78,11 +123,32 @@ pub fn newest_step(root: &Location, options: &Options) -> Result<Option<u64>> {
     };
     let mut damage = None;
     for (step, tag) in steps {
-        let asked = || latest(root, &Options { tag: Some(tag.clone()), ..quiet.clone() }).err();
-        let problem = if usual.as_ref() == Some(&tag) { None } else { asked() };
-        let Some(problem) = problem else { return Ok(Some(step)) };
+        let asked = || {
+            latest(
+                root,
+                &Options {
+                    tag: Some(tag.clone()),
+                    ..quiet.clone()
+                },
+            )
+            .err()
+        };
+        let problem = if usual.as_ref() == Some(&tag) {
+            None
+        } else {
+            asked()
+        };
+        let Some(problem) = problem else {
+            return Ok(Some(step));
+        };
         options.control.notes.warn(format!("passed over {problem}"));
-        if damage.is_none() && root.join(&tag).walk()?.iter().any(|file| file.name.ends_with(".metadata")) {
+        if damage.is_none()
+            && root
+                .join(&tag)
+                .walk()?
+                .iter()
+                .any(|file| file.name.ends_with(".metadata"))
+        {
             damage = Some(problem);
         }
     }

@@ -72,17 +72,34 @@ pub fn stats(source: &Location, options: &Options) -> Result<Stats> {
         let (save, checkpoint) = job.open(source, State::All)?;
         let entries = job.readable(checkpoint.entries);
         if entries.is_empty() {
-            return Err(Error::invalid(format!("no tensor of {} is selected and can be read", save.path)));
+            return Err(Error::invalid(format!(
+                "no tensor of {} is selected and can be read",
+                save.path
+            )));
         }
-        let rows: Vec<_> = entries.iter().map(|entry| vec![entry.tensor.clone()]).collect();
-        let parts = job.executor.scan(&rows, &Choice::default(), &Gathering(&entries))?;
+        let rows: Vec<_> = entries
+            .iter()
+            .map(|entry| vec![entry.tensor.clone()])
+            .collect();
+        let parts = job
+            .executor
+            .scan(&rows, &Choice::default(), &Gathering(&entries))?;
         let one = |(entry, part): (&Entry, Result<Option<Part>>)| {
             part.and_then(|part| TensorStats::new(entry, part.unwrap_or_default()))
                 .map_err(|error| error.in_tensor(&entry.name))
         };
-        let tensors = entries.iter().zip(parts).map(one).collect::<Result<Vec<_>>>()?;
+        let tensors = entries
+            .iter()
+            .zip(parts)
+            .map(one)
+            .collect::<Result<Vec<_>>>()?;
         let ok = tensors.iter().all(|tensor| tensor.nan + tensor.inf == 0);
-        Ok(Stats { path: save.path.to_string(), ok, tensors, warnings: job.notes().warnings() })
+        Ok(Stats {
+            path: save.path.to_string(),
+            ok,
+            tensors,
+            warnings: job.notes().warnings(),
+        })
     })
 }
 
@@ -103,8 +120,12 @@ impl Summary for Gathering<'_> {
     fn of(&self, row: usize, first: u64, blocks: &[&[u8]]) -> Part {
         let tensor = &self.0[row].tensor;
         let moments = Moments::of(tensor.dtype(), blocks[0]);
-        let blame = (moments.nan + moments.infinite > 0).then(|| blame(tensor, first, blocks[0], &moments));
-        Part { moments, blame: blame.unwrap_or_default() }
+        let blame =
+            (moments.nan + moments.infinite > 0).then(|| blame(tensor, first, blocks[0], &moments));
+        Part {
+            moments,
+            blame: blame.unwrap_or_default(),
+        }
     }
 
     fn join(&self, mut before: Part, after: Part) -> Part {
@@ -112,7 +133,10 @@ impl Summary for Gathering<'_> {
             let counts = before.blame.entry(holder).or_default();
             *counts = (counts.0 + nan, counts.1 + inf);
         }
-        Part { moments: before.moments.join(after.moments), ..before }
+        Part {
+            moments: before.moments.join(after.moments),
+            ..before
+        }
     }
 }
 
@@ -127,17 +151,32 @@ fn blame(tensor: &Tensor, first: u64, block: &[u8], moments: &Moments) -> Blame 
     }
     tensor.dtype().widen(block, &mut numbers);
     let (mut counts, mut last) = (vec![(0, 0); copies.len()], 0);
-    for (index, number) in numbers.iter().enumerate().filter(|(_, number)| !number.is_finite()) {
+    for (index, number) in numbers
+        .iter()
+        .enumerate()
+        .filter(|(_, number)| !number.is_finite())
+    {
         let offset = index as u64 / (numbers.len() as u64 / count) * size;
         // Bad numbers come in runs, so the search starts where the last one ended.
-        let Some(found) = (last..copies.len()).chain(0..last).find(|&copy| copies[copy].writes(offset)) else {
+        let Some(found) = (last..copies.len())
+            .chain(0..last)
+            .find(|&copy| copies[copy].writes(offset))
+        else {
             continue;
         };
-        *if number.is_nan() { &mut counts[found].0 } else { &mut counts[found].1 } += 1;
+        *if number.is_nan() {
+            &mut counts[found].0
+        } else {
+            &mut counts[found].1
+        } += 1;
         last = found;
     }
     let mut blame = Blame::new();
-    for (copy, (nan, inf)) in copies.iter().zip(counts).filter(|(_, counts)| *counts != (0, 0)) {
+    for (copy, (nan, inf)) in copies
+        .iter()
+        .zip(counts)
+        .filter(|(_, counts)| *counts != (0, 0))
+    {
         let total = blame.entry(holder(copy)).or_default();
         *total = (total.0 + nan, total.1 + inf);
     }
@@ -153,7 +192,12 @@ impl TensorStats {
         let finite = |number: f64| (moments.finite > 0).then_some(number);
         let all_zero = (moments.min, moments.max, moments.nan + moments.infinite) == (0.0, 0.0, 0);
         if all_zero {
-            let copies = lower(tensor, 0..tensor.element_count(), &Choice::compare_nothing())?.copies;
+            let copies = lower(
+                tensor,
+                0..tensor.element_count(),
+                &Choice::compare_nothing(),
+            )?
+            .copies;
             blame = copies
                 .iter()
                 .filter(|copy| copy.source.location().is_some())
@@ -171,7 +215,15 @@ impl TensorStats {
             max: finite(moments.max),
             mean: finite(moments.sum / moments.finite as f64),
             norm: moments.sum_of_squares.sqrt(),
-            holders: blame.into_iter().map(|((rank, file), (nan, inf))| Holder { rank, file, nan, inf }).collect(),
+            holders: blame
+                .into_iter()
+                .map(|((rank, file), (nan, inf))| Holder {
+                    rank,
+                    file,
+                    nan,
+                    inf,
+                })
+                .collect(),
         })
     }
 }

@@ -29,12 +29,27 @@ pub fn open(file: &Location) -> Result<Value> {
 ///
 /// A torch file takes any value. Other formats take nested mappings of tensors, and join their keys with dots.
 pub fn write(root: &Value, target: &Location, options: &Options) -> Result<Report> {
-    let (format, tensors) = (options.to.as_deref().unwrap_or(format_by_name(Some(target), "")), named_tensors(root)?);
+    let (format, tensors) = (
+        options
+            .to
+            .as_deref()
+            .unwrap_or(format_by_name(Some(target), "")),
+        named_tensors(root)?,
+    );
     // Lightning's file is a torch file, in which a bare state dict gets a wrapper.
-    let is_flat = || root.entries().is_some_and(|entries| entries.iter().all(|(_, it)| tensor_of(it).is_some()));
+    let is_flat = || {
+        root.entries()
+            .is_some_and(|entries| entries.iter().all(|(_, it)| tensor_of(it).is_some()))
+    };
     if format == "torch" || (format == "lightning" && !is_flat()) {
         let output = Output::single(reslice_torch_zip::describe(root)?);
-        let described = Described { output, format: "torch", saves: Vec::new(), step: None, tensors: tensors.len() };
+        let described = Described {
+            output,
+            format: "torch",
+            saves: Vec::new(),
+            step: None,
+            tensors: tensors.len(),
+        };
         return Job::run(options, &[target], |job| job.deliver(described, target));
     }
     if let Some(what) = first_non_tensor(root) {
@@ -47,7 +62,14 @@ pub fn write(root: &Value, target: &Location, options: &Options) -> Result<Repor
         entry.path = (named.path.len() > 1).then_some(named.path);
         entry
     });
-    crate::write(Checkpoint { entries: entries.collect(), ..Checkpoint::default() }, target, options)
+    crate::write(
+        Checkpoint {
+            entries: entries.collect(),
+            ..Checkpoint::default()
+        },
+        target,
+        options,
+    )
 }
 
 /// Words for a leaf that is no tensor under a key, if there is one.
@@ -55,12 +77,23 @@ fn first_non_tensor(root: &Value) -> Option<String> {
     if !root.is_mapping() {
         return Some("a value without a name".into());
     }
-    let (mut pending, mut seen) = (vec![(Value::none(), root.clone())], std::collections::HashSet::new());
+    let (mut pending, mut seen) = (
+        vec![(Value::none(), root.clone())],
+        std::collections::HashSet::new(),
+    );
     while let Some((key, value)) = pending.pop() {
         if tensor_of(&value).is_some() || !seen.insert(value.identity()) {
             continue;
         }
-        let items = || Some(value.items()?.into_iter().map(|item| (key.clone(), item)).collect());
+        let items = || {
+            Some(
+                value
+                    .items()?
+                    .into_iter()
+                    .map(|item| (key.clone(), item))
+                    .collect(),
+            )
+        };
         match value.entries().or_else(items) {
             Some(children) => pending.extend(children),
             None => return Some(format!("the value under {key:?}")),

@@ -8,18 +8,32 @@ use crate::job::{Job, framework_of};
 
 impl Job<'_> {
     pub(crate) fn check_source_options(&self, save: &Save) -> Result<()> {
-        let (options, framework, Save { path, family, .. }) = (self.options, framework_of(save)?, save);
+        let (options, framework, Save { path, family, .. }) =
+            (self.options, framework_of(save)?, save);
         let has_ranks = framework.reshards_to(save).is_some();
-        let is_the_save = |file: Location| save.files.iter().chain([path]).any(|own| own.path() == file.path());
+        let is_the_save = |file: Location| {
+            save.files
+                .iter()
+                .chain([path])
+                .any(|own| own.path() == file.path())
+        };
         // A whole file may be given as its own only rank.
-        let is_itself = |file| options.strategy.is_none() && Location::parse(file).is_ok_and(is_the_save);
+        let is_itself =
+            |file| options.strategy.is_none() && Location::parse(file).is_ok_and(is_the_save);
         let has_other_files = !options.source_files.iter().all(|(_, file)| is_itself(file));
-        let given = [("--stage", options.stage.is_some()), ("--source-file", has_other_files)];
+        let given = [
+            ("--stage", options.stage.is_some()),
+            ("--source-file", has_other_files),
+        ];
         if let Some(flag) = given_flags(given).next().filter(|_| !has_ranks) {
-            return Err(Error::invalid(format!("{flag} does not apply to {path}, which has no ranks")));
+            return Err(Error::invalid(format!(
+                "{flag} does not apply to {path}, which has no ranks"
+            )));
         }
         if options.strategy.is_some() && !framework.takes_a_strategy() {
-            self.notes().warn(format!("--strategy has no effect on {path}, which is in the format {family}"));
+            self.notes().warn(format!(
+                "--strategy has no effect on {path}, which is in the format {family}"
+            ));
         }
         Ok(())
     }
@@ -33,7 +47,9 @@ impl Job<'_> {
             ("--suffix", options.suffix.is_some()),
         ];
         given_flags(given).next().map_or(Ok(()), |flag| {
-            Err(Error::invalid(format!("{flag} does not apply to --per-file; choose files of {source} with --match")))
+            Err(Error::invalid(format!(
+                "{flag} does not apply to --per-file; choose files of {source} with --match"
+            )))
         })
     }
 
@@ -41,11 +57,20 @@ impl Job<'_> {
         let (options, is_file) = (self.options, output.is_single_file());
         let ignores = |flag| !writer.heeds.contains(&flag);
         let unheeded = [
-            ("--max-shard-size", options.max_shard_size.is_some() && ignores(Flag::MaxShardSize)),
+            (
+                "--max-shard-size",
+                options.max_shard_size.is_some() && ignores(Flag::MaxShardSize),
+            ),
             ("--wrap", !options.wrap.is_empty() && ignores(Flag::Wrap)),
-            ("--name", options.name.is_some() && (is_file || ignores(Flag::Name))),
+            (
+                "--name",
+                options.name.is_some() && (is_file || ignores(Flag::Name)),
+            ),
             // A preset reads the model's config.
-            ("--assets", options.assets.is_some() && is_file && options.rules.is_none()),
+            (
+                "--assets",
+                options.assets.is_some() && is_file && options.rules.is_none(),
+            ),
         ];
         for flag in given_flags(unheeded) {
             self.notes().warn(format!(
@@ -57,6 +82,10 @@ impl Job<'_> {
     }
 }
 
-fn given_flags<const N: usize>(flags: [(&'static str, bool); N]) -> impl Iterator<Item = &'static str> {
-    flags.into_iter().filter_map(|(flag, is_given)| is_given.then_some(flag))
+fn given_flags<const N: usize>(
+    flags: [(&'static str, bool); N],
+) -> impl Iterator<Item = &'static str> {
+    flags
+        .into_iter()
+        .filter_map(|(flag, is_given)| is_given.then_some(flag))
 }

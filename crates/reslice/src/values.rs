@@ -14,13 +14,26 @@ impl FromStr for ByteSize {
 
     fn from_str(text: &str) -> Result<Self> {
         let lower = text.trim().to_ascii_lowercase();
-        let (number, unit) = lower.split_at(lower.find(|c: char| c.is_ascii_alphabetic()).unwrap_or(lower.len()));
+        let (number, unit) = lower.split_at(
+            lower
+                .find(|c: char| c.is_ascii_alphabetic())
+                .unwrap_or(lower.len()),
+        );
         let unit = unit.strip_suffix('b').unwrap_or(unit);
-        let (prefix, base) = unit.strip_suffix('i').map_or((unit, 1000f64), |prefix| (prefix, 1024.0));
-        let power = ["", "k", "m", "g", "t"].iter().position(|known| *known == prefix);
-        match power.zip(number.trim().parse::<f64>().ok()).map(|(power, number)| number * base.powi(power as i32)) {
+        let (prefix, base) = unit
+            .strip_suffix('i')
+            .map_or((unit, 1000f64), |prefix| (prefix, 1024.0));
+        let power = ["", "k", "m", "g", "t"]
+            .iter()
+            .position(|known| *known == prefix);
+        match power
+            .zip(number.trim().parse::<f64>().ok())
+            .map(|(power, number)| number * base.powi(power as i32))
+        {
             Some(bytes) if bytes >= 1.0 => Ok(Self(bytes.round() as u64)),
-            _ => Err(Error::invalid(format!("{text:?} is not a size such as 5GB or 512MiB"))),
+            _ => Err(Error::invalid(format!(
+                "{text:?} is not a size such as 5GB or 512MiB"
+            ))),
         }
     }
 }
@@ -48,9 +61,11 @@ impl FromStr for Part {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let numbers =
-            text.split_once('/').and_then(|(index, count)| index.trim().parse().ok().zip(count.trim().parse().ok()));
-        let (index, count) = numbers.ok_or_else(|| Error::invalid(format!("{text:?} is not a part such as 0/8")))?;
+        let numbers = text
+            .split_once('/')
+            .and_then(|(index, count)| index.trim().parse().ok().zip(count.trim().parse().ok()));
+        let (index, count) =
+            numbers.ok_or_else(|| Error::invalid(format!("{text:?} is not a part such as 0/8")))?;
         Self::new(index, count)
     }
 }
@@ -61,7 +76,9 @@ pub fn parse_dtype(text: &str) -> Result<DType> {
         "fp32" | "float32" | "f32" => Ok(DType::F32),
         "bf16" | "bfloat16" => Ok(DType::BF16),
         "fp16" | "float16" | "f16" => Ok(DType::F16),
-        _ => Err(Error::invalid(format!("cannot cast to {text:?}: the choices are fp32, bf16 and fp16"))),
+        _ => Err(Error::invalid(format!(
+            "cannot cast to {text:?}: the choices are fp32, bf16 and fp16"
+        ))),
     }
 }
 
@@ -71,7 +88,9 @@ pub fn parse_state(text: &str) -> Result<State> {
         "model" => Ok(State::Model),
         "optimizer" => Ok(State::Optimizer),
         "all" => Ok(State::All),
-        _ => Err(Error::invalid(format!("{text:?} is no state: the choices are model, optimizer and all"))),
+        _ => Err(Error::invalid(format!(
+            "{text:?} is no state: the choices are model, optimizer and all"
+        ))),
     }
 }
 
@@ -85,17 +104,26 @@ pub(crate) fn state<'de, D: Deserializer<'de>>(from: D) -> Result<Option<State>,
 
 pub(crate) fn allowed<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Allow>, D::Error> {
     let words = Vec::<String>::deserialize(from)?;
-    words.iter().map(|word| word.parse().map_err(de::Error::custom)).collect()
+    words
+        .iter()
+        .map(|word| word.parse().map_err(de::Error::custom))
+        .collect()
 }
 
-pub(crate) fn from_text<'de, D: Deserializer<'de>, T: FromStr<Err = Error>>(from: D) -> Result<Option<T>, D::Error> {
+pub(crate) fn from_text<'de, D: Deserializer<'de>, T: FromStr<Err = Error>>(
+    from: D,
+) -> Result<Option<T>, D::Error> {
     parsed(from, str::parse)
 }
 
-fn parsed<'de, D: Deserializer<'de>, T>(from: D, parse: fn(&str) -> Result<T>) -> Result<Option<T>, D::Error> {
+fn parsed<'de, D: Deserializer<'de>, T>(
+    from: D,
+    parse: fn(&str) -> Result<T>,
+) -> Result<Option<T>, D::Error> {
     let text = Option::<serde_json::Value>::deserialize(from)?
         .map(|value| value.as_str().map_or(value.to_string(), Into::into));
-    text.map(|text| parse(&text).map_err(de::Error::custom)).transpose()
+    text.map(|text| parse(&text).map_err(de::Error::custom))
+        .transpose()
 }
 
 #[cfg(test)]

@@ -39,11 +39,18 @@ pub struct Verification {
 pub fn verify(source: &Location, options: &Options) -> Result<Verification> {
     check_named_files(options)?;
     Job::run(options, &[source], |job| {
-        let (mut found, mut problems) =
-            (Verification { path: source.to_string(), ..Verification::default() }, Vec::new());
+        let (mut found, mut problems) = (
+            Verification {
+                path: source.to_string(),
+                ..Verification::default()
+            },
+            Vec::new(),
+        );
         match job.finder().for_examining(source) {
             Ok(chosen) => job.examine(&chosen.save, &mut found, &mut problems)?,
-            Err(problem) if is_damage(&problem) && options.step.is_none() && options.tag.is_none() => {
+            Err(problem)
+                if is_damage(&problem) && options.step.is_none() && options.tag.is_none() =>
+            {
                 problems.push(problem)
             }
             Err(error) => return Err(error),
@@ -55,18 +62,44 @@ pub fn verify(source: &Location, options: &Options) -> Result<Verification> {
         // One absent file is one problem, however many tensors it leaves a hole in.
         let mut seen = HashSet::new();
         let is_new = |problem: &&Error| {
-            let is_about_a_file = matches!(problem.root_cause(), Error::Store(_) | Error::Damaged { .. });
-            seen.insert(if is_about_a_file { problem.root_cause() } else { problem }.to_string())
+            let is_about_a_file = matches!(
+                problem.root_cause(),
+                Error::Store(_) | Error::Damaged { .. }
+            );
+            seen.insert(
+                if is_about_a_file {
+                    problem.root_cause()
+                } else {
+                    problem
+                }
+                .to_string(),
+            )
         };
-        found.problems = problems.iter().filter(is_new).map(|problem| job.notes().spell(problem)).collect();
-        Ok(Verification { ok: found.problems.is_empty(), warnings: job.notes().warnings(), ..found })
+        found.problems = problems
+            .iter()
+            .filter(is_new)
+            .map(|problem| job.notes().spell(problem))
+            .collect();
+        Ok(Verification {
+            ok: found.problems.is_empty(),
+            warnings: job.notes().warnings(),
+            ..found
+        })
     })
 }
 
 /// A mistyped path must not pass for a file that the save has lost.
 fn check_named_files(options: &Options) -> Result<()> {
-    let rank_files = options.source_files.iter().map(|(_, file)| ("--source-file", file));
-    for (flag, file) in options.strategy.iter().map(|file| ("--strategy", file)).chain(rank_files) {
+    let rank_files = options
+        .source_files
+        .iter()
+        .map(|(_, file)| ("--source-file", file));
+    for (flag, file) in options
+        .strategy
+        .iter()
+        .map(|file| ("--strategy", file))
+        .chain(rank_files)
+    {
         let file = Location::parse(file)?;
         if file.stat()?.is_none() {
             return Err(Error::invalid(format!("{flag} {file} does not exist")));
@@ -78,20 +111,37 @@ fn check_named_files(options: &Options) -> Result<()> {
 /// Whether the error tells of the save, and not of the options or of the store.
 fn is_damage(error: &Error) -> bool {
     !error.is_transient()
-        && !matches!(error.root_cause(), Error::NoSave(_) | Error::Invalid(_) | Error::Unsupported(_) | Error::Limit(_))
+        && !matches!(
+            error.root_cause(),
+            Error::NoSave(_) | Error::Invalid(_) | Error::Unsupported(_) | Error::Limit(_)
+        )
 }
 
 impl Job<'_> {
-    fn examine(&self, save: &Save, found: &mut Verification, problems: &mut Vec<Error>) -> Result<()> {
+    fn examine(
+        &self,
+        save: &Save,
+        found: &mut Verification,
+        problems: &mut Vec<Error>,
+    ) -> Result<()> {
         let framework = framework_of(save)?;
         (found.path, found.format) = (save.path.to_string(), Some(save.family));
         problems.extend(framework.check(save, Need::Resume));
 
         let audit = framework.audit(save);
         problems.extend(audit.problems);
-        let spans: Vec<_> = audit.checksums.iter().map(|checksum| checksum.span.clone()).collect();
+        let spans: Vec<_> = audit
+            .checksums
+            .iter()
+            .map(|checksum| checksum.span.clone())
+            .collect();
         for (recorded, actual) in audit.checksums.iter().zip(self.executor.crc32(&spans)?) {
-            let damage = |actual| Some(Error::damaged(recorded.span.name(), recorded.mismatch(actual)?));
+            let damage = |actual| {
+                Some(Error::damaged(
+                    recorded.span.name(),
+                    recorded.mismatch(actual)?,
+                ))
+            };
             problems.extend(actual.map_or_else(Some, damage));
         }
         found.checksums = spans.len() + audit.sha256.len();
@@ -100,15 +150,17 @@ impl Job<'_> {
         }
 
         match self.read(save, self.wanted(State::All)) {
-            Ok(checkpoint) => {
-                self.read_through(&self.readable(self.edit(checkpoint, None)?.entries), found, problems)?
-            }
+            Ok(checkpoint) => self.read_through(
+                &self.readable(self.edit(checkpoint, None)?.entries),
+                found,
+                problems,
+            )?,
             Err(problem) if is_damage(&problem) || problem.is_transient() => problems.push(problem),
             // With no tensors and no checksums, nothing at all was checked.
             Err(error) if spans.is_empty() && problems.is_empty() => return Err(error),
-            Err(error) => self
-                .notes()
-                .warn(format!("the files were checked, but not whether their tensors fit together: {error}")),
+            Err(error) => self.notes().warn(format!(
+                "the files were checked, but not whether their tensors fit together: {error}"
+            )),
         }
         Ok(())
     }
@@ -124,25 +176,44 @@ impl Job<'_> {
         Ok(())
     }
 
-    fn read_through(&self, entries: &[Entry], found: &mut Verification, problems: &mut Vec<Error>) -> Result<()> {
-        let rows: Vec<_> = entries.iter().map(|entry| vec![entry.tensor.clone()]).collect();
+    fn read_through(
+        &self,
+        entries: &[Entry],
+        found: &mut Verification,
+        problems: &mut Vec<Error>,
+    ) -> Result<()> {
+        let rows: Vec<_> = entries
+            .iter()
+            .map(|entry| vec![entry.tensor.clone()])
+            .collect();
         let has_no_cuts = self.options.strategy.is_none() && self.options.rules.is_none();
         let mut unjoined = Vec::new();
-        for (entry, read) in entries.iter().zip(self.executor.scan(&rows, &Choice::compare_all(), &Touch)?) {
+        for (entry, read) in
+            entries
+                .iter()
+                .zip(self.executor.scan(&rows, &Choice::compare_all(), &Touch)?)
+        {
             match read {
-                Ok(_) => (found.tensors, found.bytes) = (found.tensors + 1, found.bytes + entry.tensor.byte_len()),
+                Ok(_) => {
+                    (found.tensors, found.bytes) =
+                        (found.tensors + 1, found.bytes + entry.tensor.byte_len())
+                }
                 Err(why) if has_no_cuts && matches!(why.root_cause(), Error::UnknownCut(_)) => {
                     unjoined.push(why.in_tensor(&entry.name))
                 }
                 Err(problem) if is_damage(&problem) || problem.is_transient() => {
                     problems.push(problem.in_tensor(&entry.name))
                 }
-                Err(error) => self.notes().warn(format!("not read: {}", error.in_tensor(&entry.name))),
+                Err(error) => self
+                    .notes()
+                    .warn(format!("not read: {}", error.in_tensor(&entry.name))),
             }
         }
         if let Some(first) = unjoined.first() {
             let count = unjoined.len();
-            self.notes().warn(format!("the files were checked, but {count} of the tensors could not be: {first}"));
+            self.notes().warn(format!(
+                "the files were checked, but {count} of the tensors could not be: {first}"
+            ));
         }
         Ok(())
     }
@@ -150,8 +221,16 @@ impl Job<'_> {
     /// `entries` without the sound tensors that have no dense values, each of which gets a warning.
     pub(crate) fn readable(&self, mut entries: Vec<Entry>) -> Vec<Entry> {
         entries.retain(|entry| {
-            let unsupported = entry.tensor.refusal().filter(|why| matches!(why.root_cause(), Error::Unsupported(_)));
-            unsupported.inspect(|why| self.notes().warn(format!("not read: tensor {}: {why}", entry.name))).is_none()
+            let unsupported = entry
+                .tensor
+                .refusal()
+                .filter(|why| matches!(why.root_cause(), Error::Unsupported(_)));
+            unsupported
+                .inspect(|why| {
+                    self.notes()
+                        .warn(format!("not read: tensor {}: {why}", entry.name))
+                })
+                .is_none()
         });
         entries
     }
@@ -164,7 +243,13 @@ impl Summary for Touch {
     type Part = ();
 
     fn of(&self, _row: usize, _first: u64, blocks: &[&[u8]]) {
-        black_box(blocks[0].iter().step_by(4096).chain(blocks[0].last()).fold(0, |sum, byte| sum ^ byte));
+        black_box(
+            blocks[0]
+                .iter()
+                .step_by(4096)
+                .chain(blocks[0].last())
+                .fold(0, |sum, byte| sum ^ byte),
+        );
     }
 
     fn join(&self, (): (), (): ()) {}

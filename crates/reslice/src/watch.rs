@@ -51,23 +51,38 @@ pub fn watch(
     options: &Options,
     mut tell: impl FnMut(&Watched) + Send,
 ) -> Result<()> {
-    let interval = options.interval.map_or(Ok(DEFAULT_INTERVAL), Duration::try_from_secs_f64);
-    let interval = interval.map_err(|_| Error::invalid("--interval must be a number of seconds"))?;
+    let interval = options
+        .interval
+        .map_or(Ok(DEFAULT_INTERVAL), Duration::try_from_secs_f64);
+    let interval =
+        interval.map_err(|_| Error::invalid("--interval must be a number of seconds"))?;
     if options.step.is_some() || options.tag.is_some() || options.shares_the_output() {
         return Err(Error::invalid(
             "watch takes every save whole: --step, --tag, --rank, --part and the like do not apply",
         ));
     }
-    options.to.as_deref().map(|name| Format::named(name, Verb::Convert)).transpose()?;
+    options
+        .to
+        .as_deref()
+        .map(|name| Format::named(name, Verb::Convert))
+        .transpose()?;
     // A trainer may cut or replace a file at any time, and a mapping would not take that well.
-    let options = Options { no_mmap: true, ..options.clone() };
+    let options = Options {
+        no_mmap: true,
+        ..options.clone()
+    };
     let (mut watcher, stop) = (
         Watcher {
             root,
             target,
             options: &options,
             seen: HashMap::new(),
-            exports: Exports::new(root, before_step(target), !target.to_string().contains(STEP), &options),
+            exports: Exports::new(
+                root,
+                before_step(target),
+                !target.to_string().contains(STEP),
+                &options,
+            ),
             newest: None,
             last_failure: None,
         },
@@ -75,7 +90,9 @@ pub fn watch(
     );
     loop {
         let next_round = Instant::now().checked_add(interval);
-        match Job::run(&options, &[root, target], |job| watcher.round(job, &mut tell)) {
+        match Job::run(&options, &[root, target], |job| {
+            watcher.round(job, &mut tell)
+        }) {
             Err(Error::Interrupted) => return Ok(()),
             result if options.once || result.is_err() => return result,
             _ => {}
@@ -120,7 +137,10 @@ enum Outcome {
 impl Watcher<'_> {
     fn round(&mut self, job: &Job, tell: &mut impl FnMut(&Watched)) -> Result<()> {
         let selection = Selection::with_suffix(self.options.suffix.clone());
-        let mut candidates = match job.finder_for(selection, Notes::default()).list(self.root, true) {
+        let mut candidates = match job
+            .finder_for(selection, Notes::default())
+            .list(self.root, true)
+        {
             Ok(run) => run.candidates,
             Err(nothing @ Error::NoSave(_)) => {
                 if self.options.once {
@@ -130,7 +150,10 @@ impl Watcher<'_> {
             }
             Err(error) => {
                 if self.last_failure.replace(error.to_string()) != Some(error.to_string()) {
-                    tell(&Watched::Failed { source: self.root.to_string(), error: error.to_string() });
+                    tell(&Watched::Failed {
+                        source: self.root.to_string(),
+                        error: error.to_string(),
+                    });
                 }
                 return Ok(());
             }
@@ -141,7 +164,9 @@ impl Watcher<'_> {
         candidates.retain(|candidate| !is_instance(&exports, &candidate.path.canonical()));
         if had_saves && candidates.is_empty() {
             let (root, target) = (self.root, self.target);
-            job.notes().warn(format!("every save in {root} has the form of {target}, and is taken for an export"));
+            job.notes().warn(format!(
+                "every save in {root} has the form of {target}, and is taken for an export"
+            ));
         }
         let mut before = std::mem::take(&mut self.seen);
         let is_each = self.target.to_string().contains(STEP);
@@ -157,15 +182,27 @@ impl Watcher<'_> {
             if self.newest.as_ref().is_some_and(is_later) {
                 continue;
             }
-            let (key, Ok(fingerprint)) = (candidate.path.to_string(), fingerprint(candidate)) else { continue };
-            let known = before.remove(&key).filter(|seen| seen.fingerprint == fingerprint).map(|seen| seen.outcome);
+            let (key, Ok(fingerprint)) = (candidate.path.to_string(), fingerprint(candidate))
+            else {
+                continue;
+            };
+            let known = before
+                .remove(&key)
+                .filter(|seen| seen.fingerprint == fingerprint)
+                .map(|seen| seen.outcome);
             let outcome = match known {
                 None if !self.options.once => Outcome::Growing,
                 Some(Outcome::Tried(when)) if when.elapsed() < RETRY_AFTER => Outcome::Tried(when),
                 Some(settled @ (Outcome::Unwanted | Outcome::Done)) => settled,
                 _ => self.attempt(job, candidate, &candidates, tell)?,
             };
-            self.seen.insert(key, Seen { fingerprint, outcome });
+            self.seen.insert(
+                key,
+                Seen {
+                    fingerprint,
+                    outcome,
+                },
+            );
             if outcome == Outcome::Done && !is_each {
                 self.newest = Some(candidate.clone());
                 break;
@@ -189,37 +226,57 @@ impl Watcher<'_> {
             }
             Err(Error::Interrupted) => Err(Error::Interrupted),
             Err(error) => {
-                tell(&Watched::Failed { source: candidate.path.to_string(), error: error.to_string() });
+                tell(&Watched::Failed {
+                    source: candidate.path.to_string(),
+                    error: error.to_string(),
+                });
                 Ok(Outcome::Tried(Instant::now()))
             }
         }
     }
 
     /// The report, or why there was nothing to do.
-    fn convert(&mut self, job: &Job, candidate: &Candidate, run: &[Candidate]) -> Result<Result<Report, Outcome>> {
+    fn convert(
+        &mut self,
+        job: &Job,
+        candidate: &Candidate,
+        run: &[Candidate],
+    ) -> Result<Result<Report, Outcome>> {
         let save = match job.finder().complete(candidate, need(self.options)) {
             Ok(save) => save,
             Err(problems) => {
                 if let Some(problem) = problems.first().filter(|_| self.options.once) {
-                    job.notes().warn(format!("passed over {}: {problem}", candidate.path));
+                    job.notes()
+                        .warn(format!("passed over {}: {problem}", candidate.path));
                 }
                 let incomplete = Outcome::Tried(Instant::now());
-                return problems.into_iter().find(Error::is_transient).map_or(Ok(Err(incomplete)), Err);
+                return problems
+                    .into_iter()
+                    .find(Error::is_transient)
+                    .map_or(Ok(Err(incomplete)), Err);
             }
         };
         let step = save.step.or_else(|| job.step(&save));
-        if step.is_some_and(|step| !step.is_multiple_of(self.options.every.map_or(1, NonZeroU64::get))) {
+        if step
+            .is_some_and(|step| !step.is_multiple_of(self.options.every.map_or(1, NonZeroU64::get)))
+        {
             return Ok(Err(Outcome::Unwanted));
         }
         let is_told_by_step = save.position.is_none() || save.step_folder.is_some();
-        let label = step.filter(|_| is_told_by_step).map_or(save.tag.clone(), |step| step.to_string());
+        let label = step
+            .filter(|_| is_told_by_step)
+            .map_or(save.tag.clone(), |step| step.to_string());
         let target = instance(self.target, &label);
         let (root, options) = (self.root, self.options);
         // `Exports` decides what may be replaced. But a target that appears during the conversion is someone else's.
-        let replacing = Options { force: options.force || target.stat()?.is_some(), ..options.clone() };
+        let replacing = Options {
+            force: options.force || target.stat()?.is_some(),
+            ..options.clone()
+        };
         let search = || find_export(root, run, &target, options);
         let report = Job::run(&replacing, &[root, &target], |job| {
-            self.exports.export(job, save, step, &target, options.force, &search)
+            self.exports
+                .export(job, save, step, &target, options.force, &search)
         })?;
         Ok(report.ok_or(Outcome::Done))
     }
@@ -230,14 +287,21 @@ fn need(options: &Options) -> Need {
 }
 
 /// The files at `target`, if they are the export of one of the saves in `run`.
-fn find_export(root: &Location, run: &[Candidate], target: &Location, options: &Options) -> Result<Option<Stamps>> {
+fn find_export(
+    root: &Location,
+    run: &[Candidate],
+    target: &Location,
+    options: &Options,
+) -> Result<Option<Stamps>> {
     // Nobody asked to convert these saves, so their warnings and faults are of no interest.
     let mut quiet = options.clone();
     quiet.control.notes = Notes::default();
     quiet.control.progress = None;
     Job::run(&quiet, &[root, target], |job| {
         for candidate in run {
-            let Ok(save) = job.finder().complete(candidate, need(options)) else { continue };
+            let Ok(save) = job.finder().complete(candidate, need(options)) else {
+                continue;
+            };
             match export_of(job, save, target) {
                 Ok(Some(files)) => return Ok(Some(files)),
                 Err(error) if error.is_transient() => return Err(error),
@@ -264,26 +328,49 @@ fn fingerprint(candidate: &Candidate) -> Result<u64> {
 
 /// The parts of `pattern` before the first that holds `{step}`.
 fn before_step(pattern: &Location) -> Location {
-    let parts = pattern.path().iter().take_while(|part| !part.to_string_lossy().contains(STEP));
+    let parts = pattern
+        .path()
+        .iter()
+        .take_while(|part| !part.to_string_lossy().contains(STEP));
     let path: PathBuf = parts.collect();
-    Location::new(pattern.store().clone(), if path.as_os_str().is_empty() { ".".into() } else { path })
+    Location::new(
+        pattern.store().clone(),
+        if path.as_os_str().is_empty() {
+            ".".into()
+        } else {
+            path
+        },
+    )
 }
 
 /// `pattern` with `label` in the place of its `{step}`.
 fn instance(pattern: &Location, label: &str) -> Location {
-    let parts = pattern.path().iter().map(|part| match part.to_string_lossy() {
-        text if text.contains(STEP) => text.replace(STEP, label).into(),
-        _ => part.to_owned(),
-    });
+    let parts = pattern
+        .path()
+        .iter()
+        .map(|part| match part.to_string_lossy() {
+            text if text.contains(STEP) => text.replace(STEP, label).into(),
+            _ => part.to_owned(),
+        });
     Location::new(pattern.store().clone(), parts.collect::<PathBuf>())
 }
 
 /// Whether `path` is `pattern`, with anything in the place of its `{step}`.
 fn is_instance(pattern: &Location, path: &Location) -> bool {
     let (pattern, path) = (pattern.to_string(), path.to_string());
-    let Some((before, after)) = pattern.split_once(STEP) else { return pattern == path };
+    let Some((before, after)) = pattern.split_once(STEP) else {
+        return pattern == path;
+    };
     // `run/{step}` would else stand for every save of the run.
     let is_bare = before.ends_with('/') && after.is_empty();
-    let fits = |c: char| if is_bare { c.is_ascii_digit() || c == '_' } else { c != '/' };
-    path.strip_prefix(before).and_then(|rest| rest.strip_suffix(after)).is_some_and(|label| label.chars().all(fits))
+    let fits = |c: char| {
+        if is_bare {
+            c.is_ascii_digit() || c == '_'
+        } else {
+            c != '/'
+        }
+    };
+    path.strip_prefix(before)
+        .and_then(|rest| rest.strip_suffix(after))
+        .is_some_and(|label| label.chars().all(fits))
 }

@@ -19,7 +19,10 @@ struct Logged {
 
 impl Logged {
     fn new() -> Arc<Self> {
-        Arc::new(Self { local: Location::local("").store().clone(), calls: Mutex::default() })
+        Arc::new(Self {
+            local: Location::local("").store().clone(),
+            calls: Mutex::default(),
+        })
     }
 
     fn log(&self, call: &'static str, path: &Path) -> &dyn Store {
@@ -29,7 +32,16 @@ impl Logged {
 
     /// The entries of `root` in or under which one of `calls` was made.
     fn touched(&self, root: &Path, calls: &[&str]) -> Vec<String> {
-        let entry = |path: &Path| Some(path.strip_prefix(root).ok()?.iter().next()?.to_str()?.to_owned());
+        let entry = |path: &Path| {
+            Some(
+                path.strip_prefix(root)
+                    .ok()?
+                    .iter()
+                    .next()?
+                    .to_str()?
+                    .to_owned(),
+            )
+        };
         let log = self.calls.lock().unwrap();
         Vec::from_iter(
             log.iter()
@@ -61,20 +73,30 @@ impl Store for Logged {
 #[test]
 fn latest_of_a_thousand_steps_looks_into_the_newest_few() {
     let corpus = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/corpus");
-    for (save, prefix) in
-        [("dcp/fsdp2-adam/input", "global_step_"), ("zero/stage3-bf16-w4/input/global_step2", "global_step")]
-    {
+    for (save, prefix) in [
+        ("dcp/fsdp2-adam/input", "global_step_"),
+        ("zero/stage3-bf16-w4/input/global_step2", "global_step"),
+    ] {
         let (root, store) = (tempfile::tempdir().unwrap(), Logged::new());
         for step in 0..999 {
-            std::os::unix::fs::symlink(corpus.join(save), root.path().join(format!("{prefix}{step}"))).unwrap();
+            std::os::unix::fs::symlink(
+                corpus.join(save),
+                root.path().join(format!("{prefix}{step}")),
+            )
+            .unwrap();
         }
         fs::create_dir(root.path().join(format!("{prefix}999"))).unwrap();
-        let latest = reslice::latest(&Location::new(store.clone(), root.path()), &Options::default()).unwrap();
+        let latest = reslice::latest(
+            &Location::new(store.clone(), root.path()),
+            &Options::default(),
+        )
+        .unwrap();
         assert_eq!(latest.step, Some(998));
         // Beside the newest three, a family may look into one more to learn whose run this is.
         let touched = store.touched(root.path(), &["stat", "list", "open"]);
         assert!(
-            touched.len() <= 4 && touched.ends_with(&[997, 998, 999].map(|step| format!("{prefix}{step}"))),
+            touched.len() <= 4
+                && touched.ends_with(&[997, 998, 999].map(|step| format!("{prefix}{step}"))),
             "{touched:?}"
         );
         assert!(store.calls.lock().unwrap().len() < 60, "{:#?}", store.calls);
@@ -85,21 +107,42 @@ fn latest_of_a_thousand_steps_looks_into_the_newest_few() {
 fn one_rank_of_a_reshard_opens_only_the_files_that_it_needs() {
     let (folder, store) = (tempfile::tempdir().unwrap(), Logged::new());
     let (root, strategy) = (folder.path().join("run"), |ranks: u64| {
-        let (file, layout) =
-            (folder.path().join(format!("{ranks}.json")), json!({ "dev_matrix": [ranks], "tensor_map": [0] }));
-        fs::write(&file, json!({ "parallel_strategy_item": {}, "parallel_layout_item": { "w": layout } }).to_string())
-            .unwrap();
+        let (file, layout) = (
+            folder.path().join(format!("{ranks}.json")),
+            json!({ "dev_matrix": [ranks], "tensor_map": [0] }),
+        );
+        fs::write(
+            &file,
+            json!({ "parallel_strategy_item": {}, "parallel_layout_item": { "w": layout } })
+                .to_string(),
+        )
+        .unwrap();
         Some(file)
     });
-    let entries = vec![Entry::new("w", Tensor::zeros(DType::F32, vec![64]).unwrap(), Role::Weight)];
+    let entries = vec![Entry::new(
+        "w",
+        Tensor::zeros(DType::F32, vec![64]).unwrap(),
+        Role::Weight,
+    )];
     let mut options = Options::default();
     options.to_strategy = strategy(64);
-    reslice::write(Checkpoint { entries, ..Checkpoint::default() }, &Location::local(&root), &options).unwrap();
+    reslice::write(
+        Checkpoint {
+            entries,
+            ..Checkpoint::default()
+        },
+        &Location::local(&root),
+        &options,
+    )
+    .unwrap();
 
     (options.strategy, options.to_strategy, options.rank) = (strategy(64), strategy(32), Some(5));
-    let report =
-        reslice::reshard(&Location::new(store.clone(), &root), &Location::local(folder.path().join("new")), &options)
-            .unwrap();
+    let report = reslice::reshard(
+        &Location::new(store.clone(), &root),
+        &Location::local(folder.path().join("new")),
+        &options,
+    )
+    .unwrap();
     assert_eq!(report.files[0].source_ranks, [10, 11]);
     assert_eq!(store.touched(&root, &["open"]), ["rank_10", "rank_11"]);
 }
@@ -110,18 +153,41 @@ fn one_rank_opens_no_file_only_to_compare_a_replica() {
     let root = folder.path().join("run");
     let strategy = folder.path().join("strategy.json");
     let layouts = json!({ "w": { "dev_matrix": [4], "tensor_map": [-1] } });
-    fs::write(&strategy, json!({ "parallel_strategy_item": {}, "parallel_layout_item": layouts }).to_string()).unwrap();
-    let entries = vec![Entry::new("w", Tensor::zeros(DType::F32, vec![8]).unwrap(), Role::Weight)];
+    fs::write(
+        &strategy,
+        json!({ "parallel_strategy_item": {}, "parallel_layout_item": layouts }).to_string(),
+    )
+    .unwrap();
+    let entries = vec![Entry::new(
+        "w",
+        Tensor::zeros(DType::F32, vec![8]).unwrap(),
+        Role::Weight,
+    )];
     let mut options = Options::default();
     options.to_strategy = Some(strategy.clone());
-    reslice::write(Checkpoint { entries, ..Checkpoint::default() }, &Location::local(&root), &options).unwrap();
+    reslice::write(
+        Checkpoint {
+            entries,
+            ..Checkpoint::default()
+        },
+        &Location::local(&root),
+        &options,
+    )
+    .unwrap();
     options.strategy = Some(strategy);
     options.rank = Some(0);
 
     let store = Logged::new();
     let source = Location::new(store.clone(), &root);
-    reslice::reshard(&source, &Location::local(folder.path().join("new")), &options).unwrap();
+    reslice::reshard(
+        &source,
+        &Location::local(folder.path().join("new")),
+        &options,
+    )
+    .unwrap();
     let opened = reslice::open(&source, &options).unwrap();
-    opened.read_into(&opened.entry("w").unwrap().tensor, &mut [0; 32]).unwrap();
+    opened
+        .read_into(&opened.entry("w").unwrap().tensor, &mut [0; 32])
+        .unwrap();
     assert_eq!(store.touched(&root, &["open"]), ["rank_0"]);
 }

@@ -13,9 +13,18 @@ const PEER: &str = "#9aa4af";
 pub(super) fn draw(rows: &[Row]) -> String {
     let ratios: Vec<_> = rows
         .iter()
-        .filter_map(|row| Some((row.job, [row.ours.seconds / row.cp, row.peer?.seconds / row.cp])))
+        .filter_map(|row| {
+            Some((
+                row.job,
+                [row.ours.seconds / row.cp, row.peer?.seconds / row.cp],
+            ))
+        })
         .collect();
-    let unit = BARS / ratios.iter().flat_map(|(_, pair)| *pair).fold(1.0, f64::max);
+    let unit = BARS
+        / ratios
+            .iter()
+            .flat_map(|(_, pair)| *pair)
+            .fold(1.0, f64::max);
     let (width, height) = (LEFT + BARS + 50.0, TOP + ROW * ratios.len() as f64 + 10.0);
     let text = |x: f64, y: f64, anchor: &str, words: &str| {
         format!(r#"<text x="{x:.0}" y="{y:.0}" text-anchor="{anchor}">{words}</text>"#)
@@ -33,7 +42,10 @@ pub(super) fn draw(rows: &[Row]) -> String {
         text(418.0, 18.0, "start", "reslice"),
         bar(480.0, 8.0, 12.0, PEER),
         text(498.0, 18.0, "start", "the framework's own tool"),
-        format!(r#"<path d="M{:.0} {TOP}V{height}" stroke="black" stroke-dasharray="2 3"/>"#, LEFT + unit),
+        format!(
+            r#"<path d="M{:.0} {TOP}V{height}" stroke="black" stroke-dasharray="2 3"/>"#,
+            LEFT + unit
+        ),
         text(LEFT + unit, TOP - 6.0, "middle", "cp"),
     ];
     for (index, (job, pair)) in ratios.iter().enumerate() {
@@ -41,7 +53,12 @@ pub(super) fn draw(rows: &[Row]) -> String {
         parts.push(text(LEFT - 8.0, y + 17.0, "end", job));
         for (ratio, y, colour) in [(pair[0], y, OURS), (pair[1], y + 13.0, PEER)] {
             parts.push(bar(LEFT, y, ratio * unit, colour));
-            parts.push(text(LEFT + ratio.max(1.0) * unit + 5.0, y + 10.0, "start", &format!("{ratio:.2}")));
+            parts.push(text(
+                LEFT + ratio.max(1.0) * unit + 5.0,
+                y + 10.0,
+                "start",
+                &format!("{ratio:.2}"),
+            ));
         }
     }
     parts.join("\n") + "\n</svg>\n"

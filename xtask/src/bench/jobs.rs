@@ -16,8 +16,18 @@ impl Job {
     }
 }
 
-const fn job(name: &'static str, input: &'static str, peer: Option<&'static str>, arguments: &'static str) -> Job {
-    Job { name, input, arguments, peer }
+const fn job(
+    name: &'static str,
+    input: &'static str,
+    peer: Option<&'static str>,
+    arguments: &'static str,
+) -> Job {
+    Job {
+        name,
+        input,
+        arguments,
+        peer,
+    }
 }
 
 const TORCH: Option<&str> = Some("torch");
@@ -25,7 +35,12 @@ const MINDSPORE: Option<&str> = Some("ms");
 
 pub(super) const JOBS: &[Job] = &[
     job("zero-merge", "zero", TORCH, "convert src out/model"),
-    job("zero-reshard", "zero", TORCH, "reshard src out/run --world-size 3"),
+    job(
+        "zero-reshard",
+        "zero",
+        TORCH,
+        "reshard src out/run --world-size 3",
+    ),
     job("verify", "zero", None, "verify src"),
     job("stats", "zero", None, "stats src"),
     job("dcp-merge", "dcp", TORCH, "convert src out/model.pt"),
@@ -41,11 +56,46 @@ pub(super) const JOBS: &[Job] = &[
         MINDSPORE,
         "convert src/safetensors out/run --strategy src/mp4.json --to mindspore-unified",
     ),
-    job("ms-ckpt", "mindspore", MINDSPORE, "convert src/ckpt out/run --per-file --to safetensors"),
-    job("torch-copy", "torch", TORCH, "convert src out/model.safetensors"),
-    job("torch-bf16", "torch", TORCH, "convert src out/model.safetensors --dtype bf16"),
-    job("columns-to-8", "torch", None, "reshard src out/run --to colossalai --tp 8 --rules src/columns.toml"),
-    job("narrow-columns", "narrow", None, "convert src/ranks out/model.safetensors --strategy src/columns.json"),
-    job("transposed", "transposed", None, "convert src/model.pt out/model.safetensors --exclude flat"),
-    job("tiny-tensors", "tiny", TORCH, "convert src out/model.safetensors"),
+    job(
+        "ms-ckpt",
+        "mindspore",
+        MINDSPORE,
+        "convert src/ckpt out/run --per-file --to safetensors",
+    ),
+    job(
+        "torch-copy",
+        "torch",
+        TORCH,
+        "convert src out/model.safetensors",
+    ),
+    job(
+        "torch-bf16",
+        "torch",
+        TORCH,
+        "convert src out/model.safetensors --dtype bf16",
+    ),
+    job(
+        "columns-to-8",
+        "torch",
+        None,
+        "reshard src out/run --to colossalai --tp 8 --rules src/columns.toml",
+    ),
+    job(
+        "narrow-columns",
+        "narrow",
+        None,
+        "convert src/ranks out/model.safetensors --strategy src/columns.json",
+    ),
+    job(
+        "transposed",
+        "transposed",
+        None,
+        "convert src/model.pt out/model.safetensors --exclude flat",
+    ),
+    job(
+        "tiny-tensors",
+        "tiny",
+        TORCH,
+        "convert src out/model.safetensors",
+    ),
 ];

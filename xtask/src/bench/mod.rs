@@ -67,16 +67,30 @@ struct Bed {
 impl Bench {
     pub(crate) fn run(self) -> Result<()> {
         let known: Vec<_> = JOBS.iter().map(|job| job.name).chain(SUITES).collect();
-        if let Some(name) = self.names.iter().find(|name| !known.contains(&name.as_str())) {
-            bail!("there is no job {name}; the choices are {}", known.join(", "));
+        if let Some(name) = self
+            .names
+            .iter()
+            .find(|name| !known.contains(&name.as_str()))
+        {
+            bail!(
+                "there is no job {name}; the choices are {}",
+                known.join(", ")
+            );
         }
-        let is_wanted = |name: &str| self.names.is_empty() || self.names.iter().any(|wanted| wanted == name);
+        let is_wanted =
+            |name: &str| self.names.is_empty() || self.names.iter().any(|wanted| wanted == name);
         succeed(&mut cargo("build --locked --package reslice-benches"))?;
         if self.reslice.is_none() {
             succeed(&mut cargo("build --release --locked --package reslice-cli"))?;
         }
-        let binary = std::path::absolute(self.reslice.clone().unwrap_or_else(|| target().join("release/reslice")))?;
-        let folder = tempfile::tempdir_in(std::path::absolute(self.scratch.clone().unwrap_or_else(target))?)?;
+        let binary = std::path::absolute(
+            self.reslice
+                .clone()
+                .unwrap_or_else(|| target().join("release/reslice")),
+        )?;
+        let folder = tempfile::tempdir_in(std::path::absolute(
+            self.scratch.clone().unwrap_or_else(target),
+        )?)?;
         let mut bed = Bed {
             folder,
             binary,
@@ -93,8 +107,9 @@ impl Bench {
                 );
             }
             let row = self.race(&mut bed, job)?;
-            let peer =
-                row.peer.map_or("- | -".into(), |peer| format!("{:.1} | {}", peer.seconds / row.cp, peer.peak_mib));
+            let peer = row.peer.map_or("- | -".into(), |peer| {
+                format!("{:.1} | {}", peer.seconds / row.cp, peer.peak_mib)
+            });
             println!(
                 "| {} | {:.2} | {:.2} | {} | {peer} |",
                 job.name,
@@ -122,7 +137,11 @@ impl Bench {
 
     fn race(&self, bed: &mut Bed, job: &Job) -> Result<Row> {
         bed.make(&format!("{} {}", job.input, self.gib))?;
-        let flag = if self.cold || !job.writes() { "" } else { "--no-sync" };
+        let flag = if self.cold || !job.writes() {
+            ""
+        } else {
+            "--no-sync"
+        };
         let reslice = || command(&bed.binary, &format!("{} --quiet {flag}", job.arguments));
         let bytes = if job.writes() {
             // Only a run tells how much `cp` must copy.
@@ -143,7 +162,12 @@ impl Bench {
             .filter(|python| python.exists())
             .map(|python| bed.peer(&python, job.name))
             .transpose()?;
-        Ok(Row { job: job.name, ours, cp, peer })
+        Ok(Row {
+            job: job.name,
+            ours,
+            cp,
+            peer,
+        })
     }
 }
 
@@ -172,7 +196,10 @@ impl Bed {
 
     fn make_input(&self, arguments: &str, folder: &str) -> Result<Usage> {
         let mut make = command(target().join("debug/make-input"), arguments);
-        Usage::of(make.env("RESLICE", &self.binary).current_dir(self.path(folder)))
+        Usage::of(
+            make.env("RESLICE", &self.binary)
+                .current_dir(self.path(folder)),
+        )
     }
 
     /// Runs `command` in the scratch folder, with `out` empty.
@@ -193,14 +220,28 @@ impl Bed {
     /// The best of `command`, and the best seconds of `cp` for `file`. They take turns, so a slow spell hits both.
     fn against_cp(&self, command: impl Fn() -> Command, file: &str) -> Result<(Usage, f64)> {
         let copy = format!("cp --reflink=never {file} out/copy");
-        let line = if self.cache == Cache::Cold { format!("{copy} && sync out/copy") } else { format!("exec {copy}") };
-        let both = || anyhow::Ok((self.once(command(), "src")?, self.once(shell(&line), file)?.seconds));
-        (1..self.runs).try_fold(both()?, |best, _| both().map(|(ours, cp)| (best.0.best(ours), best.1.min(cp))))
+        let line = if self.cache == Cache::Cold {
+            format!("{copy} && sync out/copy")
+        } else {
+            format!("exec {copy}")
+        };
+        let both = || {
+            anyhow::Ok((
+                self.once(command(), "src")?,
+                self.once(shell(&line), file)?.seconds,
+            ))
+        };
+        (1..self.runs).try_fold(both()?, |best, _| {
+            both().map(|(ours, cp)| (best.0.best(ours), best.1.min(cp)))
+        })
     }
 
     /// The framework's own tool, by the time that it reports: without Python's start-up and imports.
     fn peer(&self, python: &Path, job: &str) -> Result<Usage> {
-        let (script, times) = (crate::shell::repository().join("benches/peers.py"), self.path("peer-seconds"));
+        let (script, times) = (
+            crate::shell::repository().join("benches/peers.py"),
+            self.path("peer-seconds"),
+        );
         fs::write(&times, "")?;
         let run = || {
             let mut peer = command(python, "");
@@ -208,8 +249,14 @@ impl Bed {
             peer
         };
         let usage = self.best(run, "src")?;
-        let seconds = fs::read_to_string(&times)?.lines().filter_map(|line| line.parse().ok()).reduce(f64::min);
-        Ok(Usage { seconds: seconds.context("the peer reported no time")?, ..usage })
+        let seconds = fs::read_to_string(&times)?
+            .lines()
+            .filter_map(|line| line.parse().ok())
+            .reduce(f64::min);
+        Ok(Usage {
+            seconds: seconds.context("the peer reported no time")?,
+            ..usage
+        })
     }
 }
 

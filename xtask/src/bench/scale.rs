@@ -6,7 +6,15 @@ use super::{Bed, shell};
 
 /// A kind of input, a count of its ranks or tensors, a tenth of that count, and what is done with it.
 const CASES: &[(&str, u32, u32, &[&str])] = &[
-    ("zero-ranks", 1024, 102, &["plan src --world-size 48", "convert src out/model.safetensors --no-sync"]),
+    (
+        "zero-ranks",
+        1024,
+        102,
+        &[
+            "plan src --world-size 48",
+            "convert src out/model.safetensors --no-sync",
+        ],
+    ),
     (
         "mindspore-ranks",
         1024,
@@ -16,21 +24,45 @@ const CASES: &[(&str, u32, u32, &[&str])] = &[
             "convert src/ranks out/model.safetensors --strategy src/rows.json --no-sync",
         ],
     ),
-    ("dcp-tensors", 100_000, 10_000, &["plan src", "convert src out/model.safetensors --no-sync"]),
+    (
+        "dcp-tensors",
+        100_000,
+        10_000,
+        &["plan src", "convert src out/model.safetensors --no-sync"],
+    ),
 ];
 
 pub(super) fn run(bed: &mut Bed) -> Result<()> {
-    println!("\n| input | command | seconds | x a tenth of the pieces | MiB |\n| --- | --- | --: | --: | --: |");
+    println!(
+        "\n| input | command | seconds | x a tenth of the pieces | MiB |\n| --- | --- | --: | --: | --: |"
+    );
     for &(input, large, small, commands) in CASES {
         let mut measure = |count: u32| {
             bed.make(&format!("{input} {count}"))?;
-            let limited =
-                |arguments: &str| shell(&format!("ulimit -n 256 && exec '{}' {arguments}", bed.binary.display()));
-            commands.iter().map(|arguments| bed.best(|| limited(arguments), "src")).collect::<Result<Vec<_>>>()
+            let limited = |arguments: &str| {
+                shell(&format!(
+                    "ulimit -n 256 && exec '{}' {arguments}",
+                    bed.binary.display()
+                ))
+            };
+            commands
+                .iter()
+                .map(|arguments| bed.best(|| limited(arguments), "src"))
+                .collect::<Result<Vec<_>>>()
         };
-        for ((small, usage), arguments) in measure(small)?.into_iter().zip(measure(large)?).zip(commands) {
-            let (verb, growth) = (arguments.split(' ').next().unwrap_or_default(), usage.seconds / small.seconds);
-            println!("| {input} {large} | {verb} | {:.2} | {growth:.1} | {} |", usage.seconds, usage.peak_mib);
+        for ((small, usage), arguments) in measure(small)?
+            .into_iter()
+            .zip(measure(large)?)
+            .zip(commands)
+        {
+            let (verb, growth) = (
+                arguments.split(' ').next().unwrap_or_default(),
+                usage.seconds / small.seconds,
+            );
+            println!(
+                "| {input} {large} | {verb} | {:.2} | {growth:.1} | {} |",
+                usage.seconds, usage.peak_mib
+            );
         }
     }
     Ok(())

@@ -31,28 +31,48 @@ impl Hdfs {
                 "-XX:+UseSerialGC",
                 "-Djava.net.preferIPv4Stack=true",
             ]);
-            command.args(["-Djdk.net.hosts.file=hosts", "-cp", &format!(".:{}/*", jars.display())]).current_dir(home);
-            command.arg(format!("org.apache.hadoop.hdfs.server.{class}")).args(arguments);
+            command
+                .args([
+                    "-Djdk.net.hosts.file=hosts",
+                    "-cp",
+                    &format!(".:{}/*", jars.display()),
+                ])
+                .current_dir(home);
+            command
+                .arg(format!("org.apache.hadoop.hdfs.server.{class}"))
+                .args(arguments);
             Server::spawn(&mut command, &home.join(format!("{class}.log")))
         };
-        spawn("namenode.NameNode", &["-format", "-force"])?.wait_until(|log| log.contains("Exiting with status 0"))?;
-        let mut nodes = [spawn("namenode.NameNode", &[])?, spawn("datanode.DataNode", &[])?];
+        spawn("namenode.NameNode", &["-format", "-force"])?
+            .wait_until(|log| log.contains("Exiting with status 0"))?;
+        let mut nodes = [
+            spawn("namenode.NameNode", &[])?,
+            spawn("datanode.DataNode", &[])?,
+        ];
         nodes[0].wait_until(|log| log.contains("NameNode RPC up"))?;
         nodes[1].wait_until(|log| log.contains("Successfully sent block report"))?;
-        Ok(Self { _nodes: nodes, folder, address })
+        Ok(Self {
+            _nodes: nodes,
+            folder,
+            address,
+        })
     }
 
     /// Points `command` at this cluster. `RESLICE_TEST_HDFS` is its URL.
     pub(super) fn configure<'a>(&self, command: &'a mut Command) -> &'a mut Command {
-        command.env("HADOOP_CONF_DIR", self.folder.path()).env("RESLICE_TEST_HDFS", format!("hdfs://{}", self.address))
+        command
+            .env("HADOOP_CONF_DIR", self.folder.path())
+            .env("RESLICE_TEST_HDFS", format!("hdfs://{}", self.address))
     }
 }
 
 /// Returns the name node's address.
 fn write_configuration(home: &Path) -> Result<SocketAddr> {
     let [address, name_http, data, data_ipc, data_http] = free_addresses()?;
-    let core =
-        [("fs.defaultFS", format!("hdfs://{address}")), ("hadoop.tmp.dir", home.join("data").display().to_string())];
+    let core = [
+        ("fs.defaultFS", format!("hdfs://{address}")),
+        ("hadoop.tmp.dir", home.join("data").display().to_string()),
+    ];
     let hdfs = [
         ("dfs.replication", "1".into()),
         ("dfs.webhdfs.enabled", "false".into()),
@@ -79,7 +99,11 @@ fn write_configuration(home: &Path) -> Result<SocketAddr> {
 }
 
 fn xml(properties: &[(&str, String)]) -> String {
-    let property =
-        |(name, value): &(&str, String)| format!("<property><name>{name}</name><value>{value}</value></property>");
-    format!("<configuration>{}</configuration>", properties.iter().map(property).collect::<String>())
+    let property = |(name, value): &(&str, String)| {
+        format!("<property><name>{name}</name><value>{value}</value></property>")
+    };
+    format!(
+        "<configuration>{}</configuration>",
+        properties.iter().map(property).collect::<String>()
+    )
 }

@@ -33,10 +33,18 @@ impl Minio {
             .env_clear()
             .env("HOME", folder.path());
         command.envs([("MINIO_ROOT_USER", KEY), ("MINIO_ROOT_PASSWORD", SECRET)]);
-        command.envs([("MINIO_UPDATE", "off"), ("MINIO_BROWSER", "off"), ("PATH", "/usr/bin:/bin")]);
+        command.envs([
+            ("MINIO_UPDATE", "off"),
+            ("MINIO_BROWSER", "off"),
+            ("PATH", "/usr/bin:/bin"),
+        ]);
         let mut server = Server::spawn(&mut command, &folder.path().join("log"))?;
         server.wait_until(|_| is_healthy(address).unwrap_or(false))?;
-        Ok(Self { _server: server, folder, address })
+        Ok(Self {
+            _server: server,
+            folder,
+            address,
+        })
     }
 
     pub(super) fn address(&self) -> SocketAddr {
@@ -45,7 +53,9 @@ impl Minio {
 
     /// Points `command` at this server and at no other. `RESLICE_TEST_S3` is the bucket's URL.
     pub(crate) fn configure<'a>(&self, command: &'a mut Command) -> &'a mut Command {
-        for (name, _) in std::env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("AWS_")) {
+        for (name, _) in
+            std::env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("AWS_"))
+        {
             command.env_remove(name);
         }
         command
@@ -54,16 +64,26 @@ impl Minio {
                 ("AWS_SECRET_ACCESS_KEY", SECRET),
                 ("AWS_EC2_METADATA_DISABLED", "true"),
             ])
-            .envs([("AWS_DEFAULT_REGION", "us-east-1"), ("NO_PROXY", "127.0.0.1"), ("no_proxy", "127.0.0.1")])
+            .envs([
+                ("AWS_DEFAULT_REGION", "us-east-1"),
+                ("NO_PROXY", "127.0.0.1"),
+                ("no_proxy", "127.0.0.1"),
+            ])
             .env("AWS_ENDPOINT_URL", format!("http://{}", self.address))
             .env("RESLICE_TEST_S3", format!("s3://{BUCKET}"))
-            .env("RESLICE_TEST_S3_UPLOADS", self.folder.path().join("data/.minio.sys/multipart"))
+            .env(
+                "RESLICE_TEST_S3_UPLOADS",
+                self.folder.path().join("data/.minio.sys/multipart"),
+            )
     }
 }
 
 fn is_healthy(address: SocketAddr) -> io::Result<bool> {
     let (mut stream, mut answer) = (TcpStream::connect(address)?, String::new());
-    write!(stream, "GET /minio/health/cluster HTTP/1.0\r\nHost: {address}\r\n\r\n")?;
+    write!(
+        stream,
+        "GET /minio/health/cluster HTTP/1.0\r\nHost: {address}\r\n\r\n"
+    )?;
     stream.read_to_string(&mut answer)?;
     Ok(answer.split(' ').nth(1) == Some("200"))
 }

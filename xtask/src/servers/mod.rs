@@ -19,7 +19,11 @@ use crate::shell::{cargo, succeed};
 
 /// Runs the tests that need the servers.
 pub(crate) fn run() -> Result<()> {
-    let test = |rest: &str| cargo(&format!("test --workspace --test stores --test remote --test interruptions {rest}"));
+    let test = |rest: &str| {
+        cargo(&format!(
+            "test --workspace --test stores --test remote --test interruptions {rest}"
+        ))
+    };
     succeed(&mut test("--no-run"))?;
     with_both(&mut test("--no-fail-fast -- --ignored"))
 }
@@ -33,6 +37,8 @@ pub(crate) fn hold(command: &[OsString]) -> Result<()> {
 fn with_both(command: &mut Command) -> Result<()> {
     let (minio, hdfs) = (Minio::start()?, Hdfs::start()?);
     let flaky = Proxy::start(minio.address(), std::time::Duration::ZERO, 7)?;
-    minio.configure(command).env("RESLICE_TEST_FLAKY_ENDPOINT", flaky.endpoint());
+    minio
+        .configure(command)
+        .env("RESLICE_TEST_FLAKY_ENDPOINT", flaky.endpoint());
     succeed(hdfs.configure(command))
 }

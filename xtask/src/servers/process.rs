@@ -12,11 +12,21 @@ const START_TIMEOUT: Duration = Duration::from_secs(180);
 
 /// The path of `file` in the cached environment `name`, which is made from conda-forge if the file is absent.
 pub(super) fn install(name: &str, packages: &[&str], file: &str) -> Result<PathBuf> {
-    let prefix = std::env::home_dir().context("there is no home folder")?.join(".cache/reslice-servers").join(name);
+    let prefix = std::env::home_dir()
+        .context("there is no home folder")?
+        .join(".cache/reslice-servers")
+        .join(name);
     if !prefix.join(file).exists() {
         let mut command = Command::new("micromamba");
         command
-            .args(["create", "--yes", "--quiet", "--channel", "conda-forge", "--prefix"])
+            .args([
+                "create",
+                "--yes",
+                "--quiet",
+                "--channel",
+                "conda-forge",
+                "--prefix",
+            ])
             .arg(&prefix)
             .args(packages);
         super::succeed(&mut command)
@@ -51,8 +61,15 @@ impl Server {
                 Ok(())
             })
         };
-        let child = command.stdin(Stdio::null()).stdout(file.try_clone()?).stderr(file).spawn();
-        Ok(Self { child: child.with_context(|| format!("cannot run {:?}", command.get_program()))?, log: log.into() })
+        let child = command
+            .stdin(Stdio::null())
+            .stdout(file.try_clone()?)
+            .stderr(file)
+            .spawn();
+        Ok(Self {
+            child: child.with_context(|| format!("cannot run {:?}", command.get_program()))?,
+            log: log.into(),
+        })
     }
 
     /// Waits until `is_ready` holds. It is given the log so far.

@@ -37,8 +37,15 @@ struct Shared {
 impl Proxy {
     pub(super) fn start(server: SocketAddr, delay: Duration, drop_every: u64) -> io::Result<Self> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
-        let shared = Arc::new(Shared { delay, drop_every, ..Shared::default() });
-        let proxy = Self { address: listener.local_addr()?, shared: shared.clone() };
+        let shared = Arc::new(Shared {
+            delay,
+            drop_every,
+            ..Shared::default()
+        });
+        let proxy = Self {
+            address: listener.local_addr()?,
+            shared: shared.clone(),
+        };
         thread::spawn(move || {
             for client in listener.incoming().flatten() {
                 let shared = shared.clone();
@@ -54,9 +61,19 @@ impl Proxy {
 
     /// The traffic since the last call.
     pub(super) fn take_traffic(&self) -> Traffic {
-        let Shared { requests, dropped, bytes_down, .. } = &*self.shared;
-        let [requests, dropped, bytes_down] = [requests, dropped, bytes_down].map(|count| count.swap(0, SeqCst));
-        Traffic { requests, dropped, bytes_down }
+        let Shared {
+            requests,
+            dropped,
+            bytes_down,
+            ..
+        } = &*self.shared;
+        let [requests, dropped, bytes_down] =
+            [requests, dropped, bytes_down].map(|count| count.swap(0, SeqCst));
+        Traffic {
+            requests,
+            dropped,
+            bytes_down,
+        }
     }
 }
 
@@ -75,8 +92,17 @@ impl<'a> Connection<'a> {
         let server = TcpStream::connect(server)?;
         client.set_nodelay(true)?;
         server.set_nodelay(true)?;
-        let connection = Self { client, server, shared, is_answered: true.into(), allowance: 0.into() };
-        let close = |_| [&connection.client, &connection.server].map(|stream| stream.shutdown(Shutdown::Both).is_ok());
+        let connection = Self {
+            client,
+            server,
+            shared,
+            is_answered: true.into(),
+            allowance: 0.into(),
+        };
+        let close = |_| {
+            [&connection.client, &connection.server]
+                .map(|stream| stream.shutdown(Shutdown::Both).is_ok())
+        };
         thread::scope(|scope| {
             scope.spawn(|| close(connection.pass_requests()));
             close(connection.pass_answers());
@@ -90,8 +116,14 @@ impl<'a> Connection<'a> {
             if self.is_answered.swap(false, SeqCst) {
                 let number = shared.requests.fetch_add(1, SeqCst) + 1;
                 let is_dropped = number.is_multiple_of(shared.drop_every);
-                self.allowance
-                    .store(if is_dropped { number / shared.drop_every % 2 * CUT_AFTER } else { u64::MAX }, SeqCst);
+                self.allowance.store(
+                    if is_dropped {
+                        number / shared.drop_every % 2 * CUT_AFTER
+                    } else {
+                        u64::MAX
+                    },
+                    SeqCst,
+                );
                 thread::sleep(shared.delay);
             }
             (&self.server).write_all(&buffer[..len])?;

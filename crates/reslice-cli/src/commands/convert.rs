@@ -56,7 +56,10 @@ impl Writing {
 impl Convert {
     pub(crate) fn run(self, terminal: &Terminal, mut options: Options) -> Result<Answer> {
         self.writing.set(&mut options);
-        show(terminal, &reslice::convert(&self.src, self.dst.as_ref(), &options)?)
+        show(
+            terminal,
+            &reslice::convert(&self.src, self.dst.as_ref(), &options)?,
+        )
     }
 }
 
@@ -79,13 +82,18 @@ pub(crate) fn show(terminal: &Terminal, report: &Report) -> Result<Answer> {
 
 /// The flags that the job needs, ready to be pasted into a shell.
 pub(crate) fn job_flags(report: &Report) -> Option<String> {
-    let words = shlex::Quoter::new().allow_nul(true).join(report.job_flags.iter().map(String::as_str)).ok()?;
+    let words = shlex::Quoter::new()
+        .allow_nul(true)
+        .join(report.job_flags.iter().map(String::as_str))
+        .ok()?;
     (!words.is_empty()).then(|| format!("start the job with: {words}"))
 }
 
 pub(crate) fn summary(report: &Report) -> String {
-    let (source, destination) =
-        (report.source.as_deref().unwrap_or_default(), report.destination.as_deref().unwrap_or_default());
+    let (source, destination) = (
+        report.source.as_deref().unwrap_or_default(),
+        report.destination.as_deref().unwrap_or_default(),
+    );
     let mut text = format!(
         "{source} -> {destination} ({}): {}, {} in {}",
         report.format,

@@ -53,14 +53,24 @@ fn text(diff: &reslice::Diff) -> Vec<String> {
         return vec![format!("equal: {}", counted(diff.compared, "tensor"))];
     }
     let alone = |names: &[String], side: &str| {
-        names.iter().map(|name| [name.clone(), format!("only in {side}")]).collect::<Vec<_>>()
+        names
+            .iter()
+            .map(|name| [name.clone(), format!("only in {side}")])
+            .collect::<Vec<_>>()
     };
-    let rows = diff.differences.iter().map(|difference| [difference.name.clone(), how(difference)]);
+    let rows = diff
+        .differences
+        .iter()
+        .map(|difference| [difference.name.clone(), how(difference)]);
     let mut lines = table(
         ["tensor", "difference"],
-        rows.chain(alone(&diff.only_in_a, &diff.a)).chain(alone(&diff.only_in_b, &diff.b)),
+        rows.chain(alone(&diff.only_in_a, &diff.a))
+            .chain(alone(&diff.only_in_b, &diff.b)),
     );
-    let (differ, alone) = (diff.differences.len(), diff.only_in_a.len() + diff.only_in_b.len());
+    let (differ, alone) = (
+        diff.differences.len(),
+        diff.only_in_a.len() + diff.only_in_b.len(),
+    );
     lines.push(format!(
         "different: {differ} of {} in both, and {alone} on one side only",
         counted(diff.compared, "tensor")
@@ -71,10 +81,20 @@ fn text(diff: &reslice::Diff) -> Vec<String> {
 fn how(difference: &Difference) -> String {
     let ([dtype_a, dtype_b], [shape_a, shape_b]) = (difference.dtypes, &difference.shapes);
     let values = difference.at.as_ref().map(|at| {
-        let (size, total) = (difference.max_abs.map_or("NaN or Inf".into(), number), shape_a.iter().product::<u64>());
-        format!("up to {size} at {at:?}, in {} of {total} elements", difference.count)
+        let (size, total) = (
+            difference.max_abs.map_or("NaN or Inf".into(), number),
+            shape_a.iter().product::<u64>(),
+        );
+        format!(
+            "up to {size} at {at:?}, in {} of {total} elements",
+            difference.count
+        )
     });
     let shapes = (shape_a != shape_b).then(|| format!("shape {shape_a:?} against {shape_b:?}"));
     let dtypes = (dtype_a != dtype_b).then(|| format!("dtype {dtype_a} against {dtype_b}"));
-    [values, shapes, dtypes].into_iter().flatten().collect::<Vec<_>>().join("; ")
+    [values, shapes, dtypes]
+        .into_iter()
+        .flatten()
+        .collect::<Vec<_>>()
+        .join("; ")
 }

@@ -22,17 +22,26 @@ impl Inspect {
         self.reading.set(&mut options);
         let inspection = reslice::inspect(&self.src, &options)?;
         terminal.result(&inspection, || text(&inspection))?;
-        let unreadable =
-            inspection.tensors.iter().filter_map(|tensor| Some((&tensor.name, tensor.unreadable.as_ref()?)));
+        let unreadable = inspection
+            .tensors
+            .iter()
+            .filter_map(|tensor| Some((&tensor.name, tensor.unreadable.as_ref()?)));
         unreadable.for_each(|(name, why)| terminal.warn(format_args!("tensor {name}: {why}")));
-        inspection.problems.iter().for_each(|problem| terminal.warn(problem));
+        inspection
+            .problems
+            .iter()
+            .for_each(|problem| terminal.warn(problem));
         Ok(Answer::Yes)
     }
 }
 
 fn text(inspection: &Inspection) -> Vec<String> {
-    let sizes: Vec<_> =
-        inspection.bytes_by_role.iter().rev().map(|(role, &count)| format!("{role} {}", bytes(count))).collect();
+    let sizes: Vec<_> = inspection
+        .bytes_by_role
+        .iter()
+        .rev()
+        .map(|(role, &count)| format!("{role} {}", bytes(count)))
+        .collect();
     let mut lines = vec![
         format!("save        {}", inspection.path),
         format!("format      {}", inspection.format),
@@ -48,8 +57,18 @@ fn text(inspection: &Inspection) -> Vec<String> {
     }
     lines.push(String::new());
     let rows = inspection.tensors.iter().map(|tensor| {
-        let facts = [tensor.dtype.into(), format!("{:?}", tensor.shape), bytes(tensor.bytes)];
-        let [dtype, shape, size] = facts.map(|fact| if tensor.unreadable.is_some() { "?".into() } else { fact });
+        let facts = [
+            tensor.dtype.into(),
+            format!("{:?}", tensor.shape),
+            bytes(tensor.bytes),
+        ];
+        let [dtype, shape, size] = facts.map(|fact| {
+            if tensor.unreadable.is_some() {
+                "?".into()
+            } else {
+                fact
+            }
+        });
         [tensor.name.clone(), dtype, shape, size, tensor.role.into()]
     });
     lines.extend(table(["tensor", "dtype", "shape", "bytes>", "role"], rows));

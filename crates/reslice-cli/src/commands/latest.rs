@@ -47,7 +47,8 @@ enum Field {
 impl Latest {
     pub(crate) fn run(self, terminal: &Terminal, mut options: Options) -> Result<Answer> {
         self.save.set(&mut options);
-        (options.rank, options.require, options.trust_tracker) = (self.rank, self.require, self.trust_tracker);
+        (options.rank, options.require, options.trust_tracker) =
+            (self.rank, self.require, self.trust_tracker);
         let shown = if self.all {
             list(terminal, &self.root, &options)
         } else {
@@ -56,7 +57,9 @@ impl Latest {
         match shown {
             Err(fresh @ Error::NoSave(_)) => {
                 terminal.warn(fresh);
-                terminal.result(&self.all.then_some([(); 0]), Vec::new).map(|()| Answer::No)
+                terminal
+                    .result(&self.all.then_some([(); 0]), Vec::new)
+                    .map(|()| Answer::No)
             }
             shown => shown.map(|()| Answer::Yes),
         }
@@ -69,11 +72,14 @@ fn one(terminal: &Terminal, root: &Location, field: Field, options: &Options) ->
         Field::Path => latest.path.clone(),
         Field::Root => latest.root.clone(),
         Field::Tag => latest.tag.clone(),
-        Field::Step => {
-            latest.step.ok_or_else(|| Error::invalid(format!("{} records no step", latest.path)))?.to_string()
-        }
+        Field::Step => latest
+            .step
+            .ok_or_else(|| Error::invalid(format!("{} records no step", latest.path)))?
+            .to_string(),
     };
-    if text != printable(&text) || (root.path().to_str().is_none() && text.contains(char::REPLACEMENT_CHARACTER)) {
+    if text != printable(&text)
+        || (root.path().to_str().is_none() && text.contains(char::REPLACEMENT_CHARACTER))
+    {
         return Err(Error::invalid(format!(
             "{text} cannot be printed as it is; give a link to it that has a plain name"
         )));
@@ -84,11 +90,30 @@ fn one(terminal: &Terminal, root: &Location, field: Field, options: &Options) ->
 fn list(terminal: &Terminal, root: &Location, options: &Options) -> Result<()> {
     let saves = reslice::saves(root, options)?;
     let row = |save: &SaveInfo| {
-        let condition = if save.complete { "complete".into() } else { save.problems.join("; ") };
-        let tag = format!("{}{}", save.tag, if save.tracked { " (tracked)" } else { "" });
-        [tag, or_dash(save.step), bytes(save.bytes), or_dash(save.world_size), condition]
+        let condition = if save.complete {
+            "complete".into()
+        } else {
+            save.problems.join("; ")
+        };
+        let tag = format!(
+            "{}{}",
+            save.tag,
+            if save.tracked { " (tracked)" } else { "" }
+        );
+        [
+            tag,
+            or_dash(save.step),
+            bytes(save.bytes),
+            or_dash(save.world_size),
+            condition,
+        ]
     };
-    terminal.result(&saves, || table(["save", "step>", "size>", "world size>", "condition"], saves.iter().map(row)))?;
+    terminal.result(&saves, || {
+        table(
+            ["save", "step>", "size>", "world size>", "condition"],
+            saves.iter().map(row),
+        )
+    })?;
     if saves.iter().any(|save| save.complete) {
         Ok(())
     } else {

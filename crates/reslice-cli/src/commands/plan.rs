@@ -45,8 +45,18 @@ impl Plan {
 
 fn text(report: &Report) -> Vec<String> {
     let rows = report.files.iter().map(|file| {
-        let path = if file.path.is_empty() { or_dash(report.destination.as_ref()) } else { file.path.clone() };
-        [path, or_dash(file.rank), bytes(file.bytes), bytes(file.bytes_read), rank_runs(&file.source_ranks)]
+        let path = if file.path.is_empty() {
+            or_dash(report.destination.as_ref())
+        } else {
+            file.path.clone()
+        };
+        [
+            path,
+            or_dash(file.rank),
+            bytes(file.bytes),
+            bytes(file.bytes_read),
+            rank_runs(&file.source_ranks),
+        ]
     });
     let mut lines = table(["file", "rank>", "writes>", "reads>", "source ranks"], rows);
     lines.push(format!(

@@ -25,7 +25,8 @@ impl Stats {
         self.reading.set(&mut options);
         let stats = reslice::stats(&self.src, &options)?;
         let row = |tensor: &TensorStats| {
-            let [min, max, mean] = [tensor.min, tensor.max, tensor.mean].map(|value| or_dash(value.map(number)));
+            let [min, max, mean] =
+                [tensor.min, tensor.max, tensor.mean].map(|value| or_dash(value.map(number)));
             [
                 tensor.name.clone(),
                 tensor.dtype.into(),
@@ -37,15 +38,24 @@ impl Stats {
                 number(tensor.norm),
             ]
         };
-        let heads = ["tensor", "dtype", "NaN>", "Inf>", "min>", "max>", "mean>", "norm>"];
+        let heads = [
+            "tensor", "dtype", "NaN>", "Inf>", "min>", "max>", "mean>", "norm>",
+        ];
         terminal.result(&stats, || {
             table(heads, stats.tensors.iter().map(row))
                 .into_iter()
                 .chain(stats.tensors.iter().flat_map(findings))
                 .collect()
         })?;
-        if let Some(first) = stats.tensors.iter().find(|tensor| tensor.nan + tensor.inf > 0) {
-            terminal.error(format_args!("{} holds numbers that are not finite, first in {}", stats.path, first.name));
+        if let Some(first) = stats
+            .tensors
+            .iter()
+            .find(|tensor| tensor.nan + tensor.inf > 0)
+        {
+            terminal.error(format_args!(
+                "{} holds numbers that are not finite, first in {}",
+                stats.path, first.name
+            ));
         }
         Ok(stats.ok.into())
     }
@@ -54,13 +64,23 @@ impl Stats {
 fn findings(tensor: &TensorStats) -> Vec<String> {
     let mut lines = Vec::new();
     for holder in tensor.holders.iter().take(HOLDERS_SHOWN) {
-        let what =
-            if tensor.all_zero { "all zero".into() } else { format!("{} NaN and {} Inf", holder.nan, holder.inf) };
-        let rank = holder.rank.map(|rank| format!("on rank {rank}, ")).unwrap_or_default();
+        let what = if tensor.all_zero {
+            "all zero".into()
+        } else {
+            format!("{} NaN and {} Inf", holder.nan, holder.inf)
+        };
+        let rank = holder
+            .rank
+            .map(|rank| format!("on rank {rank}, "))
+            .unwrap_or_default();
         lines.push(format!("{}: {what} {rank}in {}", tensor.name, holder.file));
     }
     if tensor.holders.len() > HOLDERS_SHOWN {
-        lines.push(format!("{}: and in {} more files", tensor.name, tensor.holders.len() - HOLDERS_SHOWN));
+        lines.push(format!(
+            "{}: and in {} more files",
+            tensor.name,
+            tensor.holders.len() - HOLDERS_SHOWN
+        ));
     }
     lines
 }

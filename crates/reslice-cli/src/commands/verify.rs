@@ -21,10 +21,24 @@ impl Verify {
     pub(crate) fn run(self, terminal: &Terminal, mut options: Options) -> Result<Answer> {
         self.reading.set(&mut options);
         let found = reslice::verify(&self.src, &options)?;
-        found.problems.iter().for_each(|problem| terminal.error(problem));
-        let verdict = if found.ok { "ok".into() } else { counted(found.problems.len(), "problem") };
-        let (tensors, checksums) = (counted(found.tensors, "tensor"), counted(found.checksums, "checksum"));
-        let line = format!("{}: {verdict}; read {tensors} of {}, and {checksums}", found.path, bytes(found.bytes));
+        found
+            .problems
+            .iter()
+            .for_each(|problem| terminal.error(problem));
+        let verdict = if found.ok {
+            "ok".into()
+        } else {
+            counted(found.problems.len(), "problem")
+        };
+        let (tensors, checksums) = (
+            counted(found.tensors, "tensor"),
+            counted(found.checksums, "checksum"),
+        );
+        let line = format!(
+            "{}: {verdict}; read {tensors} of {}, and {checksums}",
+            found.path,
+            bytes(found.bytes)
+        );
         terminal.result(&found, || vec![line])?;
         Ok(found.ok.into())
     }

@@ -53,7 +53,10 @@ impl Watch {
             }
         })?;
         match failures {
-            1.. if self.once => Err(Error::incomplete(format!("{} failed", counted(failures, "conversion")))),
+            1.. if self.once => Err(Error::incomplete(format!(
+                "{} failed",
+                counted(failures, "conversion")
+            ))),
             _ => Ok(Answer::Yes),
         }
     }

@@ -26,13 +26,20 @@ pub(crate) struct ZeroToFp32 {
     )]
     max_shard_size: ByteSize,
     /// Write model.safetensors, not pytorch_model.bin
-    #[arg(long = "safe_serialization", alias = "safe-serialization", conflicts_with = "input")]
+    #[arg(
+        long = "safe_serialization",
+        alias = "safe-serialization",
+        conflicts_with = "input"
+    )]
     safe_serialization: bool,
     /// The save of this name, such as global_step20
     #[arg(short, long)]
     tag: Option<String>,
     /// Leave out frozen parameters
-    #[arg(long = "exclude_frozen_parameters", alias = "exclude-frozen-parameters")]
+    #[arg(
+        long = "exclude_frozen_parameters",
+        alias = "exclude-frozen-parameters"
+    )]
     exclude_frozen_parameters: bool,
     /// Lightning's form: a checkpoint folder, or its `checkpoint` subfolder
     #[arg(long, value_name = "DIR", value_parser = place(), conflicts_with = "checkpoint_dir")]
@@ -58,7 +65,11 @@ impl ZeroToFp32 {
                 options.max_shard_size = Some(self.max_shard_size);
                 reslice::zero_to_fp32(&source, &target, self.safe_serialization, &options)?
             }
-            (None, None) => return Err(Error::invalid("give CHECKPOINT_DIR and OUTPUT_DIR, or --input DIR")),
+            (None, None) => {
+                return Err(Error::invalid(
+                    "give CHECKPOINT_DIR and OUTPUT_DIR, or --input DIR",
+                ));
+            }
         };
         show(terminal, &report)
     }

@@ -1,5 +1,10 @@
 //! Runs the real binary in a scratch folder.
-#![allow(dead_code, unreachable_pub, clippy::unwrap_used, reason = "each test file uses only some of this")]
+#![allow(
+    dead_code,
+    unreachable_pub,
+    clippy::unwrap_used,
+    reason = "each test file uses only some of this"
+)]
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -18,7 +23,10 @@ pub const HANG: Duration = Duration::from_secs(120);
 
 /// The root of the repository.
 pub fn repository() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").canonicalize().unwrap()
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("../..")
+        .canonicalize()
+        .unwrap()
 }
 
 /// A folder of `tests/corpus`, such as `zero/stage3-bf16-w4`.
@@ -104,9 +112,19 @@ impl Scratch {
     #[track_caller]
     pub fn exits(&self, status: i32, line: &str, words: &[&str]) -> Outcome {
         let outcome = self.run(line);
-        assert_eq!(outcome.status, Some(status), "{line}\n{}{}", outcome.stdout, outcome.stderr);
+        assert_eq!(
+            outcome.status,
+            Some(status),
+            "{line}\n{}{}",
+            outcome.stdout,
+            outcome.stderr
+        );
         for word in words {
-            assert!(outcome.stderr.contains(word), "{line}: no {word:?} in\n{}", outcome.stderr);
+            assert!(
+                outcome.stderr.contains(word),
+                "{line}: no {word:?} in\n{}",
+                outcome.stderr
+            );
         }
         outcome
     }
@@ -117,7 +135,11 @@ impl Scratch {
         let mut pending = vec![root.clone()];
         while let Some(path) = pending.pop() {
             if path.is_dir() {
-                pending.extend(fs::read_dir(path).unwrap().map(|entry| entry.unwrap().path()));
+                pending.extend(
+                    fs::read_dir(path)
+                        .unwrap()
+                        .map(|entry| entry.unwrap().path()),
+                );
             } else if let Ok(bytes) = fs::read(&path) {
                 files.insert(path.strip_prefix(&root).unwrap().to_owned(), hash(&bytes));
             }
@@ -127,19 +149,36 @@ impl Scratch {
 
     /// The relative paths of all files under `folder`, sorted.
     pub fn files(&self, folder: &str) -> Vec<String> {
-        self.snapshot(folder).into_keys().map(|path| path.display().to_string()).collect()
+        self.snapshot(folder)
+            .into_keys()
+            .map(|path| path.display().to_string())
+            .collect()
     }
 
     /// Each tensor of a safetensors file as `DTYPE [shape] hash`, the form of the corpus's expected files.
     pub fn digests(&self, file: impl AsRef<Path>) -> BTreeMap<String, String> {
         let bytes = fs::read(self.path(file)).unwrap();
-        let (header, body) = bytes[8..].split_at(u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize);
+        let (header, body) =
+            bytes[8..].split_at(u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize);
         let header: BTreeMap<String, serde_json::Value> = serde_json::from_slice(header).unwrap();
         let digest = |(name, entry): (String, serde_json::Value)| {
-            let [start, end] = [0, 1].map(|side| entry["data_offsets"][side].as_u64().unwrap() as usize);
-            (name, format!("{} {} {}", entry["dtype"].as_str().unwrap(), entry["shape"], hash(&body[start..end])))
+            let [start, end] =
+                [0, 1].map(|side| entry["data_offsets"][side].as_u64().unwrap() as usize);
+            (
+                name,
+                format!(
+                    "{} {} {}",
+                    entry["dtype"].as_str().unwrap(),
+                    entry["shape"],
+                    hash(&body[start..end])
+                ),
+            )
         };
-        header.into_iter().filter(|(name, _)| name != "__metadata__").map(digest).collect()
+        header
+            .into_iter()
+            .filter(|(name, _)| name != "__metadata__")
+            .map(digest)
+            .collect()
     }
 
     /// One of the corpus's expected files.
@@ -157,7 +196,10 @@ impl Scratch {
             header.insert((*name).into(), entry);
         }
         let header = serde_json::to_vec(&header).unwrap();
-        self.write(name, [&(header.len() as u64).to_le_bytes(), &header[..], &body].concat());
+        self.write(
+            name,
+            [&(header.len() as u64).to_le_bytes(), &header[..], &body].concat(),
+        );
     }
 }
 
@@ -169,8 +211,13 @@ impl Outcome {
 
 pub fn outcome(command: &mut Command) -> Outcome {
     let output = command.output().unwrap();
-    let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-    Outcome { status: output.status.code(), stdout, stderr }
+    let [stdout, stderr] =
+        [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+    Outcome {
+        status: output.status.code(),
+        stdout,
+        stderr,
+    }
 }
 
 /// Copies a file or a folder, and leaves the copy writable.
@@ -183,10 +230,17 @@ pub fn copy(from: &Path, to: &Path) {
             .for_each(|entry| copy(&entry.path(), &to.join(entry.file_name())));
     } else {
         fs::create_dir_all(to.parent().unwrap()).unwrap();
-        fs::write(to, fs::read(from).unwrap_or_else(|cause| panic!("{}: {cause}", from.display()))).unwrap();
+        fs::write(
+            to,
+            fs::read(from).unwrap_or_else(|cause| panic!("{}: {cause}", from.display())),
+        )
+        .unwrap();
     }
 }
 
 fn hash(bytes: &[u8]) -> String {
-    Sha256::digest(bytes)[..8].iter().map(|byte| format!("{byte:02x}")).collect()
+    Sha256::digest(bytes)[..8]
+        .iter()
+        .map(|byte| format!("{byte:02x}"))
+        .collect()
 }

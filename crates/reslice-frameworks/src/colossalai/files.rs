@@ -20,26 +20,52 @@ impl<'a> FileName<'a> {
         let (column, rest) = leading_number(rest.strip_prefix("-tp")?)?;
         let (stage, suffix) = leading_number(rest.strip_prefix("-pp")?)?;
         let small = |number: u64| (number < RANK_LIMIT).then_some(number as u32);
-        Some(Self { epoch, column: small(column)?, stage: small(stage)?, suffix })
+        Some(Self {
+            epoch,
+            column: small(column)?,
+            stage: small(stage)?,
+            suffix,
+        })
     }
 
     /// The suffix comes off first, since it may start with a digit.
     fn with_suffix(name: &str, suffix: &'a str) -> Option<Self> {
         let plain = format!("{}.pt", name.strip_suffix(".pt")?.strip_suffix(suffix)?);
-        let FileName { epoch, column, stage, suffix: "" } = FileName::parse(&plain)? else { return None };
-        Some(Self { epoch, column, stage, suffix })
+        let FileName {
+            epoch,
+            column,
+            stage,
+            suffix: "",
+        } = FileName::parse(&plain)?
+        else {
+            return None;
+        };
+        Some(Self {
+            epoch,
+            column,
+            stage,
+            suffix,
+        })
     }
 }
 
 impl std::fmt::Display for FileName<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "epoch{}-tp{}-pp{}{}.pt", self.epoch, self.column, self.stage, self.suffix)
+        write!(
+            f,
+            "epoch{}-tp{}-pp{}{}.pt",
+            self.epoch, self.column, self.stage, self.suffix
+        )
     }
 }
 
 /// Numbers are not padded, so one that starts with 0 is 0.
 fn leading_number(text: &str) -> Option<(u64, &str)> {
-    let digits = if text.starts_with('0') { 1 } else { text.bytes().take_while(u8::is_ascii_digit).count() };
+    let digits = if text.starts_with('0') {
+        1
+    } else {
+        text.bytes().take_while(u8::is_ascii_digit).count()
+    };
     Some((text[..digits].parse().ok()?, &text[digits..]))
 }
 
@@ -55,20 +81,34 @@ impl Epoch {
     /// Newest first.
     pub(super) fn all(folder: &Folder, suffix: &str) -> Vec<Self> {
         let mut epochs = BTreeMap::<u64, BTreeSet<_>>::new();
-        for name in folder.files().filter_map(|name| FileName::with_suffix(name, suffix)) {
-            epochs.entry(name.epoch).or_default().insert((name.stage, name.column));
+        for name in folder
+            .files()
+            .filter_map(|name| FileName::with_suffix(name, suffix))
+        {
+            epochs
+                .entry(name.epoch)
+                .or_default()
+                .insert((name.stage, name.column));
         }
-        let epoch =
-            |(number, present)| Self { folder: folder.location.clone(), number, suffix: suffix.into(), present };
+        let epoch = |(number, present)| Self {
+            folder: folder.location.clone(),
+            number,
+            suffix: suffix.into(),
+            present,
+        };
         epochs.into_iter().rev().map(epoch).collect()
     }
 
     /// The epoch of which `file` is one rank's, and the other epochs beside it.
     pub(super) fn around(file: &Location) -> Result<Option<(Self, Vec<Self>)>> {
         let name = file.name();
-        let Some(name) = FileName::parse(&name) else { return Ok(None) };
+        let Some(name) = FileName::parse(&name) else {
+            return Ok(None);
+        };
         let mut epochs = Self::all(&Folder::list(&file.parent())?, name.suffix);
-        let Some(index) = epochs.iter().position(|epoch| epoch.number == name.epoch) else { return Ok(None) };
+        let Some(index) = epochs.iter().position(|epoch| epoch.number == name.epoch) else {
+            return Ok(None);
+        };
         let own = epochs.remove(index);
         Ok(Some((own, epochs)))
     }
@@ -78,14 +118,27 @@ impl Epoch {
     }
 
     pub(super) fn save(&self) -> Save {
-        let mut save = Save::new(super::NAME, &self.folder, self.file(0, 0)).at_step(Some(self.number));
+        let mut save =
+            Save::new(super::NAME, &self.folder, self.file(0, 0)).at_step(Some(self.number));
         save.tag = format!("epoch{}", self.number);
-        save.files = self.present.iter().map(|&(stage, column)| self.file(column, stage)).collect();
+        save.files = self
+            .present
+            .iter()
+            .map(|&(stage, column)| self.file(column, stage))
+            .collect();
         save
     }
 
     pub(super) fn file(&self, column: u32, stage: u32) -> Location {
-        self.folder.join(FileName { epoch: self.number, column, stage, suffix: &self.suffix }.to_string())
+        self.folder.join(
+            FileName {
+                epoch: self.number,
+                column,
+                stage,
+                suffix: &self.suffix,
+            }
+            .to_string(),
+        )
     }
 
     /// The smallest rectangle that holds the ranks that are there.
@@ -100,19 +153,29 @@ impl Epoch {
     /// No file records the layout, so the loss of all the highest ranks shows only against another epoch: the nearest
     /// that has more ranks, if its first rank has the same tensors.
     pub(super) fn absent_files(&self, others: &[Self]) -> Vec<Error> {
-        let has_more =
-            |other: &&Self| self.present.len() < other.present.len() && self.present.is_subset(&other.present);
-        let is_same_job =
-            |other: &&Self| self.first_shapes().is_some_and(|shapes| Some(shapes) == other.first_shapes());
-        let nearest =
-            others.iter().filter(has_more).min_by_key(|other| (other.number.abs_diff(self.number), other.number));
+        let has_more = |other: &&Self| {
+            self.present.len() < other.present.len() && self.present.is_subset(&other.present)
+        };
+        let is_same_job = |other: &&Self| {
+            self.first_shapes()
+                .is_some_and(|shapes| Some(shapes) == other.first_shapes())
+        };
+        let nearest = others
+            .iter()
+            .filter(has_more)
+            .min_by_key(|other| (other.number.abs_diff(self.number), other.number));
         let (grid, evidence) = match nearest.filter(is_same_job) {
             Some(other) => (other.grid(), format!("epoch {}", other.number)),
             None => (self.grid(), "the other files".into()),
         };
-        let absent = grid.places().filter(|&(column, stage)| !self.present.contains(&(stage, column)));
+        let absent = grid
+            .places()
+            .filter(|&(column, stage)| !self.present.contains(&(stage, column)));
         let problem = |(column, stage)| {
-            Error::incomplete(format!("{} is missing; by {evidence} the job had {grid}", self.file(column, stage)))
+            Error::incomplete(format!(
+                "{} is missing; by {evidence} the job had {grid}",
+                self.file(column, stage)
+            ))
         };
         absent.take(ABSENT_NAMED).map(problem).collect()
     }
@@ -123,13 +186,22 @@ impl Epoch {
         tensor_parallel::mapping(&root, "model", file)?;
         match root.get("epoch") {
             Some(epoch) if epoch.as_u64() == Some(self.number) => Ok(root),
-            Some(epoch) => Err(Error::mismatch(format!("{file} holds epoch {epoch:?}, not {}", self.number))),
+            Some(epoch) => Err(Error::mismatch(format!(
+                "{file} holds epoch {epoch:?}, not {}",
+                self.number
+            ))),
             None => Err(Error::damaged(file, "it has no `epoch`")),
         }
     }
 
     fn first_shapes(&self) -> Option<Vec<(String, Vec<u64>)>> {
-        let weights = tensor_parallel::weights(&self.open(&self.file(0, 0)).ok()?.get("model")?, "").ok()?;
-        Some(weights.into_iter().map(|entry| (entry.name, entry.tensor.shape().to_vec())).collect())
+        let weights =
+            tensor_parallel::weights(&self.open(&self.file(0, 0)).ok()?.get("model")?, "").ok()?;
+        Some(
+            weights
+                .into_iter()
+                .map(|entry| (entry.name, entry.tensor.shape().to_vec()))
+                .collect(),
+        )
     }
 }

@@ -43,19 +43,29 @@ impl Family for ColossalAi {
     }
 
     fn find(&self, folder: &Folder, selection: &Selection) -> Result<Option<Found>> {
-        let suffixes: BTreeSet<_> = folder.files().filter_map(FileName::parse).map(|name| name.suffix).collect();
+        let suffixes: BTreeSet<_> = folder
+            .files()
+            .filter_map(FileName::parse)
+            .map(|name| name.suffix)
+            .collect();
         if suffixes.is_empty() {
             return Ok(None);
         }
         let suffix = selection.suffix.as_deref().unwrap_or_default();
         let saves: Vec<_> = Epoch::all(folder, suffix).iter().map(Epoch::save).collect();
         if saves.is_empty() {
-            let (folder, present) = (&folder.location, suffixes.iter().take(10).collect::<Vec<_>>());
+            let (folder, present) = (
+                &folder.location,
+                suffixes.iter().take(10).collect::<Vec<_>>(),
+            );
             return Err(Error::no_save(format!(
                 "{folder} holds no save with the suffix {suffix:?}; give --suffix with one of {present:?}"
             )));
         }
-        Ok(Some(Found { saves, tracker: None }))
+        Ok(Some(Found {
+            saves,
+            tracker: None,
+        }))
     }
 
     fn find_by_file(&self, file: &Location) -> Result<Option<Save>> {
@@ -68,16 +78,25 @@ impl Family for ColossalAi {
             Err(problem) => return vec![problem],
         };
         let mut problems = epoch.absent_files(&others);
-        let has_optimizer = |file: &Location| Ok(epoch.open(file)?.get("optimizer").is_some_and(|it| !it.is_none()));
+        let has_optimizer = |file: &Location| {
+            Ok(epoch
+                .open(file)?
+                .get("optimizer")
+                .is_some_and(|it| !it.is_none()))
+        };
         let opened: Vec<Result<bool>> = in_parallel(&save.files, has_optimizer);
         let is_needed = match need {
             Need::Tensors(State::Model) => false,
             Need::Tensors(State::Optimizer) => true,
-            Need::Tensors(State::All) | Need::Resume => opened.iter().any(|found| matches!(found, Ok(true))),
+            Need::Tensors(State::All) | Need::Resume => {
+                opened.iter().any(|found| matches!(found, Ok(true)))
+            }
         };
         for (file, found) in save.files.iter().zip(opened) {
             match found {
-                Ok(false) if is_needed => problems.push(Error::incomplete(format!("{file} has no `optimizer`"))),
+                Ok(false) if is_needed => {
+                    problems.push(Error::incomplete(format!("{file} has no `optimizer`")))
+                }
                 found => problems.extend(found.err()),
             }
         }
@@ -92,7 +111,10 @@ impl Family for ColossalAi {
         let (epoch, _) = Epoch::of(save)?;
         let grid = epoch.grid();
         if u64::from(rank) >= grid.size() {
-            return Err(Error::invalid(format!("{} was saved with {grid}, so it has no rank {rank}", save.path)));
+            return Err(Error::invalid(format!(
+                "{} was saved with {grid}, so it has no rank {rank}",
+                save.path
+            )));
         }
         Ok(epoch.file(rank % grid.tp, rank / grid.tp))
     }
@@ -104,7 +126,10 @@ impl Framework for ColossalAi {
     }
 
     fn saves_among(&self, folder: &Folder) -> usize {
-        let saves = folder.files().filter_map(FileName::parse).map(|name| (name.epoch, name.suffix));
+        let saves = folder
+            .files()
+            .filter_map(FileName::parse)
+            .map(|name| (name.epoch, name.suffix));
         saves.collect::<std::collections::HashSet<_>>().len()
     }
 

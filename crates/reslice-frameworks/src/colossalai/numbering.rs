@@ -17,12 +17,27 @@ pub(super) fn refuse_local_numbers(entries: &mut [Entry], stages: &[StageNames],
     let mut misnumbered: HashMap<&str, (usize, &str)> = HashMap::new();
     for (stage, names) in stages.iter().enumerate() {
         // A layer without tensors shows only among the modules.
-        let layers: Vec<_> = names.tensors.iter().chain(&names.modules).filter_map(|name| layer(name)).collect();
-        let is_taken = |(stack, number): &&(&str, u64)| earlier_highest.get(stack).is_some_and(|last| number <= last);
-        let restarted: HashSet<&str> = layers.iter().filter(is_taken).map(|(stack, _)| *stack).collect();
+        let layers: Vec<_> = names
+            .tensors
+            .iter()
+            .chain(&names.modules)
+            .filter_map(|name| layer(name))
+            .collect();
+        let is_taken = |(stack, number): &&(&str, u64)| {
+            earlier_highest
+                .get(stack)
+                .is_some_and(|last| number <= last)
+        };
+        let restarted: HashSet<&str> = layers
+            .iter()
+            .filter(is_taken)
+            .map(|(stack, _)| *stack)
+            .collect();
         for name in &names.tensors {
             let is_new = earlier_names.insert(name);
-            let Some((stack, _)) = layer(name) else { continue };
+            let Some((stack, _)) = layer(name) else {
+                continue;
+            };
             if is_new && restarted.contains(stack) && rules.layer_of(name).is_none() {
                 misnumbered.insert(name, (stage, stack));
             }
@@ -38,7 +53,11 @@ pub(super) fn refuse_local_numbers(entries: &mut [Entry], stages: &[StageNames],
                 "stage {stage} uses the layer numbers of an earlier stage again; give --rules a file with a \
                  [[layers]] rule, such as name = \"{stack}{{n}}.{{rest}}\""
             );
-            entry.tensor = Tensor::refused(entry.tensor.dtype(), entry.tensor.shape().into(), Error::unknown_cut(why));
+            entry.tensor = Tensor::refused(
+                entry.tensor.dtype(),
+                entry.tensor.shape().into(),
+                Error::unknown_cut(why),
+            );
         }
     }
 }

@@ -17,11 +17,24 @@ fn convert(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> Re
 }
 
 fn reshard(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> Result<Output> {
-    let source = checkpoint.extras.native::<Native>().map(|native| native.grid);
-    write(checkpoint, Grid::asked(options, source, NAME)?, options, notes)
+    let source = checkpoint
+        .extras
+        .native::<Native>()
+        .map(|native| native.grid);
+    write(
+        checkpoint,
+        Grid::asked(options, source, NAME)?,
+        options,
+        notes,
+    )
 }
 
-fn write(checkpoint: &Checkpoint, grid: Grid, options: &WriteOptions, notes: &Notes) -> Result<Output> {
+fn write(
+    checkpoint: &Checkpoint,
+    grid: Grid,
+    options: &WriteOptions,
+    notes: &Notes,
+) -> Result<Output> {
     let (native, rules) = (checkpoint.extras.native::<Native>(), &options.rules);
     if grid.tp > 1 && !rules.has_splits() {
         return Err(Error::invalid(format!(
@@ -31,7 +44,9 @@ fn write(checkpoint: &Checkpoint, grid: Grid, options: &WriteOptions, notes: &No
         )));
     }
     let cut_of = |name: &str, tensor: &Tensor| {
-        Ok(rules.cut_for_writing(name, tensor.ndim(), grid.tp)?.unwrap_or(Cut::whole(grid.tp)))
+        Ok(rules
+            .cut_for_writing(name, tensor.ndim(), grid.tp)?
+            .unwrap_or(Cut::whole(grid.tp)))
     };
     let params = common::params(checkpoint, options, notes, cut_of)?;
     let optimizer = native.and_then(|native| native.optimizer.as_ref());
@@ -42,24 +57,47 @@ fn write(checkpoint: &Checkpoint, grid: Grid, options: &WriteOptions, notes: &No
 
     let model = StageNames {
         tensors: params.iter().map(|param| param.local.clone()).collect(),
-        modules: native.map(|native| native.modules.clone()).unwrap_or_default(),
+        modules: native
+            .map(|native| native.modules.clone())
+            .unwrap_or_default(),
     };
-    let (places, modules) = rules.spread_layers(&model, grid.pp, native.map_or(1, |native| native.chunks))?;
+    let (places, modules) =
+        rules.spread_layers(&model, grid.pp, native.map_or(1, |native| native.chunks))?;
     let stages = stages(params, places, grid, native, notes);
-    let (epoch, suffix) = (checkpoint.extras.step.unwrap_or(0), native.map_or("", |native| &native.suffix));
-    let carried = |(key, _): &&(String, Value)| native.is_some() && !matches!(key.as_str(), "epoch" | "param_groups");
+    let (epoch, suffix) = (
+        checkpoint.extras.step.unwrap_or(0),
+        native.map_or("", |native| &native.suffix),
+    );
+    let carried = |(key, _): &&(String, Value)| {
+        native.is_some() && !matches!(key.as_str(), "epoch" | "param_groups")
+    };
 
     let mut output = Output::default();
     for (column, stage) in grid.places() {
         let params = &stages[stage as usize];
-        let model = Value::ordered_dict(common::model_of_rank(params, column)?).with_state(metadata(&modules, stage));
-        let mut root = vec![("epoch".to_owned(), epoch.into()), ("model".to_owned(), model)];
+        let model = Value::ordered_dict(common::model_of_rank(params, column)?)
+            .with_state(metadata(&modules, stage));
+        let mut root = vec![
+            ("epoch".to_owned(), epoch.into()),
+            ("model".to_owned(), model),
+        ];
         if let Some(optimizer) = optimizer {
-            root.push(("optimizer".into(), optimizer.of_rank(params, column, only_group)?));
+            root.push((
+                "optimizer".into(),
+                optimizer.of_rank(params, column, only_group)?,
+            ));
         }
         root.extend(checkpoint.extras.entries.iter().filter(carried).cloned());
-        let name = FileName { epoch, column, stage, suffix }.to_string();
-        output.files.push(OutputFile::new(name, describe(&Value::dict(root))?).of_rank(grid.rank(column, stage)));
+        let name = FileName {
+            epoch,
+            column,
+            stage,
+            suffix,
+        }
+        .to_string();
+        output.files.push(
+            OutputFile::new(name, describe(&Value::dict(root))?).of_rank(grid.rank(column, stage)),
+        );
     }
     Ok(output)
 }
@@ -76,20 +114,29 @@ fn stages(
     let mut stages = vec![Vec::new(); grid.pp as usize];
     let pipeline = native.filter(|native| native.grid.pp > 1);
     for (param, place) in params.into_iter().zip(places) {
-        let held = pipeline.and_then(|native| Some((native.stages.get(&place.name)?, native.grid.pp - 1)));
+        let held =
+            pipeline.and_then(|native| Some((native.stages.get(&place.name)?, native.grid.pp - 1)));
         let mut homes = match held {
             _ if place.is_layer || grid.pp == 1 => vec![place.stage],
-            Some((&(first, last), end)) if first == 0 || last == end => {
-                (first == 0).then_some(0).into_iter().chain((last == end).then_some(grid.pp - 1)).collect()
-            }
+            Some((&(first, last), end)) if first == 0 || last == end => (first == 0)
+                .then_some(0)
+                .into_iter()
+                .chain((last == end).then_some(grid.pp - 1))
+                .collect(),
             _ => {
-                notes.warn(format!("{} is in no layer; by its place it goes to stage {}", place.name, place.stage));
+                notes.warn(format!(
+                    "{} is in no layer; by its place it goes to stage {}",
+                    place.name, place.stage
+                ));
                 vec![place.stage]
             }
         };
         homes.dedup();
         for home in homes {
-            stages[home as usize].push(Param { local: place.name.clone(), ..param.clone() });
+            stages[home as usize].push(Param {
+                local: place.name.clone(),
+                ..param.clone()
+            });
         }
     }
     stages
@@ -97,7 +144,13 @@ fn stages(
 
 /// Lists every layer, so that one without tensors still counts when the files are read.
 fn metadata(modules: &[Placed], stage: u32) -> Value {
-    let paths = modules.iter().filter(|module| module.stage == stage).map(|module| module.name.as_str());
-    let versions = [""].into_iter().chain(paths).map(|path| (path, Value::dict([("version", 1.into())])));
+    let paths = modules
+        .iter()
+        .filter(|module| module.stage == stage)
+        .map(|module| module.name.as_str());
+    let versions = [""]
+        .into_iter()
+        .chain(paths)
+        .map(|path| (path, Value::dict([("version", 1.into())])));
     Value::dict([("_metadata", Value::ordered_dict(versions))])
 }

@@ -15,14 +15,25 @@ use crate::{Audit, fsdp};
 
 /// The checksums of every part of a save, and of the side files that a job resumes from.
 pub(crate) fn audit(save: &Save) -> Audit {
-    let (survey, rest) = match Survey::of_save(save).and_then(|survey| survey.rest().map(|rest| (survey, rest))) {
-        Ok(found) => found,
-        Err(problem) => return Audit { problems: vec![problem], ..Audit::default() },
-    };
+    let (survey, rest) =
+        match Survey::of_save(save).and_then(|survey| survey.rest().map(|rest| (survey, rest))) {
+            Ok(found) => found,
+            Err(problem) => {
+                return Audit {
+                    problems: vec![problem],
+                    ..Audit::default()
+                };
+            }
+        };
     let mut files: Vec<Location> = saved_by_torch(&Sorted::new(&rest.side_files));
     let parts = || survey.parts().chain(&rest.siblings);
     for Part { folder, .. } in parts().filter(|part| part.form == Form::RankFiles) {
-        files.extend(folder.files().filter(|name| fsdp::is_rank_file(name)).map(|name| folder.location.join(name)));
+        files.extend(
+            folder
+                .files()
+                .filter(|name| fsdp::is_rank_file(name))
+                .map(|name| folder.location.join(name)),
+        );
     }
     let mut audit = Audit::of_files(&files, |file| checksums_in(file.open()?));
     for Part { folder, .. } in parts().filter(|part| part.form == Form::Dcp) {
@@ -46,12 +57,19 @@ fn audit_folder(folder: &Folder, index: &Index, audit: &mut Audit) {
         audit.problems.extend(problem);
     }
     let items = &index.metadata.items;
-    for (item, found) in items.iter().zip(in_parallel(items, |item| checksums_of(index, item, &is_whole))) {
-        let named = |it: Checksum| Checksum { subject: format!("{} of {}", it.subject, item.fqn), ..it };
+    for (item, found) in items.iter().zip(in_parallel(items, |item| {
+        checksums_of(index, item, &is_whole)
+    })) {
+        let named = |it: Checksum| Checksum {
+            subject: format!("{} of {}", it.subject, item.fqn),
+            ..it
+        };
         match found {
             Ok(checksums) => audit.checksums.extend(checksums.into_iter().map(named)),
             Err(problem) if item.is_tensor() => audit.problems.push(problem.in_tensor(&item.fqn)),
-            Err(problem) => audit.problems.push(problem.within(format_args!("key {}", item.fqn))),
+            Err(problem) => audit
+                .problems
+                .push(problem.within(format_args!("key {}", item.fqn))),
         }
     }
 }
@@ -59,8 +77,16 @@ fn audit_folder(folder: &Folder, index: &Index, audit: &mut Audit) {
 fn checksums_of(index: &Index, item: &Item, is_whole: &[bool]) -> Result<Vec<Checksum>> {
     let mut checksums = Vec::new();
     if let Content::Tensor(tensor) = &item.content {
-        for (region, place) in tensor.chunks.iter().filter(|(_, place)| is_whole[place.file]) {
-            let expected = Expected { fqn: &item.fqn, dtype: tensor.dtype, region };
+        for (region, place) in tensor
+            .chunks
+            .iter()
+            .filter(|(_, place)| is_whole[place.file])
+        {
+            let expected = Expected {
+                fqn: &item.fqn,
+                dtype: tensor.dtype,
+                region,
+            };
             if index.files.blob(place, expected)?.is_none() {
                 checksums.extend(index.files.archive(place, expected)?.checksums());
             }
@@ -74,5 +100,7 @@ fn checksums_of(index: &Index, item: &Item, is_whole: &[bool]) -> Result<Vec<Che
 }
 
 fn checksums_in(span: Span) -> Result<Vec<Checksum>> {
-    Ok(open_if_torch(span)?.map(|archive| archive.checksums()).unwrap_or_default())
+    Ok(open_if_torch(span)?
+        .map(|archive| archive.checksums())
+        .unwrap_or_default())
 }

@@ -41,7 +41,11 @@ pub(crate) struct Blueprint {
 impl Blueprint {
     /// What the names of the model's entries start with, that its parameters' own names do not: `model.`, or nothing.
     pub(super) fn name_prefix(&self) -> String {
-        self.model_wrapper.iter().filter(|_| self.names_are_fqns).map(|key| format!("{key}.")).collect()
+        self.model_wrapper
+            .iter()
+            .filter(|_| self.names_are_fqns)
+            .map(|key| format!("{key}."))
+            .collect()
     }
 }
 
@@ -75,7 +79,9 @@ impl BytesItem {
     pub(super) fn segments(&self) -> Result<Vec<Segment>> {
         let segments = match &self.payload {
             Payload::Stored(files, copies) => match copies.first() {
-                Some(place) => files.bytes_item(place).map(|span| vec![Segment::Copied(span)]),
+                Some(place) => files
+                    .bytes_item(place)
+                    .map(|span| vec![Segment::Copied(span)]),
                 None => Err(Error::incomplete("the metadata names no file for it")),
             },
             Payload::Value(value) => reslice_torch_zip::describe(value),

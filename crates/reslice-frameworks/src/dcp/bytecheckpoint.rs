@@ -10,8 +10,12 @@ use super::names::join;
 use super::pickled::{Budget, field};
 
 const FLAT_PARAM: &str = "_flat_param";
-const COLUMNS: [&str; 4] =
-    ["fsdp_flat_param_to_fqns", "fsdp_shapes", "fsdp_numels_with_padding", "fsdp_is_padding_mask"];
+const COLUMNS: [&str; 4] = [
+    "fsdp_flat_param_to_fqns",
+    "fsdp_shapes",
+    "fsdp_numels_with_padding",
+    "fsdp_is_padding_mask",
+];
 
 /// The parameters in each flat one, by its fqn.
 pub(super) type FlatParams = HashMap<String, Vec<Parameter>>;
@@ -29,32 +33,58 @@ pub(super) fn flat_params(root: &Value, budget: &mut Budget) -> Result<FlatParam
     let mut found = FlatParams::new();
     read_table("", &top, &mut found, budget)?;
     for (model, table) in top.entries().unwrap_or_default() {
-        read_table(&format!("{}.", model.as_str().unwrap_or_default()), &table, &mut found, budget)?;
+        read_table(
+            &format!("{}.", model.as_str().unwrap_or_default()),
+            &table,
+            &mut found,
+            budget,
+        )?;
     }
     Ok(found)
 }
 
 /// Pieces of 5, 3, 35 and 1 elements, the second and fourth marked as padding, are parameters at 0..5 and 8..43.
-fn read_table(prefix: &str, table: &Value, found: &mut FlatParams, budget: &mut Budget) -> Result<()> {
+fn read_table(
+    prefix: &str,
+    table: &Value,
+    found: &mut FlatParams,
+    budget: &mut Budget,
+) -> Result<()> {
     budget.spend(prefix.len() + table.entry_count().unwrap_or(0) * size_of::<Value>())?;
     let mut rows: HashMap<String, [Vec<Value>; 4]> = HashMap::new();
     for (column, name) in COLUMNS.iter().enumerate() {
-        for (flat, list) in table.get(name).and_then(|column| column.entries()).unwrap_or_default() {
+        for (flat, list) in table
+            .get(name)
+            .and_then(|column| column.entries())
+            .unwrap_or_default()
+        {
             let fqn = budget.text(&format!("{prefix}{}", flat.as_str().unwrap_or_default()))?;
             rows.entry(fqn).or_default()[column] = budget.items(Some(list))?;
         }
     }
     for (fqn, [names, shapes, counts, padding]) in rows {
-        let misfit = budget.damaged(format!("the table of the parameters in {fqn} does not add up"));
-        let (mut described, mut parameters, mut end) = (names.iter().zip(&shapes), Vec::new(), 0u64);
+        let misfit = budget.damaged(format!(
+            "the table of the parameters in {fqn} does not add up"
+        ));
+        let (mut described, mut parameters, mut end) =
+            (names.iter().zip(&shapes), Vec::new(), 0u64);
         for (count, is_padding) in counts.iter().zip(&padding) {
             let start = end;
-            end = count.as_u64().and_then(|count| start.checked_add(count)).ok_or_else(|| misfit.clone())?;
+            end = count
+                .as_u64()
+                .and_then(|count| start.checked_add(count))
+                .ok_or_else(|| misfit.clone())?;
             if is_padding.as_bool() == Some(false) {
-                let next = described.next().and_then(|(name, shape)| name.as_str().zip(shape_of(shape)));
+                let next = described
+                    .next()
+                    .and_then(|(name, shape)| name.as_str().zip(shape_of(shape)));
                 let (name, shape) = next.ok_or_else(|| misfit.clone())?;
                 budget.spend(fqn.len() + size_of::<Parameter>() + size_of_val(shape.as_slice()))?;
-                parameters.push(Parameter { name: budget.text(name)?, shape, elements: start..end });
+                parameters.push(Parameter {
+                    name: budget.text(name)?,
+                    shape,
+                    elements: start..end,
+                });
             }
         }
         if parameters.len() != names.len() {
@@ -66,14 +96,34 @@ fn read_table(prefix: &str, table: &Value, found: &mut FlatParams, budget: &mut 
 }
 
 /// The fqn, path and elements of each parameter in `flat`, which lies at `path`.
-pub(super) fn unpack(path: &[Key], flat: &Tensor, parameters: &[Parameter]) -> Vec<(String, Vec<Key>, Tensor)> {
-    let Some((last, outer)) = path.split_last() else { return Vec::new() };
+pub(super) fn unpack(
+    path: &[Key],
+    flat: &Tensor,
+    parameters: &[Parameter],
+) -> Vec<(String, Vec<Key>, Tensor)> {
+    let Some((last, outer)) = path.split_last() else {
+        return Vec::new();
+    };
     let last = last.to_string();
     let module = last.strip_suffix(FLAT_PARAM).unwrap_or(&last);
-    let unpack = |Parameter { name, shape, elements }: &Parameter| {
-        let path: Vec<Key> = outer.iter().cloned().chain([Key::Name(format!("{module}{name}"))]).collect();
-        let tensor = flat.narrow(0, elements.clone()).and_then(|part| part.reshape(shape.clone()));
-        (join(&path), path, tensor.unwrap_or_else(|why| Tensor::refused(flat.dtype(), shape.clone(), why)))
+    let unpack = |Parameter {
+                      name,
+                      shape,
+                      elements,
+                  }: &Parameter| {
+        let path: Vec<Key> = outer
+            .iter()
+            .cloned()
+            .chain([Key::Name(format!("{module}{name}"))])
+            .collect();
+        let tensor = flat
+            .narrow(0, elements.clone())
+            .and_then(|part| part.reshape(shape.clone()));
+        (
+            join(&path),
+            path,
+            tensor.unwrap_or_else(|why| Tensor::refused(flat.dtype(), shape.clone(), why)),
+        )
     };
     parameters.iter().map(unpack).collect()
 }

@@ -12,8 +12,16 @@ use crate::tensor_parallel::replicas::is_named_as_trained;
 
 /// The tensor that `stored` describes. A fault is kept in it, to be met only if it is selected.
 pub(super) fn tensor(files: &Arc<DataFiles>, fqn: &str, stored: Chunked) -> Tensor {
-    let Chunked { dtype, shape, chunks } = stored;
-    let owner = Owner { files: files.clone(), fqn: fqn.into(), dtype };
+    let Chunked {
+        dtype,
+        shape,
+        chunks,
+    } = stored;
+    let owner = Owner {
+        files: files.clone(),
+        fqn: fqn.into(),
+        dtype,
+    };
     let build = || {
         let tiles = Tiles::new(join_replicas(&owner, &shape, chunks)?)?;
         Tensor::from_pieces(dtype, shape.clone(), Chunks { owner, tiles })
@@ -23,27 +31,52 @@ pub(super) fn tensor(files: &Arc<DataFiles>, fqn: &str, stored: Chunked) -> Tens
 
 /// A box of the tensor that no chunk holds.
 pub(super) fn hole(stored: &Chunked) -> Result<Option<Region>> {
-    let regions: HashMap<Region, ()> = stored.chunks.iter().map(|(region, _)| (region.clone(), ())).collect();
+    let regions: HashMap<Region, ()> = stored
+        .chunks
+        .iter()
+        .map(|(region, _)| (region.clone(), ()))
+        .collect();
     Ok(Tiles::new(regions.into_iter().collect())?.hole(&Region::whole(&stored.shape)))
 }
 
 pub(super) fn hole_error(hole: &Region) -> Error {
-    Error::incomplete(format!("no chunk holds the region {hole}; the files of a rank may be missing"))
+    Error::incomplete(format!(
+        "no chunk holds the region {hole}; the files of a rank may be missing"
+    ))
 }
 
-fn join_replicas(owner: &Owner, shape: &[u64], mut chunks: Vec<(Region, Place)>) -> Result<Vec<(Region, Tile)>> {
-    let corners = |region: &Region| region.iter().map(|range| (range.start, range.end)).collect::<Vec<_>>();
+fn join_replicas(
+    owner: &Owner,
+    shape: &[u64],
+    mut chunks: Vec<(Region, Place)>,
+) -> Result<Vec<(Region, Tile)>> {
+    let corners = |region: &Region| {
+        region
+            .iter()
+            .map(|range| (range.start, range.end))
+            .collect::<Vec<_>>()
+    };
     chunks.sort_by_cached_key(|(region, place)| (corners(region), owner.files.rank(place)));
     let mut tiles = Vec::with_capacity(chunks.len());
     for same in chunks.chunk_by(|(a, _), (b, _)| a == b) {
         let (region, first) = &same[0];
         // What every rank holds whole may be a buffer that differs among them, and then the lowest rank's is taken.
-        let are_replicas = same.len() > 1 && (region.shape() != shape || is_named_as_trained(&owner.fqn));
-        let ranked = |(_, place): &(Region, Place)| Some((owner.files.rank(place)?, Chunk::new(place)));
-        let mut copies: Vec<_> = if are_replicas { same.iter().filter_map(ranked).collect() } else { Vec::new() };
+        let are_replicas =
+            same.len() > 1 && (region.shape() != shape || is_named_as_trained(&owner.fqn));
+        let ranked =
+            |(_, place): &(Region, Place)| Some((owner.files.rank(place)?, Chunk::new(place)));
+        let mut copies: Vec<_> = if are_replicas {
+            same.iter().filter_map(ranked).collect()
+        } else {
+            Vec::new()
+        };
         copies.dedup_by_key(|(rank, _)| *rank);
         let tile = if copies.len() > 1 {
-            let copies = Copies { owner: owner.clone(), region: region.clone(), copies };
+            let copies = Copies {
+                owner: owner.clone(),
+                region: region.clone(),
+                copies,
+            };
             Tile::Replicated(Tensor::any_replica(owner.dtype, region.shape(), copies)?)
         } else {
             Tile::Single(Chunk::new(first))
@@ -73,12 +106,21 @@ struct Chunk {
 
 impl Chunk {
     fn new(place: &Place) -> Self {
-        Self { place: place.clone(), opened: OnceLock::new() }
+        Self {
+            place: place.clone(),
+            opened: OnceLock::new(),
+        }
     }
 
     fn open(&self, owner: &Owner, region: &Region) -> Result<Tensor> {
-        let expected = Expected { fqn: &owner.fqn, dtype: owner.dtype, region };
-        let opened = self.opened.get_or_init(|| Ok(owner.files.chunk(&self.place, expected)?));
+        let expected = Expected {
+            fqn: &owner.fqn,
+            dtype: owner.dtype,
+            region,
+        };
+        let opened = self
+            .opened
+            .get_or_init(|| Ok(owner.files.chunk(&self.place, expected)?));
         opened.clone().map_err(|error| *error)
     }
 }
@@ -95,14 +137,20 @@ impl Pieces for Chunks {
         }
         let piece = |(region, tile): &&(Region, Tile)| {
             let (data, rank) = match tile {
-                Tile::Single(chunk) => (chunk.open(&self.owner, region)?, self.owner.files.rank(&chunk.place)),
+                Tile::Single(chunk) => (
+                    chunk.open(&self.owner, region)?,
+                    self.owner.files.rank(&chunk.place),
+                ),
                 Tile::Replicated(data) => (data.clone(), None),
             };
-            Ok(Piece { region: region.clone(), data, rank })
+            Ok(Piece {
+                region: region.clone(),
+                data,
+                rank,
+            })
         };
         let found = self.tiles.within(region);
-        let is_shut =
-            |(_, tile): &&&(Region, Tile)| matches!(tile, Tile::Single(chunk) if chunk.opened.get().is_none());
+        let is_shut = |(_, tile): &&&(Region, Tile)| matches!(tile, Tile::Single(chunk) if chunk.opened.get().is_none());
         if self.owner.files.is_remote() && found.iter().filter(is_shut).count() > 1 {
             return in_parallel(&found, piece).into_iter().collect();
         }
@@ -123,8 +171,13 @@ impl Replicas for Copies {
     }
 
     fn load(&self, rank: Rank) -> Result<Option<Tensor>> {
-        let found = self.copies.binary_search_by_key(&rank, |(rank, _)| *rank).ok();
-        found.map(|at| self.copies[at].1.open(&self.owner, &self.region)).transpose()
+        let found = self
+            .copies
+            .binary_search_by_key(&rank, |(rank, _)| *rank)
+            .ok();
+        found
+            .map(|at| self.copies[at].1.open(&self.owner, &self.region))
+            .transpose()
     }
 
     fn absent(&self) -> Error {

@@ -45,7 +45,9 @@ pub(super) struct Expected<'a> {
 
 impl Expected<'_> {
     fn byte_len(&self) -> u64 {
-        self.region.element_count().saturating_mul(self.dtype.size())
+        self.region
+            .element_count()
+            .saturating_mul(self.dtype.size())
     }
 }
 
@@ -61,7 +63,10 @@ impl DataFiles {
         for place in metadata.items.iter().flat_map(|item| item.places()) {
             files[place.file].claimed = files[place.file].claimed.saturating_add(place.length);
         }
-        Self { folder: folder.clone(), files }
+        Self {
+            folder: folder.clone(),
+            files,
+        }
     }
 
     pub(super) fn is_remote(&self) -> bool {
@@ -82,12 +87,20 @@ impl DataFiles {
         let Expected { fqn, dtype, region } = expected;
         let wrong = |found: &str| {
             let (file, at) = (self.folder.join(&self.files[place.file].name), place.offset);
-            let expected = format!("the chunk {region} should be {dtype} {:?} at byte {at}", region.shape());
-            Error::damaged(file, format!("{expected}, but {found} is there; is the file of another save or rank?"))
+            let expected = format!(
+                "the chunk {region} should be {dtype} {:?} at byte {at}",
+                region.shape()
+            );
+            Error::damaged(
+                file,
+                format!("{expected}, but {found} is there; is the file of another save or rank?"),
+            )
         };
         let tensor = match self.blob(place, expected)? {
             Some(blob) => match blob.0.get(fqn) {
-                Some((_, Some(start))) if *start != region.start() => return Err(wrong("another chunk")),
+                Some((_, Some(start))) if *start != region.start() => {
+                    return Err(wrong("another chunk"));
+                }
                 found => found.map(|(tensor, _)| tensor.clone()),
             },
             None => tensor_of(&self.archive(place, expected)?.root()),
@@ -95,19 +108,29 @@ impl DataFiles {
         let tensor = tensor.ok_or_else(|| wrong("no such tensor"))?;
         match tensor.refusal() {
             Some(why) => Err(why.clone()),
-            None if tensor.dtype() != dtype || tensor.shape() != region.shape() => Err(wrong(&tensor.to_string())),
+            None if tensor.dtype() != dtype || tensor.shape() != region.shape() => {
+                Err(wrong(&tensor.to_string()))
+            }
             None => Ok(tensor),
         }
     }
 
     /// A chunk that is not in a [blob](Self::blob).
     pub(super) fn archive(&self, place: &Place, expected: Expected) -> Result<Archive> {
-        let bytes = self.decoded(place, expected.byte_len().saturating_add(ZIP_OVERHEAD_LIMIT))?;
+        let bytes = self.decoded(
+            place,
+            expected.byte_len().saturating_add(ZIP_OVERHEAD_LIMIT),
+        )?;
         let archive = match &place.encoding {
             Encoding::Raw(pickle) => Archive::from_parts(pickle, bytes),
             _ => Archive::open(bytes),
         };
-        archive.map_err(|error| error.within(format_args!("the chunk {} at byte {}", expected.region, place.offset)))
+        archive.map_err(|error| {
+            error.within(format_args!(
+                "the chunk {} at byte {}",
+                expected.region, place.offset
+            ))
+        })
     }
 
     /// The safetensors blob that holds a chunk, if one does. Opens nothing for an ordinary chunk.
@@ -117,7 +140,10 @@ impl DataFiles {
             return Ok(None);
         }
         let span = self.open(place.file)?;
-        let mut known = self.files[place.file].blob.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut known = self.files[place.file]
+            .blob
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
         if let Some((start, blob)) = &*known {
             return Ok((*start == place.offset).then(|| blob.clone()));
         }
@@ -125,7 +151,9 @@ impl DataFiles {
         if is_torch(&head) || !is_safetensors(&head) {
             return Ok(None);
         }
-        let blob = Arc::new(Blob::open(span.slice(place.offset, span.len() - place.offset)?)?);
+        let blob = Arc::new(Blob::open(
+            span.slice(place.offset, span.len() - place.offset)?,
+        )?);
         *known = Some((place.offset, blob.clone()));
         Ok(Some(blob))
     }
@@ -134,8 +162,10 @@ impl DataFiles {
         let (file, claimed) = (self.open(place.file)?, self.files[place.file].claimed);
         let stored = file.slice(place.offset, place.length)?;
         if claimed / OVERLAP_LIMIT > file.len() {
-            let reason =
-                format!("it is cut short, or its items overlap: they take {claimed} bytes, and it has {}", file.len());
+            let reason = format!(
+                "it is cut short, or its items overlap: they take {claimed} bytes, and it has {}",
+                file.len()
+            );
             return Err(Error::damaged(file.name(), reason));
         }
         match &place.encoding {
@@ -150,7 +180,9 @@ impl DataFiles {
 
     fn open(&self, file: usize) -> Result<&Span> {
         let DataFile { name, span, .. } = &self.files[file];
-        span.get_or_init(|| Ok(self.folder.inside(name)?.open()?)).as_ref().map_err(Clone::clone)
+        span.get_or_init(|| Ok(self.folder.inside(name)?.open()?))
+            .as_ref()
+            .map_err(Clone::clone)
     }
 }
 
@@ -161,11 +193,21 @@ impl Blob {
             saved_offsets: Vec<u64>,
         }
         let header = Header::open_embedded(span.clone())?;
-        let text = header.metadata.get("DCP_SHARDING_INFO").map_or("{}", String::as_str);
-        let mut shardings: HashMap<String, Sharding> = serde_json::from_str(text)
-            .map_err(|cause| Error::damaged(span.name(), format!("its DCP_SHARDING_INFO is not valid: {cause}")))?;
+        let text = header
+            .metadata
+            .get("DCP_SHARDING_INFO")
+            .map_or("{}", String::as_str);
+        let mut shardings: HashMap<String, Sharding> =
+            serde_json::from_str(text).map_err(|cause| {
+                Error::damaged(
+                    span.name(),
+                    format!("its DCP_SHARDING_INFO is not valid: {cause}"),
+                )
+            })?;
         let placed = |(name, tensor): (String, Tensor)| {
-            let start = shardings.remove(&name).map(|sharding| sharding.saved_offsets);
+            let start = shardings
+                .remove(&name)
+                .map(|sharding| sharding.saved_offsets);
             (name, (tensor, start))
         };
         Ok(Self(header.tensors.into_iter().map(placed).collect()))

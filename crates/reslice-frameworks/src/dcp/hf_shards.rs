@@ -22,63 +22,113 @@ pub(super) struct ShardName {
 impl std::fmt::Display for ShardName {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let shard = u64::from(self.rank) + 1;
-        write!(f, "shard-{shard:05}-model-{:05}-of-{:05}.safetensors", self.number, self.count)
+        write!(
+            f,
+            "shard-{shard:05}-model-{:05}-of-{:05}.safetensors",
+            self.number, self.count
+        )
     }
 }
 
 impl ShardName {
     pub(super) fn parse(name: &str) -> Option<Self> {
-        let (shard, rest) = name.strip_prefix("shard-")?.strip_suffix(".safetensors")?.split_once("-model-")?;
+        let (shard, rest) = name
+            .strip_prefix("shard-")?
+            .strip_suffix(".safetensors")?
+            .split_once("-model-")?;
         let (number, count) = rest.split_once("-of-")?;
-        Some(Self { rank: decimal::<Rank>(shard)?.saturating_sub(1), number: decimal(number)?, count: decimal(count)? })
+        Some(Self {
+            rank: decimal::<Rank>(shard)?.saturating_sub(1),
+            number: decimal(number)?,
+            count: decimal(count)?,
+        })
     }
 }
 
 fn shard_files(folder: &Folder) -> Vec<(&str, ShardName)> {
-    folder.files().filter_map(|name| Some((name, ShardName::parse(name)?))).collect()
+    folder
+        .files()
+        .filter_map(|name| Some((name, ShardName::parse(name)?)))
+        .collect()
 }
 
 /// The metadata that the files' headers amount to.
 pub(super) fn metadata(folder: &Folder) -> Result<Metadata> {
     let files = shard_files(folder);
-    if let Some([(a, _), (b, _)]) = files.array_windows().find(|[(_, a), (_, b)]| a.count != b.count) {
+    if let Some([(a, _), (b, _)]) = files
+        .array_windows()
+        .find(|[(_, a), (_, b)]| a.count != b.count)
+    {
         return Err(Error::mismatch(format!(
             "{}: {a} and {b} are of different saves; remove the stale ones",
             folder.location
         )));
     }
-    let blobs = in_parallel(&files, |(name, _)| Blob::open(folder.location.join(name).open()?));
+    let blobs = in_parallel(&files, |(name, _)| {
+        Blob::open(folder.location.join(name).open()?)
+    });
     let mut tensors: BTreeMap<String, Chunked> = BTreeMap::new();
     for (file, (blob, (name, _))) in blobs.into_iter().zip(&files).enumerate() {
         for (fqn, (chunk, start)) in blob?.0 {
-            let damaged = |what: &str| Error::damaged(folder.location.join(name), format!("the tensor {fqn} {what}"));
+            let damaged = |what: &str| {
+                Error::damaged(
+                    folder.location.join(name),
+                    format!("the tensor {fqn} {what}"),
+                )
+            };
             let start = start.filter(|start| start.len() == chunk.ndim());
-            let start = start.ok_or_else(|| damaged("has no saved_offsets in DCP_SHARDING_INFO"))?;
-            let new = || Chunked { dtype: chunk.dtype(), shape: vec![0; chunk.ndim()], chunks: Vec::new() };
+            let start =
+                start.ok_or_else(|| damaged("has no saved_offsets in DCP_SHARDING_INFO"))?;
+            let new = || Chunked {
+                dtype: chunk.dtype(),
+                shape: vec![0; chunk.ndim()],
+                chunks: Vec::new(),
+            };
             let whole = tensors.entry(fqn.clone()).or_insert_with(new);
             if (whole.dtype, whole.shape.len()) != (chunk.dtype(), chunk.ndim()) {
-                return Err(damaged("has another dtype or number of dimensions than in an earlier file"));
+                return Err(damaged(
+                    "has another dtype or number of dimensions than in an earlier file",
+                ));
             }
             let region = Region::at(&start, chunk.shape());
-            whole.shape.iter_mut().zip(region.iter()).for_each(|(len, range)| *len = range.end.max(*len));
+            whole
+                .shape
+                .iter_mut()
+                .zip(region.iter())
+                .for_each(|(len, range)| *len = range.end.max(*len));
             if !region.is_void() {
-                let place = Place { file, offset: 0, length: chunk.byte_len(), encoding: Encoding::Plain };
+                let place = Place {
+                    file,
+                    offset: 0,
+                    length: chunk.byte_len(),
+                    encoding: Encoding::Plain,
+                };
                 whole.chunks.push((region, place));
             }
         }
     }
-    let item =
-        |(fqn, tensor): (String, _)| Item { path: vec![Key::Name(fqn.clone())], fqn, content: Content::Tensor(tensor) };
+    let item = |(fqn, tensor): (String, _)| Item {
+        path: vec![Key::Name(fqn.clone())],
+        fqn,
+        content: Content::Tensor(tensor),
+    };
     Ok(Metadata {
         items: tensors.into_iter().map(item).collect(),
-        files: files.iter().map(|(name, _)| (name.to_string(), 0)).collect(),
+        files: files
+            .iter()
+            .map(|(name, _)| (name.to_string(), 0))
+            .collect(),
         ..Metadata::default()
     })
 }
 
 /// What the user must know where nothing shows whether the highest ranks are there.
 pub(super) fn caveat(folder: &Folder) -> String {
-    let ranks = shard_files(folder).iter().map(|(_, name)| u64::from(name.rank) + 1).max().unwrap_or_default();
+    let ranks = shard_files(folder)
+        .iter()
+        .map(|(_, name)| u64::from(name.rank) + 1)
+        .max()
+        .unwrap_or_default();
     format!(
         "{} does not record whole shapes, and no config.json beside it confirms them: if the job had more than \
          {ranks} ranks, files are missing and tensors are too small",

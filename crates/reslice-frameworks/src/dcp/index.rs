@@ -90,7 +90,12 @@ impl Index {
             folder.location.inside(name)?;
         }
         let files = DataFiles::new(&folder.location, &metadata);
-        Ok(Self { world_size: world_size(folder, &metadata), metadata, files: Arc::new(files), variant })
+        Ok(Self {
+            world_size: world_size(folder, &metadata),
+            metadata,
+            files: Arc::new(files),
+            variant,
+        })
     }
 }
 
@@ -103,7 +108,12 @@ fn world_size(folder: &Folder, metadata: &Metadata) -> Option<Rank> {
             *is_idle.entry(rank).or_insert(true) &= entry.stat.len == 0;
         }
     }
-    let named = metadata.files.iter().filter_map(|(name, _)| rank_of(name)).max()?.checked_add(1)?;
+    let named = metadata
+        .files
+        .iter()
+        .filter_map(|(name, _)| rank_of(name))
+        .max()?
+        .checked_add(1)?;
     (named..Rank::MAX).find(|rank| is_idle.get(rank) != Some(&true))
 }
 
@@ -122,20 +132,32 @@ fn no_metadata(folder: &Folder) -> Error {
 
 /// The union of every `__R.metadata`, each of which lists only its own rank's chunks.
 fn join_ranks(folder: &Folder) -> Result<Metadata> {
-    let mut files: Vec<_> = folder.files().filter_map(|name| Some((metadata_rank(name)?, name))).collect();
+    let mut files: Vec<_> = folder
+        .files()
+        .filter_map(|name| Some((metadata_rank(name)?, name)))
+        .collect();
     files.sort_unstable();
     let ranks: Vec<Rank> = files.iter().map(|(rank, _)| *rank).collect();
     // A rank writes its data first, so data files also show the ranks that did not finish.
-    let last = folder.files().filter_map(rank_of).chain(ranks.last().copied()).max().unwrap_or(0);
+    let last = folder
+        .files()
+        .filter_map(rank_of)
+        .chain(ranks.last().copied())
+        .max()
+        .unwrap_or(0);
     let file_of = |rank| folder.location.join(format!("__{rank}{METADATA_FILE}"));
     if let Some(missing) = missing_ranks(&ranks, last.saturating_add(1), file_of) {
         return Err(missing);
     }
     let mut union = Union::default();
     for batch in files.chunks(BATCH) {
-        let parsed = in_parallel(batch, |(_, name)| Metadata::parse(&folder.location.join(name).open()?));
+        let parsed = in_parallel(batch, |(_, name)| {
+            Metadata::parse(&folder.location.join(name).open()?)
+        });
         for (metadata, (_, name)) in parsed.into_iter().zip(batch) {
-            union.add(metadata?).map_err(|error| error.within(folder.location.join(name)))?;
+            union
+                .add(metadata?)
+                .map_err(|error| error.within(folder.location.join(name)))?;
         }
     }
     Ok(union.metadata)
@@ -154,14 +176,20 @@ impl Union {
         self.metadata.has_paths |= rank.has_paths;
         for mut item in rank.items {
             match &mut item.content {
-                Content::Tensor(tensor) => tensor.chunks.iter_mut().for_each(|(_, place)| place.file += first_file),
-                Content::Bytes(copies) => copies.iter_mut().for_each(|place| place.file += first_file),
+                Content::Tensor(tensor) => tensor
+                    .chunks
+                    .iter_mut()
+                    .for_each(|(_, place)| place.file += first_file),
+                Content::Bytes(copies) => {
+                    copies.iter_mut().for_each(|place| place.file += first_file)
+                }
                 Content::Refused(..) => {}
             }
             match self.numbers.get(&item.fqn) {
                 Some(&number) => extend(&mut self.metadata.items[number].content, item)?,
                 None => {
-                    self.numbers.insert(item.fqn.clone(), self.metadata.items.len());
+                    self.numbers
+                        .insert(item.fqn.clone(), self.metadata.items.len());
                     self.metadata.items.push(item);
                 }
             }
@@ -171,9 +199,16 @@ impl Union {
 }
 
 fn extend(known: &mut Content, item: Item) -> Result<()> {
-    let differs = || Error::mismatch(format!("its {} has another type or shape than the earlier ranks'", item.fqn));
+    let differs = || {
+        Error::mismatch(format!(
+            "its {} has another type or shape than the earlier ranks'",
+            item.fqn
+        ))
+    };
     match (&mut *known, item.content) {
-        (Content::Tensor(all), Content::Tensor(more)) if (all.dtype, &all.shape) == (more.dtype, &more.shape) => {
+        (Content::Tensor(all), Content::Tensor(more))
+            if (all.dtype, &all.shape) == (more.dtype, &more.shape) =>
+        {
             all.chunks.extend(more.chunks);
         }
         (Content::Tensor(all), Content::Tensor(_)) => {

@@ -25,14 +25,16 @@ pub(super) const SHAPE_FIELD: &str = "nd_reformulated_orig_global_shape";
 
 /// The backend that the folder's `metadata.json` names, if that is Megatron's file.
 pub(super) fn backend(folder: &Folder) -> Option<String> {
-    let config: serde_json::Value =
-        folder.has_file(CONFIG_FILE).then(|| read_json(&folder.location.join(CONFIG_FILE)).ok())??;
+    let config: serde_json::Value = folder
+        .has_file(CONFIG_FILE)
+        .then(|| read_json(&folder.location.join(CONFIG_FILE)).ok())??;
     Some(config.get("sharded_backend")?.as_str()?.into())
 }
 
 /// `metadata.json` is written last and is easily lost, so other signs count too.
 pub(super) fn wrote(folder: &Folder, metadata: &Metadata) -> bool {
-    let has_common = folder.has_file(COMMON_FILE) || metadata.items.iter().any(|item| item.fqn == COMMON_ITEM);
+    let has_common =
+        folder.has_file(COMMON_FILE) || metadata.items.iter().any(|item| item.fqn == COMMON_ITEM);
     (!metadata.has_paths && (metadata.has_megatron_fields || has_common))
         || backend(folder).is_some_and(|backend| backend == BACKEND)
 }
@@ -46,11 +48,20 @@ pub(super) fn within_optimizer(fqn: &str) -> Option<&str> {
     unchained().unwrap_or(fqn).strip_prefix("optimizer.")
 }
 
-pub(super) fn unflattened_shapes(root: &Value, budget: &mut Budget) -> Result<HashMap<String, Vec<u64>>> {
+pub(super) fn unflattened_shapes(
+    root: &Value,
+    budget: &mut Budget,
+) -> Result<HashMap<String, Vec<u64>>> {
     let mut shapes = HashMap::new();
-    for (fqn, facts) in field(root, "mcore_data").and_then(|table| table.entries()).unwrap_or_default() {
+    for (fqn, facts) in field(root, "mcore_data")
+        .and_then(|table| table.entries())
+        .unwrap_or_default()
+    {
         budget.spend(facts.entry_count().unwrap_or(0) * size_of::<Value>())?;
-        if let (Some(fqn), Some(shape)) = (fqn.as_str(), facts.get(SHAPE_FIELD).as_ref().and_then(shape_of)) {
+        if let (Some(fqn), Some(shape)) = (
+            fqn.as_str(),
+            facts.get(SHAPE_FIELD).as_ref().and_then(shape_of),
+        ) {
             shapes.insert(budget.text(fqn)?, shape);
         }
     }
@@ -69,33 +80,60 @@ pub(super) struct Flattening {
 impl Flattening {
     pub(super) fn new(stored: &[u64], whole: &[u64]) -> Result<Self> {
         let grid = &stored[..stored.len().saturating_sub(1)];
-        let block = |(&len, &count): (&u64, &u64)| (len.checked_rem(count)? == 0).then(|| len / count);
+        let block =
+            |(&len, &count): (&u64, &u64)| (len.checked_rem(count)? == 0).then(|| len / count);
         match whole.iter().zip(grid).map(block).collect() {
             Some(block) if grid.len() == whole.len() && element_count(whole).is_some() => {
-                Ok(Self { grid: grid.into(), block })
+                Ok(Self {
+                    grid: grid.into(),
+                    block,
+                })
             }
-            _ => Err(Error::mismatch(format!("{stored:?} is no grid of flattened blocks of {whole:?}"))),
+            _ => Err(Error::mismatch(format!(
+                "{stored:?} is no grid of flattened blocks of {whole:?}"
+            ))),
         }
     }
 
     pub(super) fn whole_shape(&self) -> Vec<u64> {
-        self.grid.iter().zip(&self.block).map(|(count, len)| count * len).collect()
+        self.grid
+            .iter()
+            .zip(&self.block)
+            .map(|(count, len)| count * len)
+            .collect()
     }
 
     pub(super) fn undo(&self, stored: &Tensor) -> Result<Tensor> {
         let ndim = self.grid.len();
         let paired = (0..ndim).flat_map(|dim| [dim, ndim + dim]).collect();
-        stored.reshape([&self.grid[..], &self.block].concat())?.permute(paired)?.reshape(self.whole_shape())
+        stored
+            .reshape([&self.grid[..], &self.block].concat())?
+            .permute(paired)?
+            .reshape(self.whole_shape())
     }
 
     pub(super) fn redo(&self, whole: &Tensor) -> Result<Tensor> {
         if whole.shape() != self.whole_shape() {
-            return Err(Error::unsupported("Megatron stores it in flattened blocks, so its shape must stay"));
+            return Err(Error::unsupported(
+                "Megatron stores it in flattened blocks, so its shape must stay",
+            ));
         }
         let ndim = self.grid.len();
-        let paired = self.grid.iter().zip(&self.block).flat_map(|(&count, &len)| [count, len]).collect();
-        let grid_first = (0..2).flat_map(|half| (0..ndim).map(move |dim| 2 * dim + half)).collect();
-        let stored = self.grid.iter().copied().chain([self.block.iter().product()]).collect();
+        let paired = self
+            .grid
+            .iter()
+            .zip(&self.block)
+            .flat_map(|(&count, &len)| [count, len])
+            .collect();
+        let grid_first = (0..2)
+            .flat_map(|half| (0..ndim).map(move |dim| 2 * dim + half))
+            .collect();
+        let stored = self
+            .grid
+            .iter()
+            .copied()
+            .chain([self.block.iter().product()])
+            .collect();
         whole.reshape(paired)?.permute(grid_first)?.reshape(stored)
     }
 }

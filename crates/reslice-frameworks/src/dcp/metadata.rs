@@ -100,18 +100,34 @@ impl Metadata {
         let budget = &mut Budget::new(span.name(), span.len());
         let table = |name| {
             let entries = field(&root, name).and_then(|table| table.entries());
-            entries.ok_or_else(|| Error::damaged(span.name(), format!("it is no DCP metadata: it has no {name}")))
+            entries.ok_or_else(|| {
+                Error::damaged(
+                    span.name(),
+                    format!("it is no DCP metadata: it has no {name}"),
+                )
+            })
         };
         let keys = table("state_dict_metadata")?;
         let mut numbers = HashMap::with_capacity(keys.len());
         for (number, (fqn, _)) in keys.iter().enumerate() {
-            numbers.insert(fqn.as_str().ok_or_else(|| budget.damaged("one of its keys is not a string"))?, number);
+            numbers.insert(
+                fqn.as_str()
+                    .ok_or_else(|| budget.damaged("one of its keys is not a string"))?,
+                number,
+            );
         }
 
-        let mut places = Places { numbers: &numbers, found: HashMap::new(), files: Vec::new() };
+        let mut places = Places {
+            numbers: &numbers,
+            found: HashMap::new(),
+            files: Vec::new(),
+        };
         places.read(table("storage_data")?, budget)?;
         let raw_pickles = table("all_tensor_metadata").ok();
-        let flat_params = raw_pickles.as_ref().map(|_| bytecheckpoint::flat_params(&root, budget)).transpose()?;
+        let flat_params = raw_pickles
+            .as_ref()
+            .map(|_| bytecheckpoint::flat_params(&root, budget))
+            .transpose()?;
         places.mark_raw(raw_pickles.unwrap_or_default(), budget)?;
 
         let mut paths = vec![None; keys.len()];
@@ -127,13 +143,19 @@ impl Metadata {
         for (number, ((fqn, described), path)) in keys.iter().zip(paths).enumerate() {
             let fqn = budget.text(fqn.as_str().unwrap_or_default())?;
             let content = places.content(number, &fqn, described, budget)?;
-            items.push(Item { path: path.unwrap_or_else(|| vec![Key::Name(fqn.clone())]), fqn, content });
+            items.push(Item {
+                path: path.unwrap_or_else(|| vec![Key::Name(fqn.clone())]),
+                fqn,
+                content,
+            });
         }
         Ok(Self {
             items,
             files: places.files,
             has_paths,
-            has_megatron_fields: ["mcore_data", "all_local_plans"].iter().any(|name| field(&root, name).is_some()),
+            has_megatron_fields: ["mcore_data", "all_local_plans"]
+                .iter()
+                .any(|name| field(&root, name).is_some()),
             unflattened_shapes: megatron::unflattened_shapes(&root, budget)?,
             flat_params,
         })
@@ -142,20 +164,30 @@ impl Metadata {
 
 fn unpickle(span: &Span) -> Result<Value> {
     if span.len() > MAX_PICKLE_BYTES as u64 {
-        return Err(Error::limit(format!("{} is over the limit of {MAX_PICKLE_BYTES} bytes", span.name())));
+        return Err(Error::limit(format!(
+            "{} is over the limit of {MAX_PICKLE_BYTES} bytes",
+            span.name()
+        )));
     }
     let bytes = span.read_all()?;
     let reason = match reslice_pickle::parse(&bytes) {
         Ok((root, _)) => return Ok(root),
         Err(_) if bytes.is_empty() => "it is empty".into(),
-        Err(_) if bytes.starts_with(b"version https://git-lfs") => "it is a Git LFS pointer; run `git lfs pull`".into(),
+        Err(_) if bytes.starts_with(b"version https://git-lfs") => {
+            "it is a Git LFS pointer; run `git lfs pull`".into()
+        }
         Err(error) => error.to_string(),
     };
     Err(Error::damaged(span.name(), reason))
 }
 
 fn path_of(keys: &Value, budget: &mut Budget) -> Result<Option<Vec<Key>>> {
-    let Some(count) = keys.item_count().filter(|count| (1..=PATH_LIMIT).contains(count)) else { return Ok(None) };
+    let Some(count) = keys
+        .item_count()
+        .filter(|count| (1..=PATH_LIMIT).contains(count))
+    else {
+        return Ok(None);
+    };
     let mut path = Vec::with_capacity(count);
     for key in budget.items(Some(keys.clone()))? {
         path.push(match (key.as_str(), key.as_i64()) {
@@ -185,7 +217,9 @@ impl Places<'_> {
             let path = field(&info, "relative_path").unwrap_or_default();
             let [offset, length] = ["offset", "length"].map(|name| field(&info, name)?.as_u64());
             let (Some(path), Some(offset), Some(length)) = (path.as_str(), offset, length) else {
-                return Err(budget.damaged("an item has no relative_path, offset and length, as torch's writers give"));
+                return Err(budget.damaged(
+                    "an item has no relative_path, offset and length, as torch's writers give",
+                ));
             };
             budget.spend(path.len())?;
             let file = file_numbers.get(path).copied().unwrap_or(self.files.len());
@@ -193,7 +227,12 @@ impl Places<'_> {
                 file_numbers.insert(path.into(), file);
                 self.files.push((path.into(), 0));
             }
-            let place = Place { file, offset, length, encoding: encoding_of(&info, budget)? };
+            let place = Place {
+                file,
+                offset,
+                length,
+                encoding: encoding_of(&info, budget)?,
+            };
             self.files[file].1 = self.files[file].1.max(place.end());
             if let Some(address) = self.address(&index, budget)? {
                 self.found.insert(address, place);
@@ -204,7 +243,9 @@ impl Places<'_> {
 
     fn mark_raw(&mut self, pickles: Vec<(Value, Value)>, budget: &mut Budget) -> Result<()> {
         for (index, pickle) in pickles {
-            let place = self.address(&index, budget)?.and_then(|address| self.found.get_mut(&address));
+            let place = self
+                .address(&index, budget)?
+                .and_then(|address| self.found.get_mut(&address));
             if let (Some(place), Some(pickle)) = (place, pickle.as_bytes()) {
                 budget.spend(pickle.len())?;
                 place.encoding = Encoding::Raw(pickle.into());
@@ -217,46 +258,75 @@ impl Places<'_> {
         let fqn = field(index, "fqn").unwrap_or_default();
         let start = field(index, "offset").map_or(Some(Vec::new()), |offset| shape_of(&offset));
         let (Some(fqn), Some(start)) = (fqn.as_str(), start) else {
-            return Err(budget.damaged("an item's index has no fqn, or an offset that is not a list of numbers"));
+            return Err(budget.damaged(
+                "an item's index has no fqn, or an offset that is not a list of numbers",
+            ));
         };
         budget.spend(fqn.len() + size_of_val(start.as_slice()))?;
         Ok(self.numbers.get(fqn).map(|&number| (number, start)))
     }
 
-    fn content(&self, number: usize, fqn: &str, described: &Value, budget: &mut Budget) -> Result<Content> {
+    fn content(
+        &self,
+        number: usize,
+        fqn: &str,
+        described: &Value,
+        budget: &mut Budget,
+    ) -> Result<Content> {
         if described.class_name() == Some("BytesStorageMetadata") {
-            return Ok(Content::Bytes(self.found.get(&(number, Vec::new())).into_iter().cloned().collect()));
+            return Ok(Content::Bytes(
+                self.found
+                    .get(&(number, Vec::new()))
+                    .into_iter()
+                    .cloned()
+                    .collect(),
+            ));
         }
         let shape_in = |object: &Value, name| shape_of(&field(object, name)?);
-        let shape = shape_in(described, "size").ok_or_else(|| budget.damaged(format!("{fqn} has no size")))?;
+        let shape = shape_in(described, "size")
+            .ok_or_else(|| budget.damaged(format!("{fqn} has no size")))?;
         let properties = field(described, "properties").unwrap_or_default();
-        let named = field(&properties, "dtype").or_else(|| properties.state()?.item(0)).unwrap_or_default();
+        let named = field(&properties, "dtype")
+            .or_else(|| properties.state()?.item(0))
+            .unwrap_or_default();
         let Some(dtype) = dtype_of(&named) else {
             let name = budget.text(named.global().map_or("of this tensor", |(_, name)| name))?;
-            let why = Error::unsupported(format!("the dtype {name} is not supported; leave it out with --exclude"));
+            let why = Error::unsupported(format!(
+                "the dtype {name} is not supported; leave it out with --exclude"
+            ));
             return Ok(Content::Refused(DType::U8, shape, why.into()));
         };
 
         let listed = budget.items(field(described, "chunks"))?;
-        budget.spend(listed.len() * (size_of::<(Region, Place)>() + 2 * size_of_val(shape.as_slice())))?;
+        budget.spend(
+            listed.len() * (size_of::<(Region, Place)>() + 2 * size_of_val(shape.as_slice())),
+        )?;
         let mut chunks = Vec::with_capacity(listed.len());
         for chunk in listed {
             let corners = shape_in(&chunk, "offsets").zip(shape_in(&chunk, "sizes"));
             let fault = match corners.filter(|(start, sizes)| start.len() == sizes.len()) {
                 Some((_, sizes)) if sizes.contains(&0) => continue,
-                Some((start, sizes)) => match (Region::at(&start, &sizes), self.found.get(&(number, start))) {
-                    (region, _) if !region.fits(&shape) => format!("the chunk {region} lies outside {shape:?}"),
-                    (region, None) => format!("no file is named for the chunk {region}"),
-                    (region, Some(place)) => {
-                        chunks.push((region, place.clone()));
-                        continue;
+                Some((start, sizes)) => {
+                    match (Region::at(&start, &sizes), self.found.get(&(number, start))) {
+                        (region, _) if !region.fits(&shape) => {
+                            format!("the chunk {region} lies outside {shape:?}")
+                        }
+                        (region, None) => format!("no file is named for the chunk {region}"),
+                        (region, Some(place)) => {
+                            chunks.push((region, place.clone()));
+                            continue;
+                        }
                     }
-                },
+                }
                 None => "a chunk has no offsets and sizes".into(),
             };
             return Ok(Content::Refused(dtype, shape, budget.damaged(fault).into()));
         }
-        Ok(Content::Tensor(Chunked { dtype, shape, chunks }))
+        Ok(Content::Tensor(Chunked {
+            dtype,
+            shape,
+            chunks,
+        }))
     }
 }
 

@@ -48,7 +48,11 @@ impl Family for Dcp {
 
     fn find(&self, folder: &Folder, _selection: &Selection) -> Result<Option<Found>> {
         let is_ours = Survey::of(folder)?.is_some_and(|survey| survey.main().form == Form::Dcp);
-        Ok(is_ours.then(|| save_in(&folder.location).at_step(extras::unnamed_step(folder)).into()))
+        Ok(is_ours.then(|| {
+            save_in(&folder.location)
+                .at_step(extras::unnamed_step(folder))
+                .into()
+        }))
     }
 
     fn find_by_file(&self, file: &Location) -> Result<Option<Save>> {

@@ -10,11 +10,20 @@ use super::megatron;
 use crate::support::decimal;
 
 /// Keys that a job nests its model under. Of two at one depth, the earlier wins.
-const WRAPPERS: [&str; 5] = ["model", "state_dict", "module", "model_state_dict", "model_state"];
+const WRAPPERS: [&str; 5] = [
+    "model",
+    "state_dict",
+    "module",
+    "model_state_dict",
+    "model_state",
+];
 
 /// The keys joined by dots, as in an fqn.
 pub(crate) fn join(path: &[Key]) -> String {
-    path.iter().map(Key::to_string).collect::<Vec<_>>().join(".")
+    path.iter()
+        .map(Key::to_string)
+        .collect::<Vec<_>>()
+        .join(".")
 }
 
 pub(super) fn text(key: &Key) -> &str {
@@ -25,7 +34,13 @@ pub(super) fn text(key: &Key) -> &str {
 pub(super) fn optimizer_depth(path: &[Key]) -> Option<usize> {
     let outer = path.split_last()?.1;
     let first = outer.iter().position(is_optimizer_key)?;
-    Some(first + outer[first..].iter().take_while(|key| is_optimizer_key(key)).count())
+    Some(
+        first
+            + outer[first..]
+                .iter()
+                .take_while(|key| is_optimizer_key(key))
+                .count(),
+    )
 }
 
 fn is_optimizer_key(key: &Key) -> bool {
@@ -33,7 +48,9 @@ fn is_optimizer_key(key: &Key) -> bool {
         matches!(suffix, "" | "_state" | "_states" | "_state_dict")
             || suffix.strip_prefix('_').and_then(decimal::<u64>).is_some()
     };
-    ["optim", "optimizer", "optimizers"].iter().any(|stem| text(key).strip_prefix(stem).is_some_and(is_suffix))
+    ["optim", "optimizer", "optimizers"]
+        .iter()
+        .any(|stem| text(key).strip_prefix(stem).is_some_and(is_suffix))
 }
 
 /// The entry for a tensor at `inner` in an optimizer's state dict: `state.P.K` is called `optimizer.P.K`.
@@ -44,11 +61,17 @@ pub(crate) fn state_entry(inner: &[Key], tensor: Tensor) -> Entry {
 
 fn state_label(inner: &[Key]) -> (String, Role) {
     let joined = join(inner);
-    let Some(rest) = joined.strip_prefix("state.") else { return (joined, Role::Optimizer) };
+    let Some(rest) = joined.strip_prefix("state.") else {
+        return (joined, Role::Optimizer);
+    };
     let owner = match inner {
-        [state, of, keys @ ..] if text(state) == "state" && !keys.is_empty() => Some((of.to_string(), join(keys))),
+        [state, of, keys @ ..] if text(state) == "state" && !keys.is_empty() => {
+            Some((of.to_string(), join(keys)))
+        }
         // torchtitan flattens the dict itself.
-        _ => rest.rsplit_once('.').map(|(of, key)| (of.into(), key.into())),
+        _ => rest
+            .rsplit_once('.')
+            .map(|(of, key)| (of.into(), key.into())),
     };
     let role = match owner {
         // A plain `optimizer.state_dict()` numbers its parameters.
@@ -78,7 +101,9 @@ impl Names {
     /// `is_for_optimizer` says that the folder is expected to hold the optimizer.
     pub(super) fn new(index: &Index, folder_name: &str, is_for_optimizer: bool) -> Self {
         if index.variant == Variant::Megatron {
-            return Self { model: Model::Megatron };
+            return Self {
+                model: Model::Megatron,
+            };
         }
         let items = &index.metadata.items;
         let tensors = || items.iter().filter(|item| item.is_tensor());
@@ -86,10 +111,14 @@ impl Names {
             && tensors().all(|item| optimizer_depth(&item.path).is_none())
             && (is_for_optimizer || tensors().any(|item| item.fqn.starts_with("state.")));
         if is_bare_optimizer {
-            return Self { model: Model::BareOptimizer };
+            return Self {
+                model: Model::BareOptimizer,
+            };
         }
-        let paths: Vec<&[Key]> =
-            tensors().map(|item| &item.path[..]).filter(|it| optimizer_depth(it).is_none()).collect();
+        let paths: Vec<&[Key]> = tensors()
+            .map(|item| &item.path[..])
+            .filter(|it| optimizer_depth(it).is_none())
+            .collect();
         let model = match wrapper(&paths) {
             Some(keys) => Model::Under(keys.into()),
             None if paths.iter().any(|path| path.len() == 1) => Model::TopLevel,
@@ -100,7 +129,11 @@ impl Names {
 
     /// The keys around the model.
     pub(super) fn wrapper(&self) -> &[Key] {
-        if let Model::Under(keys) = &self.model { keys } else { &[] }
+        if let Model::Under(keys) = &self.model {
+            keys
+        } else {
+            &[]
+        }
     }
 
     /// How many of an item's first keys lead into the optimizer's state dict, if it lies in that.
@@ -134,19 +167,37 @@ fn wrapper<'a>(paths: &[&'a [Key]]) -> Option<&'a [Key]> {
         let mut outer = path.split_last()?.1.iter().enumerate();
         outer.find_map(|(depth, key)| Some(((depth, preference(key)?), *path)))
     };
-    let ((depth, _), first) = paths.iter().filter_map(shallowest).min_by_key(|(order, _)| *order)?;
-    let under: Vec<_> = paths.iter().filter(|path| is_under(path, &first[..=depth])).collect();
+    let ((depth, _), first) = paths
+        .iter()
+        .filter_map(shallowest)
+        .min_by_key(|(order, _)| *order)?;
+    let under: Vec<_> = paths
+        .iter()
+        .filter(|path| is_under(path, &first[..=depth]))
+        .collect();
     let holds_all = |&depth: &usize| {
-        preference(&first[depth]).is_some() && under.iter().all(|path| is_under(path, &first[..=depth]))
+        preference(&first[depth]).is_some()
+            && under.iter().all(|path| is_under(path, &first[..=depth]))
     };
     Some(&first[..=(depth..first.len()).take_while(holds_all).last()?])
 }
 
 /// Megatron puts the key first: `optimizer.state.K.P`. Its other optimizer tensors are nameless buckets.
 fn megatron_label(fqn: &str) -> (String, Role) {
-    let Some(inner) = megatron::within_optimizer(fqn) else { return (fqn.into(), Role::Weight) };
-    match inner.strip_prefix("state.").and_then(|rest| rest.split_once('.')) {
-        Some((key, of)) => (format!("optimizer.{of}.{key}"), Role::State { of: of.into(), key: key.into() }),
+    let Some(inner) = megatron::within_optimizer(fqn) else {
+        return (fqn.into(), Role::Weight);
+    };
+    match inner
+        .strip_prefix("state.")
+        .and_then(|rest| rest.split_once('.'))
+    {
+        Some((key, of)) => (
+            format!("optimizer.{of}.{key}"),
+            Role::State {
+                of: of.into(),
+                key: key.into(),
+            },
+        ),
         None => (fqn.into(), Role::Optimizer),
     }
 }
@@ -167,29 +218,59 @@ mod tests {
     #[test]
     fn wrappers_go_by_keys_and_not_by_dots() {
         assert_eq!(wrapper_of(&["model.norm.weight", "model"]), None);
-        assert_eq!(wrapper_of(&["ema/model/w", "module/w", "state_dict/w"]).unwrap(), "state_dict");
-        assert_eq!(wrapper_of(&["app/model/module/a", "app/model/module/b", "step"]).unwrap(), "app.model.module");
+        assert_eq!(
+            wrapper_of(&["ema/model/w", "module/w", "state_dict/w"]).unwrap(),
+            "state_dict"
+        );
+        assert_eq!(
+            wrapper_of(&["app/model/module/a", "app/model/module/b", "step"]).unwrap(),
+            "app.model.module"
+        );
         assert_eq!(wrapper_of(&["model/module/a", "model/b"]).unwrap(), "model");
         assert_eq!(wrapper_of(&["model/module"]).unwrap(), "model");
     }
 
     #[test]
     fn optimizer_keys_match_in_full_and_are_not_last() {
-        for keys in ["optim/x", "optimizer_12/x", "optimizers/x", "optimizer_state_dict/x", "optim_states/x"] {
+        for keys in [
+            "optim/x",
+            "optimizer_12/x",
+            "optimizers/x",
+            "optimizer_state_dict/x",
+            "optim_states/x",
+        ] {
             assert_eq!(optimizer_depth(&path(keys)), Some(1), "{keys}");
         }
-        for keys in ["optimizer", "model/optim", "optimized/x", "optimizer_/x", "my_optimizer/x"] {
+        for keys in [
+            "optimizer",
+            "model/optim",
+            "optimized/x",
+            "optimizer_/x",
+            "my_optimizer/x",
+        ] {
             assert_eq!(optimizer_depth(&path(keys)), None, "{keys}");
         }
     }
 
     #[test]
     fn every_spelling_of_optimizer_state_gets_one_name() {
-        let expected = ("optimizer.up.weight.m".into(), Role::State { of: "up.weight".into(), key: "m".into() });
+        let expected = (
+            "optimizer.up.weight.m".into(),
+            Role::State {
+                of: "up.weight".into(),
+                key: "m".into(),
+            },
+        );
         assert_eq!(state_label(&path("state/up.weight/m")), expected);
         assert_eq!(state_label(&path("state.up.weight.m")), expected);
         assert_eq!(megatron_label("optimizer.state.m.up.weight"), expected);
-        assert_eq!(megatron_label("chained_1.optimizer.state.m.up.weight"), expected);
-        assert_eq!(state_label(&path("state/3/m")), ("optimizer.3.m".into(), Role::Optimizer));
+        assert_eq!(
+            megatron_label("chained_1.optimizer.state.m.up.weight"),
+            expected
+        );
+        assert_eq!(
+            state_label(&path("state/3/m")),
+            ("optimizer.3.m".into(), Role::Optimizer)
+        );
     }
 }

@@ -8,8 +8,12 @@ const FIELD_LIMIT: usize = 128;
 /// An object's attribute, unless that is absent or `None`.
 pub(crate) fn field(object: &Value, name: &str) -> Option<Value> {
     let state = object.state()?;
-    let count = state.entry_count().unwrap_or_else(|| (0..2).filter_map(|at| state.item(at)?.entry_count()).sum());
-    (count <= FIELD_LIMIT).then(|| object.attr(name))?.filter(|value| !value.is_none())
+    let count = state
+        .entry_count()
+        .unwrap_or_else(|| (0..2).filter_map(|at| state.item(at)?.entry_count()).sum());
+    (count <= FIELD_LIMIT)
+        .then(|| object.attr(name))?
+        .filter(|value| !value.is_none())
 }
 
 /// How many more bytes may be spent on what is made of one file.
@@ -25,11 +29,21 @@ impl<'a> Budget<'a> {
     const PER_BYTE: u64 = 64;
 
     pub(crate) fn new(file: &'a str, file_len: u64) -> Self {
-        Self { file, left: file_len.saturating_mul(Self::PER_BYTE).saturating_add(Self::BASE) }
+        Self {
+            file,
+            left: file_len
+                .saturating_mul(Self::PER_BYTE)
+                .saturating_add(Self::BASE),
+        }
     }
 
     pub(crate) fn spend(&mut self, bytes: usize) -> Result<()> {
-        let beyond = || Error::limit(format!("{}: it describes far more than a file of its size can hold", self.file));
+        let beyond = || {
+            Error::limit(format!(
+                "{}: it describes far more than a file of its size can hold",
+                self.file
+            ))
+        };
         self.left = self.left.checked_sub(bytes as u64).ok_or_else(beyond)?;
         Ok(())
     }

@@ -26,7 +26,9 @@ impl Contents {
             [b'<', ..] => "it looks like a web page, so its download may have failed",
             [b'G', b'G', b'U', b'F', ..] => "it is GGUF, which is not read",
             [0x1f, 0x8b, ..] => "it is compressed with gzip; unpack it first",
-            [0x80, 2..=5, ..] if head.len() > 16 => "it is a plain pickle, which torch.save did not write",
+            [0x80, 2..=5, ..] if head.len() > 16 => {
+                "it is a plain pickle, which torch.save did not write"
+            }
             _ if head.len() < 16 => "it may be cut short",
             _ => "its first bytes are not those of torch.save, safetensors or MindSpore",
         };
@@ -49,10 +51,20 @@ impl Contents {
             Self::Safetensors(_) => Ok(Vec::new()),
             Self::Torch(archive) => named_tensors(&archive.root()),
         });
-        let is_damage = |why: &&Error| !matches!(why.root_cause(), Error::Unsupported(_) | Error::Limit(_));
+        let is_damage =
+            |why: &&Error| !matches!(why.root_cause(), Error::Unsupported(_) | Error::Limit(_));
         match tensors {
             Ok(tensors) => (tensors.iter())
-                .filter_map(|named| Some(named.tensor.refusal().filter(is_damage)?.clone().in_tensor(&named.name())))
+                .filter_map(|named| {
+                    Some(
+                        named
+                            .tensor
+                            .refusal()
+                            .filter(is_damage)?
+                            .clone()
+                            .in_tensor(&named.name()),
+                    )
+                })
                 .collect(),
             Err(problem) => vec![problem],
         }
@@ -67,7 +79,11 @@ impl Contents {
 
     /// The training step that a torch file records at its top.
     pub(crate) fn step(&self) -> Option<u64> {
-        if let Self::Torch(archive) = self { roles::step(&archive.root()) } else { None }
+        if let Self::Torch(archive) = self {
+            roles::step(&archive.root())
+        } else {
+            None
+        }
     }
 }
 
@@ -76,5 +92,7 @@ pub(super) fn is_safetensors(file: &Location) -> Result<bool> {
 }
 
 fn head(span: &Span) -> Result<Vec<u8>> {
-    Ok(span.slice(0, span.len().min(SNIFF_BYTES as u64))?.read_all()?)
+    Ok(span
+        .slice(0, span.len().min(SNIFF_BYTES as u64))?
+        .read_all()?)
 }

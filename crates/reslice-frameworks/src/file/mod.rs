@@ -31,7 +31,9 @@ impl Family for File {
     }
 
     fn find(&self, folder: &Folder, _: &Selection) -> Result<Option<Found>> {
-        Ok((*self == Self::Torch).then(|| lightning::find(self.name(), folder)).flatten())
+        Ok((*self == Self::Torch)
+            .then(|| lightning::find(self.name(), folder))
+            .flatten())
     }
 
     fn find_by_file(&self, file: &Location) -> Result<Option<Save>> {
@@ -54,7 +56,9 @@ impl Framework for File {
         let is_megatrons = crate::megatron::is_rank_file(&name);
         if is_megatrons && options.state == State::Model {
             // Transformer Engine keeps pickled settings there, as bytes.
-            checkpoint.entries.retain(|entry| !entry.name.ends_with("_extra_state"));
+            checkpoint
+                .entries
+                .retain(|entry| !entry.name.ends_with("_extra_state"));
         }
         if is_megatrons || crate::meta::has_siblings(&save.path)? || crate::hf::is_shard(&name) {
             notes.warn(format!(

@@ -11,17 +11,33 @@ const WRAPPERS: [&str; 4] = ["state_dict", "model_state_dict", "model", "module"
 
 /// A safetensors file is all model, unless its optimizer state is asked for: that is what starts with `optimizer.`.
 pub(super) fn of_header(header: Header, state: State) -> Checkpoint {
-    let names: HashSet<&str> = header.tensors.iter().map(|(name, _)| name.as_str()).collect();
-    let role = |name: &str| match name.strip_prefix("optimizer.").filter(|_| state != State::Model) {
+    let names: HashSet<&str> = header
+        .tensors
+        .iter()
+        .map(|(name, _)| name.as_str())
+        .collect();
+    let role = |name: &str| match name
+        .strip_prefix("optimizer.")
+        .filter(|_| state != State::Model)
+    {
         None => Role::Weight,
         Some(rest) => match rest.rsplit_once('.').filter(|(of, _)| names.contains(of)) {
-            Some((of, key)) => Role::State { of: of.into(), key: key.into() },
+            Some((of, key)) => Role::State {
+                of: of.into(),
+                key: key.into(),
+            },
             None => Role::Optimizer,
         },
     };
-    let entries = header.tensors.iter().map(|(name, tensor)| Entry::new(name, tensor.clone(), role(name)));
+    let entries = header
+        .tensors
+        .iter()
+        .map(|(name, tensor)| Entry::new(name, tensor.clone(), role(name)));
     let entries = entries.filter(|entry| state.wants(&entry.role)).collect();
-    let mut checkpoint = Checkpoint { entries, ..Checkpoint::default() };
+    let mut checkpoint = Checkpoint {
+        entries,
+        ..Checkpoint::default()
+    };
     checkpoint.extras.metadata = header.metadata;
     checkpoint
 }
@@ -32,10 +48,18 @@ pub(super) fn of_graph(root: &Value, state: State) -> Result<Checkpoint> {
     let tensors = named_tensors(root)?;
     let wrappers = wrappers(root, &tensors);
     let optimizers = optimizer_keys(root);
-    let is_optimizers = |path: &[Key]| is_optimizer(root) || path.iter().any(|key| names_optimizer(key, &optimizers));
+    let is_optimizers = |path: &[Key]| {
+        is_optimizer(root) || path.iter().any(|key| names_optimizer(key, &optimizers))
+    };
 
     let has_prefix = state != State::Model && !wrappers.is_empty();
-    let prefix = has_prefix.then(|| wrappers.iter().map(|key| format!("{key}.")).collect::<String>().into());
+    let prefix = has_prefix.then(|| {
+        wrappers
+            .iter()
+            .map(|key| format!("{key}."))
+            .collect::<String>()
+            .into()
+    });
 
     let mut checkpoint = Checkpoint::default();
     for mut named in tensors {
@@ -53,16 +77,26 @@ pub(super) fn of_graph(root: &Value, state: State) -> Result<Checkpoint> {
         if role.is_model() {
             named.path.drain(..wrappers.len());
         }
-        let name = if named.path.is_empty() { "tensor".into() } else { named.name() };
+        let name = if named.path.is_empty() {
+            "tensor".into()
+        } else {
+            named.name()
+        };
         let mut entry = Entry::new(name, named.tensor, role);
         entry.prefix = prefix.clone().filter(|_| entry.role.is_model());
-        let path = if state == State::Model { named.path } else { whole_path };
+        let path = if state == State::Model {
+            named.path
+        } else {
+            whole_path
+        };
         entry.path = (path.len() > 1).then_some(path);
         checkpoint.entries.push(entry);
     }
 
     if let Some(outermost) = wrappers.first() {
-        let is_wanted = |key: &Key| key != outermost && (state != State::Model || !names_optimizer(key, &optimizers));
+        let is_wanted = |key: &Key| {
+            key != outermost && (state != State::Model || !names_optimizer(key, &optimizers))
+        };
         let entries = string_keyed(root).filter(|(key, _)| is_wanted(&Key::Name(key.clone())));
         checkpoint.extras.entries = entries.collect();
     }
@@ -71,7 +105,9 @@ pub(super) fn of_graph(root: &Value, state: State) -> Result<Checkpoint> {
 }
 
 pub(super) fn step(root: &Value) -> Option<u64> {
-    ["global_step", "iteration", "step"].iter().find_map(|key| root.get(key)?.as_u64())
+    ["global_step", "iteration", "step"]
+        .iter()
+        .find_map(|key| root.get(key)?.as_u64())
 }
 
 /// The keys that lead to the model.
@@ -80,12 +116,22 @@ fn wrappers(root: &Value, tensors: &[NamedTensor]) -> Vec<Key> {
     let mut within: Vec<&[Key]> = tensors.iter().map(|named| named.path.as_slice()).collect();
     loop {
         let fits = |name: &&str| {
-            let inner = value.get(name).filter(|inner| inner.is_mapping() || is_module(inner))?;
+            let inner = value
+                .get(name)
+                .filter(|inner| inner.is_mapping() || is_module(inner))?;
             let key = Key::Name((*name).into());
-            within.iter().any(|rest| rest.first() == Some(&key)).then_some((key, inner))
+            within
+                .iter()
+                .any(|rest| rest.first() == Some(&key))
+                .then_some((key, inner))
         };
-        let Some((key, inner)) = WRAPPERS.iter().find_map(fits) else { return path };
-        within = within.into_iter().filter_map(|rest| rest.strip_prefix(std::slice::from_ref(&key))).collect();
+        let Some((key, inner)) = WRAPPERS.iter().find_map(fits) else {
+            return path;
+        };
+        within = within
+            .into_iter()
+            .filter_map(|rest| rest.strip_prefix(std::slice::from_ref(&key)))
+            .collect();
         path.push(key);
         value = inner;
     }
@@ -93,12 +139,16 @@ fn wrappers(root: &Value, tensors: &[NamedTensor]) -> Vec<Key> {
 
 /// The top-level keys whose value is an optimizer's state dict, whatever they are called.
 fn optimizer_keys(root: &Value) -> HashSet<String> {
-    string_keyed(root).filter(|(_, value)| is_optimizer(value)).map(|(key, _)| key).collect()
+    string_keyed(root)
+        .filter(|(_, value)| is_optimizer(value))
+        .map(|(key, _)| key)
+        .collect()
 }
 
 fn is_optimizer(value: &Value) -> bool {
     // An optimizer's dict has a few keys, so a long mapping is not scanned.
-    value.entry_count().is_some_and(|count| count <= 16) && value.get("state").and(value.get("param_groups")).is_some()
+    value.entry_count().is_some_and(|count| count <= 16)
+        && value.get("state").and(value.get("param_groups")).is_some()
 }
 
 /// `optimizer`, `optim_2`, `optimizer_states`, and the flat `optimizer.w.exp_avg` of a file that reslice wrote.
@@ -110,6 +160,14 @@ fn names_optimizer(key: &Key, known: &HashSet<String>) -> bool {
 
 fn string_keyed(mapping: &Value) -> impl Iterator<Item = (String, Value)> {
     // A longer key is no setting's name, and one shared string could be the key of any number of entries.
-    let name = |key: &Value| key.as_str().filter(|key| key.len() <= 1024).map(str::to_owned);
-    mapping.entries().unwrap_or_default().into_iter().filter_map(move |(key, value)| Some((name(&key)?, value)))
+    let name = |key: &Value| {
+        key.as_str()
+            .filter(|key| key.len() <= 1024)
+            .map(str::to_owned)
+    };
+    mapping
+        .entries()
+        .unwrap_or_default()
+        .into_iter()
+        .filter_map(move |(key, value)| Some((name(&key)?, value)))
 }

@@ -25,8 +25,14 @@ pub(super) enum Scheme {
 }
 
 fn parse(name: &str) -> Option<(Scheme, Kind, Rank)> {
-    if let Some((stem, rest)) = name.strip_suffix(".pt").and_then(|name| name.split_once("_world_size_")) {
-        let kind = [("model", Kind::Model), ("optim", Kind::Optimizer)].into_iter().find(|(it, _)| *it == stem)?.1;
+    if let Some((stem, rest)) = name
+        .strip_suffix(".pt")
+        .and_then(|name| name.split_once("_world_size_"))
+    {
+        let kind = [("model", Kind::Model), ("optim", Kind::Optimizer)]
+            .into_iter()
+            .find(|(it, _)| *it == stem)?
+            .1;
         let (world_size, rank) = rest.split_once("_rank_")?;
         return Some((Scheme::Verl(decimal(world_size)?), kind, decimal(rank)?));
     }
@@ -44,7 +50,8 @@ pub(crate) fn is_rank_file(name: &str) -> bool {
 
 /// Whether a file of this name makes its folder a save. Accelerate's optimizer files may lie beside a DCP model.
 pub(crate) fn is_sign(name: &str) -> bool {
-    parse(name).is_some_and(|(scheme, kind, _)| (scheme, kind) != (Scheme::Accelerate, Kind::Optimizer))
+    parse(name)
+        .is_some_and(|(scheme, kind, _)| (scheme, kind) != (Scheme::Accelerate, Kind::Optimizer))
 }
 
 /// The rank files that are present in one folder.
@@ -59,37 +66,63 @@ pub(super) struct RankFiles {
 impl RankFiles {
     pub(super) fn list(folder: &Folder) -> Result<Self> {
         let place = &folder.location;
-        let mut named: Vec<_> = folder.files().filter_map(|name| Some((parse(name)?, name))).collect();
+        let mut named: Vec<_> = folder
+            .files()
+            .filter_map(|name| Some((parse(name)?, name)))
+            .collect();
         named.sort_by_key(|((_, kind, rank), _)| (*rank, *kind == Kind::Optimizer));
         // Two names for one file come of leading zeros, or of Accelerate's two spellings.
-        if let Some([(_, a), (_, b)]) = named.array_windows().find(|[(a, _), (b, _)]| a.0 != b.0 || a == b) {
+        if let Some([(_, a), (_, b)]) = named
+            .array_windows()
+            .find(|[(a, _), (b, _)]| a.0 != b.0 || a == b)
+        {
             return Err(Error::mismatch(format!(
                 "{place}: {a} and {b} are of different saves; remove the stale files"
             )));
         }
-        let &((scheme, _, last), name) =
-            named.last().ok_or_else(|| Error::no_save(format!("{place} has no rank files")))?;
-        let files: Vec<_> = named.iter().map(|&((_, kind, rank), name)| (rank, kind, place.join(name))).collect();
+        let &((scheme, _, last), name) = named
+            .last()
+            .ok_or_else(|| Error::no_save(format!("{place} has no rank files")))?;
+        let files: Vec<_> = named
+            .iter()
+            .map(|&((_, kind, rank), name)| (rank, kind, place.join(name)))
+            .collect();
         let world_size = match scheme {
             Scheme::Verl(size) if last < size => size,
             Scheme::Verl(size) => {
-                return Err(Error::damaged(place.join(name), format!("{size} ranks have no rank {last}")));
+                return Err(Error::damaged(
+                    place.join(name),
+                    format!("{size} ranks have no rank {last}"),
+                ));
             }
             // The names do not show a missing last rank, but the mesh does.
-            Scheme::Accelerate => last.saturating_add(1).max(RankState::open(&files[0].2)?.world_size),
+            Scheme::Accelerate => last
+                .saturating_add(1)
+                .max(RankState::open(&files[0].2)?.world_size),
         };
-        Ok(Self { folder: place.clone(), scheme, world_size, files })
+        Ok(Self {
+            folder: place.clone(),
+            scheme,
+            world_size,
+            files,
+        })
     }
 
     pub(super) fn present(&self, kind: Kind) -> Vec<(Rank, &Location)> {
-        self.files.iter().filter(|(_, its, _)| *its == kind).map(|(rank, _, file)| (*rank, file)).collect()
+        self.files
+            .iter()
+            .filter(|(_, its, _)| *its == kind)
+            .map(|(rank, _, file)| (*rank, file))
+            .collect()
     }
 
     /// Where a rank's file is, or would be.
     pub(super) fn file_of(&self, kind: Kind, rank: Rank) -> Location {
         self.folder.join(match (self.scheme, kind) {
             (Scheme::Verl(size), Kind::Model) => format!("model_world_size_{size}_rank_{rank}.pt"),
-            (Scheme::Verl(size), Kind::Optimizer) => format!("optim_world_size_{size}_rank_{rank}.pt"),
+            (Scheme::Verl(size), Kind::Optimizer) => {
+                format!("optim_world_size_{size}_rank_{rank}.pt")
+            }
             (Scheme::Accelerate, Kind::Model) => format!("pytorch_model_fsdp_0_rank{rank}.bin"),
             (Scheme::Accelerate, Kind::Optimizer) => format!("optimizer_0_rank{rank}.bin"),
         })
@@ -104,7 +137,9 @@ impl RankFiles {
     pub(super) fn kinds(&self, state: State) -> &'static [Kind] {
         match state {
             State::Optimizer => &[Kind::Optimizer],
-            State::All if !self.present(Kind::Optimizer).is_empty() => &[Kind::Model, Kind::Optimizer],
+            State::All if !self.present(Kind::Optimizer).is_empty() => {
+                &[Kind::Model, Kind::Optimizer]
+            }
             State::All | State::Model => &[Kind::Model],
         }
     }
@@ -112,11 +147,19 @@ impl RankFiles {
 
 /// Adds the ranks that are missing and the files that are cut short, and gives the number of ranks.
 pub(crate) fn check_part(part: &Part, need: Need, problems: &mut Vec<Error>) -> Option<Rank> {
-    let files = RankFiles::list(&part.folder).map_err(|problem| problems.push(problem)).ok()?;
-    let state = if let Need::Tensors(state) = need { state } else { State::All };
+    let files = RankFiles::list(&part.folder)
+        .map_err(|problem| problems.push(problem))
+        .ok()?;
+    let state = if let Need::Tensors(state) = need {
+        state
+    } else {
+        State::All
+    };
     for &kind in files.kinds(state) {
         problems.extend(files.missing(kind));
-        let opened = in_parallel(&files.present(kind), |(_, file)| Archive::open(file.open()?).map(drop));
+        let opened = in_parallel(&files.present(kind), |(_, file)| {
+            Archive::open(file.open()?).map(drop)
+        });
         problems.extend(opened.into_iter().filter_map(Result::err));
     }
     Some(files.world_size)

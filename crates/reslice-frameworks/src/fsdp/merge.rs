@@ -33,11 +33,17 @@ pub(super) struct WholeTensor {
 pub(super) fn merge(files: &Arc<RankFiles>, kind: Kind, notes: &Notes) -> Result<Merged> {
     let (mut merger, mut first, mut widest_mesh) = (Merger::default(), None, 0);
     for batch in files.present(kind).chunks(BATCH) {
-        for (&(rank, file), state) in batch.iter().zip(in_parallel(batch, |(_, file)| RankState::open(file))) {
+        for (&(rank, file), state) in batch
+            .iter()
+            .zip(in_parallel(batch, |(_, file)| RankState::open(file)))
+        {
             let state = state?;
             widest_mesh = widest_mesh.max(state.widest_mesh);
             first.get_or_insert((state.root, state.file_len));
-            state.tensors.into_iter().for_each(|(path, holding)| merger.add(rank, file, path, holding));
+            state
+                .tensors
+                .into_iter()
+                .for_each(|(path, holding)| merger.add(rank, file, path, holding));
         }
     }
     if let Some(missing) = files.missing(kind) {
@@ -45,12 +51,21 @@ pub(super) fn merge(files: &Arc<RankFiles>, kind: Kind, notes: &Notes) -> Result
         if widest_mesh != u64::from(files.world_size) {
             return Err(missing);
         }
-        notes.warn(format!("{missing}; only what other ranks also hold can be read"));
+        notes.warn(format!(
+            "{missing}; only what other ranks also hold can be read"
+        ));
     }
     let (root, root_file_len) = first.unwrap_or_default();
-    let origin =
-        Origin { files: files.clone(), kind, is_disjoint: (1..files.world_size.into()).contains(&widest_mesh) };
-    Ok(Merged { tensors: merger.finish(&origin), root, root_file_len })
+    let origin = Origin {
+        files: files.clone(),
+        kind,
+        is_disjoint: (1..files.world_size.into()).contains(&widest_mesh),
+    };
+    Ok(Merged {
+        tensors: merger.finish(&origin),
+        root,
+        root_file_len,
+    })
 }
 
 #[derive(Default)]
@@ -76,15 +91,39 @@ enum Parts {
 }
 
 impl Merger {
-    fn add(&mut self, rank: Rank, file: &Location, path: Vec<Key>, Holding { dtype, shape, share }: Holding) {
-        let number = self.numbers.get(&path).copied().unwrap_or(self.tensors.len());
+    fn add(
+        &mut self,
+        rank: Rank,
+        file: &Location,
+        path: Vec<Key>,
+        Holding {
+            dtype,
+            shape,
+            share,
+        }: Holding,
+    ) {
+        let number = self
+            .numbers
+            .get(&path)
+            .copied()
+            .unwrap_or(self.tensors.len());
         if number == self.tensors.len() {
             let is_plain = matches!(share, Ok(Share::Whole(_)));
-            let is_step = matches!(&path[..], [Key::Name(a), _, Key::Name(b)] if a == "state" && b == "step");
+            let is_step =
+                matches!(&path[..], [Key::Name(a), _, Key::Name(b)] if a == "state" && b == "step");
             self.witness = self.witness.or((is_step && is_plain).then_some(number));
             self.numbers.insert(path.clone(), number);
-            let parts = if is_plain { Parts::Whole(Vec::new()) } else { Parts::Shards(Vec::new(), Vec::new()) };
-            self.tensors.push(Gathered { path, dtype, shape: shape.clone(), parts: Ok(parts) });
+            let parts = if is_plain {
+                Parts::Whole(Vec::new())
+            } else {
+                Parts::Shards(Vec::new(), Vec::new())
+            };
+            self.tensors.push(Gathered {
+                path,
+                dtype,
+                shape: shape.clone(),
+                parts: Ok(parts),
+            });
         }
         let known = &mut self.tensors[number];
         let Ok(parts) = &mut known.parts else { return };
@@ -97,45 +136,69 @@ impl Merger {
                 )));
             }
             (Parts::Whole(copies), Ok(Share::Whole(tensor))) => {
-                let is_trained = matches!(known.path.last(), Some(Key::Name(name)) if is_named_as_trained(name));
+                let is_trained =
+                    matches!(known.path.last(), Some(Key::Name(name)) if is_named_as_trained(name));
                 if copies.is_empty() || is_trained || self.witness == Some(number) {
                     copies.push((rank, tensor));
                 }
             }
             (Parts::Shards(holders, locals), Ok(Share::Shards(shards))) => {
                 for (shard, local) in shards {
-                    let place = self.places.get(&shard).cloned().unwrap_or_else(|| Arc::new(shard));
+                    let place = self
+                        .places
+                        .get(&shard)
+                        .cloned()
+                        .unwrap_or_else(|| Arc::new(shard));
                     self.places.insert(place.clone());
                     holders.push((rank, place));
                     locals.push(Local::new(local));
                 }
             }
             _ => {
-                known.parts =
-                    Err(Error::mismatch(format!("it is sharded in only one of {file} and a lower rank's file")))
+                known.parts = Err(Error::mismatch(format!(
+                    "it is sharded in only one of {file} and a lower rank's file"
+                )))
             }
         }
     }
 
     fn finish(self, origin: &Origin) -> Vec<WholeTensor> {
-        let mut arrangements: HashMap<Vec<(Rank, usize)>, Result<Arc<Arrangement>>> = HashMap::new();
-        let other_steps =
-            format!("the files in {} show different steps, so they are not of one save", origin.files.folder);
+        let mut arrangements: HashMap<Vec<(Rank, usize)>, Result<Arc<Arrangement>>> =
+            HashMap::new();
+        let other_steps = format!(
+            "the files in {} show different steps, so they are not of one save",
+            origin.files.folder
+        );
         // Tied weights must stay one tensor.
         let mut replicated = HashMap::new();
-        let finish = |(number, Gathered { path, dtype, shape, parts })| {
+        let finish = |(
+            number,
+            Gathered {
+                path,
+                dtype,
+                shape,
+                parts,
+            },
+        )| {
             let is_sharded = matches!(parts, Ok(Parts::Shards(..)));
             let tensor = parts.and_then(|parts| match parts {
-                Parts::Whole(copies) if self.witness == Some(number) => {
-                    Tensor::matching(copies.into_iter().map(|(_, copy)| copy).collect(), other_steps.as_str())
-                }
+                Parts::Whole(copies) if self.witness == Some(number) => Tensor::matching(
+                    copies.into_iter().map(|(_, copy)| copy).collect(),
+                    other_steps.as_str(),
+                ),
                 Parts::Whole(copies) => {
                     let key: Vec<_> = copies.iter().map(|(_, copy)| copy.identity()).collect();
-                    replicated.entry(key).or_insert_with(|| any_of(copies)).clone()
+                    replicated
+                        .entry(key)
+                        .or_insert_with(|| any_of(copies))
+                        .clone()
                 }
                 Parts::Shards(holders, locals) => {
                     // Equal places are one allocation, which `self.places` keeps alive.
-                    let key = holders.iter().map(|(rank, place)| (*rank, Arc::as_ptr(place).addr())).collect();
+                    let key = holders
+                        .iter()
+                        .map(|(rank, place)| (*rank, Arc::as_ptr(place).addr()))
+                        .collect();
                     let arrange = || Arrangement::new(holders, origin.clone()).map(Arc::new);
                     shards::tensor(
                         dtype,
@@ -145,7 +208,11 @@ impl Merger {
                     )
                 }
             });
-            WholeTensor { path, tensor: tensor.unwrap_or_else(|why| Tensor::refused(dtype, shape, why)), is_sharded }
+            WholeTensor {
+                path,
+                tensor: tensor.unwrap_or_else(|why| Tensor::refused(dtype, shape, why)),
+                is_sharded,
+            }
         };
         self.tensors.into_iter().enumerate().map(finish).collect()
     }

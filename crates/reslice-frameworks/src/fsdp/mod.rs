@@ -28,7 +28,8 @@ impl Family for Fsdp {
     }
 
     fn find(&self, folder: &Folder, _selection: &Selection) -> Result<Option<Found>> {
-        let is_ours = Survey::of(folder)?.is_some_and(|survey| survey.main().form == Form::RankFiles);
+        let is_ours =
+            Survey::of(folder)?.is_some_and(|survey| survey.main().form == Form::RankFiles);
         Ok(is_ours.then(|| save_in(&folder.location).into()))
     }
 
@@ -47,7 +48,10 @@ impl Family for Fsdp {
     fn rank_path(&self, save: &Save, rank: Rank) -> Result<Location> {
         let files = rank_files(save)?;
         if rank >= files.world_size {
-            return Err(Error::invalid(format!("{} has {} ranks, so no rank {rank}", save.path, files.world_size)));
+            return Err(Error::invalid(format!(
+                "{} has {} ranks, so no rank {rank}",
+                save.path, files.world_size
+            )));
         }
         Ok(files.file_of(Kind::Model, rank))
     }

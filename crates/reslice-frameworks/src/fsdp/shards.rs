@@ -3,7 +3,9 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use reslice_core::{DType, Error, Op, Piece, Pieces, Rank, Region, Replicas, Result, Span, Tensor, Tiles};
+use reslice_core::{
+    DType, Error, Op, Piece, Pieces, Rank, Region, Replicas, Result, Span, Tensor, Tiles,
+};
 use reslice_layout::placement::LocalShard;
 
 use super::files::{Kind, RankFiles};
@@ -20,8 +22,9 @@ pub(super) enum Local {
 impl Local {
     pub(super) fn new(tensor: Tensor) -> Self {
         let dense = reslice_core::row_major_strides(tensor.shape());
-        let is_dense =
-            |strides: &[u64]| (0..dense.len()).all(|dim| tensor.shape()[dim] == 1 || strides[dim] == dense[dim]);
+        let is_dense = |strides: &[u64]| {
+            (0..dense.len()).all(|dim| tensor.shape()[dim] == 1 || strides[dim] == dense[dim])
+        };
         match tensor.op() {
             Op::Stored(stored) if is_dense(&stored.strides) => Self::Dense(stored.span.clone()),
             _ => Self::View(tensor),
@@ -60,18 +63,38 @@ impl Arrangement {
                 tiles[number].1.push((holder, block));
             }
         }
-        Ok(Self { tiles: Tiles::new(tiles)?, holders, origin })
+        Ok(Self {
+            tiles: Tiles::new(tiles)?,
+            holders,
+            origin,
+        })
     }
 
     fn explain(&self, hole: &Region) -> Error {
-        let most_held = self.tiles.all().iter().max_by_key(|(_, copies)| copies.len());
+        let most_held = self
+            .tiles
+            .all()
+            .iter()
+            .max_by_key(|(_, copies)| copies.len());
         let why = match (self.origin.files.missing(self.origin.kind), most_held) {
             (Some(missing), _) => missing.to_string(),
             (None, Some((region, copies))) if copies.len() > 1 => {
-                let ranks = copies.iter().take(FILES_NAMED).map(|&(holder, _)| self.holders[holder].0);
-                let files: Vec<_> =
-                    ranks.map(|rank| self.origin.files.file_of(self.origin.kind, rank).to_string()).collect();
-                format!("{} all claim {region}; is one a copy of another rank's file?", files.join(" and "))
+                let ranks = copies
+                    .iter()
+                    .take(FILES_NAMED)
+                    .map(|&(holder, _)| self.holders[holder].0);
+                let files: Vec<_> = ranks
+                    .map(|rank| {
+                        self.origin
+                            .files
+                            .file_of(self.origin.kind, rank)
+                            .to_string()
+                    })
+                    .collect();
+                format!(
+                    "{} all claim {region}; is one a copy of another rank's file?",
+                    files.join(" and ")
+                )
             }
             _ => "are the files all of one save?".into(),
         };
@@ -86,7 +109,15 @@ pub(super) fn tensor(
     arrangement: Arc<Arrangement>,
     locals: Vec<Local>,
 ) -> Result<Tensor> {
-    Tensor::from_pieces(dtype, shape, Sharded { dtype, arrangement, locals: locals.into() })
+    Tensor::from_pieces(
+        dtype,
+        shape,
+        Sharded {
+            dtype,
+            arrangement,
+            locals: locals.into(),
+        },
+    )
 }
 
 #[derive(Clone)]
@@ -113,7 +144,13 @@ impl Sharded {
     fn compared(&self, copies: &[(usize, usize)]) -> Result<Tensor> {
         let complaint = "ranks on separate meshes use this name for different values, as pipeline stages do; save \
                      with DCP, under names that are unique in the model";
-        Tensor::matching(copies.iter().map(|&copy| self.block(copy)).collect::<Result<_>>()?, complaint)
+        Tensor::matching(
+            copies
+                .iter()
+                .map(|&copy| self.block(copy))
+                .collect::<Result<_>>()?,
+            complaint,
+        )
     }
 }
 
@@ -128,11 +165,21 @@ impl Pieces for Sharded {
                 &[only] => (self.block(only)?, Some(self.rank(only))),
                 _ if self.arrangement.origin.is_disjoint => (self.compared(copies)?, None),
                 _ => {
-                    let copies = Copies { of: self.clone(), copies: copies.clone() };
-                    (Tensor::any_replica(self.dtype, region.shape(), copies)?, None)
+                    let copies = Copies {
+                        of: self.clone(),
+                        copies: copies.clone(),
+                    };
+                    (
+                        Tensor::any_replica(self.dtype, region.shape(), copies)?,
+                        None,
+                    )
                 }
             };
-            Ok(Piece { region: region.clone(), data, rank })
+            Ok(Piece {
+                region: region.clone(),
+                data,
+                rank,
+            })
         };
         tiles.within(region).into_iter().map(piece).collect()
     }
@@ -150,11 +197,17 @@ impl Replicas for Copies {
     }
 
     fn load(&self, rank: Rank) -> Result<Option<Tensor>> {
-        let found = self.copies.binary_search_by_key(&rank, |&copy| self.of.rank(copy)).ok();
+        let found = self
+            .copies
+            .binary_search_by_key(&rank, |&copy| self.of.rank(copy))
+            .ok();
         found.map(|at| self.of.block(self.copies[at])).transpose()
     }
 
     fn absent(&self) -> Error {
-        Error::incomplete(format!("no file in {} holds this shard", self.of.arrangement.origin.files.folder))
+        Error::incomplete(format!(
+            "no file in {} holds this shard",
+            self.of.arrangement.origin.files.folder
+        ))
     }
 }

@@ -15,11 +15,20 @@ use crate::{WriteOptions, links};
 
 pub(super) const CONFIG: &str = "config.json";
 const TEMPLATES: &str = "additional_chat_templates";
-const MODEL_FILES: [&str; 3] = ["generation_config.json", "quantize_config.json", "hf_quant_config.json"];
+const MODEL_FILES: [&str; 3] = [
+    "generation_config.json",
+    "quantize_config.json",
+    "hf_quant_config.json",
+];
 /// How the names of a model's and of a tokenizer's Python files usually start.
 const MODEL_CODE: &[&str] = &["modeling_", "configuration_"];
-const TOKENIZER_CODE: &[&str] =
-    &["tokenization_", "processing_", "image_processing_", "video_processing_", "feature_ex"];
+const TOKENIZER_CODE: &[&str] = &[
+    "tokenization_",
+    "processing_",
+    "image_processing_",
+    "video_processing_",
+    "feature_ex",
+];
 
 /// The folders that may have assets, best first.
 pub(super) struct Assets {
@@ -40,19 +49,37 @@ impl Assets {
             folders.push(Folder::list(given)?);
         }
         // A reader may name folders that do not exist.
-        for folder in checkpoint.extras.asset_folders.iter().filter_map(|folder| Folder::list(folder).ok()) {
+        for folder in checkpoint
+            .extras
+            .asset_folders
+            .iter()
+            .filter_map(|folder| Folder::list(folder).ok())
+        {
             let nested = folder.subfolder("huggingface")?;
             folders.extend([folder].into_iter().chain(nested));
         }
-        let roots = options.assets.iter().cloned().chain(links::folders_of(&checkpoint.extras)).collect();
-        Ok(Self { folders, roots, is_given: options.assets.is_some() })
+        let roots = options
+            .assets
+            .iter()
+            .cloned()
+            .chain(links::folders_of(&checkpoint.extras))
+            .collect();
+        Ok(Self {
+            folders,
+            roots,
+            is_given: options.assets.is_some(),
+        })
     }
 
     /// The JSON file of this name, from the best folder that has one.
     pub(super) fn read(&self, name: &str, notes: &Notes) -> Result<Option<Config>> {
-        let Some(folder) = self.holding(name) else { return Ok(None) };
+        let Some(folder) = self.holding(name) else {
+            return Ok(None);
+        };
         let file = folder.location.join(name);
-        links::may_copy(&file, &self.roots, notes)?.then(|| Config::read(&file)).transpose()
+        links::may_copy(&file, &self.roots, notes)?
+            .then(|| Config::read(&file))
+            .transpose()
     }
 
     fn holding(&self, name: &str) -> Option<&Folder> {
@@ -67,7 +94,9 @@ impl Assets {
             Ok(names) => Some(names).filter(|names| !names.iter().any(|name| is_lora(name))),
             Err(Error::Incomplete(_)) => None,
             Err(problem) => {
-                notes.warn(format!("the names are not checked against --assets: {problem}"));
+                notes.warn(format!(
+                    "the names are not checked against --assets: {problem}"
+                ));
                 None
             }
         }
@@ -83,19 +112,36 @@ impl Assets {
             // What lies beside a run may be the config of its training script.
             if self.is_given || derived.is_none() {
                 let file = &found.name;
-                notes.warn(format!("{file} gives no model_type, so from_pretrained may refuse it; see --assets"));
+                notes.warn(format!(
+                    "{file} gives no model_type, so from_pretrained may refuse it; see --assets"
+                ));
                 return Ok(Some(found));
             }
         }
-        derived.map(|text| Config::parse("the config that the source gives".into(), text)).transpose()
+        derived
+            .map(|text| Config::parse("the config that the source gives".into(), text))
+            .transpose()
     }
 
     /// The tokenizer, the files that go with the model's `config`, and their code. Each group comes from one folder.
-    pub(super) fn companions(&self, config: Option<&Config>, notes: &Notes) -> Result<Vec<OutputFile>> {
-        let mut copies = Copies { roots: &self.roots, notes, files: Vec::new(), modules: Vec::new() };
-        let tokenizer = self.folders.iter().find(|folder| tokenizer_names(folder).next().is_some());
-        let is_its_folder =
-            |folder: &&Folder| config.is_some_and(|it| it.name == folder.location.join(CONFIG).to_string());
+    pub(super) fn companions(
+        &self,
+        config: Option<&Config>,
+        notes: &Notes,
+    ) -> Result<Vec<OutputFile>> {
+        let mut copies = Copies {
+            roots: &self.roots,
+            notes,
+            files: Vec::new(),
+            modules: Vec::new(),
+        };
+        let tokenizer = self
+            .folders
+            .iter()
+            .find(|folder| tokenizer_names(folder).next().is_some());
+        let is_its_folder = |folder: &&Folder| {
+            config.is_some_and(|it| it.name == folder.location.join(CONFIG).to_string())
+        };
         let model = self.holding(CONFIG).filter(is_its_folder);
         if let Some((folder, config)) = model.zip(config) {
             copies.note_modules(folder, config);
@@ -108,16 +154,29 @@ impl Assets {
                 copies.add(folder, name)?;
             }
             let templates = folder.subfolder(TEMPLATES)?;
-            for name in templates.iter().flat_map(Folder::files).filter(|name| name.ends_with(".jinja")) {
+            for name in templates
+                .iter()
+                .flat_map(Folder::files)
+                .filter(|name| name.ends_with(".jinja"))
+            {
                 copies.add(folder, &format!("{TEMPLATES}/{name}"))?;
             }
         }
         // Where no config names its code, the usual names of such files are all there is to go by.
-        if copies.modules.is_empty() && config.is_none_or(|config| config.json.get("auto_map").is_none()) {
+        if copies.modules.is_empty()
+            && config.is_none_or(|config| config.json.get("auto_map").is_none())
+        {
             for (folder, starts) in [(model, MODEL_CODE), (tokenizer, TOKENIZER_CODE)] {
-                let is_code = |name: &&str| name.ends_with(".py") && starts.iter().any(|start| name.starts_with(start));
+                let is_code = |name: &&str| {
+                    name.ends_with(".py") && starts.iter().any(|start| name.starts_with(start))
+                };
                 let Some(folder) = folder else { continue };
-                copies.modules.extend(folder.files().filter(is_code).map(|name| (folder, name.to_owned())));
+                copies.modules.extend(
+                    folder
+                        .files()
+                        .filter(is_code)
+                        .map(|name| (folder, name.to_owned())),
+                );
             }
         }
         copies.add_code(&self.folders)?;
@@ -147,13 +206,20 @@ impl<'a> Copies<'a> {
             self.note_modules(folder, &config);
             self.files.push(OutputFile::literal(path, config.text));
         } else {
-            self.files.push(carry(&SideFile { path: path.into(), location })?);
+            self.files.push(carry(&SideFile {
+                path: path.into(),
+                location,
+            })?);
         }
         Ok(true)
     }
 
     fn note_modules(&mut self, folder: &'a Folder, config: &Config) {
-        self.modules.extend(named_modules(&config.json).into_iter().map(|path| (folder, path)));
+        self.modules.extend(
+            named_modules(&config.json)
+                .into_iter()
+                .map(|path| (folder, path)),
+        );
     }
 
     /// Adds the modules and what they import. A module that is not beside its config may be in one of `folders`.
@@ -171,7 +237,9 @@ impl<'a> Copies<'a> {
                 }
             }
             let Some(folder) = home else {
-                self.notes.warn(format!("found no {module}, which auto_map names; give its folder with --assets"));
+                self.notes.warn(format!(
+                    "found no {module}, which auto_map names; give its folder with --assets"
+                ));
                 continue;
             };
             let mut pending = BTreeSet::from([module]);
@@ -194,14 +262,20 @@ impl<'a> Copies<'a> {
 fn has_module(folder: &Folder, path: &str) -> Result<bool> {
     match path.split_once('/') {
         None => Ok(folder.has_file(path)),
-        Some((package, _)) => Ok(folder.entry(package).is_some() && folder.location.join(path).is_file()?),
+        Some((package, _)) => {
+            Ok(folder.entry(package).is_some() && folder.location.join(path).is_file()?)
+        }
     }
 }
 
 /// SentencePiece's files end in `.model`, and so do some people's weights.
 fn tokenizer_names(folder: &Folder) -> impl Iterator<Item = &str> {
-    let is_weights = |name: &str| name.ends_with(".model") && Contents::open(&folder.location.join(name)).is_ok();
-    folder.files().filter(move |name| is_tokenizer_file(name) && !is_weights(name))
+    let is_weights = |name: &str| {
+        name.ends_with(".model") && Contents::open(&folder.location.join(name)).is_ok()
+    };
+    folder
+        .files()
+        .filter(move |name| is_tokenizer_file(name) && !is_weights(name))
 }
 
 fn is_tokenizer_file(name: &str) -> bool {

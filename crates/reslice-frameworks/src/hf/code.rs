@@ -11,20 +11,34 @@ pub(super) fn named_modules(config: &Json) -> BTreeSet<String> {
     let mut references = Vec::new();
     collect_references(config, false, &mut references);
     // `org/repo--module.Class` is fetched from that repository (`dynamic_module_utils.py`, transformers 5.27).
-    let local = references.into_iter().filter(|reference| !reference.contains("--"));
+    let local = references
+        .into_iter()
+        .filter(|reference| !reference.contains("--"));
     let modules = local.filter_map(|reference| Some(reference.rsplit_once('.')?.0));
-    let is_module = |module: &&str| module.split('.').all(|part| !part.is_empty() && !part.contains(['/', '\0']));
-    modules.filter(is_module).map(|module| format!("{}.py", module.replace('.', "/"))).collect()
+    let is_module = |module: &&str| {
+        module
+            .split('.')
+            .all(|part| !part.is_empty() && !part.contains(['/', '\0']))
+    };
+    modules
+        .filter(is_module)
+        .map(|module| format!("{}.py", module.replace('.', "/")))
+        .collect()
 }
 
 fn collect_references<'a>(json: &'a Json, is_reference: bool, found: &mut Vec<&'a str>) {
     match json {
         Json::String(text) if is_reference => found.push(text),
-        Json::Array(items) => items.iter().for_each(|item| collect_references(item, is_reference, found)),
+        Json::Array(items) => items
+            .iter()
+            .for_each(|item| collect_references(item, is_reference, found)),
         Json::Object(entries) => {
             for (key, value) in entries {
                 if key == "custom_pipelines" {
-                    let pipelines = value.as_object().into_iter().flat_map(|pipelines| pipelines.values());
+                    let pipelines = value
+                        .as_object()
+                        .into_iter()
+                        .flat_map(|pipelines| pipelines.values());
                     found.extend(pipelines.filter_map(|pipeline| pipeline["impl"].as_str()));
                 } else {
                     collect_references(value, is_reference || key == "auto_map", found);
@@ -41,16 +55,25 @@ pub(super) struct Imports(Regex);
 impl Imports {
     pub(super) fn new() -> Result<Self> {
         let pattern = r"(?m)^[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?import[ \t]*(\([^)]*\)|[ \t](?:\\\r?\n|[^\n#;])*)";
-        Regex::new(pattern).map(Self).map_err(|error| Error::invalid(error.to_string()))
+        Regex::new(pattern)
+            .map(Self)
+            .map_err(|error| Error::invalid(error.to_string()))
     }
 
     /// The paths that the imports in `source`, the text of the file at `path`, could mean. Most name no file.
     pub(super) fn paths(&self, path: &str, source: &str) -> BTreeSet<String> {
         let mut paths = BTreeSet::new();
         for found in self.0.captures_iter(source) {
-            let lines = found[2].lines().map(|line| line.split('#').next().unwrap_or_default());
-            let list = lines.collect::<Vec<_>>().join(" ").replace(['(', ')', '\\'], " ");
-            let names = list.split(',').filter_map(|item| item.split_whitespace().next());
+            let lines = found[2]
+                .lines()
+                .map(|line| line.split('#').next().unwrap_or_default());
+            let list = lines
+                .collect::<Vec<_>>()
+                .join(" ")
+                .replace(['(', ')', '\\'], " ");
+            let names = list
+                .split(',')
+                .filter_map(|item| item.split_whitespace().next());
             for name in names {
                 let module = match found.get(1).map(|package| package.as_str()) {
                     Some(dots) if dots.ends_with('.') => format!("{dots}{name}"),
@@ -68,10 +91,17 @@ impl Imports {
 fn files_on_the_way(importer: &str, module: &str) -> Vec<String> {
     let name = module.trim_start_matches('.');
     let dots = module.len() - name.len();
-    let mut parts: Vec<&str> = if dots == 0 { Vec::new() } else { importer.split('/').collect() };
-    let Some(kept) = parts.len().checked_sub(dots) else { return Vec::new() };
+    let mut parts: Vec<&str> = if dots == 0 {
+        Vec::new()
+    } else {
+        importer.split('/').collect()
+    };
+    let Some(kept) = parts.len().checked_sub(dots) else {
+        return Vec::new();
+    };
     parts.truncate(kept);
-    let is_identifier = |part: &&str| !part.is_empty() && part.chars().all(|c| c.is_alphanumeric() || c == '_');
+    let is_identifier =
+        |part: &&str| !part.is_empty() && part.chars().all(|c| c.is_alphanumeric() || c == '_');
     let mut files = Vec::new();
     for part in name.split('.').take_while(is_identifier).take(MAX_DEPTH) {
         parts.push(part);

@@ -36,8 +36,14 @@ impl Config {
             text.replace_range(old, &value.to_string());
         } else {
             let is_parent = |found: &[&str], token: &str| found == parents && token == "{";
-            let brace = tokens(&text, is_parent).and_then(|mut found| found.pop()).ok_or_else(unfit)?;
-            let comma = if text[brace.end..].trim_start().starts_with('}') { "" } else { "," };
+            let brace = tokens(&text, is_parent)
+                .and_then(|mut found| found.pop())
+                .ok_or_else(unfit)?;
+            let comma = if text[brace.end..].trim_start().starts_with('}') {
+                ""
+            } else {
+                ","
+            };
             text.insert_str(brace.end, &format!("\"{key}\": {value}{comma}"));
         }
         *self = Self::parse(self.name.clone(), text)?;
@@ -46,7 +52,10 @@ impl Config {
 }
 
 /// Where the scalars lie whose keys, outermost first, `is_wanted`. `None` unless `text` is one complete object.
-pub(super) fn scalars(text: &str, is_wanted: impl Fn(&[&str]) -> bool) -> Option<Vec<Range<usize>>> {
+pub(super) fn scalars(
+    text: &str,
+    is_wanted: impl Fn(&[&str]) -> bool,
+) -> Option<Vec<Range<usize>>> {
     tokens(text, |path, token| token != "{" && is_wanted(path))
 }
 
@@ -97,15 +106,19 @@ fn string_len(text: &str) -> Option<usize> {
 pub(super) fn with_dtype(config: &str, dtype: DType) -> String {
     const MAX_NESTING: usize = 8;
     let is_dtype = |path: &[&str]| match path {
-        [parents @ .., "dtype" | "torch_dtype"] if parents.len() < MAX_NESTING => {
-            parents.iter().all(|key| key.ends_with("_config") && *key != "quantization_config")
-        }
+        [parents @ .., "dtype" | "torch_dtype"] if parents.len() < MAX_NESTING => parents
+            .iter()
+            .all(|key| key.ends_with("_config") && *key != "quantization_config"),
         _ => false,
     };
     let mut edited = String::new();
     let mut copied = 0;
     for range in scalars(config, is_dtype).unwrap_or_default() {
-        let old = DType::from_name(config[range.clone()].trim_matches('"').trim_start_matches("torch."));
+        let old = DType::from_name(
+            config[range.clone()]
+                .trim_matches('"')
+                .trim_start_matches("torch."),
+        );
         if old.is_some_and(|old| old.is_wide_float() && old != dtype) {
             edited += &format!("{}\"{dtype}\"", &config[copied..range.start]);
             copied = range.end;
@@ -123,7 +136,9 @@ mod tests {
         let config = r#"{ "limit": [0.0, Infinity], "note": "a \"dtype\": \"float32\"", "torch_dtype" : "float32",
             "text_config": {"dtype": "float16"}, "quantization_config": {"dtype": "float16"}, "dtype": null }"#;
         let edited = with_dtype(config, DType::BF16);
-        let expected = config.replace(r#" : "float32""#, r#" : "bfloat16""#).replacen("\"float16\"", "\"bfloat16\"", 1);
+        let expected = config
+            .replace(r#" : "float32""#, r#" : "bfloat16""#)
+            .replacen("\"float16\"", "\"bfloat16\"", 1);
         assert_eq!(edited, expected);
     }
 
@@ -132,6 +147,9 @@ mod tests {
         let text = r#"{"log": [{"global_step": 1, "loss": NaN}], "é": "}", "global_step": 20}"#;
         let found = scalars(text, |path| path == ["global_step"]).unwrap();
         assert_eq!(&text[found[0].clone()], "20");
-        assert!(text.char_indices().all(|(end, _)| scalars(&text[..end], |_| false).is_none()));
+        assert!(
+            text.char_indices()
+                .all(|(end, _)| scalars(&text[..end], |_| false).is_none())
+        );
     }
 }

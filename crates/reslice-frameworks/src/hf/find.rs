@@ -12,19 +12,35 @@ pub(super) fn find(folder: &Folder) -> Result<Option<Found>> {
     if let Some(save) = save_in(folder, &folder.location) {
         return Ok(Some(save.into()));
     }
-    let snapshots = if folder.entry("blobs").is_some() { folder.subfolder("snapshots")? } else { None };
-    snapshots.map_or(Ok(None), |snapshots| find_in_hub_cache(&folder.location, &snapshots))
+    let snapshots = if folder.entry("blobs").is_some() {
+        folder.subfolder("snapshots")?
+    } else {
+        None
+    };
+    snapshots.map_or(Ok(None), |snapshots| {
+        find_in_hub_cache(&folder.location, &snapshots)
+    })
 }
 
 /// A model's snapshots, newest first, of which `refs/main` names one.
 fn find_in_hub_cache(model: &Location, snapshots: &Folder) -> Result<Option<Found>> {
     let mut saves = Vec::new();
     for name in snapshots.folders() {
-        saves.extend(save_in(&Folder::list(&snapshots.location.join(name))?, &snapshots.location));
+        saves.extend(save_in(
+            &Folder::list(&snapshots.location.join(name))?,
+            &snapshots.location,
+        ));
     }
     saves.sort_by_key(|save| Reverse(save.modified));
     let file = model.join("refs/main");
-    let tracker = if file.is_file()? { Some(Tracker { tag: file.read_text()?.trim().into(), file }) } else { None };
+    let tracker = if file.is_file()? {
+        Some(Tracker {
+            tag: file.read_text()?.trim().into(),
+            file,
+        })
+    } else {
+        None
+    };
     Ok((!saves.is_empty()).then_some(Found { saves, tracker }))
 }
 
@@ -40,11 +56,17 @@ pub(super) fn find_by_file(file: &Location) -> Option<Save> {
 
 /// The save that `folder` is, also if only what is written beside the weights shows that it was meant as one.
 fn save_in(folder: &Folder, root: &Location) -> Option<Save> {
-    let is_sign = |name: &str| WEIGHT_FILES.contains(&name) || is_shard(name) || trainer::SIGNS.contains(&name);
+    let is_sign = |name: &str| {
+        WEIGHT_FILES.contains(&name) || is_shard(name) || trainer::SIGNS.contains(&name)
+    };
     folder.files().any(is_sign).then(|| {
         let mut save = Save::new(NAME, root, folder.location.clone());
         save.step = trainer::recorded_step(folder).ok().flatten();
-        save.modified = folder.entries.iter().filter_map(|entry| entry.stat.modified).max();
+        save.modified = folder
+            .entries
+            .iter()
+            .filter_map(|entry| entry.stat.modified)
+            .max();
         save
     })
 }

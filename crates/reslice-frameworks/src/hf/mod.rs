@@ -46,7 +46,8 @@ impl Family for Hf {
             Ok(folder) => folder,
             Err(problem) => return vec![problem],
         };
-        let mut problems = Weights::of(save, &folder).map_or_else(|problem| vec![problem], |weights| weights.check());
+        let mut problems = Weights::of(save, &folder)
+            .map_or_else(|problem| vec![problem], |weights| weights.check());
         problems.extend(trainer::check(&folder, need, save.files.is_empty()));
         problems
     }
@@ -73,9 +74,15 @@ impl Framework for Hf {
         }
         checkpoint.extras.format = NAME;
         // An export may lie in another step's folder, whose name then says nothing of it.
-        let is_nested = save.step_folder.as_ref().is_some_and(|step| step.path() != save.path.path());
+        let is_nested = save
+            .step_folder
+            .as_ref()
+            .is_some_and(|step| step.path() != save.path.path());
         let named = save.step.filter(|_| !is_nested);
-        checkpoint.extras.step = named.or_else(|| trainer::step(&folder)).or(save.step).or(checkpoint.extras.step);
+        checkpoint.extras.step = named
+            .or_else(|| trainer::step(&folder))
+            .or(save.step)
+            .or(checkpoint.extras.step);
         checkpoint.extras.asset_folders = vec![save.path.clone()];
         Ok(checkpoint)
     }
@@ -88,7 +95,10 @@ impl Framework for Hf {
         });
         match files {
             Ok(files) => Audit::of_files(&files, Contents::checksums),
-            Err(problem) => Audit { problems: vec![problem], ..Audit::default() },
+            Err(problem) => Audit {
+                problems: vec![problem],
+                ..Audit::default()
+            },
         }
     }
 

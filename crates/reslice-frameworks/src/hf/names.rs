@@ -14,9 +14,18 @@ pub(super) fn unwrapped(checkpoint: &Checkpoint) -> Result<Checkpoint> {
 
 /// Refuses other frameworks' names, unless the `expected` model has them.
 pub(super) fn check(checkpoint: &Checkpoint, expected: Option<&[String]>) -> Result<()> {
-    let known: HashSet<&str> = expected.unwrap_or_default().iter().map(String::as_str).collect();
-    let model = checkpoint.entries.iter().filter(|entry| entry.role.is_model());
-    let complaint = model.filter(|entry| !known.contains(entry.name.as_str())).find_map(|entry| refusal(&entry.name));
+    let known: HashSet<&str> = expected
+        .unwrap_or_default()
+        .iter()
+        .map(String::as_str)
+        .collect();
+    let model = checkpoint
+        .entries
+        .iter()
+        .filter(|entry| entry.role.is_model());
+    let complaint = model
+        .filter(|entry| !known.contains(entry.name.as_str()))
+        .find_map(|entry| refusal(&entry.name));
     complaint.map_or(Ok(()), |complaint| Err(Error::invalid(complaint)))
 }
 
@@ -29,7 +38,9 @@ fn refusal(name: &str) -> Option<String> {
         || name.starts_with("language_model.embedding.word_embeddings.")
     {
         ("Megatron's", "use --rules megatron-to-hf")
-    } else if name == "tok_embeddings.weight" || name.starts_with("layers.") && name.ends_with(".attention.wq.weight") {
+    } else if name == "tok_embeddings.weight"
+        || name.starts_with("layers.") && name.ends_with(".attention.wq.weight")
+    {
         ("Meta's", "use --rules meta-to-hf")
     } else if name.ends_with(".embedding_weight") || name.ends_with(".embedding_table") {
         ("MindSpore's", "rename with --rules or --name-map")

@@ -12,12 +12,21 @@ use super::names;
 use crate::file::safetensors_segments;
 use crate::{WriteOptions, Writer};
 
-pub(super) const WRITER: Writer = Writer { convert: Some(describe), ..Writer::named("peft") };
+pub(super) const WRITER: Writer = Writer {
+    convert: Some(describe),
+    ..Writer::named("peft")
+};
 
 const CONFIG: &str = "adapter_config.json";
 /// Where a `PeftModel` holds the model.
 const PREFIX: &str = "base_model.model.";
-const LORA_PARTS: [&str; 5] = ["lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B", "lora_magnitude_vector"];
+const LORA_PARTS: [&str; 5] = [
+    "lora_A",
+    "lora_B",
+    "lora_embedding_A",
+    "lora_embedding_B",
+    "lora_magnitude_vector",
+];
 
 pub(super) fn is_lora(name: &str) -> bool {
     name.split('.').any(|part| LORA_PARTS.contains(&part))
@@ -27,12 +36,16 @@ fn describe(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> R
     let mut checkpoint = names::unwrapped(checkpoint)?;
     checkpoint.entries.retain(|entry| entry.role.is_model());
     if !checkpoint.entries.iter().any(|entry| is_lora(&entry.name)) {
-        return Err(Error::invalid("no tensor is a LoRA adapter's (lora_A, lora_B); for a whole model use --to hf"));
+        return Err(Error::invalid(
+            "no tensor is a LoRA adapter's (lora_A, lora_B); for a whole model use --to hf",
+        ));
     }
     let assets = Assets::find(&checkpoint, options)?;
     let config = assets.read(CONFIG, notes)?.ok_or_else(|| {
         let why = "its alpha and targets cannot be told from the tensors";
-        Error::incomplete(format!("found no {CONFIG}, and {why}; give the folder that has it with --assets"))
+        Error::incomplete(format!(
+            "found no {CONFIG}, and {why}; give the folder that has it with --assets"
+        ))
     })?;
     if config.json["peft_type"] != "LORA" {
         return Err(Error::unsupported(format!(
@@ -41,32 +54,52 @@ fn describe(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> R
         )));
     }
 
-    checkpoint.entries = adapter(checkpoint.entries, config.json["bias"].as_str().unwrap_or("none"))?;
+    checkpoint.entries = adapter(
+        checkpoint.entries,
+        config.json["bias"].as_str().unwrap_or("none"),
+    )?;
     checkpoint.check_names()?;
-    let weights =
-        OutputFile::new("adapter_model.safetensors", safetensors_segments(&checkpoint.entries, &BTreeMap::new())?);
+    let weights = OutputFile::new(
+        "adapter_model.safetensors",
+        safetensors_segments(&checkpoint.entries, &BTreeMap::new())?,
+    );
     let files = [weights, OutputFile::literal(CONFIG, config.text).marker()];
-    Ok(Output { files: files.into_iter().chain(assets.companions(None, notes)?).collect() })
+    Ok(Output {
+        files: files
+            .into_iter()
+            .chain(assets.companions(None, notes)?)
+            .collect(),
+    })
 }
 
 /// The entries that peft would save, under the names that it would give them.
 fn adapter(entries: Vec<Entry>, bias: &str) -> Result<Vec<Entry>> {
-    let adapters: BTreeSet<&str> = entries.iter().filter_map(|entry| Some(trained(&entry.name)?.0)).collect();
+    let adapters: BTreeSet<&str> = entries
+        .iter()
+        .filter_map(|entry| Some(trained(&entry.name)?.0))
+        .collect();
     if adapters.len() > 1 {
         let adapters = Vec::from_iter(adapters).join(", ");
         let advice = "leave all but one out with --exclude '*.NAME.*' --exclude '*.NAME'";
-        return Err(Error::invalid(format!("the source has several adapters ({adapters}); {advice}")));
+        return Err(Error::invalid(format!(
+            "the source has several adapters ({adapters}); {advice}"
+        )));
     }
-    let adapted: HashSet<&str> = entries.iter().filter_map(|entry| Some(entry.name.rsplit_once(".lora_")?.0)).collect();
+    let adapted: HashSet<&str> = entries
+        .iter()
+        .filter_map(|entry| Some(entry.name.rsplit_once(".lora_")?.0))
+        .collect();
     let is_trained_too = |name: &str| match name.rsplit_once(".base_layer.") {
         Some((_, "bias")) => bias != "none",
         // The vocabulary may have grown, so peft keeps an adapted embedding's own weight.
         Some((module, _)) => {
-            adapted.contains(module) && (module.ends_with("embed_tokens") || module.ends_with("lm_head"))
+            adapted.contains(module)
+                && (module.ends_with("embed_tokens") || module.ends_with("lm_head"))
         }
         None => bias == "all" && name.ends_with(".bias") && !name.contains(".original_module."),
     };
-    let is_frozen = |entry: &Entry| entry.name.ends_with(".base_layer.weight") && !is_trained_too(&entry.name);
+    let is_frozen =
+        |entry: &Entry| entry.name.ends_with(".base_layer.weight") && !is_trained_too(&entry.name);
     let is_saved_adapter = adapters.is_empty() && !entries.iter().any(is_frozen);
     let saved_name = |name: &str| match trained(name) {
         Some((_, name)) => Some(name),
@@ -74,8 +107,14 @@ fn adapter(entries: Vec<Entry>, bias: &str) -> Result<Vec<Entry>> {
     };
     let renamed = entries.iter().filter_map(|entry| {
         let name = saved_name(&entry.name)?;
-        let within = name.split_once(PREFIX).map_or(name.as_str(), |(_, within)| within);
-        Some(Entry::new(format!("{PREFIX}{within}"), entry.tensor.clone(), entry.role.clone()))
+        let within = name
+            .split_once(PREFIX)
+            .map_or(name.as_str(), |(_, within)| within);
+        Some(Entry::new(
+            format!("{PREFIX}{within}"),
+            entry.tensor.clone(),
+            entry.role.clone(),
+        ))
     });
     Ok(renamed.collect())
 }
@@ -83,8 +122,9 @@ fn adapter(entries: Vec<Entry>, bias: &str) -> Result<Vec<Entry>> {
 /// The adapter that a tensor belongs to, and the tensor's name without the adapter's.
 fn trained(name: &str) -> Option<(&str, String)> {
     let parts: Vec<&str> = name.split('.').collect();
-    let holds_adapters =
-        |part: &&str| LORA_PARTS.contains(part) || matches!(*part, "modules_to_save" | "trainable_tokens_delta");
+    let holds_adapters = |part: &&str| {
+        LORA_PARTS.contains(part) || matches!(*part, "modules_to_save" | "trainable_tokens_delta")
+    };
     let (module, rest) = parts.split_at(parts.iter().position(holds_adapters)?);
     let (adapter, kept) = match rest {
         ["modules_to_save", adapter, inner @ ..] => (adapter, [module, inner].concat()),

@@ -3,20 +3,34 @@
 use reslice_core::{Error, Location, OutputFile, Result};
 
 /// The first of these that a folder has is loaded (`modeling_utils.py`, transformers 4.46 and 5.27).
-const MODELS: [&str; 4] =
-    ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"];
+const MODELS: [&str; 4] = [
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+];
 /// With peft installed, `from_pretrained` follows this file to a base model and puts the adapter on top.
 const ADAPTER_CONFIG: &str = "adapter_config.json";
 
 /// Fails if the folder `target` keeps weights that `from_pretrained` prefers to those among `files`.
 ///
 /// `is_removed` tells the files that the job deletes.
-pub fn check_rival_weights(files: &[OutputFile], target: &Location, is_removed: impl Fn(&str) -> bool) -> Result<()> {
+pub fn check_rival_weights(
+    files: &[OutputFile],
+    target: &Location,
+    is_removed: impl Fn(&str) -> bool,
+) -> Result<()> {
     let writes = |name: &str| files.iter().any(|file| file.path == name);
-    let Some(place) = MODELS.iter().position(|name| writes(name)) else { return Ok(()) };
+    let Some(place) = MODELS.iter().position(|name| writes(name)) else {
+        return Ok(());
+    };
     // A folder without a config is no model to `from_pretrained`, and its weights are for `torch.load`.
     let adapter = writes("config.json").then_some(&ADAPTER_CONFIG);
-    for name in MODELS[..place].iter().chain(adapter).filter(|name| !is_removed(name)) {
+    for name in MODELS[..place]
+        .iter()
+        .chain(adapter)
+        .filter(|name| !is_removed(name))
+    {
         let rival = target.join(name);
         if rival.is_file()? {
             return Err(Error::invalid(format!(

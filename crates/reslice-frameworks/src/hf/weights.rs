@@ -28,7 +28,11 @@ pub(super) fn is_index(name: &str) -> bool {
 pub(crate) fn is_shard(name: &str) -> bool {
     let numbers = [("model-", ".safetensors"), ("pytorch_model-", ".bin")]
         .iter()
-        .find_map(|(stem, extension)| name.strip_prefix(stem)?.strip_suffix(extension)?.split_once("-of-"));
+        .find_map(|(stem, extension)| {
+            name.strip_prefix(stem)?
+                .strip_suffix(extension)?
+                .split_once("-of-")
+        });
     numbers.is_some_and(|(index, count)| decimal::<u64>(index).and(decimal::<u64>(count)).is_some())
 }
 
@@ -50,7 +54,9 @@ struct Index {
 
 impl Weights {
     pub(super) fn of(save: &Save, folder: &Folder) -> Result<Self> {
-        save.files.first().map_or_else(|| Self::in_folder(folder), |file| Self::at(file.clone()))
+        save.files
+            .first()
+            .map_or_else(|| Self::in_folder(folder), |file| Self::at(file.clone()))
     }
 
     pub(super) fn in_folder(folder: &Folder) -> Result<Self> {
@@ -62,7 +68,10 @@ impl Weights {
             Some(_) => "shards, but no model.safetensors.index.json",
             None => "no weights: no model.safetensors, pytorch_model.bin, adapter or index",
         };
-        Err(Error::incomplete(format!("{} has {lacks}", folder.location)))
+        Err(Error::incomplete(format!(
+            "{} has {lacks}",
+            folder.location
+        )))
     }
 
     fn at(file: Location) -> Result<Self> {
@@ -77,10 +86,19 @@ impl Weights {
             by_file.insert(shard, Vec::new());
         }
         let shards = by_file.into_iter().map(|(shard, names)| {
-            let inside = file.parent().inside(&shard).map_err(|error| Error::from(error).within(&file))?;
-            Ok(Shard { file: inside, names })
+            let inside = file
+                .parent()
+                .inside(&shard)
+                .map_err(|error| Error::from(error).within(&file))?;
+            Ok(Shard {
+                file: inside,
+                names,
+            })
         });
-        Ok(Self::Sharded { shards: shards.collect::<Result<_>>()?, index: file })
+        Ok(Self::Sharded {
+            shards: shards.collect::<Result<_>>()?,
+            index: file,
+        })
     }
 
     pub(super) fn files(&self) -> Vec<Location> {
@@ -93,10 +111,16 @@ impl Weights {
     /// The names of the model's tensors. Of a sharded model only the index need be there.
     pub(super) fn names(&self) -> Result<Vec<String>> {
         Ok(match self {
-            Self::Single(_) => {
-                self.read(State::Model, &Notes::default())?.entries.into_iter().map(|entry| entry.name).collect()
-            }
-            Self::Sharded { shards, .. } => shards.iter().flat_map(|shard| shard.names.clone()).collect(),
+            Self::Single(_) => self
+                .read(State::Model, &Notes::default())?
+                .entries
+                .into_iter()
+                .map(|entry| entry.name)
+                .collect(),
+            Self::Sharded { shards, .. } => shards
+                .iter()
+                .flat_map(|shard| shard.names.clone())
+                .collect(),
         })
     }
 
@@ -105,7 +129,9 @@ impl Weights {
             Self::Single(file) => Contents::check(file),
             Self::Sharded { index, shards } => {
                 let problems = in_parallel(shards, |shard| {
-                    shard.read(index).map_or_else(|problem| vec![problem], |_| Contents::check(&shard.file))
+                    shard
+                        .read(index)
+                        .map_or_else(|problem| vec![problem], |_| Contents::check(&shard.file))
                 });
                 problems.into_iter().flatten().collect()
             }
@@ -118,7 +144,10 @@ impl Weights {
             Self::Sharded { index, shards } => {
                 let mut entries = read_shards(index, shards, notes)?;
                 entries.retain(|entry| state.wants(&entry.role));
-                Ok(Checkpoint { entries, ..Checkpoint::default() })
+                Ok(Checkpoint {
+                    entries,
+                    ..Checkpoint::default()
+                })
             }
         }
     }
@@ -126,25 +155,38 @@ impl Weights {
 
 /// `from_pretrained` loads all that a shard holds, whether the index names it or not.
 fn read_shards(index: &Location, shards: &[Shard], notes: &Notes) -> Result<Vec<Entry>> {
-    let indexed: HashSet<&str> = shards.iter().flat_map(|shard| &shard.names).map(String::as_str).collect();
+    let indexed: HashSet<&str> = shards
+        .iter()
+        .flat_map(|shard| &shard.names)
+        .map(String::as_str)
+        .collect();
     let mut entries: Vec<Entry> = Vec::new();
     let mut places = HashMap::<String, usize>::new();
-    for (shard, found) in shards.iter().zip(in_parallel(shards, |shard| shard.read(index))) {
+    for (shard, found) in shards
+        .iter()
+        .zip(in_parallel(shards, |shard| shard.read(index)))
+    {
         let (listed, unlisted) = match found {
             Ok(parted) => parted,
             Err(why) if shard.names.is_empty() => return Err(why),
             Err(why) => (shard.refused(&why), Vec::new()),
         };
         entries.extend(listed);
-        let (doubles, unlisted): (Vec<_>, Vec<_>) =
-            unlisted.into_iter().partition(|entry| indexed.contains(entry.name.as_str()));
+        let (doubles, unlisted): (Vec<_>, Vec<_>) = unlisted
+            .into_iter()
+            .partition(|entry| indexed.contains(entry.name.as_str()));
         if let Some(Entry { name, .. }) = doubles.first() {
             let (file, count) = (&shard.file, doubles.len());
-            notes.warn(format!("{file}: left out {count} that the index takes from another shard, such as {name}"));
+            notes.warn(format!(
+                "{file}: left out {count} that the index takes from another shard, such as {name}"
+            ));
         }
         for entry in unlisted {
             if let Some(&place) = places.get(&entry.name) {
-                let complaint = format!("two shards hold {}, and {index} does not say which is right", entry.name);
+                let complaint = format!(
+                    "two shards hold {}, and {index} does not say which is right",
+                    entry.name
+                );
                 let copies = vec![entries[place].tensor.clone(), entry.tensor];
                 entries[place].tensor = Tensor::matching(copies, complaint)?;
             } else {
@@ -159,30 +201,56 @@ fn read_shards(index: &Location, shards: &[Shard], notes: &Notes) -> Result<Vec<
 /// The files beside `index` that it does not list, though they are numbered in one series with all that it does.
 ///
 /// A line that is lost from an index may have been the only one for its shard. Stale shards are of another series.
-fn unlisted_shards(index: &Location, listed: &BTreeMap<String, Vec<String>>) -> Result<Vec<String>> {
-    let series = |name: &str| Some(name.split_once("-of-").filter(|_| is_shard(name))?.1.to_owned());
-    let Some(ours) = listed.keys().next().and_then(|name| series(name)) else { return Ok(Vec::new()) };
+fn unlisted_shards(
+    index: &Location,
+    listed: &BTreeMap<String, Vec<String>>,
+) -> Result<Vec<String>> {
+    let series = |name: &str| {
+        Some(
+            name.split_once("-of-")
+                .filter(|_| is_shard(name))?
+                .1
+                .to_owned(),
+        )
+    };
+    let Some(ours) = listed.keys().next().and_then(|name| series(name)) else {
+        return Ok(Vec::new());
+    };
     let is_ours = |name: &str| series(name).as_ref() == Some(&ours);
-    let count = ours.split('.').next().and_then(decimal::<usize>).unwrap_or(0);
+    let count = ours
+        .split('.')
+        .next()
+        .and_then(decimal::<usize>)
+        .unwrap_or(0);
     if listed.len() >= count || !listed.keys().all(|name| is_ours(name)) {
         return Ok(Vec::new());
     }
     let folder = Folder::list(&index.parent())?;
-    Ok(folder.files().filter(|name| is_ours(name) && !listed.contains_key(*name)).map(String::from).collect())
+    Ok(folder
+        .files()
+        .filter(|name| is_ours(name) && !listed.contains_key(*name))
+        .map(String::from)
+        .collect())
 }
 
 impl Shard {
     /// Its tensors when it cannot be read, which is an error only if one of them is selected.
     fn refused(&self, why: &Error) -> Vec<Entry> {
         let tensor = || Tensor::refused(DType::U8, Vec::new(), why.clone());
-        self.names.iter().map(|name| Entry::new(name, tensor(), Role::Weight)).collect()
+        self.names
+            .iter()
+            .map(|name| Entry::new(name, tensor(), Role::Weight))
+            .collect()
     }
 
     /// The tensors that the index lists for this shard, in the shard's order, and its others.
     fn read(&self, index: &Location) -> Result<(Vec<Entry>, Vec<Entry>)> {
         let contents = Contents::open(&self.file)?.into_checkpoint(State::All)?;
         let mut unseen: HashSet<&str> = self.names.iter().map(String::as_str).collect();
-        let parted = contents.entries.into_iter().partition(|entry| unseen.remove(entry.name.as_str()));
+        let parted = contents
+            .entries
+            .into_iter()
+            .partition(|entry| unseen.remove(entry.name.as_str()));
         match unseen.iter().min() {
             None => Ok(parted),
             Some(name) => Err(Error::incomplete(format!(

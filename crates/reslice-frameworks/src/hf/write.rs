@@ -10,15 +10,21 @@ use super::{agreement, names};
 use crate::file::{safetensors_segments, torch_segments};
 use crate::{Flag, WriteOptions, Writer};
 
-pub(super) const WRITER: Writer =
-    Writer { convert: Some(describe), heeds: &[Flag::MaxShardSize], wants_hf_names: true, ..Writer::named("hf") };
+pub(super) const WRITER: Writer = Writer {
+    convert: Some(describe),
+    heeds: &[Flag::MaxShardSize],
+    wants_hf_names: true,
+    ..Writer::named("hf")
+};
 
 const DEFAULT_SHARD_BYTES: u64 = 5_000_000_000;
 
 fn describe(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> Result<Output> {
     if options.weights_only {
         checkpoint.check_names()?;
-        return Ok(Output { files: weight_files(&checkpoint.entries, options)? });
+        return Ok(Output {
+            files: weight_files(&checkpoint.entries, options)?,
+        });
     }
     let assets = Assets::find(checkpoint, options)?;
     let mut checkpoint = names::unwrapped(checkpoint)?;
@@ -26,8 +32,12 @@ fn describe(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> R
     names::check(&checkpoint, expected.as_deref())?;
     let mut config = assets.config(&checkpoint, notes)?;
     match &mut config {
-        Some(config) => agreement::settle(&mut checkpoint, config, expected.as_deref(), options, notes)?,
-        None => notes.warn("found no config.json, which from_pretrained needs; give its folder with --assets"),
+        Some(config) => {
+            agreement::settle(&mut checkpoint, config, expected.as_deref(), options, notes)?
+        }
+        None => notes.warn(
+            "found no config.json, which from_pretrained needs; give its folder with --assets",
+        ),
     }
     let mut files = weight_files(&checkpoint.entries, options)?;
     files.extend(assets.companions(config.as_ref(), notes)?);
@@ -38,7 +48,11 @@ fn describe(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> R
 }
 
 /// The config, with the settings that describe the files.
-fn config_file(mut config: Config, checkpoint: &Checkpoint, files: &[OutputFile]) -> Result<OutputFile> {
+fn config_file(
+    mut config: Config,
+    checkpoint: &Checkpoint,
+    files: &[OutputFile],
+) -> Result<OutputFile> {
     // `from_pretrained` loads the file that this key names, and no other (`modeling_utils.py`, transformers 5.27).
     const EXPLICIT_FILE: &str = "transformers_weights";
     if config.json[EXPLICIT_FILE].is_string()
@@ -57,16 +71,31 @@ fn config_file(mut config: Config, checkpoint: &Checkpoint, files: &[OutputFile]
 /// The float type that most of the model's elements have.
 fn main_dtype(checkpoint: &Checkpoint) -> Option<DType> {
     let mut counts = HashMap::<DType, u64>::new();
-    for entry in checkpoint.entries.iter().filter(|it| it.role.is_model() && it.tensor.dtype().is_wide_float()) {
+    for entry in checkpoint
+        .entries
+        .iter()
+        .filter(|it| it.role.is_model() && it.tensor.dtype().is_wide_float())
+    {
         let count = counts.entry(entry.tensor.dtype()).or_default();
         *count = count.saturating_add(entry.tensor.element_count());
     }
-    counts.into_iter().max_by_key(|(dtype, count)| (*count, dtype.size(), dtype.name())).map(|(dtype, _)| dtype)
+    counts
+        .into_iter()
+        .max_by_key(|(dtype, count)| (*count, dtype.size(), dtype.name()))
+        .map(|(dtype, _)| dtype)
 }
 
 fn weight_files(entries: &[Entry], options: &WriteOptions) -> Result<Vec<OutputFile>> {
-    let (stem, extension) = if options.bin_shards { ("pytorch_model", "bin") } else { ("model", "safetensors") };
-    let shards = shards(entries, options.max_shard_size.unwrap_or(DEFAULT_SHARD_BYTES), options.bin_shards);
+    let (stem, extension) = if options.bin_shards {
+        ("pytorch_model", "bin")
+    } else {
+        ("model", "safetensors")
+    };
+    let shards = shards(
+        entries,
+        options.max_shard_size.unwrap_or(DEFAULT_SHARD_BYTES),
+        options.bin_shards,
+    );
     let (mut files, mut weight_map) = (Vec::new(), BTreeMap::new());
     for (index, shard) in shards.iter().enumerate() {
         let path = match shards.len() {
@@ -75,14 +104,26 @@ fn weight_files(entries: &[Entry], options: &WriteOptions) -> Result<Vec<OutputF
         };
         let entries = shard.entries.iter().copied();
         weight_map.extend(entries.clone().map(|entry| (&entry.name, path.clone())));
-        let segments =
-            if options.bin_shards { torch_segments(entries) } else { safetensors_segments(entries, &BTreeMap::new()) };
+        let segments = if options.bin_shards {
+            torch_segments(entries)
+        } else {
+            safetensors_segments(entries, &BTreeMap::new())
+        };
         files.push(OutputFile::new(path, segments?));
     }
     if shards.len() > 1 {
-        let total_size = shards.iter().map(|shard| shard.bytes).fold(0, u64::saturating_add);
+        let total_size = shards
+            .iter()
+            .map(|shard| shard.bytes)
+            .fold(0, u64::saturating_add);
         let index = serde_json::json!({ "metadata": { "total_size": total_size }, "weight_map": weight_map });
-        files.push(OutputFile::literal(format!("{stem}.{extension}.index.json"), format!("{index:#}\n")).marker());
+        files.push(
+            OutputFile::literal(
+                format!("{stem}.{extension}.index.json"),
+                format!("{index:#}\n"),
+            )
+            .marker(),
+        );
     }
     Ok(files)
 }
@@ -104,7 +145,9 @@ fn shards(entries: &[Entry], limit: u64, can_share: bool) -> Vec<Shard<'_>> {
             continue;
         }
         let bytes = entry.tensor.byte_len();
-        let home = open.filter(|&open| bytes <= limit - shards[open].bytes).unwrap_or(shards.len());
+        let home = open
+            .filter(|&open| bytes <= limit - shards[open].bytes)
+            .unwrap_or(shards.len());
         if home == shards.len() {
             shards.push(Shard::default());
             open = if bytes > limit { open } else { Some(home) };
@@ -124,11 +167,23 @@ mod tests {
 
     #[test]
     fn shards_fill_in_order_and_tied_weights_stay_together() {
-        let entry = |bytes: u64| Entry::new("", Tensor::zeros(DType::U8, vec![bytes]).unwrap(), Role::Weight);
+        let entry = |bytes: u64| {
+            Entry::new(
+                "",
+                Tensor::zeros(DType::U8, vec![bytes]).unwrap(),
+                Role::Weight,
+            )
+        };
         let mut entries = [2, 9, 3, 1].map(entry).to_vec();
         entries.push(entries[0].clone());
         let sizes = |can_share| -> Vec<Vec<u64>> {
-            let sizes = |shard: &Shard<'_>| shard.entries.iter().map(|entry| entry.tensor.byte_len()).collect();
+            let sizes = |shard: &Shard<'_>| {
+                shard
+                    .entries
+                    .iter()
+                    .map(|entry| entry.tensor.byte_len())
+                    .collect()
+            };
             shards(&entries, 5, can_share).iter().map(sizes).collect()
         };
         assert_eq!(sizes(false), [vec![2, 3], vec![9], vec![1, 2]]);

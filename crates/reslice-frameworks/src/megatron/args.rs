@@ -19,9 +19,15 @@ impl Heads {
     pub(super) fn new(queries: u64, groups: u64, size: u64) -> Result<Self> {
         let is_sound = |count: u64| (1..1 << 24).contains(&count);
         if ![queries, groups, size].into_iter().all(is_sound) || !queries.is_multiple_of(groups) {
-            return Err(Error::mismatch(format!("{queries} heads of size {size} do not make {groups} query groups")));
+            return Err(Error::mismatch(format!(
+                "{queries} heads of size {size} do not make {groups} query groups"
+            )));
         }
-        Ok(Self { queries, groups, size })
+        Ok(Self {
+            queries,
+            groups,
+            size,
+        })
     }
 
     /// The rows of the fused QKV weight.
@@ -32,7 +38,10 @@ impl Heads {
 
 impl Args {
     pub(super) fn new(settings: Vec<(&str, Value)>) -> Self {
-        Self(Value::new_object(Value::new_global("argparse", "Namespace"), Value::dict(settings)))
+        Self(Value::new_object(
+            Value::new_global("argparse", "Namespace"),
+            Value::dict(settings),
+        ))
     }
 
     pub(super) fn of(extras: &Extras) -> Self {
@@ -45,12 +54,16 @@ impl Args {
 
     /// A setting that is there and is not `None`.
     pub(super) fn get(&self, name: &str) -> Option<Value> {
-        self.0.attr(name).or_else(|| self.0.get(name)).filter(|value| !value.is_none())
+        self.0
+            .attr(name)
+            .or_else(|| self.0.get(name))
+            .filter(|value| !value.is_none())
     }
 
     /// Whether Python would take a setting for true.
     pub(super) fn is_on(&self, name: &str) -> bool {
-        self.get(name).is_some_and(|value| value.as_bool() != Some(false) && value.as_f64() != Some(0.0))
+        self.get(name)
+            .is_some_and(|value| value.as_bool() != Some(false) && value.as_f64() != Some(0.0))
     }
 
     pub(super) fn count(&self, name: &str) -> Option<u64> {
@@ -66,7 +79,11 @@ impl Args {
     }
 
     pub(super) fn set(&mut self, name: &str, value: impl Into<Value>) {
-        self.0 = if self.0.is_mapping() { self.0.with_entry(name, value) } else { self.0.with_attr(name, value) };
+        self.0 = if self.0.is_mapping() {
+            self.0.with_entry(name, value)
+        } else {
+            self.0.with_attr(name, value)
+        };
     }
 
     /// Changes a setting only if it is there, so that no save gains one that its Megatron does not know.
@@ -78,7 +95,11 @@ impl Args {
 
     /// Turns a setting on, or off if it is there.
     pub(super) fn switch(&mut self, name: &str, is_on: bool) {
-        if is_on { self.set(name, true) } else { self.update(name, false) }
+        if is_on {
+            self.set(name, true)
+        } else {
+            self.update(name, false)
+        }
     }
 
     pub(super) fn set_dtype(&mut self, dtype: DType) {
@@ -88,7 +109,8 @@ impl Args {
     }
 
     pub(super) fn layer_count(&self) -> Option<u64> {
-        self.count("num_layers").or_else(|| self.count("encoder_num_layers"))
+        self.count("num_layers")
+            .or_else(|| self.count("encoder_num_layers"))
     }
 
     pub(super) fn is_tied(&self) -> bool {
@@ -96,14 +118,23 @@ impl Args {
     }
 
     pub(super) fn is_gated(&self) -> bool {
-        ["swiglu", "quick_geglu", "gated_linear_unit"].into_iter().any(|name| self.is_on(name))
+        ["swiglu", "quick_geglu", "gated_linear_unit"]
+            .into_iter()
+            .any(|name| self.is_on(name))
     }
 
     /// Without `group_query_attention`, `num_query_groups` reads 1 and means nothing.
     pub(super) fn heads(&self) -> Result<Option<Heads>> {
-        let Some(queries) = self.count("num_attention_heads") else { return Ok(None) };
-        let groups = self.count("num_query_groups").filter(|_| self.is_on("group_query_attention"));
-        let size = self.count("kv_channels").or_else(|| self.count("hidden_size")?.checked_div(queries));
-        size.map(|size| Heads::new(queries, groups.unwrap_or(queries), size)).transpose()
+        let Some(queries) = self.count("num_attention_heads") else {
+            return Ok(None);
+        };
+        let groups = self
+            .count("num_query_groups")
+            .filter(|_| self.is_on("group_query_attention"));
+        let size = self
+            .count("kv_channels")
+            .or_else(|| self.count("hidden_size")?.checked_div(queries));
+        size.map(|size| Heads::new(queries, groups.unwrap_or(queries), size))
+            .transpose()
     }
 }

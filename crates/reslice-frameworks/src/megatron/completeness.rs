@@ -25,24 +25,38 @@ pub(super) fn check(checkpoint: &Checkpoint, args: &Args, notes: &Notes) -> Resu
     if !args.is_known() {
         return Ok(());
     }
-    let weights = checkpoint.entries.iter().filter(|entry| entry.role.is_model());
-    let present: HashSet<String> = weights.map(|entry| names::local(&names::modern(&entry.name))).collect();
+    let weights = checkpoint
+        .entries
+        .iter()
+        .filter(|entry| entry.role.is_model());
+    let present: HashSet<String> = weights
+        .map(|entry| names::local(&names::modern(&entry.name)))
+        .collect();
     let require = |name: &str| match present.contains(name) {
         true => Ok(()),
-        false => Err(Error::incomplete(format!("there is no {name}, and Megatron would start it from random values"))),
+        false => Err(Error::incomplete(format!(
+            "there is no {name}, and Megatron would start it from random values"
+        ))),
     };
     let check_all = || {
         require(EMBEDDING)?;
         if !args.is_tied() {
             require(OUTPUT)?;
         }
-        let is_legacy = checkpoint.entries.iter().any(|entry| entry.name.starts_with("language_model."));
+        let is_legacy = checkpoint
+            .entries
+            .iter()
+            .any(|entry| entry.name.starts_with("language_model."));
         if is_legacy || OTHER_LAYERS.into_iter().any(|name| args.is_on(name)) {
             return Ok(());
         }
         require("decoder.final_layernorm.weight")?;
-        let experts = present.iter().filter(|name| Numbered::expert(name).is_some());
-        let with_experts: HashSet<u64> = experts.filter_map(|name| Some(Numbered::layer(name)?.number)).collect();
+        let experts = present
+            .iter()
+            .filter(|name| Numbered::expert(name).is_some());
+        let with_experts: HashSet<u64> = experts
+            .filter_map(|name| Some(Numbered::layer(name)?.number))
+            .collect();
         for layer in 0..args.layer_count().unwrap_or(0) {
             let require_here = |name: &str| require(&format!("decoder.layers.{layer}.{name}"));
             check_layer(args, with_experts.contains(&layer), require_here)?;
@@ -55,8 +69,13 @@ pub(super) fn check(checkpoint: &Checkpoint, args: &Args, notes: &Notes) -> Resu
 fn check_layer(args: &Args, has_experts: bool, require: impl Fn(&str) -> Result<()>) -> Result<()> {
     let require_linear = |module: &str| {
         require(&format!("{module}.weight"))?;
-        let has_bias = args.is_on("add_bias_linear") || (args.is_on("add_qkv_bias") && module.ends_with("qkv"));
-        if has_bias { require(&format!("{module}.bias")) } else { Ok(()) }
+        let has_bias = args.is_on("add_bias_linear")
+            || (args.is_on("add_qkv_bias") && module.ends_with("qkv"));
+        if has_bias {
+            require(&format!("{module}.bias"))
+        } else {
+            Ok(())
+        }
     };
     let require_mlp = |block: &str| {
         require_linear(&format!("{block}.linear_fc1"))?;

@@ -14,21 +14,41 @@ use crate::tensor_parallel::Param;
 /// The sequential name of a grouped expert's tensor.
 pub(super) fn sequential_name(name: &str) -> Option<String> {
     let (block, rest) = name.split_once(".experts.")?;
-    let (module, leaf) = rest.split_once('.').filter(|(module, _)| matches!(*module, "linear_fc1" | "linear_fc2"))?;
-    let kind = ["weight", "bias"].into_iter().find(|kind| leaf.starts_with(kind))?;
+    let (module, leaf) = rest
+        .split_once('.')
+        .filter(|(module, _)| matches!(*module, "linear_fc1" | "linear_fc2"))?;
+    let kind = ["weight", "bias"]
+        .into_iter()
+        .find(|kind| leaf.starts_with(kind))?;
     let number: u32 = decimal(&leaf[kind.len()..])?;
-    Some(format!("{block}.experts.local_experts.{number}.{module}.{kind}"))
+    Some(format!(
+        "{block}.experts.local_experts.{number}.{module}.{kind}"
+    ))
 }
 
 /// Whether one tensor holds several experts: `weight1` before release 0.17, or `--moe-single-grouped-weight`.
 pub(super) fn is_packed(name: &str) -> bool {
-    let packed = ["weight1", "weight2", "linear_fc1.weight", "linear_fc2.weight", "linear_fc1.bias", "linear_fc2.bias"];
-    name.split_once(".experts.").is_some_and(|(_, rest)| packed.contains(&rest))
+    let packed = [
+        "weight1",
+        "weight2",
+        "linear_fc1.weight",
+        "linear_fc2.weight",
+        "linear_fc1.bias",
+        "linear_fc2.bias",
+    ];
+    name.split_once(".experts.")
+        .is_some_and(|(_, rest)| packed.contains(&rest))
 }
 
 /// Whether the output's experts get grouped names: as `chosen`, or else as the source's files or its `args` have them.
-pub(super) fn are_grouped(chosen: Option<bool>, in_files: Option<bool>, args: &Args) -> Result<bool> {
-    let is_local = args.text("transformer_impl").is_some_and(|it| it == "local");
+pub(super) fn are_grouped(
+    chosen: Option<bool>,
+    in_files: Option<bool>,
+    args: &Args,
+) -> Result<bool> {
+    let is_local = args
+        .text("transformer_impl")
+        .is_some_and(|it| it == "local");
     if chosen == Some(true) && is_local {
         return Err(Error::invalid(
             "--moe-grouped-gemm needs Transformer Engine, but the model has the names of --transformer-impl local",
@@ -61,8 +81,16 @@ pub(super) fn arrange(params: &mut [Param], are_grouped: bool) {
         });
     }
     for param in params.iter_mut().filter(|_| are_grouped) {
-        if let Some(Numbered { before, number, rest }) = Numbered::expert(&param.local) {
-            param.local = format!("{}{rest}{number}", before.trim_end_matches("local_experts."));
+        if let Some(Numbered {
+            before,
+            number,
+            rest,
+        }) = Numbered::expert(&param.local)
+        {
+            param.local = format!(
+                "{}{rest}{number}",
+                before.trim_end_matches("local_experts.")
+            );
         }
     }
 }
@@ -73,11 +101,20 @@ mod tests {
 
     #[test]
     fn a_torch_dist_save_goes_by_its_args() {
-        let job =
-            |engine: &str| Args::new(vec![("moe_grouped_gemm", true.into()), ("transformer_impl", engine.into())]);
+        let job = |engine: &str| {
+            Args::new(vec![
+                ("moe_grouped_gemm", true.into()),
+                ("transformer_impl", engine.into()),
+            ])
+        };
         assert!(are_grouped(None, None, &job("transformer_engine")).unwrap());
         assert!(!are_grouped(None, Some(false), &job("transformer_engine")).unwrap());
-        assert!(are_grouped(None, None, &job("local")).unwrap_err().to_string().contains("--moe-grouped-gemm=false"));
+        assert!(
+            are_grouped(None, None, &job("local"))
+                .unwrap_err()
+                .to_string()
+                .contains("--moe-grouped-gemm=false")
+        );
         assert!(!are_grouped(Some(false), None, &job("local")).unwrap());
     }
 }

@@ -26,19 +26,37 @@ pub(super) struct Place {
 
 impl Place {
     pub(super) fn folder(self, grid: Grid, ep: u32) -> String {
-        let part = |size: u32, index: u32| if size > 1 { format!("_{index:03}") } else { String::new() };
-        format!("mp_rank_{:02}{}{}", self.column, part(grid.pp, self.stage), part(ep, self.expert))
+        let part = |size: u32, index: u32| {
+            if size > 1 {
+                format!("_{index:03}")
+            } else {
+                String::new()
+            }
+        };
+        format!(
+            "mp_rank_{:02}{}{}",
+            self.column,
+            part(grid.pp, self.stage),
+            part(ep, self.expert)
+        )
     }
 }
 
 /// The one to three numbers in a rank's folder name.
 pub(super) fn rank_numbers(name: &str) -> Option<Vec<u32>> {
-    name.strip_prefix("mp_rank_")?.split('_').map(decimal).collect::<Option<Vec<_>>>().filter(|it| it.len() <= 3)
+    name.strip_prefix("mp_rank_")?
+        .split('_')
+        .map(decimal)
+        .collect::<Option<Vec<_>>>()
+        .filter(|it| it.len() <= 3)
 }
 
 /// `model0`, `model1` and so on, or nothing for a job without virtual stages.
 pub(super) fn chunk_keys(root: &Value) -> Vec<String> {
-    (0..CHUNK_LIMIT).map(|it| format!("model{it}")).take_while(|key| root.get(key).is_some()).collect()
+    (0..CHUNK_LIMIT)
+        .map(|it| format!("model{it}"))
+        .take_while(|key| root.get(key).is_some())
+        .collect()
 }
 
 pub(super) struct Iteration {
@@ -54,17 +72,34 @@ pub(super) struct Iteration {
 impl Iteration {
     pub(super) fn open(location: &Location) -> Result<Self> {
         let folder = Folder::list(location)?;
-        let mut attempts = folder.folders().filter(|name| rank_numbers(name).is_some()).map(|it| open(location, it));
-        let lowest = attempts.next().ok_or_else(|| Error::incomplete(format!("{location} has no mp_rank folder")))?;
+        let mut attempts = folder
+            .folders()
+            .filter(|name| rank_numbers(name).is_some())
+            .map(|it| open(location, it));
+        let lowest = attempts
+            .next()
+            .ok_or_else(|| Error::incomplete(format!("{location} has no mp_rank folder")))?;
         let first = lowest.or_else(|problem| attempts.find_map(Result::ok).ok_or(problem))?;
         drop(attempts);
         let args = Args(first.1.get("args").unwrap_or_default());
         let [tp, pp, ep] = sizes_in(&args).unwrap_or_else(|| sizes_by_names(&folder));
         if !(1..=RANK_LIMIT).contains(&tp.saturating_mul(pp).saturating_mul(ep)) {
             let sizes = format!("tp {tp} x pp {pp} x ep {ep}");
-            return Err(Error::limit(format!("{}: {sizes} is not within 1 to {RANK_LIMIT} ranks", first.0)));
+            return Err(Error::limit(format!(
+                "{}: {sizes} is not within 1 to {RANK_LIMIT} ranks",
+                first.0
+            )));
         }
-        Ok(Self { folder, first, args, grid: Grid { tp: tp as u32, pp: pp as u32 }, ep: ep as u32 })
+        Ok(Self {
+            folder,
+            first,
+            args,
+            grid: Grid {
+                tp: tp as u32,
+                pp: pp as u32,
+            },
+            ep: ep as u32,
+        })
     }
 
     /// Tensor-parallel ranks are the fastest, and stages the slowest.
@@ -86,11 +121,17 @@ impl Iteration {
     }
 
     pub(super) fn layout(&self) -> String {
-        if self.ep > 1 { format!("{} x ep {}", self.grid, self.ep) } else { self.grid.to_string() }
+        if self.ep > 1 {
+            format!("{} x ep {}", self.grid, self.ep)
+        } else {
+            self.grid.to_string()
+        }
     }
 
     pub(super) fn has(&self, place: Place) -> bool {
-        self.folder.entry(&place.folder(self.grid, self.ep)).is_some()
+        self.folder
+            .entry(&place.folder(self.grid, self.ep))
+            .is_some()
     }
 
     pub(super) fn chunks_per_rank(&self) -> u32 {
@@ -98,39 +139,80 @@ impl Iteration {
     }
 
     pub(super) fn has_optimizer(&self) -> bool {
-        self.first.1.get("optimizer").is_some_and(|optimizer| !optimizer.is_none())
+        self.first
+            .1
+            .get("optimizer")
+            .is_some_and(|optimizer| !optimizer.is_none())
     }
 
     pub(super) fn absent_folders(&self) -> Vec<Error> {
         let problem = |place: Place| {
             let folder = self.folder.location.join(place.folder(self.grid, self.ep));
-            Error::incomplete(format!("{folder} is missing; the job had {}", self.layout()))
+            Error::incomplete(format!(
+                "{folder} is missing; the job had {}",
+                self.layout()
+            ))
         };
-        self.places().filter(|place| !self.has(*place)).take(ABSENT_NAMED).map(problem).collect()
+        self.places()
+            .filter(|place| !self.has(*place))
+            .take(ABSENT_NAMED)
+            .map(problem)
+            .collect()
     }
 
     /// A rank's file and its content, which has a model and is of this iteration and layout.
     pub(super) fn open_rank(&self, place: Place) -> Result<(Location, Value)> {
         let (name, (first_file, first)) = (place.folder(self.grid, self.ep), &self.first);
         let is_first = first_file.parent().name() == name;
-        let (file, root) = if is_first { self.first.clone() } else { open(&self.folder.location, &name)? };
-        common::mapping(&root, if root.get("model0").is_some() { "model0" } else { "model" }, &file)?;
-        let by_folder = self.folder.location.name().strip_prefix("iter_").and_then(decimal::<u64>);
-        let (found, expected) = (root.get("iteration"), by_folder.map(Value::from).or_else(|| first.get("iteration")));
+        let (file, root) = if is_first {
+            self.first.clone()
+        } else {
+            open(&self.folder.location, &name)?
+        };
+        common::mapping(
+            &root,
+            if root.get("model0").is_some() {
+                "model0"
+            } else {
+                "model"
+            },
+            &file,
+        )?;
+        let by_folder = self
+            .folder
+            .location
+            .name()
+            .strip_prefix("iter_")
+            .and_then(decimal::<u64>);
+        let (found, expected) = (
+            root.get("iteration"),
+            by_folder
+                .map(Value::from)
+                .or_else(|| first.get("iteration")),
+        );
         if found != expected {
             let [found, expected] = [found, expected].map(Option::unwrap_or_default);
-            let like = if by_folder.is_some() { "its folder".into() } else { first_file.to_string() };
-            return Err(Error::mismatch(format!("{file} is of iteration {found:?}, but {like} of {expected:?}")));
+            let like = if by_folder.is_some() {
+                "its folder".into()
+            } else {
+                first_file.to_string()
+            };
+            return Err(Error::mismatch(format!(
+                "{file} is of iteration {found:?}, but {like} of {expected:?}"
+            )));
         }
         if sizes_in(&Args(root.get("args").unwrap_or_default())) != sizes_in(&self.args) {
-            return Err(Error::mismatch(format!("{file} is from a job with other parallel sizes than {first_file}")));
+            return Err(Error::mismatch(format!(
+                "{file} is from a job with other parallel sizes than {first_file}"
+            )));
         }
         Ok((file, root))
     }
 }
 
 fn open(iteration: &Location, rank_folder: &str) -> Result<(Location, Value)> {
-    let [usual, old] = [MODEL_FILE, OLD_MODEL_FILE].map(|name| iteration.join(rank_folder).join(name));
+    let [usual, old] =
+        [MODEL_FILE, OLD_MODEL_FILE].map(|name| iteration.join(rank_folder).join(name));
     match common::open(&usual) {
         Ok(root) => Ok((usual, root)),
         Err(_) if !usual.is_file()? && old.is_file()? => common::open(&old).map(|root| (old, root)),
@@ -140,16 +222,25 @@ fn open(iteration: &Location, rank_folder: &str) -> Result<(Location, Value)> {
 
 /// The tensor-, pipeline- and expert-parallel sizes.
 fn sizes_in(args: &Args) -> Option<[u64; 3]> {
-    let tp = args.count("tensor_model_parallel_size").or_else(|| args.count("model_parallel_size"))?;
+    let tp = args
+        .count("tensor_model_parallel_size")
+        .or_else(|| args.count("model_parallel_size"))?;
     let size = |name| args.count(name).unwrap_or(1);
-    Some([tp, size("pipeline_model_parallel_size"), size("expert_model_parallel_size")])
+    Some([
+        tp,
+        size("pipeline_model_parallel_size"),
+        size("expert_model_parallel_size"),
+    ])
 }
 
 /// Without `args`, a second number is taken for a stage. The reader refuses that for a model with experts.
 fn sizes_by_names(folder: &Folder) -> [u64; 3] {
     let mut sizes = [1; 3];
     for numbers in folder.folders().filter_map(rank_numbers) {
-        sizes.iter_mut().zip(numbers).for_each(|(size, number)| *size = (u64::from(number) + 1).max(*size));
+        sizes
+            .iter_mut()
+            .zip(numbers)
+            .for_each(|(size, number)| *size = (u64::from(number) + 1).max(*size));
     }
     sizes
 }
@@ -157,7 +248,9 @@ fn sizes_by_names(folder: &Folder) -> [u64; 3] {
 /// The distributed optimizer keeps its tensors in a file beside the rank's own.
 pub(super) fn check_distributed_optimizer(file: &Location, root: &Value) -> Result<()> {
     // A save that was converted keeps the job's `args`, and has the state in the rank's own file.
-    let inner = root.get("optimizer").map(|outer| outer.get("optimizer").unwrap_or(outer));
+    let inner = root
+        .get("optimizer")
+        .map(|outer| outer.get("optimizer").unwrap_or(outer));
     if inner.is_some_and(|inner| inner.get("state").is_some()) {
         return Ok(());
     }

@@ -17,22 +17,44 @@ const PRESET: &str = "hf-to-megatron";
 const MODEL_TYPES: [&str; 6] = ["llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe"];
 const LAYER_LIMIT: u64 = 1 << 16;
 
-pub(super) fn with_engine_names(checkpoint: Checkpoint, options: &PresetOptions, notes: &Notes) -> Result<Checkpoint> {
+pub(super) fn with_engine_names(
+    checkpoint: Checkpoint,
+    options: &PresetOptions,
+    notes: &Notes,
+) -> Result<Checkpoint> {
     apply(checkpoint, true, options, notes)
 }
 
-pub(super) fn with_local_names(checkpoint: Checkpoint, options: &PresetOptions, notes: &Notes) -> Result<Checkpoint> {
+pub(super) fn with_local_names(
+    checkpoint: Checkpoint,
+    options: &PresetOptions,
+    notes: &Notes,
+) -> Result<Checkpoint> {
     apply(checkpoint, false, options, notes)
 }
 
-fn apply(mut checkpoint: Checkpoint, has_engine: bool, options: &PresetOptions, notes: &Notes) -> Result<Checkpoint> {
+fn apply(
+    mut checkpoint: Checkpoint,
+    has_engine: bool,
+    options: &PresetOptions,
+    notes: &Notes,
+) -> Result<Checkpoint> {
     let config = Config::find("config.json", &checkpoint, options)?.ok_or_else(|| {
-        Error::invalid(format!("{PRESET} needs the model's config.json; give its folder with --assets"))
+        Error::invalid(format!(
+            "{PRESET} needs the model's config.json; give its folder with --assets"
+        ))
     })?;
-    let model_type = config.get("model_type").and_then(|it| it.as_str()).unwrap_or_default();
-    if !MODEL_TYPES.contains(&model_type) || config.get("hidden_act").is_some_and(|it| it != "silu") {
+    let model_type = config
+        .get("model_type")
+        .and_then(|it| it.as_str())
+        .unwrap_or_default();
+    if !MODEL_TYPES.contains(&model_type) || config.get("hidden_act").is_some_and(|it| it != "silu")
+    {
         let known = MODEL_TYPES.join(", ");
-        return Err(Error::unsupported(format!("{}: {PRESET} knows only {known}, with silu", config.file)));
+        return Err(Error::unsupported(format!(
+            "{}: {PRESET} knows only {known}, with silu",
+            config.file
+        )));
     }
     let [queries, groups, size] = config.heads()?;
     let heads = Heads::new(queries, groups, size).map_err(|error| error.within(&config.file))?;
@@ -41,8 +63,20 @@ fn apply(mut checkpoint: Checkpoint, has_engine: bool, options: &PresetOptions, 
 
     edit::apply_rules(&mut checkpoint, &fusing(heads)?, &Notes::default())?;
     let has_experts = args.is_on("num_experts");
-    let rename = |name: &str| megatron_name(name).map(|it| if has_engine { engine_name(it, has_experts) } else { it });
-    let mut names = checkpoint.entries.iter().filter(|entry| belongs_to_model(entry)).map(subject);
+    let rename = |name: &str| {
+        megatron_name(name).map(|it| {
+            if has_engine {
+                engine_name(it, has_experts)
+            } else {
+                it
+            }
+        })
+    };
+    let mut names = checkpoint
+        .entries
+        .iter()
+        .filter(|entry| belongs_to_model(entry))
+        .map(subject);
     if let Some(name) = names.find(|name| megatron_name(name).is_none()) {
         return Err(no_name(PRESET, name));
     }
@@ -59,7 +93,11 @@ fn apply(mut checkpoint: Checkpoint, has_engine: bool, options: &PresetOptions, 
 }
 
 fn check_rows(checkpoint: &Checkpoint, heads: Heads, config: &Config) -> Result<()> {
-    for entry in checkpoint.entries.iter().filter(|entry| !is_scalar_state(entry)) {
+    for entry in checkpoint
+        .entries
+        .iter()
+        .filter(|entry| !is_scalar_state(entry))
+    {
         let count = match subject(entry).rsplit('.').nth(1) {
             Some("q_proj") => heads.queries,
             Some("k_proj" | "v_proj") => heads.groups,
@@ -67,7 +105,10 @@ fn check_rows(checkpoint: &Checkpoint, heads: Heads, config: &Config) -> Result<
         };
         if entry.tensor.shape().first() != Some(&(count * heads.size)) {
             let (name, file, size) = (&entry.name, &config.file, heads.size);
-            return Err(Error::mismatch(format!("{name} is {}, but {file} has {count} heads of {size}", entry.tensor)));
+            return Err(Error::mismatch(format!(
+                "{name} is {}, but {file} has {count} heads of {size}",
+                entry.tensor
+            )));
         }
     }
     Ok(())
@@ -96,14 +137,28 @@ fn fusing(heads: Heads) -> Result<Rules> {
 }
 
 fn megatron_name(name: &str) -> Option<String> {
-    let (module, leaf) = name.rsplit_once('.').filter(|(_, leaf)| matches!(*leaf, "weight" | "bias"))?;
-    let look_up = |table: &[(&'static str, &str)], module: &str| table.iter().find(|it| it.1 == module).map(|it| it.0);
-    let Some(layer) = Numbered::after("model.layers.", module).filter(|layer| layer.before == "model.layers.") else {
+    let (module, leaf) = name
+        .rsplit_once('.')
+        .filter(|(_, leaf)| matches!(*leaf, "weight" | "bias"))?;
+    let look_up = |table: &[(&'static str, &str)], module: &str| {
+        table.iter().find(|it| it.1 == module).map(|it| it.0)
+    };
+    let Some(layer) =
+        Numbered::after("model.layers.", module).filter(|layer| layer.before == "model.layers.")
+    else {
         return Some(format!("{}.{leaf}", look_up(&OUTSIDE_LAYERS, module)?));
     };
     let module = match Numbered::after(".experts.", layer.rest) {
-        Some(Numbered { number, rest: "linear_fc1", .. }) => format!("mlp.experts.local_experts.{number}.linear_fc1"),
-        Some(Numbered { number, rest: "down_proj" | "w2", .. }) => {
+        Some(Numbered {
+            number,
+            rest: "linear_fc1",
+            ..
+        }) => format!("mlp.experts.local_experts.{number}.linear_fc1"),
+        Some(Numbered {
+            number,
+            rest: "down_proj" | "w2",
+            ..
+        }) => {
             format!("mlp.experts.local_experts.{number}.linear_fc2")
         }
         _ if matches!(layer.rest, "mlp.gate" | "block_sparse_moe.gate") => "mlp.router".into(),
@@ -115,16 +170,33 @@ fn megatron_name(name: &str) -> Option<String> {
 /// Transformer Engine keeps a norm inside the linear layer that follows it, but not before experts.
 fn engine_name(name: String, has_experts: bool) -> String {
     let norms = &ENGINE_NORMS[..if has_experts { 1 } else { 2 }];
-    norms.iter().fold(name, |name, (local, engine)| name.replace(local, engine))
+    norms
+        .iter()
+        .fold(name, |name, (local, engine)| name.replace(local, engine))
 }
 
 /// `--add-bias-linear` is one switch for attention, the MLP and the router. Zeros leave the model as it is.
 fn add_absent_biases(checkpoint: &mut Checkpoint) -> Result<()> {
-    const MODULES: [&str; 5] = [".linear_qkv", ".linear_proj", ".linear_fc1", ".linear_fc2", ".router"];
-    let present: HashSet<String> = checkpoint.entries.iter().map(|entry| entry.name.clone()).collect();
+    const MODULES: [&str; 5] = [
+        ".linear_qkv",
+        ".linear_proj",
+        ".linear_fc1",
+        ".linear_fc2",
+        ".router",
+    ];
+    let present: HashSet<String> = checkpoint
+        .entries
+        .iter()
+        .map(|entry| entry.name.clone())
+        .collect();
     for entry in std::mem::take(&mut checkpoint.entries) {
-        let module = entry.name.strip_suffix(".weight").filter(|module| MODULES.iter().any(|it| module.ends_with(it)));
-        let absent = module.map(|module| format!("{module}.bias")).filter(|name| !present.contains(name));
+        let module = entry
+            .name
+            .strip_suffix(".weight")
+            .filter(|module| MODULES.iter().any(|it| module.ends_with(it)));
+        let absent = module
+            .map(|module| format!("{module}.bias"))
+            .filter(|name| !present.contains(name));
         let mut bias = None;
         if let Some(name) = absent.filter(|_| entry.role.is_model()) {
             let zeros = Tensor::zeros(entry.tensor.dtype(), vec![entry.tensor.len_of(0)?])?;
@@ -138,29 +210,63 @@ fn add_absent_biases(checkpoint: &mut Checkpoint) -> Result<()> {
 
 /// A tied model has one tensor where a `.bin` file has two names.
 fn fold_tied_head(checkpoint: &mut Checkpoint, config: &Config) -> Result<()> {
-    let Some(head) = checkpoint.get(OUTPUT).map(|entry| entry.tensor.clone()) else { return Ok(()) };
-    let Some(embedding) = checkpoint.entries.iter_mut().find(|entry| entry.name == EMBEDDING) else { return Ok(()) };
+    let Some(head) = checkpoint.get(OUTPUT).map(|entry| entry.tensor.clone()) else {
+        return Ok(());
+    };
+    let Some(embedding) = checkpoint
+        .entries
+        .iter_mut()
+        .find(|entry| entry.name == EMBEDDING)
+    else {
+        return Ok(());
+    };
     if !embedding.tensor.same(&head) {
-        let complaint = format!("lm_head.weight differs from the embedding, although {} ties them", config.file);
+        let complaint = format!(
+            "lm_head.weight differs from the embedding, although {} ties them",
+            config.file
+        );
         embedding.tensor = Tensor::matching(vec![embedding.tensor.clone(), head], complaint)?;
     }
     checkpoint.entries.retain(|entry| subject(entry) != OUTPUT);
     Ok(())
 }
 
-fn args(config: &Config, heads: Heads, has_engine: bool, checkpoint: &Checkpoint, notes: &Notes) -> Result<Args> {
-    let has = |end: &str| checkpoint.entries.iter().any(|entry| entry.name.ends_with(end));
-    let dtype = checkpoint.entries.first().map_or(DType::F32, |entry| entry.tensor.dtype());
+fn args(
+    config: &Config,
+    heads: Heads,
+    has_engine: bool,
+    checkpoint: &Checkpoint,
+    notes: &Notes,
+) -> Result<Args> {
+    let has = |end: &str| {
+        checkpoint
+            .entries
+            .iter()
+            .any(|entry| entry.name.ends_with(end))
+    };
+    let dtype = checkpoint
+        .entries
+        .first()
+        .map_or(DType::F32, |entry| entry.tensor.dtype());
     let epsilon = config.get("rms_norm_eps").and_then(|it| it.as_f64());
     let mut args = Args::new(vec![
         ("num_layers", config.required("num_hidden_layers")?.into()),
         ("hidden_size", config.required("hidden_size")?.into()),
-        ("ffn_hidden_size", config.required("intermediate_size")?.into()),
+        (
+            "ffn_hidden_size",
+            config.required("intermediate_size")?.into(),
+        ),
         ("num_attention_heads", heads.queries.into()),
-        ("group_query_attention", (heads.groups != heads.queries).into()),
+        (
+            "group_query_attention",
+            (heads.groups != heads.queries).into(),
+        ),
         ("num_query_groups", heads.groups.into()),
         ("kv_channels", heads.size.into()),
-        ("max_position_embeddings", config.count("max_position_embeddings").into()),
+        (
+            "max_position_embeddings",
+            config.count("max_position_embeddings").into(),
+        ),
         ("position_embedding_type", "rope".into()),
         ("add_position_embedding", true.into()),
         ("rotary_percent", 1.0.into()),
@@ -168,25 +274,60 @@ fn args(config: &Config, heads: Heads, has_engine: bool, checkpoint: &Checkpoint
         ("norm_epsilon", epsilon.into()),
         ("layernorm_epsilon", epsilon.into()),
         ("swiglu", true.into()),
-        ("add_bias_linear", (has("o_proj.bias") || has("down_proj.bias")).into()),
+        (
+            "add_bias_linear",
+            (has("o_proj.bias") || has("down_proj.bias")).into(),
+        ),
         ("add_qkv_bias", has("q_proj.bias").into()),
         ("qk_layernorm", has("q_norm.weight").into()),
-        ("untie_embeddings_and_output_weights", (!config.is_on("tie_word_embeddings")).into()),
+        (
+            "untie_embeddings_and_output_weights",
+            (!config.is_on("tie_word_embeddings")).into(),
+        ),
         ("vocab_size", config.count("vocab_size").into()),
         ("make_vocab_size_divisible_by", 128.into()),
-        ("transformer_impl", if has_engine { "transformer_engine" } else { "local" }.into()),
+        (
+            "transformer_impl",
+            if has_engine {
+                "transformer_engine"
+            } else {
+                "local"
+            }
+            .into(),
+        ),
     ]);
     args.set_dtype(dtype);
-    if let Some(experts) = config.count("num_local_experts").or(config.count("num_experts")) {
+    if let Some(experts) = config
+        .count("num_local_experts")
+        .or(config.count("num_experts"))
+    {
         let is_mixtral = config.get("model_type").is_some_and(|it| it == "mixtral");
-        let has_dense = config.get("mlp_only_layers").and_then(|it| it.as_array()).is_some_and(|it| !it.is_empty());
-        if has_dense || config.count("decoder_sparse_step").is_some_and(|step| step > 1) {
-            return Err(Error::unsupported(format!("{}: {PRESET} needs experts in every layer", config.file)));
+        let has_dense = config
+            .get("mlp_only_layers")
+            .and_then(|it| it.as_array())
+            .is_some_and(|it| !it.is_empty());
+        if has_dense
+            || config
+                .count("decoder_sparse_step")
+                .is_some_and(|step| step > 1)
+        {
+            return Err(Error::unsupported(format!(
+                "{}: {PRESET} needs experts in every layer",
+                config.file
+            )));
         }
         args.set("num_experts", experts);
         args.set("moe_router_topk", config.required("num_experts_per_tok")?);
-        args.set("moe_ffn_hidden_size", config.count("moe_intermediate_size").or(config.count("intermediate_size")));
-        args.set("moe_router_pre_softmax", !is_mixtral && !config.is_on("norm_topk_prob"));
+        args.set(
+            "moe_ffn_hidden_size",
+            config
+                .count("moe_intermediate_size")
+                .or(config.count("intermediate_size")),
+        );
+        args.set(
+            "moe_router_pre_softmax",
+            !is_mixtral && !config.is_on("norm_topk_prob"),
+        );
     }
     set_positions(&mut args, config, notes)?;
     set_window(&mut args, config)?;
@@ -200,8 +341,20 @@ fn set_positions(args: &mut Args, config: &Config, notes: &Notes) -> Result<()> 
     let is_mixtral = config.get("model_type").is_some_and(|it| it == "mixtral");
     let base = number("rope_theta").or(config.get("rope_theta").and_then(|it| it.as_f64()));
     let base = base.unwrap_or(if is_mixtral { 1e6 } else { 1e4 });
-    args.set("rotary_base", if base.fract() == 0.0 { Value::from(base as i64) } else { base.into() });
-    let fixed = ["low_freq_factor", "high_freq_factor", "original_max_position_embeddings"].map(number);
+    args.set(
+        "rotary_base",
+        if base.fract() == 0.0 {
+            Value::from(base as i64)
+        } else {
+            base.into()
+        },
+    );
+    let fixed = [
+        "low_freq_factor",
+        "high_freq_factor",
+        "original_max_position_embeddings",
+    ]
+    .map(number);
     match rope.and_then(|rope| rope.get("rope_type").or(rope.get("type"))?.as_str()) {
         None | Some("default") => {}
         Some("linear") => args.set("rotary_seq_len_interpolation_factor", number("factor")),
@@ -210,8 +363,13 @@ fn set_positions(args: &mut Args, config: &Config, notes: &Notes) -> Result<()> 
             args.set("rope_scaling_factor", number("factor"));
         }
         Some(other) => {
-            let why = format!("Megatron's flags cannot express its {other} rope scaling, so the job would run without");
-            notes.refuse(Allow::Missing, Error::unsupported(format!("{}: {why}", config.file)))?;
+            let why = format!(
+                "Megatron's flags cannot express its {other} rope scaling, so the job would run without"
+            );
+            notes.refuse(
+                Allow::Missing,
+                Error::unsupported(format!("{}: {why}", config.file)),
+            )?;
             args.set("rope_type", other);
         }
     }
@@ -222,15 +380,26 @@ fn set_positions(args: &mut Args, config: &Config, notes: &Notes) -> Result<()> 
 /// 1 for each of those.
 fn set_window(args: &mut Args, config: &Config) -> Result<()> {
     const DEFAULT_FULL_LAYERS: u64 = 28;
-    let model_type = config.get("model_type").and_then(|it| it.as_str()).unwrap_or_default();
+    let model_type = config
+        .get("model_type")
+        .and_then(|it| it.as_str())
+        .unwrap_or_default();
     let is_used = !model_type.starts_with("qwen") || config.is_on("use_sliding_window");
-    let Some(window) = config.count("sliding_window").filter(|_| is_used) else { return Ok(()) };
+    let Some(window) = config.count("sliding_window").filter(|_| is_used) else {
+        return Ok(());
+    };
     if matches!(model_type, "qwen2" | "qwen3") {
         let layers = config.required("num_hidden_layers")?;
         if layers > LAYER_LIMIT {
-            return Err(Error::limit(format!("{}: a model may have up to {LAYER_LIMIT} layers", config.file)));
+            return Err(Error::limit(format!(
+                "{}: a model may have up to {LAYER_LIMIT} layers",
+                config.file
+            )));
         }
-        let full_layers = config.get("max_window_layers").and_then(|it| it.as_u64()).unwrap_or(DEFAULT_FULL_LAYERS);
+        let full_layers = config
+            .get("max_window_layers")
+            .and_then(|it| it.as_u64())
+            .unwrap_or(DEFAULT_FULL_LAYERS);
         let slides = |layer: u64| match config.get("layer_types") {
             Some(types) => types[layer as usize] == "sliding_attention",
             None => layer >= full_layers,
@@ -238,7 +407,10 @@ fn set_window(args: &mut Args, config: &Config) -> Result<()> {
         if !(0..layers).any(slides) {
             return Ok(());
         }
-        args.set("window_attn_skip_freq", Value::list((0..layers).map(|layer| Value::from(u64::from(slides(layer))))));
+        args.set(
+            "window_attn_skip_freq",
+            Value::list((0..layers).map(|layer| Value::from(u64::from(slides(layer))))),
+        );
     }
     args.set("window_size", Value::tuple([(window - 1).into(), 0.into()]));
     Ok(())

@@ -72,8 +72,15 @@ impl Job<'_> {
             flags.value("expert_tensor_parallel_size", self.grid.tp);
             flags.switch("moe_grouped_gemm", are_grouped);
         }
-        let by_names = if self.has_engine_names { "transformer_engine" } else { "local" };
-        flags.value("transformer_impl", args.text("transformer_impl").unwrap_or(by_names.into()));
+        let by_names = if self.has_engine_names {
+            "transformer_engine"
+        } else {
+            "local"
+        };
+        flags.value(
+            "transformer_impl",
+            args.text("transformer_impl").unwrap_or(by_names.into()),
+        );
         flags.switch("use_legacy_models", args.is_on("use_legacy_models"));
         if let Some(rows) = self.vocabulary_rows {
             flags.value("padded_vocab_size", rows);
@@ -101,7 +108,11 @@ impl Job<'_> {
         self.pipeline.record(args);
         if let Some(are_grouped) = self.grouped_experts {
             args.switch("moe_grouped_gemm", are_grouped);
-            for packing in ["moe_use_legacy_grouped_gemm", "moe_single_grouped_weight", "moe_single_grouped_bias"] {
+            for packing in [
+                "moe_use_legacy_grouped_gemm",
+                "moe_single_grouped_weight",
+                "moe_single_grouped_bias",
+            ] {
                 args.update(packing, false);
             }
         }
@@ -141,9 +152,13 @@ impl Flags {
             self.copy("rope_scaling_factor", args);
         }
         // These two flags set settings of other names in newer releases.
-        let is_zero_centred = args.is_on("apply_layernorm_1p") || args.is_on("layernorm_zero_centered_gamma");
+        let is_zero_centred =
+            args.is_on("apply_layernorm_1p") || args.is_on("layernorm_zero_centered_gamma");
         self.switch("apply_layernorm_1p", is_zero_centred);
-        if let Some(epsilon) = args.number("norm_epsilon").or(args.number("layernorm_epsilon")) {
+        if let Some(epsilon) = args
+            .number("norm_epsilon")
+            .or(args.number("layernorm_epsilon"))
+        {
             self.value("norm_epsilon", format!("{epsilon:?}"));
         }
         for name in VALUES.into_iter().filter(|name| args.is_on(name)) {
@@ -152,7 +167,10 @@ impl Flags {
         if args.text("softmax_type").is_some_and(|it| it != "vanilla") {
             self.copy("softmax_type", args);
         }
-        for name in LATENT_ATTENTION.into_iter().filter(|_| args.is_on("multi_latent_attention")) {
+        for name in LATENT_ATTENTION
+            .into_iter()
+            .filter(|_| args.is_on("multi_latent_attention"))
+        {
             self.copy(name, args);
         }
     }
@@ -162,9 +180,18 @@ impl Flags {
 fn as_typed(name: &str, value: &Value) -> Option<String> {
     let Some(items) = value.items() else {
         let whole = value.as_i64().map(|number| number.to_string());
-        return whole.or(value.as_f64().map(|number| format!("{number:?}"))).or(value.as_str().map(str::to_owned));
+        return whole
+            .or(value.as_f64().map(|number| format!("{number:?}")))
+            .or(value.as_str().map(str::to_owned));
     };
-    let numbers: Option<Vec<_>> = items.iter().map(|item| Some(item.as_i64()?.to_string())).collect();
+    let numbers: Option<Vec<_>> = items
+        .iter()
+        .map(|item| Some(item.as_i64()?.to_string()))
+        .collect();
     let numbers = numbers?.join(",");
-    Some(if name == "window_size" { numbers } else { format!("[{numbers}]") })
+    Some(if name == "window_size" {
+        numbers
+    } else {
+        format!("[{numbers}]")
+    })
 }

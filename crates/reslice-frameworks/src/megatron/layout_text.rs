@@ -10,14 +10,26 @@ const LENGTH_LIMIT: usize = 1 << 20;
 pub(super) fn parse(layout: &str) -> Result<(Vec<u64>, Option<usize>), String> {
     let letters = written_out(&layout.trim().replace(',', ""))?;
     if let Some(other) = letters.chars().find(|letter| !"EtmL|".contains(*letter)) {
-        return Err(format!("the layout {layout:?} has {other:?}, which is none of E, t, m, L and |"));
+        return Err(format!(
+            "the layout {layout:?} has {other:?}, which is none of E, t, m, L and |"
+        ));
     }
-    let between = letters.strip_prefix('E').and_then(|rest| rest.strip_suffix('L'));
+    let between = letters
+        .strip_prefix('E')
+        .and_then(|rest| rest.strip_suffix('L'));
     if between.is_none_or(|between| between.contains(['E', 'L'])) {
-        return Err(format!("the layout {layout:?} must start with its only E and end with its only L"));
+        return Err(format!(
+            "the layout {layout:?} must start with its only E and end with its only L"
+        ));
     }
-    let sizes = letters.split('|').map(|chunk| chunk.matches('t').count() as u64).collect();
-    Ok((sizes, letters.split('|').position(|chunk| chunk.contains('m'))))
+    let sizes = letters
+        .split('|')
+        .map(|chunk| chunk.matches('t').count() as u64)
+        .collect();
+    Ok((
+        sizes,
+        letters.split('|').position(|chunk| chunk.contains('m')),
+    ))
 }
 
 /// The layout with chunks of these sizes.
@@ -30,8 +42,13 @@ fn written_out(layout: &str) -> Result<String, String> {
     let mut letters = String::new();
     let mut rest = layout;
     while let Some(first) = rest.chars().next() {
-        let (unit, after) = match rest.strip_prefix('(').and_then(|group| group.split_once(')')) {
-            Some((group, _)) if group.contains('(') => return Err("a layout's brackets cannot be nested".into()),
+        let (unit, after) = match rest
+            .strip_prefix('(')
+            .and_then(|group| group.split_once(')'))
+        {
+            Some((group, _)) if group.contains('(') => {
+                return Err("a layout's brackets cannot be nested".into());
+            }
             Some((group, after)) => (written_out(group)?, after),
             None => (first.to_string(), &rest[first.len_utf8()..]),
         };
@@ -47,10 +64,15 @@ fn written_out(layout: &str) -> Result<String, String> {
 
 /// The number in a leading `*N`, or else 1, and what follows.
 fn repeats(text: &str) -> Result<(usize, &str), String> {
-    let Some(starred) = text.strip_prefix('*') else { return Ok((1, text)) };
+    let Some(starred) = text.strip_prefix('*') else {
+        return Ok((1, text));
+    };
     let after = starred.trim_start_matches(|letter: char| letter.is_ascii_digit());
     let count = starred[..starred.len() - after.len()].parse();
-    Ok((count.map_err(|_| "a layout needs a number after each *")?, after))
+    Ok((
+        count.map_err(|_| "a layout needs a number after each *")?,
+        after,
+    ))
 }
 
 #[cfg(test)]
@@ -66,7 +88,12 @@ mod tests {
 
     #[test]
     fn bad_layouts_are_refused() {
-        for (layout, word) in [("tt|L", "only E"), ("Ex|L", "'x'"), ("Et*|L", "number"), ("Et*9999999999L", "up to")] {
+        for (layout, word) in [
+            ("tt|L", "only E"),
+            ("Ex|L", "'x'"),
+            ("Et*|L", "number"),
+            ("Et*9999999999L", "up to"),
+        ] {
             assert!(parse(layout).unwrap_err().contains(word), "{layout}");
         }
     }

@@ -54,11 +54,21 @@ fn by_weight_decay(groups: &[Value], weight: &Entry) -> Option<usize> {
     }
     let is_decayed = weight.tensor.ndim() != 1 && !weight.name.ends_with(".bias");
     let fits = |group: &Value| {
-        let has_params = group.get("params").and_then(|params| params.item_count()).is_some_and(|count| count > 0);
-        has_params && group.get("wd_mult").and_then(|it| it.as_f64()).is_some_and(|it| (it != 0.0) == is_decayed)
+        let has_params = group
+            .get("params")
+            .and_then(|params| params.item_count())
+            .is_some_and(|count| count > 0);
+        has_params
+            && group
+                .get("wd_mult")
+                .and_then(|it| it.as_f64())
+                .is_some_and(|it| (it != 0.0) == is_decayed)
     };
     let mut fitting = groups.iter().enumerate().filter(|(_, group)| fits(group));
-    fitting.next().filter(|_| fitting.next().is_none()).map(|(index, _)| index)
+    fitting
+        .next()
+        .filter(|_| fitting.next().is_none())
+        .map(|(index, _)| index)
 }
 
 impl Family for Megatron {
@@ -67,7 +77,9 @@ impl Family for Megatron {
     }
 
     fn find(&self, folder: &Folder, _: &Selection) -> Result<Option<Found>> {
-        let has_ranks = folder.folders().any(|name| files::rank_numbers(name).is_some());
+        let has_ranks = folder
+            .folders()
+            .any(|name| files::rank_numbers(name).is_some());
         Ok(has_ranks.then(|| Save::new(NAME, &folder.location, folder.location.clone()).into()))
     }
 
@@ -83,7 +95,11 @@ impl Family for Megatron {
         };
         let check = |place: &files::Place| {
             let (file, root) = iteration.open_rank(*place)?;
-            if needs_optimizer && root.get("optimizer").is_none_or(|optimizer| optimizer.is_none()) {
+            if needs_optimizer
+                && root
+                    .get("optimizer")
+                    .is_none_or(|optimizer| optimizer.is_none())
+            {
                 return Err(Error::incomplete(format!("{file} has no `optimizer`")));
             }
             if needs_optimizer && iteration.args.is_on("use_distributed_optimizer") {
@@ -92,8 +108,15 @@ impl Family for Megatron {
             Ok(())
         };
         let mut problems = iteration.absent_folders();
-        let present: Vec<_> = iteration.places().filter(|place| iteration.has(*place)).collect();
-        problems.extend(in_parallel(&present, check).into_iter().filter_map(Result::err));
+        let present: Vec<_> = iteration
+            .places()
+            .filter(|place| iteration.has(*place))
+            .collect();
+        problems.extend(
+            in_parallel(&present, check)
+                .into_iter()
+                .filter_map(Result::err),
+        );
         problems
     }
 
@@ -115,10 +138,18 @@ impl Framework for Megatron {
         match save.path.walk() {
             Ok(entries) => {
                 let names = entries.iter().map(|entry| &entry.name);
-                let names = names.filter(|name| name.starts_with("mp_rank_") && name.ends_with(".pt"));
-                tensor_parallel::audit(&names.map(|name| save.path.join(name)).collect::<Vec<Location>>())
+                let names =
+                    names.filter(|name| name.starts_with("mp_rank_") && name.ends_with(".pt"));
+                tensor_parallel::audit(
+                    &names
+                        .map(|name| save.path.join(name))
+                        .collect::<Vec<Location>>(),
+                )
             }
-            Err(problem) => Audit { problems: vec![problem.into()], ..Audit::default() },
+            Err(problem) => Audit {
+                problems: vec![problem.into()],
+                ..Audit::default()
+            },
         }
     }
 
@@ -132,9 +163,21 @@ impl Framework for Megatron {
 
     fn presets(&self) -> &'static [Preset] {
         &[
-            Preset { name: to_hf::PRESET, implied_by_hf: to_hf::is_implied, apply: to_hf::apply },
-            Preset { name: "hf-to-megatron", implied_by_hf: |_| false, apply: from_hf::with_engine_names },
-            Preset { name: "hf-to-megatron-local", implied_by_hf: |_| false, apply: from_hf::with_local_names },
+            Preset {
+                name: to_hf::PRESET,
+                implied_by_hf: to_hf::is_implied,
+                apply: to_hf::apply,
+            },
+            Preset {
+                name: "hf-to-megatron",
+                implied_by_hf: |_| false,
+                apply: from_hf::with_engine_names,
+            },
+            Preset {
+                name: "hf-to-megatron-local",
+                implied_by_hf: |_| false,
+                apply: from_hf::with_local_names,
+            },
         ]
     }
 }

@@ -13,7 +13,10 @@ pub(super) const LEGACY_EMBEDDING: &str = "language_model.embedding.word_embeddi
 pub(super) const LEGACY_HEAD: &str = "word_embeddings_for_head.weight";
 /// The norms of a layer without Transformer Engine, and with it.
 pub(super) const ENGINE_NORMS: [(&str, &str); 2] = [
-    (".input_layernorm.", ".self_attention.linear_qkv.layer_norm_"),
+    (
+        ".input_layernorm.",
+        ".self_attention.linear_qkv.layer_norm_",
+    ),
     (".pre_mlp_layernorm.", ".mlp.linear_fc1.layer_norm_"),
 ];
 
@@ -30,12 +33,18 @@ impl<'a> Numbered<'a> {
     pub(super) fn after(marker: &str, name: &'a str) -> Option<Self> {
         let (before, after) = name.split_at(name.find(marker)? + marker.len());
         let (number, rest) = after.split_once('.')?;
-        Some(Self { before, number: decimal::<u32>(number)?.into(), rest })
+        Some(Self {
+            before,
+            number: decimal::<u32>(number)?.into(),
+            rest,
+        })
     }
 
     /// The layer of the pipeline that `name` is in.
     pub(super) fn layer(name: &'a str) -> Option<Self> {
-        ["decoder.layers.", "encoder.layers.", "transformer.layers."].iter().find_map(|it| Self::after(it, name))
+        ["decoder.layers.", "encoder.layers.", "transformer.layers."]
+            .iter()
+            .find_map(|it| Self::after(it, name))
     }
 
     pub(super) fn expert(name: &'a str) -> Option<Self> {
@@ -54,12 +63,18 @@ pub(super) fn is_extra_state(name: &str) -> bool {
 
 /// The name without Transformer Engine.
 pub(super) fn local(name: &str) -> String {
-    ENGINE_NORMS.iter().fold(name.into(), |name, (local, engine)| name.replace(engine, local))
+    ENGINE_NORMS
+        .iter()
+        .fold(name.into(), |name, (local, engine)| {
+            name.replace(engine, local)
+        })
 }
 
 /// The name that a legacy model's tensor has in Megatron Core.
 pub(super) fn modern(name: &str) -> String {
-    let Some(name) = name.strip_prefix("language_model.") else { return name.into() };
+    let Some(name) = name.strip_prefix("language_model.") else {
+        return name.into();
+    };
     let part = |part| match part {
         "encoder" | "transformer" => "decoder",
         "attention" => "self_attention",
@@ -83,24 +98,38 @@ pub(super) struct Gates {
 }
 
 impl Gates {
-    pub(super) fn new(weights: &[Entry], global: impl Fn(&str) -> String, by_default: bool) -> Self {
+    pub(super) fn new(
+        weights: &[Entry],
+        global: impl Fn(&str) -> String,
+        by_default: bool,
+    ) -> Self {
         let sizes = |ends: [&'static str; 2], dim: usize| {
             let size = |entry: &Entry| {
-                let name = ends.iter().any(|end| entry.name.ends_with(end)).then(|| global(&entry.name))?;
+                let name = ends
+                    .iter()
+                    .any(|end| entry.name.ends_with(end))
+                    .then(|| global(&entry.name))?;
                 Some((block_of(&name).to_owned(), *entry.tensor.shape().get(dim)?))
             };
             weights.iter().filter_map(size).collect::<HashMap<_, _>>()
         };
         let rows = sizes([".linear_fc1.weight", ".dense_h_to_4h.weight"], 0);
         let widths = sizes([".linear_fc2.weight", ".dense_4h_to_h.weight"], 1);
-        let is_gated =
-            |(block, rows): (String, u64)| Some((block.clone(), rows == widths.get(&block)?.saturating_mul(2)));
-        Self { by_block: rows.into_iter().filter_map(is_gated).collect(), by_default }
+        let is_gated = |(block, rows): (String, u64)| {
+            Some((block.clone(), rows == widths.get(&block)?.saturating_mul(2)))
+        };
+        Self {
+            by_block: rows.into_iter().filter_map(is_gated).collect(),
+            by_default,
+        }
     }
 
     /// For the name of a block's weight or bias.
     pub(super) fn is_gated(&self, name: &str) -> bool {
-        self.by_block.get(block_of(name)).copied().unwrap_or(self.by_default)
+        self.by_block
+            .get(block_of(name))
+            .copied()
+            .unwrap_or(self.by_default)
     }
 
     /// How Megatron cuts the tensor `name` over `tp` ranks, if it is one that is known.
@@ -108,14 +137,29 @@ impl Gates {
         let mut parts = name.rsplit('.');
         let (leaf, module) = (parts.next()?, parts.next()?);
         let is_row_parallel = matches!(module, "linear_proj" | "linear_fc2" | "dense_4h_to_h")
-            || (module == "dense" && parts.next().is_some_and(|parent| parent.ends_with("attention")));
+            || (module == "dense"
+                && parts
+                    .next()
+                    .is_some_and(|parent| parent.ends_with("attention")));
         Some(match (module, leaf) {
             (_, "layer_norm_weight" | "layer_norm_bias") => Cut::whole(tp),
             ("router" | "position_embeddings" | "tokentype_embeddings", _) => Cut::whole(tp),
-            (_, "weight" | "bias") if module.ends_with("layernorm") || module.ends_with("_norm") => Cut::whole(tp),
-            ("linear_fc1" | "dense_h_to_4h", "weight" | "bias") if self.is_gated(name) => Cut::fused(0, &[1, 1], tp),
-            ("linear_fc1" | "dense_h_to_4h" | "linear_qkv" | "query_key_value", "weight" | "bias") => Cut::along(0, tp),
-            ("word_embeddings" | "word_embeddings_for_head" | "output_layer", "weight" | "bias") => Cut::along(0, tp),
+            (_, "weight" | "bias")
+                if module.ends_with("layernorm") || module.ends_with("_norm") =>
+            {
+                Cut::whole(tp)
+            }
+            ("linear_fc1" | "dense_h_to_4h", "weight" | "bias") if self.is_gated(name) => {
+                Cut::fused(0, &[1, 1], tp)
+            }
+            (
+                "linear_fc1" | "dense_h_to_4h" | "linear_qkv" | "query_key_value",
+                "weight" | "bias",
+            ) => Cut::along(0, tp),
+            (
+                "word_embeddings" | "word_embeddings_for_head" | "output_layer",
+                "weight" | "bias",
+            ) => Cut::along(0, tp),
             (_, "weight") if is_row_parallel => Cut::along(1, tp),
             (_, "bias") if is_row_parallel => Cut::whole(tp),
             _ => return None,

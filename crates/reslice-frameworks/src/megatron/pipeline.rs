@@ -58,15 +58,23 @@ impl Pipeline {
         let chosen = Split::of_options(options);
         // One stage can hold its layers in only one way, so the source's settings have no say.
         if chosen != Split::default() || pp == 1 {
-            return Self::by(chosen, layers, pp).map_err(|why| Error::invalid(format!("--pp {pp}: {why}")));
+            return Self::by(chosen, layers, pp)
+                .map_err(|why| Error::invalid(format!("--pp {pp}: {why}")));
         }
         let kept = Split::of_args(args);
         let by_pattern = stages_of_hybrid_pattern(args);
-        if let Some(source) = source.or(by_pattern.as_ref()).filter(|source| !kept.explains(source)) {
+        if let Some(source) = source
+            .or(by_pattern.as_ref())
+            .filter(|source| !kept.explains(source))
+        {
             return Self::like(source, layers, pp, args);
         }
         if kept.layout.is_none() && args.get("pipeline_model_parallel_layout").is_some() {
-            return Err(cannot_keep("its pipeline_model_parallel_layout", "it is not text", pp));
+            return Err(cannot_keep(
+                "its pipeline_model_parallel_layout",
+                "it is not text",
+                pp,
+            ));
         }
         Self::by(kept.clone(), layers, pp).map_err(|why| match kept.flags().join(" ") {
             flags if flags.is_empty() => Error::invalid(format!("--pp {pp}: {why}")),
@@ -77,19 +85,42 @@ impl Pipeline {
     fn by(split: Split, layers: u64, pp: u32) -> Result<Self, String> {
         let pp = u64::from(pp);
         let (sizes, mtp_chunk) = split.sizes(layers, pp)?;
-        Ok(Self { mtp_chunk: mtp_chunk.unwrap_or(sizes.len() - 1), sizes, pp, split: Some(split) })
+        Ok(Self {
+            mtp_chunk: mtp_chunk.unwrap_or(sizes.len() - 1),
+            sizes,
+            pp,
+            split: Some(split),
+        })
     }
 
     /// The very stages of `source`, whose `args` do not say how they came about.
     fn like(source: &Stages, layers: u64, pp: u32, args: &Args) -> Result<Self> {
         let sizes = source.sizes.clone();
-        if source.pp != pp || sizes.iter().sum::<u64>() != layers || !sizes.len().is_multiple_of(pp as usize) {
-            let why = format!("they are for {} stages, and no known setting gives them", source.pp);
-            return Err(cannot_keep(&format!("stages of {sizes:?} layers"), &why, pp));
+        if source.pp != pp
+            || sizes.iter().sum::<u64>() != layers
+            || !sizes.len().is_multiple_of(pp as usize)
+        {
+            let why = format!(
+                "they are for {} stages, and no known setting gives them",
+                source.pp
+            );
+            return Err(cannot_keep(
+                &format!("stages of {sizes:?} layers"),
+                &why,
+                pp,
+            ));
         }
-        let as_layout = Split { layout: Some(layout_text::of_sizes(&sizes)), ..Split::default() };
+        let as_layout = Split {
+            layout: Some(layout_text::of_sizes(&sizes)),
+            ..Split::default()
+        };
         let split = (!args.is_known()).then_some(as_layout);
-        Ok(Self { mtp_chunk: sizes.len() - 1, sizes, pp: pp.into(), split })
+        Ok(Self {
+            mtp_chunk: sizes.len() - 1,
+            sizes,
+            pp: pp.into(),
+            split,
+        })
     }
 
     /// Megatron's flags for this split.
@@ -102,17 +133,39 @@ impl Pipeline {
         let Some(split) = &self.split else { return };
         let chunks_per_rank = self.sizes.len() as u64 / self.pp;
         let settings: [(&str, Value); 6] = [
-            ("virtual_pipeline_model_parallel_size", (chunks_per_rank > 1).then_some(chunks_per_rank).into()),
-            ("num_layers_per_virtual_pipeline_stage", split.layers_per_chunk.into()),
-            ("num_virtual_stages_per_pipeline_rank", split.chunks_per_rank.into()),
-            ("decoder_first_pipeline_num_layers", split.first_stage.into()),
+            (
+                "virtual_pipeline_model_parallel_size",
+                (chunks_per_rank > 1).then_some(chunks_per_rank).into(),
+            ),
+            (
+                "num_layers_per_virtual_pipeline_stage",
+                split.layers_per_chunk.into(),
+            ),
+            (
+                "num_virtual_stages_per_pipeline_rank",
+                split.chunks_per_rank.into(),
+            ),
+            (
+                "decoder_first_pipeline_num_layers",
+                split.first_stage.into(),
+            ),
             ("decoder_last_pipeline_num_layers", split.last_stage.into()),
-            ("pipeline_model_parallel_layout", split.layout.as_deref().into()),
+            (
+                "pipeline_model_parallel_layout",
+                split.layout.as_deref().into(),
+            ),
         ];
         for (name, value) in settings {
-            if value.is_none() { args.update(name, value) } else { args.set(name, value) }
+            if value.is_none() {
+                args.update(name, value)
+            } else {
+                args.set(name, value)
+            }
         }
-        args.switch("account_for_embedding_in_pipeline_split", split.counts_embedding);
+        args.switch(
+            "account_for_embedding_in_pipeline_split",
+            split.counts_embedding,
+        );
         args.switch("account_for_loss_in_pipeline_split", split.counts_loss);
     }
 }
@@ -127,9 +180,18 @@ fn cannot_keep(what: &str, why: &str, pp: u32) -> Error {
 /// A hybrid model's pattern has a letter for each layer, and may have `|` between its chunks.
 fn stages_of_hybrid_pattern(args: &Args) -> Option<Stages> {
     let pattern = args.text("hybrid_layer_pattern")?;
-    let decoder = pattern.split('/').next().filter(|decoder| decoder.contains('|'))?;
-    let pp = args.count("pipeline_model_parallel_size")?.try_into().ok()?;
-    Some(Stages { pp, sizes: decoder.split('|').map(|chunk| chunk.len() as u64).collect() })
+    let decoder = pattern
+        .split('/')
+        .next()
+        .filter(|decoder| decoder.contains('|'))?;
+    let pp = args
+        .count("pipeline_model_parallel_size")?
+        .try_into()
+        .ok()?;
+    Some(Stages {
+        pp,
+        sizes: decoder.split('|').map(|chunk| chunk.len() as u64).collect(),
+    })
 }
 
 impl Split {
@@ -153,7 +215,10 @@ impl Split {
         let derived = derived.filter(|_| layout.is_none() && layers_per_chunk.is_none());
         Self {
             layers_per_chunk,
-            chunks_per_rank: args.count("num_virtual_stages_per_pipeline_rank").or(derived).filter(|&count| count > 1),
+            chunks_per_rank: args
+                .count("num_virtual_stages_per_pipeline_rank")
+                .or(derived)
+                .filter(|&count| count > 1),
             first_stage: args.count("decoder_first_pipeline_num_layers"),
             last_stage: args.count("decoder_last_pipeline_num_layers"),
             counts_embedding: args.is_on("account_for_embedding_in_pipeline_split"),
@@ -165,18 +230,31 @@ impl Split {
     /// Whether a job with these settings has the stages of `source`.
     fn explains(&self, source: &Stages) -> bool {
         let layers = source.sizes.iter().sum();
-        source.pp == 1 || self.sizes(layers, source.pp.into()).is_ok_and(|(sizes, _)| sizes == source.sizes)
+        source.pp == 1
+            || self
+                .sizes(layers, source.pp.into())
+                .is_ok_and(|(sizes, _)| sizes == source.sizes)
     }
 
     fn flags(&self) -> Vec<String> {
         let mut flags = Vec::new();
         for (flag, count) in [
-            ("--num-layers-per-virtual-pipeline-stage", self.layers_per_chunk),
-            ("--num-virtual-stages-per-pipeline-rank", self.chunks_per_rank.filter(|&count| count > 1)),
+            (
+                "--num-layers-per-virtual-pipeline-stage",
+                self.layers_per_chunk,
+            ),
+            (
+                "--num-virtual-stages-per-pipeline-rank",
+                self.chunks_per_rank.filter(|&count| count > 1),
+            ),
             ("--decoder-first-pipeline-num-layers", self.first_stage),
             ("--decoder-last-pipeline-num-layers", self.last_stage),
         ] {
-            flags.extend(count.into_iter().flat_map(|count| [flag.to_owned(), count.to_string()]));
+            flags.extend(
+                count
+                    .into_iter()
+                    .flat_map(|count| [flag.to_owned(), count.to_string()]),
+            );
         }
         if self.counts_embedding {
             flags.push("--account-for-embedding-in-pipeline-split".into());
@@ -200,10 +278,14 @@ impl Split {
         let chunks = sizes.len() as u64;
         let total: u64 = sizes.iter().sum();
         if !chunks.is_multiple_of(pp) {
-            return Err(format!("the layout's {chunks} stages are no multiple of {pp}"));
+            return Err(format!(
+                "the layout's {chunks} stages are no multiple of {pp}"
+            ));
         }
         if total != layers {
-            return Err(format!("the stages hold {total} layers, but the model has {layers}"));
+            return Err(format!(
+                "the stages hold {total} layers, but the model has {layers}"
+            ));
         }
         if pp == 1 && chunks > 1 {
             return Err("Megatron has virtual stages only with two stages or more".into());
@@ -221,9 +303,19 @@ impl Split {
             || (self.layers_per_chunk.is_some() && (is_uneven || self.chunks_per_rank.is_some()))
             || (is_uneven && counts_ends);
         if has_conflict {
-            return Err(format!("Megatron does not take these together: {}", self.flags().join(" ")));
+            return Err(format!(
+                "Megatron does not take these together: {}",
+                self.flags().join(" ")
+            ));
         }
-        if [self.layers_per_chunk, self.chunks_per_rank, self.first_stage, self.last_stage].contains(&Some(0)) {
+        if [
+            self.layers_per_chunk,
+            self.chunks_per_rank,
+            self.first_stage,
+            self.last_stage,
+        ]
+        .contains(&Some(0))
+        {
             return Err("a number of layers or of virtual stages must be above 0".into());
         }
         Ok(())
@@ -234,12 +326,22 @@ impl Split {
         let by_stage = self.places_by_stage(layers, pp)?;
         let chunks_per_rank = match self.layers_per_chunk {
             Some(size) if by_stage[0].is_multiple_of(size) => by_stage[0] / size,
-            Some(size) => return Err(format!("a stage of {} layers has no virtual stages of {size}", by_stage[0])),
+            Some(size) => {
+                return Err(format!(
+                    "a stage of {} layers has no virtual stages of {size}",
+                    by_stage[0]
+                ));
+            }
             None => self.chunks_per_rank.unwrap_or(1),
         };
         check_chunk_count(chunks_per_rank)?;
-        if let Some(size) = by_stage.iter().find(|size| !size.is_multiple_of(chunks_per_rank)) {
-            return Err(format!("a stage of {size} layers does not divide into {chunks_per_rank} virtual stages"));
+        if let Some(size) = by_stage
+            .iter()
+            .find(|size| !size.is_multiple_of(chunks_per_rank))
+        {
+            return Err(format!(
+                "a stage of {size} layers does not divide into {chunks_per_rank} virtual stages"
+            ));
         }
         let one_round: Vec<u64> = by_stage.iter().map(|size| size / chunks_per_rank).collect();
         let mut sizes = one_round.repeat(chunks_per_rank as usize);
@@ -251,25 +353,42 @@ impl Split {
 
     /// The layers of each stage, with the embedding and the loss as one each where they are counted.
     fn places_by_stage(&self, layers: u64, pp: u64) -> Result<Vec<u64>, String> {
-        let ends: Vec<u64> = self.first_stage.into_iter().chain(self.last_stage).collect();
+        let ends: Vec<u64> = self
+            .first_stage
+            .into_iter()
+            .chain(self.last_stage)
+            .collect();
         let places = layers + u64::from(self.counts_embedding) + u64::from(self.counts_loss);
-        let other_places = ends.iter().try_fold(places, |left, size| left.checked_sub(*size));
+        let other_places = ends
+            .iter()
+            .try_fold(places, |left, size| left.checked_sub(*size));
         let other_stages = pp.checked_sub(ends.len() as u64);
         let (Some(places), Some(stages)) = (other_places, other_stages) else {
-            return Err(format!("{layers} layers in {pp} stages leave no room for such a first and last stage"));
+            return Err(format!(
+                "{layers} layers in {pp} stages leave no room for such a first and last stage"
+            ));
         };
         if (places == 0) != (stages == 0) || !places.is_multiple_of(stages) {
             let others = if ends.is_empty() { "" } else { "other " };
-            return Err(format!("{places} {others}layers do not divide into {stages} equal stages"));
+            return Err(format!(
+                "{places} {others}layers do not divide into {stages} equal stages"
+            ));
         }
         let middle = (0..stages).map(|_| places / stages);
-        Ok(self.first_stage.into_iter().chain(middle).chain(self.last_stage).collect())
+        Ok(self
+            .first_stage
+            .into_iter()
+            .chain(middle)
+            .chain(self.last_stage)
+            .collect())
     }
 }
 
 fn check_chunk_count(chunks_per_rank: u64) -> Result<(), String> {
     if !(1..=u64::from(CHUNK_LIMIT)).contains(&chunks_per_rank) {
-        return Err(format!("a rank may have 1 to {CHUNK_LIMIT} virtual stages, not {chunks_per_rank}"));
+        return Err(format!(
+            "a rank may have 1 to {CHUNK_LIMIT} virtual stages, not {chunks_per_rank}"
+        ));
     }
     Ok(())
 }

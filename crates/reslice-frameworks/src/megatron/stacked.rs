@@ -11,19 +11,32 @@ const EXPERTS: &str = "[[unstack]]\nfrom = '{p}.experts.experts.{rest}'\nto = '{
 
 /// Leaves other checkpoints as they are, but for Transformer Engine's bookkeeping.
 pub(super) fn unstack(checkpoint: &mut Checkpoint) -> Result<()> {
-    checkpoint.entries.retain(|entry| !is_extra_state(subject(entry)));
+    checkpoint
+        .entries
+        .retain(|entry| !is_extra_state(subject(entry)));
     // Layers that differ from each other are saved one by one, with their numbers.
     let was_stacked = edit::rename_with(checkpoint, |name| {
-        let rest = name.strip_prefix("decoder.layers.").filter(|_| Numbered::layer(name).is_none())?;
+        let rest = name
+            .strip_prefix("decoder.layers.")
+            .filter(|_| Numbered::layer(name).is_none())?;
         Some(format!("stacked.{rest}"))
     });
-    edit::apply_rules(checkpoint, &Rules::parse(&[LAYERS, EXPERTS].concat(), "torch_dist")?, &Notes::default())?;
+    edit::apply_rules(
+        checkpoint,
+        &Rules::parse(&[LAYERS, EXPERTS].concat(), "torch_dist")?,
+        &Notes::default(),
+    )?;
     if was_stacked {
         let entries = std::mem::take(&mut checkpoint.entries);
-        checkpoint.entries = crate::tensor_parallel::sort_by_layer(entries, |name| match Numbered::layer(name) {
-            Some(layer) => Some(layer.number + 1),
-            None => Some(if name.starts_with("embedding.") { 0 } else { u64::MAX }),
-        });
+        checkpoint.entries =
+            crate::tensor_parallel::sort_by_layer(entries, |name| match Numbered::layer(name) {
+                Some(layer) => Some(layer.number + 1),
+                None => Some(if name.starts_with("embedding.") {
+                    0
+                } else {
+                    u64::MAX
+                }),
+            });
     }
     Ok(())
 }

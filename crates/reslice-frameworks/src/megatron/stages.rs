@@ -11,18 +11,34 @@ use crate::tensor_parallel::Param;
 
 /// The number of layers, each of which has tensors.
 pub(super) fn count_layers(params: &[Param], pp: u32, args: &Args) -> Result<u64> {
-    let layers: Vec<_> = params.iter().filter_map(|param| Numbered::layer(&param.local)).collect();
-    let count = layers.iter().map(|layer| layer.number + 1).max().unwrap_or(0);
+    let layers: Vec<_> = params
+        .iter()
+        .filter_map(|param| Numbered::layer(&param.local))
+        .collect();
+    let count = layers
+        .iter()
+        .map(|layer| layer.number + 1)
+        .max()
+        .unwrap_or(0);
     let is_one_stack = layers.iter().all(|layer| layer.before == layers[0].before);
-    if let Some(expected) = args.layer_count().filter(|&expected| is_one_stack && expected != count) {
-        return Err(Error::mismatch(format!("there are tensors for {count} layers, but num_layers is {expected}")));
+    if let Some(expected) = args
+        .layer_count()
+        .filter(|&expected| is_one_stack && expected != count)
+    {
+        return Err(Error::mismatch(format!(
+            "there are tensors for {count} layers, but num_layers is {expected}"
+        )));
     }
     let numbers: HashSet<u64> = layers.iter().map(|layer| layer.number).collect();
     if let Some(absent) = (0..count.max(1)).find(|number| !numbers.contains(number)) {
-        return Err(Error::mismatch(format!("layer {absent} has no tensors, and Megatron would load it untrained")));
+        return Err(Error::mismatch(format!(
+            "layer {absent} has no tensors, and Megatron would load it untrained"
+        )));
     }
     if pp > 1 && !is_one_stack {
-        return Err(Error::unsupported("a model with several stacks of layers can only be written with --pp 1"));
+        return Err(Error::unsupported(
+            "a model with several stacks of layers can only be written with --pp 1",
+        ));
     }
     Ok(count)
 }
@@ -31,7 +47,12 @@ pub(super) fn count_layers(params: &[Param], pp: u32, args: &Args) -> Result<u64
 pub(super) fn share_out(params: Vec<Param>, pipeline: &Pipeline, args: &Args) -> Vec<Vec<Param>> {
     // For each layer: its chunk, and its number there.
     let in_chunk = |(chunk, &size): (usize, &u64)| (0..size).map(move |number| (chunk, number));
-    let places: Vec<(usize, u64)> = pipeline.sizes.iter().enumerate().flat_map(in_chunk).collect();
+    let places: Vec<(usize, u64)> = pipeline
+        .sizes
+        .iter()
+        .enumerate()
+        .flat_map(in_chunk)
+        .collect();
     let last = pipeline.sizes.len() - 1;
     let has_mtp = params.iter().any(|param| param.local.starts_with("mtp."));
     let has_output = params.iter().any(|param| param.local.ends_with(OUTPUT));
@@ -42,10 +63,16 @@ pub(super) fn share_out(params: Vec<Param>, pipeline: &Pipeline, args: &Args) ->
     for param in params {
         if let Some(layer) = Numbered::layer(&param.local) {
             let (chunk, number) = places[layer.number as usize];
-            chunks[chunk].push(Param { local: layer.with(number), ..param });
+            chunks[chunk].push(Param {
+                local: layer.with(number),
+                ..param
+            });
         } else if param.local.split('.').any(|part| part == "embedding") {
             if let Some(head) = head_of(&param.local).filter(|_| needs_tied_copy) {
-                tied_copy = Some(Param { local: head.into(), ..param.clone() });
+                tied_copy = Some(Param {
+                    local: head.into(),
+                    ..param.clone()
+                });
             }
             // Multi-token prediction embeds tokens again, with a copy of its own.
             if has_mtp && pipeline.mtp_chunk > 0 {

@@ -30,36 +30,67 @@ pub(super) const IN_LAYERS: [(&str, &str); 8] = [
     ("mlp.linear_fc2", "mlp.down_proj"),
 ];
 /// Settings under which the same values would mean something else to a Hugging Face model.
-const REFUSED: [&str; 4] =
-    ["rotary_interleaved", "attention_output_gate", "layernorm_zero_centered_gamma", "apply_layernorm_1p"];
+const REFUSED: [&str; 4] = [
+    "rotary_interleaved",
+    "attention_output_gate",
+    "layernorm_zero_centered_gamma",
+    "apply_layernorm_1p",
+];
 
 pub(super) fn is_implied(checkpoint: &Checkpoint) -> bool {
     let extras = &checkpoint.extras;
     let is_megatrons = extras.format == NAME
         || crate::dcp::is_torch_dist(extras)
-        || Args::of(extras).count("tensor_model_parallel_size").is_some();
+        || Args::of(extras)
+            .count("tensor_model_parallel_size")
+            .is_some();
     let is_native = |name: &str| {
-        let stems = ["decoder.layers.", "decoder.final_layernorm.", "embedding.word_embeddings.", "output_layer."];
+        let stems = [
+            "decoder.layers.",
+            "decoder.final_layernorm.",
+            "embedding.word_embeddings.",
+            "output_layer.",
+        ];
         let name = names::modern(name);
         stems.iter().any(|stem| name.starts_with(stem))
     };
-    is_megatrons && checkpoint.entries.iter().any(|entry| is_native(subject(entry)))
+    is_megatrons
+        && checkpoint
+            .entries
+            .iter()
+            .any(|entry| is_native(subject(entry)))
 }
 
-pub(super) fn apply(mut checkpoint: Checkpoint, options: &PresetOptions, notes: &Notes) -> Result<Checkpoint> {
-    let (args, present) = (Args::of(&checkpoint.extras), Config::find("config.json", &checkpoint, options)?);
+pub(super) fn apply(
+    mut checkpoint: Checkpoint,
+    options: &PresetOptions,
+    notes: &Notes,
+) -> Result<Checkpoint> {
+    let (args, present) = (
+        Args::of(&checkpoint.extras),
+        Config::find("config.json", &checkpoint, options)?,
+    );
     if let Some(setting) = REFUSED.into_iter().find(|name| args.is_on(name)) {
         return Err(Error::unsupported(format!(
             "{PRESET} cannot convert a model with {setting}: its values would mean something else to Hugging Face"
         )));
     }
     stacked::unstack(&mut checkpoint)?;
-    edit::rename_with(&mut checkpoint, |name| Some(names::local(&names::modern(name))));
+    edit::rename_with(&mut checkpoint, |name| {
+        Some(names::local(&names::modern(name)))
+    });
     let heads = heads(&args, present.as_ref())?;
-    let has_qk_norms =
-        args.is_on("qk_layernorm") || checkpoint.entries.iter().any(|it| it.name.contains(".q_layernorm."));
+    let has_qk_norms = args.is_on("qk_layernorm")
+        || checkpoint
+            .entries
+            .iter()
+            .any(|it| it.name.contains(".q_layernorm."));
     let gates = Gates::new(&checkpoint.entries, str::to_owned, args.is_gated());
-    for entry in checkpoint.entries.iter().filter(|entry| belongs_to_model(entry)) {
+    for entry in checkpoint
+        .entries
+        .iter()
+        .filter(|entry| belongs_to_model(entry))
+    {
         let name = subject(entry);
         if hf_name(name, has_qk_norms).is_none() {
             return Err(no_name(PRESET, name));
@@ -73,7 +104,12 @@ pub(super) fn apply(mut checkpoint: Checkpoint, options: &PresetOptions, notes: 
     }
     edit::rename_with(&mut checkpoint, |name| hf_name(name, has_qk_norms));
     edit::apply_rules(&mut checkpoint, &unfusing(heads)?, &Notes::default())?;
-    settle(&mut checkpoint, present.as_ref(), |checkpoint| config::derive(&args, checkpoint), notes);
+    settle(
+        &mut checkpoint,
+        present.as_ref(),
+        |checkpoint| config::derive(&args, checkpoint),
+        notes,
+    );
     Ok(checkpoint)
 }
 
@@ -103,23 +139,51 @@ fn check_rows(fused: &Entry, heads: Option<Heads>) -> Result<()> {
     };
     if fused.tensor.shape().first() != Some(&heads.fused_rows()) {
         let (name, rows) = (&fused.name, heads.fused_rows());
-        return Err(Error::mismatch(format!("{name} is {}, but the model's heads take {rows} rows", fused.tensor)));
+        return Err(Error::mismatch(format!(
+            "{name} is {}, but the model's heads take {rows} rows",
+            fused.tensor
+        )));
     }
     Ok(())
 }
 
 /// Experts take Qwen3-MoE's names if there are q and k norms, and else Mixtral's.
 fn hf_name(name: &str, has_qk_norms: bool) -> Option<String> {
-    let (module, leaf) = name.rsplit_once('.').filter(|(_, leaf)| matches!(*leaf, "weight" | "bias"))?;
-    let look_up = |table: &[(&str, &'static str)], module: &str| table.iter().find(|it| it.0 == module).map(|it| it.1);
-    let Some(layer) = Numbered::layer(name).filter(|layer| layer.before == "decoder.layers.") else {
+    let (module, leaf) = name
+        .rsplit_once('.')
+        .filter(|(_, leaf)| matches!(*leaf, "weight" | "bias"))?;
+    let look_up = |table: &[(&str, &'static str)], module: &str| {
+        table.iter().find(|it| it.0 == module).map(|it| it.1)
+    };
+    let Some(layer) = Numbered::layer(name).filter(|layer| layer.before == "decoder.layers.")
+    else {
         return Some(format!("{}.{leaf}", look_up(&OUTSIDE_LAYERS, module)?));
     };
-    let (module, block) = (layer.rest.rsplit_once('.')?.0, if has_qk_norms { "mlp" } else { "block_sparse_moe" });
-    let module = match Numbered::expert(module).filter(|expert| expert.before == "mlp.experts.local_experts.") {
-        Some(Numbered { number, rest: "linear_fc1", .. }) => format!("{block}.experts.{number}.linear_fc1"),
-        Some(Numbered { number, rest: "linear_fc2", .. }) => {
-            format!("{block}.experts.{number}.{}", if has_qk_norms { "down_proj" } else { "w2" })
+    let (module, block) = (
+        layer.rest.rsplit_once('.')?.0,
+        if has_qk_norms {
+            "mlp"
+        } else {
+            "block_sparse_moe"
+        },
+    );
+    let module = match Numbered::expert(module)
+        .filter(|expert| expert.before == "mlp.experts.local_experts.")
+    {
+        Some(Numbered {
+            number,
+            rest: "linear_fc1",
+            ..
+        }) => format!("{block}.experts.{number}.linear_fc1"),
+        Some(Numbered {
+            number,
+            rest: "linear_fc2",
+            ..
+        }) => {
+            format!(
+                "{block}.experts.{number}.{}",
+                if has_qk_norms { "down_proj" } else { "w2" }
+            )
         }
         _ if module == "mlp.router" => format!("{block}.gate"),
         _ => look_up(&IN_LAYERS, module)?.into(),
@@ -129,7 +193,8 @@ fn hf_name(name: &str, has_qk_norms: bool) -> Option<String> {
 
 /// QKV rows come group by group: the group's query heads, its key head, its value head. Gate comes before up.
 fn unfusing(heads: Option<Heads>) -> Result<Rules> {
-    let (ratio, groups) = heads.map_or((1, 1), |heads| (heads.queries / heads.groups, heads.groups));
+    let (ratio, groups) =
+        heads.map_or((1, 1), |heads| (heads.queries / heads.groups, heads.groups));
     let text = format!(
         "[[unfuse]]
          from = '*.linear_qkv.*'

@@ -21,23 +21,42 @@ use crate::{WriteOptions, Writer};
 /// The most rows that padding may add to a vocabulary.
 const PADDING_LIMIT: u64 = 1 << 16;
 
-pub(super) const WRITER: Writer = Writer { pads_vocabulary: true, ..common::writer(NAME, convert, reshard) };
+pub(super) const WRITER: Writer = Writer {
+    pads_vocabulary: true,
+    ..common::writer(NAME, convert, reshard)
+};
 
 fn convert(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> Result<Output> {
     write(checkpoint.clone(), Grid::ONE, options, notes)
 }
 
 fn reshard(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> Result<Output> {
-    let source = checkpoint.extras.native::<Native>().map(|native| native.grid);
-    write(checkpoint.clone(), Grid::asked(options, source, NAME)?, options, notes)
+    let source = checkpoint
+        .extras
+        .native::<Native>()
+        .map(|native| native.grid);
+    write(
+        checkpoint.clone(),
+        Grid::asked(options, source, NAME)?,
+        options,
+        notes,
+    )
 }
 
-fn write(mut checkpoint: Checkpoint, grid: Grid, options: &WriteOptions, notes: &Notes) -> Result<Output> {
+fn write(
+    mut checkpoint: Checkpoint,
+    grid: Grid,
+    options: &WriteOptions,
+    notes: &Notes,
+) -> Result<Output> {
     let mut args = Args::of(&checkpoint.extras);
     prepare_names(&mut checkpoint, &args)?;
     check_heads(&args, grid)?;
     // `--dtype` may have cast the weights since the arguments were made.
-    if let Some(matrix) = checkpoint.entries.iter().find(|entry| entry.role.is_model() && entry.tensor.ndim() == 2)
+    if let Some(matrix) = checkpoint
+        .entries
+        .iter()
+        .find(|entry| entry.role.is_model() && entry.tensor.ndim() == 2)
         && options.has_edits
         && args.is_known()
     {
@@ -49,8 +68,12 @@ fn write(mut checkpoint: Checkpoint, grid: Grid, options: &WriteOptions, notes: 
     // A tensor that was read from several ranks without a cut is known to be a copy.
     let may_copy = grid.tp == 1 || native.is_some_and(|native| native.grid.tp > 1);
     let cut_of = |name: &str, tensor: &Tensor| {
-        let cut = options.rules.cut_for_writing(name, tensor.ndim(), grid.tp)?.or_else(|| gates.cut(name, grid.tp));
-        cut.or(may_copy.then(|| Cut::whole(grid.tp))).ok_or_else(|| common::unknown_cut(name))
+        let cut = options
+            .rules
+            .cut_for_writing(name, tensor.ndim(), grid.tp)?
+            .or_else(|| gates.cut(name, grid.tp));
+        cut.or(may_copy.then(|| Cut::whole(grid.tp)))
+            .ok_or_else(|| common::unknown_cut(name))
     };
     let mut params = common::params(&checkpoint, options, notes, cut_of)?;
     let optimizer = native.and_then(|native| native.optimizer.as_ref());
@@ -63,7 +86,9 @@ fn write(mut checkpoint: Checkpoint, grid: Grid, options: &WriteOptions, notes: 
     let source_stages = native.and_then(|native| native.stages.as_ref());
     let pipeline = Pipeline::new(layers, grid.pp, &options.megatron, &args, source_stages)?;
     let grouped_experts = arrange_experts(&mut params, options, native, &args)?;
-    let has_engine_names = params.iter().any(|param| param.local.contains(".layer_norm_"));
+    let has_engine_names = params
+        .iter()
+        .any(|param| param.local.contains(".layer_norm_"));
     let chunks = stages::share_out(params, &pipeline, &args);
 
     // Megatron takes `release` for weights to start from, and loads no optimizer from it.
@@ -83,27 +108,70 @@ fn write(mut checkpoint: Checkpoint, grid: Grid, options: &WriteOptions, notes: 
     };
     job.record(&mut args);
     let job_flags = job.flags(&args);
-    let mut shared: Vec<(String, Value)> = args.is_known().then(|| ("args".into(), args.0)).into_iter().collect();
-    let iteration = extras.step.filter(|_| native.is_some()).or(step).unwrap_or(0);
-    shared.extend([("checkpoint_version".into(), 3.0.into()), ("iteration".into(), iteration.into())]);
-    let is_written = |key: &str| matches!(key, "args" | "checkpoint_version" | "iteration" | "param_groups");
-    shared.extend(extras.entries.iter().filter(|(key, _)| native.is_some() && !is_written(key)).cloned());
+    let mut shared: Vec<(String, Value)> = args
+        .is_known()
+        .then(|| ("args".into(), args.0))
+        .into_iter()
+        .collect();
+    let iteration = extras
+        .step
+        .filter(|_| native.is_some())
+        .or(step)
+        .unwrap_or(0);
+    shared.extend([
+        ("checkpoint_version".into(), 3.0.into()),
+        ("iteration".into(), iteration.into()),
+    ]);
+    let is_written = |key: &str| {
+        matches!(
+            key,
+            "args" | "checkpoint_version" | "iteration" | "param_groups"
+        )
+    };
+    shared.extend(
+        extras
+            .entries
+            .iter()
+            .filter(|(key, _)| native.is_some() && !is_written(key))
+            .cloned(),
+    );
 
     let folder = step.map_or("release".into(), |step| format!("iter_{step:07}"));
     let mut output = Output::default();
     for (column, stage) in grid.places() {
-        let own_chunks: Vec<_> = chunks.iter().skip(stage as usize).step_by(grid.pp as usize).collect();
+        let own_chunks: Vec<_> = chunks
+            .iter()
+            .skip(stage as usize)
+            .step_by(grid.pp as usize)
+            .collect();
         let mut root = shared.clone();
         for (number, chunk) in own_chunks.iter().enumerate() {
-            let key = if own_chunks.len() == 1 { "model".into() } else { format!("model{number}") };
+            let key = if own_chunks.len() == 1 {
+                "model".into()
+            } else {
+                format!("model{number}")
+            };
             root.push((key, state_dict(common::model_of_rank(chunk, column)?)));
         }
         if let Some(optimizer) = optimizer {
             let params: Vec<Param> = own_chunks.into_iter().flatten().cloned().collect();
-            root.push(("optimizer".into(), optimizer.of_rank(&params, column, by_weight_decay)?));
+            root.push((
+                "optimizer".into(),
+                optimizer.of_rank(&params, column, by_weight_decay)?,
+            ));
         }
-        let path = format!("{folder}/{}/{MODEL_FILE}", Place { column, stage, expert: 0 }.folder(grid, 1));
-        output.files.push(OutputFile::new(path, describe(&Value::dict(root))?).of_rank(grid.rank(column, stage)));
+        let path = format!(
+            "{folder}/{}/{MODEL_FILE}",
+            Place {
+                column,
+                stage,
+                expert: 0
+            }
+            .folder(grid, 1)
+        );
+        output.files.push(
+            OutputFile::new(path, describe(&Value::dict(root))?).of_rank(grid.rank(column, stage)),
+        );
     }
     let tracker = step.map_or(folder, |step| step.to_string());
     let mut tracker = OutputFile::literal(Tracker::STEP_FILE, tracker).marker();
@@ -117,17 +185,27 @@ fn prepare_names(checkpoint: &mut Checkpoint, args: &Args) -> Result<()> {
     stacked::unstack(checkpoint)?;
     if is_torch_dist(&checkpoint.extras) {
         // `torch_dist` has Transformer Engine's names for every model, also before experts, where no model does.
-        let is_local = args.text("transformer_impl").is_some_and(|it| it == "local");
-        let routers = checkpoint.entries.iter().filter_map(|entry| entry.name.strip_suffix(".mlp.router.weight"));
+        let is_local = args
+            .text("transformer_impl")
+            .is_some_and(|it| it == "local");
+        let routers = checkpoint
+            .entries
+            .iter()
+            .filter_map(|entry| entry.name.strip_suffix(".mlp.router.weight"));
         let with_experts: HashSet<String> = routers.map(str::to_owned).collect();
         edit::rename_with(checkpoint, |name| {
-            let (local, (layer, leaf)) =
-                ENGINE_NORMS.iter().find_map(|(it, engine)| Some((it, name.split_once(engine)?)))?;
+            let (local, (layer, leaf)) = ENGINE_NORMS
+                .iter()
+                .find_map(|(it, engine)| Some((it, name.split_once(engine)?)))?;
             (is_local || (local.contains("mlp") && with_experts.contains(layer)))
                 .then(|| format!("{layer}{local}{leaf}"))
         });
     }
-    if !checkpoint.entries.iter().any(|entry| Numbered::layer(subject(entry)).is_some()) {
+    if !checkpoint
+        .entries
+        .iter()
+        .any(|entry| Numbered::layer(subject(entry)).is_some())
+    {
         return Err(Error::invalid(
             "the tensors do not have Megatron's names, such as decoder.layers.0.mlp.linear_fc1.weight; for a Hugging \
              Face model give --rules hf-to-megatron, or hf-to-megatron-local without Transformer Engine",
@@ -143,7 +221,10 @@ fn arrange_experts(
     native: Option<&Native>,
     args: &Args,
 ) -> Result<Option<bool>> {
-    if !params.iter().any(|param| Numbered::expert(&param.local).is_some()) {
+    if !params
+        .iter()
+        .any(|param| Numbered::expert(&param.local).is_some())
+    {
         return Ok(None);
     }
     let in_files = native.map(|native| native.has_grouped_experts);
@@ -156,9 +237,13 @@ fn arrange_experts(
 fn check_heads(args: &Args, grid: Grid) -> Result<()> {
     let tp = u64::from(grid.tp);
     match args.heads()? {
-        Some(heads) if heads.queries % tp != 0 || (heads.groups % tp != 0 && tp % heads.groups != 0) => {
+        Some(heads)
+            if heads.queries % tp != 0 || (heads.groups % tp != 0 && tp % heads.groups != 0) =>
+        {
             let (queries, groups) = (heads.queries, heads.groups);
-            Err(Error::invalid(format!("--tp {tp} does not divide {queries} heads in {groups} query groups")))
+            Err(Error::invalid(format!(
+                "--tp {tp} does not divide {queries} heads in {groups} query groups"
+            )))
         }
         _ => Ok(()),
     }
@@ -166,22 +251,41 @@ fn check_heads(args: &Args, grid: Grid) -> Result<()> {
 
 /// Megatron pads the vocabulary to a multiple of `make_vocab_size_divisible_by` * tp: 61 tokens take 64 rows with
 /// 8 * 2, and 72 with 8 * 3. Gives the number of rows, if there is an embedding.
-fn pad_vocabulary(checkpoint: &mut Checkpoint, args: &Args, grid: Grid, options: &WriteOptions) -> Result<Option<u64>> {
+fn pad_vocabulary(
+    checkpoint: &mut Checkpoint,
+    args: &Args,
+    grid: Grid,
+    options: &WriteOptions,
+) -> Result<Option<u64>> {
     let is_by_token = |entry: &Entry| has_token_rows(subject(entry)) && !is_scalar_state(entry);
-    let Some(first) = checkpoint.entries.iter().find(|entry| is_by_token(entry)) else { return Ok(None) };
+    let Some(first) = checkpoint.entries.iter().find(|entry| is_by_token(entry)) else {
+        return Ok(None);
+    };
     edit::check_readable(first)?;
-    let rows = first.tensor.len_of(0).map_err(|error| error.in_tensor(&first.name))?;
+    let rows = first
+        .tensor
+        .len_of(0)
+        .map_err(|error| error.in_tensor(&first.name))?;
     let size = options.vocab_size.unwrap_or(rows);
-    let multiple = args.count("make_vocab_size_divisible_by").map_or(1, |it| it.saturating_mul(grid.tp.into()));
+    let multiple = args
+        .count("make_vocab_size_divisible_by")
+        .map_or(1, |it| it.saturating_mul(grid.tp.into()));
     let padded = size
         .checked_next_multiple_of(multiple)
         .filter(|&padded| padded > 0 && padded <= rows.saturating_add(PADDING_LIMIT));
     let Some(padded) = padded.filter(|_| size <= rows) else {
         let name = &first.name;
-        return Err(Error::invalid(format!("{name} has {rows} rows, not {size} tokens in a multiple of {multiple}")));
+        return Err(Error::invalid(format!(
+            "{name} has {rows} rows, not {size} tokens in a multiple of {multiple}"
+        )));
     };
-    for entry in checkpoint.entries.iter_mut().filter(|entry| is_by_token(entry)) {
-        entry.tensor = with_rows(&entry.tensor, padded).map_err(|error| error.in_tensor(&entry.name))?;
+    for entry in checkpoint
+        .entries
+        .iter_mut()
+        .filter(|entry| is_by_token(entry))
+    {
+        entry.tensor =
+            with_rows(&entry.tensor, padded).map_err(|error| error.in_tensor(&entry.name))?;
     }
     Ok(Some(padded))
 }
@@ -195,7 +299,10 @@ fn with_rows(tensor: &Tensor, rows: u64) -> Result<Tensor> {
 
 /// Megatron Core's is flat. A legacy model's is nested, down to the modules that load their own parts.
 fn state_dict(tensors: Vec<(String, Value)>) -> Value {
-    if !tensors.iter().any(|(name, _)| name.starts_with("language_model.")) {
+    if !tensors
+        .iter()
+        .any(|(name, _)| name.starts_with("language_model."))
+    {
         return Value::ordered_dict(tensors);
     }
     nested(tensors, &["language_model", "embedding"])
@@ -207,7 +314,10 @@ fn nested(tensors: Vec<(String, Value)>, deeper: &[&str]) -> Value {
     let (mut leaves, mut groups) = (Vec::new(), BTreeMap::<String, Vec<_>>::new());
     for (name, tensor) in tensors {
         match name.split_once('.') {
-            Some((head, rest)) => groups.entry(head.to_owned()).or_default().push((rest.to_owned(), tensor)),
+            Some((head, rest)) => groups
+                .entry(head.to_owned())
+                .or_default()
+                .push((rest.to_owned(), tensor)),
             None => leaves.push((name, tensor)),
         }
     }

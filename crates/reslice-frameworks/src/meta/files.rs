@@ -15,7 +15,8 @@ pub(super) fn file_name(rank: Rank) -> String {
 }
 
 pub(super) fn rank_of(name: &str) -> Option<Rank> {
-    decimal(name.strip_prefix("consolidated.")?.strip_suffix(".pth")?).filter(|&rank| file_name(rank) == name)
+    decimal(name.strip_prefix("consolidated.")?.strip_suffix(".pth")?)
+        .filter(|&rank| file_name(rank) == name)
 }
 
 /// Whether `file` is one rank's of several.
@@ -42,12 +43,19 @@ impl Shape {
     pub(super) fn of(params: &Config) -> Result<Self> {
         let (dim, heads) = (params.required("dim")?, params.required("n_heads")?);
         let kv_heads = params.count("n_kv_heads").unwrap_or(heads);
-        Ok(Self { dim, heads, kv_heads, head_size: params.count("head_dim").unwrap_or(dim / heads) })
+        Ok(Self {
+            dim,
+            heads,
+            kv_heads,
+            head_size: params.count("head_dim").unwrap_or(dim / heads),
+        })
     }
 
     /// With more ranks than key heads, neighbouring ranks may hold one and the same head.
     pub(super) fn repeated_heads(self, name: &str, piece: &Tensor, tp: Rank) -> Option<Cut> {
-        let is_one_head = [".wk.weight", ".wv.weight"].iter().any(|end| name.ends_with(end))
+        let is_one_head = [".wk.weight", ".wv.weight"]
+            .iter()
+            .any(|end| name.ends_with(end))
             && piece.shape().first() == Some(&self.head_size);
         let heads = Rank::try_from(self.kv_heads)
             .ok()
@@ -67,20 +75,32 @@ impl Release {
     /// Fails with at least one problem.
     pub(super) fn open(location: &Location) -> Result<Self, Vec<Error>> {
         let folder = Folder::list(location).map_err(|problem| vec![problem])?;
-        let shape =
-            Config::read(&location.join(PARAMS)).and_then(|params| Shape::of(&params)).map_err(|it| vec![it])?;
+        let shape = Config::read(&location.join(PARAMS))
+            .and_then(|params| Shape::of(&params))
+            .map_err(|it| vec![it])?;
         let present = present_ranks(&folder);
         let load = |&rank: &Rank| {
             let file = location.join(file_name(rank));
-            Ok(Loaded::new(&file, rank, common::weights(&common::open(&file)?, "")?))
+            Ok(Loaded::new(
+                &file,
+                rank,
+                common::weights(&common::open(&file)?, "")?,
+            ))
         };
         let (mut ranks, mut problems) = (Vec::new(), Vec::new());
         for loaded in in_parallel(&present, load) {
             loaded.map_or_else(|problem| problems.push(problem), |rank| ranks.push(rank));
         }
         // No file records the number of ranks, but each holds its share of the columns of `wo`.
-        let width = |entry: &Entry| entry.name.ends_with(".wo.weight").then(|| entry.tensor.shape().get(1).copied())?;
-        let by_width = ranks.first().and_then(|rank| rank.weights().iter().find_map(width));
+        let width = |entry: &Entry| {
+            entry
+                .name
+                .ends_with(".wo.weight")
+                .then(|| entry.tensor.shape().get(1).copied())?
+        };
+        let by_width = ranks
+            .first()
+            .and_then(|rank| rank.weights().iter().find_map(width));
         let by_names = present.last().map_or(1, |&last| u64::from(last) + 1);
         let columns = shape.heads * shape.head_size;
         let tp = by_width.map_or(by_names, |width| columns.checked_div(width).unwrap_or(0));
@@ -90,10 +110,23 @@ impl Release {
                 "{params} gives `wo` {columns} columns, but there are files for {by_names} ranks with {width} each"
             ))]);
         }
-        let absent = (0..tp as Rank).filter(|rank| present.binary_search(rank).is_err()).take(ABSENT_NAMED);
+        let absent = (0..tp as Rank)
+            .filter(|rank| present.binary_search(rank).is_err())
+            .take(ABSENT_NAMED);
         problems.extend(absent.map(|rank| {
-            Error::incomplete(format!("{} is missing; the model has {tp} ranks", location.join(file_name(rank))))
+            Error::incomplete(format!(
+                "{} is missing; the model has {tp} ranks",
+                location.join(file_name(rank))
+            ))
         }));
-        if problems.is_empty() { Ok(Self { folder, shape, ranks }) } else { Err(problems) }
+        if problems.is_empty() {
+            Ok(Self {
+                folder,
+                shape,
+                ranks,
+            })
+        } else {
+            Err(problems)
+        }
     }
 }

@@ -55,7 +55,11 @@ impl Family for Meta {
 
     fn rank_path(&self, save: &Save, rank: Rank) -> Result<Location> {
         let file = save.path.join(file_name(rank));
-        if file.is_file()? { Ok(file) } else { Err(Error::invalid(format!("{} has no rank {rank}", save.path))) }
+        if file.is_file()? {
+            Ok(file)
+        } else {
+            Err(Error::invalid(format!("{} has no rank {rank}", save.path)))
+        }
     }
 }
 
@@ -69,22 +73,42 @@ impl Framework for Meta {
         if options.state == State::Optimizer {
             return Err(no_optimizer(save));
         }
-        let Release { folder, shape, ranks } = Release::open(&save.path).map_err(|mut problems| problems.remove(0))?;
+        let Release {
+            folder,
+            shape,
+            ranks,
+        } = Release::open(&save.path).map_err(|mut problems| problems.remove(0))?;
         let tp = ranks.len() as Rank;
-        let embedding = ranks[0].weights().iter().find(|entry| entry.name == EMBEDDING).filter(|_| tp > 1);
-        let embedding_dim = embedding.map(|entry| usize::from(entry.tensor.shape().get(1) != Some(&shape.dim)));
+        let embedding = ranks[0]
+            .weights()
+            .iter()
+            .find(|entry| entry.name == EMBEDDING)
+            .filter(|_| tp > 1);
+        let embedding_dim =
+            embedding.map(|entry| usize::from(entry.tensor.shape().get(1) != Some(&shape.dim)));
         let built_in = |name: &str, piece: &Tensor| {
-            shape.repeated_heads(name, piece, tp).or_else(|| cut(name, tp, embedding_dim.unwrap_or(0)))
+            shape
+                .repeated_heads(name, piece, tp)
+                .or_else(|| cut(name, tp, embedding_dim.unwrap_or(0)))
         };
         let entries = common::join_ranks(&ranks, &options.rules, str::to_owned, built_in);
-        let mut checkpoint = Checkpoint { entries, ..Checkpoint::default() };
+        let mut checkpoint = Checkpoint {
+            entries,
+            ..Checkpoint::default()
+        };
         let extras = &mut checkpoint.extras;
         (extras.format, extras.step, extras.world_size) = (NAME, save.step, Some(tp));
         extras.layout = Some(format!("tp {tp}"));
         // Weights, and `checklist.chk` with their checksums, do not hold for other ranks.
-        let travels =
-            |name: &&str| ![".pth", ".pt", ".bin", ".safetensors", ".chk"].iter().any(|end| name.ends_with(end));
-        let side_file = |name: &str| SideFile { path: name.into(), location: save.path.join(name) };
+        let travels = |name: &&str| {
+            ![".pth", ".pt", ".bin", ".safetensors", ".chk"]
+                .iter()
+                .any(|end| name.ends_with(end))
+        };
+        let side_file = |name: &str| SideFile {
+            path: name.into(),
+            location: save.path.join(name),
+        };
         extras.side_files = folder.files().filter(travels).map(side_file).collect();
         extras.asset_folders = vec![save.path.clone()];
         extras.native = Some(Arc::new(Native { tp, embedding_dim }));
@@ -94,10 +118,15 @@ impl Framework for Meta {
     fn audit(&self, save: &Save) -> Audit {
         match Folder::list(&save.path) {
             Ok(folder) => {
-                let files = present_ranks(&folder).into_iter().map(|rank| save.path.join(file_name(rank)));
+                let files = present_ranks(&folder)
+                    .into_iter()
+                    .map(|rank| save.path.join(file_name(rank)));
                 common::audit(&files.collect::<Vec<_>>())
             }
-            Err(problem) => Audit { problems: vec![problem], ..Audit::default() },
+            Err(problem) => Audit {
+                problems: vec![problem],
+                ..Audit::default()
+            },
         }
     }
 
@@ -110,17 +139,26 @@ impl Framework for Meta {
     }
 
     fn presets(&self) -> &'static [Preset] {
-        &[Preset { name: to_hf::PRESET, implied_by_hf: to_hf::is_implied, apply: to_hf::apply }]
+        &[Preset {
+            name: to_hf::PRESET,
+            implied_by_hf: to_hf::is_implied,
+            apply: to_hf::apply,
+        }]
     }
 }
 
 fn no_optimizer(save: &Save) -> Error {
-    Error::incomplete(format!("{} holds weights only, and no optimizer", save.path))
+    Error::incomplete(format!(
+        "{} holds weights only, and no optimizer",
+        save.path
+    ))
 }
 
 /// How Meta's model cuts the tensor `name`, if it is one that is known.
 fn cut(name: &str, tp: Rank, embedding_dim: usize) -> Option<Cut> {
-    let module = name.strip_suffix(".weight").map(|module| module.rsplit('.').next().unwrap_or(module));
+    let module = name
+        .strip_suffix(".weight")
+        .map(|module| module.rsplit('.').next().unwrap_or(module));
     Some(match module {
         Some("wq" | "wk" | "wv" | "w1" | "w3" | "output") => Cut::along(0, tp),
         Some("wo" | "w2") => Cut::along(1, tp),

@@ -12,8 +12,11 @@ use crate::tensor_parallel::config::{Config, belongs_to_model, no_name, settle};
 
 pub(super) const PRESET: &str = "meta-to-hf";
 
-const OUTSIDE_LAYERS: [(&str, &str); 3] =
-    [("tok_embeddings", "model.embed_tokens"), ("norm", "model.norm"), ("output", "lm_head")];
+const OUTSIDE_LAYERS: [(&str, &str); 3] = [
+    ("tok_embeddings", "model.embed_tokens"),
+    ("norm", "model.norm"),
+    ("output", "lm_head"),
+];
 const IN_LAYERS: [(&str, &str); 9] = [
     ("attention.wq", "self_attn.q_proj"),
     ("attention.wk", "self_attn.k_proj"),
@@ -43,52 +46,99 @@ const KNOWN_PARAMS: [&str; 12] = [
 
 pub(super) fn is_implied(checkpoint: &Checkpoint) -> bool {
     // Models of other makes share some of the names, but not those of the weights that are reordered.
-    let is_telling = |name: &str| checkpoint.extras.format == NAME || name.ends_with(".attention.wq.weight");
-    checkpoint.entries.iter().map(subject).any(|name| is_telling(name) && hf_name(name).is_some())
+    let is_telling =
+        |name: &str| checkpoint.extras.format == NAME || name.ends_with(".attention.wq.weight");
+    checkpoint
+        .entries
+        .iter()
+        .map(subject)
+        .any(|name| is_telling(name) && hf_name(name).is_some())
 }
 
-pub(super) fn apply(mut checkpoint: Checkpoint, options: &PresetOptions, notes: &Notes) -> Result<Checkpoint> {
+pub(super) fn apply(
+    mut checkpoint: Checkpoint,
+    options: &PresetOptions,
+    notes: &Notes,
+) -> Result<Checkpoint> {
     // Other head counts would fit the same shapes, so those that came with the weights go before any in `--assets`.
-    let own =
-        Config::find(PARAMS, &checkpoint, &PresetOptions::default())?.filter(|_| checkpoint.extras.format == NAME);
-    let params = if own.is_some() { own } else { Config::find(PARAMS, &checkpoint, options)? };
+    let own = Config::find(PARAMS, &checkpoint, &PresetOptions::default())?
+        .filter(|_| checkpoint.extras.format == NAME);
+    let params = if own.is_some() {
+        own
+    } else {
+        Config::find(PARAMS, &checkpoint, options)?
+    };
     let present = Config::find("config.json", &checkpoint, options)?;
     let heads = heads(params.as_ref(), present.as_ref())?;
-    checkpoint.entries.retain(|entry| !entry.name.ends_with("rope.freqs") && entry.name != "freqs_cis");
-    for entry in checkpoint.entries.iter_mut().filter(|entry| belongs_to_model(entry)) {
+    checkpoint
+        .entries
+        .retain(|entry| !entry.name.ends_with("rope.freqs") && entry.name != "freqs_cis");
+    for entry in checkpoint
+        .entries
+        .iter_mut()
+        .filter(|entry| belongs_to_model(entry))
+    {
         let name = hf_name(subject(entry)).ok_or_else(|| no_name(PRESET, subject(entry)))?;
-        let which = ["q_proj.weight", "k_proj.weight"].iter().position(|end| name.ends_with(end));
+        let which = ["q_proj.weight", "k_proj.weight"]
+            .iter()
+            .position(|end| name.ends_with(end));
         let tensor = match which.filter(|_| !is_scalar_state(entry)) {
             Some(which) => {
                 let advice = "give --assets a folder with the model's config.json or params.json";
-                let heads = heads.ok_or_else(|| Error::invalid(format!("{PRESET} needs the head counts; {advice}")))?;
-                halves_from_pairs(&entry.tensor, heads[which], heads[2]).map_err(|it| it.in_tensor(&entry.name))?
+                let heads = heads.ok_or_else(|| {
+                    Error::invalid(format!("{PRESET} needs the head counts; {advice}"))
+                })?;
+                halves_from_pairs(&entry.tensor, heads[which], heads[2])
+                    .map_err(|it| it.in_tensor(&entry.name))?
             }
             None => entry.tensor.clone(),
         };
         *entry = edit::derived(entry, &name, tensor);
     }
-    settle(&mut checkpoint, present.as_ref(), |checkpoint| derive(params.as_ref(), checkpoint), notes);
+    settle(
+        &mut checkpoint,
+        present.as_ref(),
+        |checkpoint| derive(params.as_ref(), checkpoint),
+        notes,
+    );
     Ok(checkpoint)
 }
 
 fn hf_name(name: &str) -> Option<String> {
     let module = name.strip_suffix(".weight")?;
-    let look_up = |table: &[(&str, &'static str)], module: &str| table.iter().find(|it| it.0 == module).map(|it| it.1);
-    match module.strip_prefix("layers.").and_then(|rest| rest.split_once('.')) {
-        Some((layer, rest)) => {
-            Some(format!("model.layers.{}.{}.weight", decimal::<u32>(layer)?, look_up(&IN_LAYERS, rest)?))
-        }
+    let look_up = |table: &[(&str, &'static str)], module: &str| {
+        table.iter().find(|it| it.0 == module).map(|it| it.1)
+    };
+    match module
+        .strip_prefix("layers.")
+        .and_then(|rest| rest.split_once('.'))
+    {
+        Some((layer, rest)) => Some(format!(
+            "model.layers.{}.{}.weight",
+            decimal::<u32>(layer)?,
+            look_up(&IN_LAYERS, rest)?
+        )),
         None => Some(format!("{}.weight", look_up(&OUTSIDE_LAYERS, module)?)),
     }
 }
 
 /// The counts of query heads and of key heads, and the size of a head.
 fn heads(params: Option<&Config>, config: Option<&Config>) -> Result<Option<[u64; 3]>> {
-    let own = params.map(Shape::of).transpose()?.map(|shape| [shape.heads, shape.kv_heads, shape.head_size]);
-    let Some(config) = config.filter(|config| config.get("num_attention_heads").is_some()) else { return Ok(own) };
-    if let Some(other) = config.get("model_type").filter(|it| *it != "llama" && *it != "mistral") {
-        return Err(Error::unsupported(format!("{} is for {other}, but {PRESET} makes a Llama", config.file)));
+    let own = params
+        .map(Shape::of)
+        .transpose()?
+        .map(|shape| [shape.heads, shape.kv_heads, shape.head_size]);
+    let Some(config) = config.filter(|config| config.get("num_attention_heads").is_some()) else {
+        return Ok(own);
+    };
+    if let Some(other) = config
+        .get("model_type")
+        .filter(|it| *it != "llama" && *it != "mistral")
+    {
+        return Err(Error::unsupported(format!(
+            "{} is for {other}, but {PRESET} makes a Llama",
+            config.file
+        )));
     }
     let theirs = config.heads()?;
     match own {
@@ -103,21 +153,34 @@ fn heads(params: Option<&Config>, config: Option<&Config>) -> Result<Option<[u64
 /// Meta rotates neighbouring rows of a head, and Hugging Face its two halves: rows `0 1 2 3 4 5` become `0 2 4 1 3 5`.
 fn halves_from_pairs(weight: &Tensor, heads: u64, size: u64) -> Result<Tensor> {
     match *weight.shape() {
-        [rows, columns] if rows == heads * size && size.is_multiple_of(2) => {
-            weight.reshape(vec![heads, size / 2, 2, columns])?.permute(vec![0, 2, 1, 3])?.reshape(vec![rows, columns])
-        }
-        _ => Err(Error::mismatch(format!("it is {weight}, not {heads} heads of an even {size} rows"))),
+        [rows, columns] if rows == heads * size && size.is_multiple_of(2) => weight
+            .reshape(vec![heads, size / 2, 2, columns])?
+            .permute(vec![0, 2, 1, 3])?
+            .reshape(vec![rows, columns]),
+        _ => Err(Error::mismatch(format!(
+            "it is {weight}, not {heads} heads of an even {size} rows"
+        ))),
     }
 }
 
 fn derive(params: Option<&Config>, checkpoint: &Checkpoint) -> Result<Json, String> {
     let params = params.ok_or("there is no params.json")?;
-    let mut keys = params.json.as_object().into_iter().flatten().map(|(key, _)| key.as_str());
-    if let Some(key) = keys.find(|key| params.is_on(key) && !KNOWN_PARAMS.contains(key) && *key != "max_batch_size") {
+    let mut keys = params
+        .json
+        .as_object()
+        .into_iter()
+        .flatten()
+        .map(|(key, _)| key.as_str());
+    if let Some(key) = keys
+        .find(|key| params.is_on(key) && !KNOWN_PARAMS.contains(key) && *key != "max_batch_size")
+    {
         return Err(format!("params.json does not say enough about its {key}"));
     }
     let shape = Shape::of(params).map_err(|error| error.to_string())?;
-    let gate = checkpoint.entries.iter().find(|entry| entry.name.ends_with("gate_proj.weight"));
+    let gate = checkpoint
+        .entries
+        .iter()
+        .find(|entry| entry.name.ends_with("gate_proj.weight"));
     let number = |key: &str| params.get(key)?.as_f64();
     let theta = number("rope_theta").unwrap_or(10_000.0);
     // The releases' context lengths, which do not change what the model computes: Code Llama, Llama 3, Llama 2.

@@ -25,25 +25,42 @@ fn convert(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> Re
 }
 
 fn reshard(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> Result<Output> {
-    let source = checkpoint.extras.native::<Native>().map(|native| Grid { tp: native.tp, pp: 1 });
+    let source = checkpoint.extras.native::<Native>().map(|native| Grid {
+        tp: native.tp,
+        pp: 1,
+    });
     match Grid::asked(options, source, NAME)? {
         Grid { tp, pp: 1 } => write(checkpoint, tp, options, notes),
-        Grid { pp, .. } => Err(Error::invalid(format!("Meta's files have no stages, so --pp cannot be {pp}"))),
+        Grid { pp, .. } => Err(Error::invalid(format!(
+            "Meta's files have no stages, so --pp cannot be {pp}"
+        ))),
     }
 }
 
-fn write(checkpoint: &Checkpoint, tp: u32, options: &WriteOptions, notes: &Notes) -> Result<Output> {
+fn write(
+    checkpoint: &Checkpoint,
+    tp: u32,
+    options: &WriteOptions,
+    notes: &Notes,
+) -> Result<Output> {
     let native = checkpoint.extras.native::<Native>();
-    let folders = PresetOptions { assets: options.assets.clone(), ..PresetOptions::default() };
+    let folders = PresetOptions {
+        assets: options.assets.clone(),
+        ..PresetOptions::default()
+    };
     let config =
         Config::find(PARAMS, checkpoint, &folders)?.filter(|_| to_hf::is_implied(checkpoint)).ok_or_else(|| {
             let needs =
                 "names such as layers.0.attention.wq.weight, and a params.json beside the source or in --assets";
             Error::invalid(format!("Meta's files need {needs}"))
         })?;
-    let Shape { heads, kv_heads, .. } = Shape::of(&config)?;
+    let Shape {
+        heads, kv_heads, ..
+    } = Shape::of(&config)?;
     if heads % u64::from(tp) != 0 || kv_heads % u64::from(tp) != 0 {
-        return Err(Error::invalid(format!("--tp {tp} does not divide {heads} heads and {kv_heads} key heads")));
+        return Err(Error::invalid(format!(
+            "--tp {tp} does not divide {heads} heads and {kv_heads} key heads"
+        )));
     }
     let cut_of = |name: &str, tensor: &Tensor| {
         if let Some(cut) = options.rules.cut_for_writing(name, tensor.ndim(), tp)? {
@@ -55,18 +72,31 @@ fn write(checkpoint: &Checkpoint, tp: u32, options: &WriteOptions, notes: &Notes
             known => known.unwrap_or(0),
         };
         let may_copy = tp == 1 || native.is_some_and(|native| native.tp > 1);
-        cut(name, tp, embedding_dim).or(may_copy.then(|| Cut::whole(tp))).ok_or_else(|| common::unknown_cut(name))
+        cut(name, tp, embedding_dim)
+            .or(may_copy.then(|| Cut::whole(tp)))
+            .ok_or_else(|| common::unknown_cut(name))
     };
     let params = common::params(checkpoint, options, notes, cut_of)?;
     if params.iter().any(|param| !param.state.is_empty()) {
-        common::cannot_carry("the optimizer, for which Meta's files have no place", options, notes)?;
+        common::cannot_carry(
+            "the optimizer, for which Meta's files have no place",
+            options,
+            notes,
+        )?;
     }
     let mut output = Output::default();
     for rank in 0..tp {
         let segments = describe(&Value::dict(common::model_of_rank(&params, rank)?))?;
-        output.files.push(OutputFile::new(file_name(rank), segments).of_rank(rank));
+        output
+            .files
+            .push(OutputFile::new(file_name(rank), segments).of_rank(rank));
     }
-    for file in checkpoint.extras.side_files.iter().filter(|file| native.is_some() && file.path != PARAMS) {
+    for file in checkpoint
+        .extras
+        .side_files
+        .iter()
+        .filter(|file| native.is_some() && file.path != PARAMS)
+    {
         output.files.push(carry(file)?);
     }
     output.files.push(params_file(config, checkpoint)?.marker());
@@ -75,13 +105,18 @@ fn write(checkpoint: &Checkpoint, tp: u32, options: &WriteOptions, notes: &Notes
 
 /// A copy of `params.json`, unless an edit has changed the vocabulary that it gives.
 fn params_file(mut config: Config, checkpoint: &Checkpoint) -> Result<OutputFile> {
-    let rows = checkpoint.get(EMBEDDING).and_then(|embedding| embedding.tensor.shape().first().copied());
+    let rows = checkpoint
+        .get(EMBEDDING)
+        .and_then(|embedding| embedding.tensor.shape().first().copied());
     match rows.zip(config.count("vocab_size")) {
         Some((rows, stated)) if rows != stated => {
             config.json["vocab_size"] = rows.into();
             Ok(OutputFile::literal(PARAMS, format!("{:#}\n", config.json)))
         }
-        _ => carry(&SideFile { path: PARAMS.into(), location: config.file }),
+        _ => carry(&SideFile {
+            path: PARAMS.into(),
+            location: config.file,
+        }),
     }
 }
 

@@ -37,16 +37,40 @@ impl Contents {
             kind => kind == Kind::Safetensors,
         };
         if !is_safetensors {
-            let Index { tensors, texts, checksum, covered, .. } = Index::open(&span)?;
+            let Index {
+                tensors,
+                texts,
+                checksum,
+                covered,
+                ..
+            } = Index::open(&span)?;
             let span = covered.unwrap_or(span);
             let texts = texts.into_iter().collect();
-            return Ok(Self { span, tensors, texts, is_deduplicated: false, checksum: checksum.map(Ok) });
+            return Ok(Self {
+                span,
+                tensors,
+                texts,
+                is_deduplicated: false,
+                checksum: checksum.map(Ok),
+            });
         }
-        let Header { tensors, metadata: mut texts, .. } = Header::open(span.clone())?;
-        let is_deduplicated = texts.get(DEDUPLICATED_KEY).is_some_and(|mark| mark.eq_ignore_ascii_case("true"));
+        let Header {
+            tensors,
+            metadata: mut texts,
+            ..
+        } = Header::open(span.clone())?;
+        let is_deduplicated = texts
+            .get(DEDUPLICATED_KEY)
+            .is_some_and(|mark| mark.eq_ignore_ascii_case("true"));
         let recorded = texts.remove(CRC_KEY);
         texts.retain(|key, _| !OWN_KEYS.contains(&key.as_str()));
-        let mut contents = Self { span, tensors, texts, is_deduplicated, checksum: None };
+        let mut contents = Self {
+            span,
+            tensors,
+            texts,
+            is_deduplicated,
+            checksum: None,
+        };
         if let Some(recorded) = recorded {
             match checksum_of_tensors(file, &contents.tensors, &recorded) {
                 Ok((checksum, coverage)) => contents.cover(checksum, coverage)?,
@@ -89,10 +113,18 @@ fn checksum_of_tensors(
     recorded: &str,
 ) -> Result<(Checksum, Vec<Covered>)> {
     use DType::{I4x2, I8, I16, I32, I64, U8, U16, U32, U64};
-    let crc32 = recorded.parse().map_err(|_| Error::damaged(file, format!("{CRC_KEY} {recorded:?} is no CRC-32")))?;
+    let crc32 = recorded
+        .parse()
+        .map_err(|_| Error::damaged(file, format!("{CRC_KEY} {recorded:?} is no CRC-32")))?;
     let mut tensors: Vec<_> = tensors.iter().collect();
     tensors.sort_by_key(|(name, _)| name);
-    let names = Span::memory(file.to_string(), tensors.iter().map(|(name, _)| name.as_str()).collect::<String>());
+    let names = Span::memory(
+        file.to_string(),
+        tensors
+            .iter()
+            .map(|(name, _)| name.as_str())
+            .collect::<String>(),
+    );
     let zeros = Span::memory(file.to_string(), ZEROS.as_slice());
     let mut spans = Vec::new();
     // Each tensor's bytes in the file, and where they start among the summed bytes.
@@ -101,25 +133,52 @@ fn checksum_of_tensors(
     for (name, tensor) in tensors {
         spans.push(names.slice(name_len, name.len() as u64)?);
         name_len += name.len() as u64;
-        let Op::Stored(Stored { span, .. }) = tensor.op() else { continue };
-        if tensor.ndim() > 0 || !matches!(tensor.dtype(), I4x2 | I8 | I16 | I32 | I64 | U8 | U16 | U32 | U64) {
-            places.push((span.start()..span.start() + span.len(), name_len + data_len + zero_len));
+        let Op::Stored(Stored { span, .. }) = tensor.op() else {
+            continue;
+        };
+        if tensor.ndim() > 0
+            || !matches!(
+                tensor.dtype(),
+                I4x2 | I8 | I16 | I32 | I64 | U8 | U16 | U32 | U64
+            )
+        {
+            places.push((
+                span.start()..span.start() + span.len(),
+                name_len + data_len + zero_len,
+            ));
             spans.push(span.clone());
             data_len += span.len();
             continue;
         }
-        let count = span.read_all()?.iter().rev().fold(0, |count, &byte| count << 8 | u64::from(byte));
+        let count = span
+            .read_all()?
+            .iter()
+            .rev()
+            .fold(0, |count, &byte| count << 8 | u64::from(byte));
         zero_len = zero_len.saturating_add(count);
         if zero_len > ZERO_LIMIT {
-            let reason = format!("cannot check {CRC_KEY}, as {name} takes its scalars over {ZERO_LIMIT}");
+            let reason =
+                format!("cannot check {CRC_KEY}, as {name} takes its scalars over {ZERO_LIMIT}");
             return Err(Error::limit(format!("{file}: {reason}")));
         }
-        spans.extend(std::iter::repeat_n(zeros.clone(), (count / zeros.len()) as usize));
+        spans.extend(std::iter::repeat_n(
+            zeros.clone(),
+            (count / zeros.len()) as usize,
+        ));
         spans.push(zeros.slice(0, count % zeros.len())?);
     }
-    let checksum = Checksum { subject: "the tensors".into(), span: Span::chain(spans), stored_len: data_len, crc32 };
+    let checksum = Checksum {
+        subject: "the tensors".into(),
+        span: Span::chain(spans),
+        stored_len: data_len,
+        crc32,
+    };
     let shared = Arc::new(checksum.clone());
-    let covered = |(range, position)| Covered { range, checksum: shared.clone(), position };
+    let covered = |(range, position)| Covered {
+        range,
+        checksum: shared.clone(),
+        position,
+    };
     Ok((checksum, places.into_iter().map(covered).collect()))
 }
 
@@ -127,8 +186,12 @@ fn checksum_of_tensors(
 pub(super) fn is_mindspores(file: &Location, is_in_rank_folder: bool) -> Result<bool> {
     let (span, is_named_ckpt) = (file.open()?, file.name().ends_with(".ckpt"));
     let is_marked = |Header { metadata, .. }: Header| {
-        metadata.get(FORMAT_KEY).is_some_and(|format| format == FORMAT)
-            || [CRC_KEY, DEDUPLICATED_KEY].iter().any(|key| metadata.contains_key(*key))
+        metadata
+            .get(FORMAT_KEY)
+            .is_some_and(|format| format == FORMAT)
+            || [CRC_KEY, DEDUPLICATED_KEY]
+                .iter()
+                .any(|key| metadata.contains_key(*key))
     };
     Ok(match Kind::of(&span)? {
         Kind::Checkpoint => is_named_ckpt || Index::open(&span).is_ok(),

@@ -59,9 +59,14 @@ pub(super) fn saves(folder: &Folder, selection: &Selection) -> Result<Option<Vec
         selection.step.is_none_or(|step| save.step == Some(step))
             && selection.tag.as_ref().is_none_or(|tag| &save.tag == tag)
     };
-    let mut candidates = groups.iter().map(|(key, _)| key).zip(&saves).filter(|(_, save)| asked(save));
+    let mut candidates = groups
+        .iter()
+        .map(|(key, _)| key)
+        .zip(&saves)
+        .filter(|(_, save)| asked(save));
     if let Some((first, a)) = candidates.next()
-        && let Some((_, b)) = candidates.find(|(key, _)| key.position == first.position && key.series != first.series)
+        && let Some((_, b)) =
+            candidates.find(|(key, _)| key.position == first.position && key.series != first.series)
     {
         let (a, b) = (&a.path, &b.path);
         return Err(Error::invalid(format!(
@@ -89,7 +94,12 @@ pub(super) fn by_file(file: &Location) -> Result<Option<Save>> {
 
 /// Names count steps within an epoch, so the number of a save is whichever of the two tells the saves apart.
 fn numbering(positions: BTreeSet<(u64, u64)>) -> fn((u64, u64)) -> Option<u64> {
-    match positions.iter().map(|(epoch, _)| epoch).collect::<BTreeSet<_>>().len() {
+    match positions
+        .iter()
+        .map(|(epoch, _)| epoch)
+        .collect::<BTreeSet<_>>()
+        .len()
+    {
         epochs if epochs == positions.len() => |(epoch, _)| Some(epoch),
         1 => |(_, step)| Some(step),
         _ => |_| None,
@@ -114,53 +124,97 @@ fn save(root: &Location, files: &[File]) -> Save {
 }
 
 fn rank_folders(folder: &Folder) -> BTreeMap<Rank, Location> {
-    folder.folders().filter_map(|name| Some((folder_rank(name)?, folder.location.join(name)))).collect()
+    folder
+        .folders()
+        .filter_map(|name| Some((folder_rank(name)?, folder.location.join(name))))
+        .collect()
 }
 
 fn checkpoint_files(folder: &Folder, rank: Rank) -> Vec<File> {
-    let files = folder.entries.iter().filter(|entry| !entry.stat.is_folder && !entry.name.starts_with('.'));
+    let files = folder
+        .entries
+        .iter()
+        .filter(|entry| !entry.stat.is_folder && !entry.name.starts_with('.'));
     let file = |entry: &reslice_store::Entry| {
-        let name =
-            FileName::parse(&entry.name).filter(|name| name.position.is_some() || !name.stem.contains("strategy"))?;
-        Some(File { rank, name, location: folder.location.join(&entry.name), modified: entry.stat.modified })
+        let name = FileName::parse(&entry.name)
+            .filter(|name| name.position.is_some() || !name.stem.contains("strategy"))?;
+        Some(File {
+            rank,
+            name,
+            location: folder.location.join(&entry.name),
+            modified: entry.stat.modified,
+        })
     };
     files.filter_map(file).collect()
 }
 
 fn in_rank_folders(folder: &Folder) -> Result<Vec<File>> {
     let folders: Vec<_> = rank_folders(folder).into_iter().collect();
-    let listings = in_parallel(&folders, |(rank, folder)| Ok(checkpoint_files(&Folder::list(folder)?, *rank)));
-    Ok(listings.into_iter().collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
+    let listings = in_parallel(&folders, |(rank, folder)| {
+        Ok(checkpoint_files(&Folder::list(folder)?, *rank))
+    });
+    Ok(listings
+        .into_iter()
+        .collect::<Result<Vec<_>>>()?
+        .into_iter()
+        .flatten()
+        .collect())
 }
 
 /// `.ckpt` is also what strategies and Lightning's files are called, so here the content decides.
 fn in_plain_folder(folder: &Folder) -> Result<Vec<File>> {
-    let (mut stepped, mut others): (Vec<_>, Vec<_>) =
-        checkpoint_files(folder, 0).into_iter().partition(|file| file.name.position.is_some());
-    let kinds = stepped.iter().take(SNIFF_LIMIT).map(|file| Kind::of(&file.location.open()?));
-    let kinds: Vec<_> = kinds.filter_map(Result::ok).filter(|kind| *kind != Kind::Empty).collect();
+    let (mut stepped, mut others): (Vec<_>, Vec<_>) = checkpoint_files(folder, 0)
+        .into_iter()
+        .partition(|file| file.name.position.is_some());
+    let kinds = stepped
+        .iter()
+        .take(SNIFF_LIMIT)
+        .map(|file| Kind::of(&file.location.open()?));
+    let kinds: Vec<_> = kinds
+        .filter_map(Result::ok)
+        .filter(|kind| *kind != Kind::Empty)
+        .collect();
     if !kinds.is_empty() && kinds.iter().all(|kind| *kind == Kind::Other) {
         stepped.clear();
     }
     let is_ours = |file: &File| {
-        let kind = file.location.open().map_err(Error::from).and_then(|span| Kind::of(&span));
+        let kind = file
+            .location
+            .open()
+            .map_err(Error::from)
+            .and_then(|span| Kind::of(&span));
         !matches!(kind, Ok(Kind::Strategy)) && is_mindspores(&file.location, false).unwrap_or(false)
     };
     if !others.iter().take(SNIFF_LIMIT).any(is_ours) {
         others.clear();
     }
-    Ok(stepped.into_iter().chain(others.into_iter().filter(is_ours)).collect())
+    Ok(stepped
+        .into_iter()
+        .chain(others.into_iter().filter(is_ours))
+        .collect())
 }
 
 /// Each file's prefix, with `{rank}` wherever that makes it the prefix of more ranks.
 fn patterns(files: &[(Rank, &FileName)]) -> Vec<String> {
-    let distinct: HashMap<_, _> = files.iter().map(|&(rank, name)| ((rank, name.prefix()), name)).collect();
-    let readings: HashMap<_, _> = distinct.into_iter().map(|(key, name)| (key, name.patterns(key.0))).collect();
+    let distinct: HashMap<_, _> = files
+        .iter()
+        .map(|&(rank, name)| ((rank, name.prefix()), name))
+        .collect();
+    let readings: HashMap<_, _> = distinct
+        .into_iter()
+        .map(|(key, name)| (key, name.patterns(key.0)))
+        .collect();
     let mut ranks_with: HashMap<&str, usize> = HashMap::new();
-    readings.values().flatten().for_each(|pattern| *ranks_with.entry(pattern).or_default() += 1);
+    readings
+        .values()
+        .flatten()
+        .for_each(|pattern| *ranks_with.entry(pattern).or_default() += 1);
     let best = |&(rank, name): &(Rank, &FileName)| {
         let likeliest_last = readings[&(rank, name.prefix())].iter().rev();
-        likeliest_last.max_by_key(|pattern| ranks_with[pattern.as_str()]).cloned().unwrap_or_default()
+        likeliest_last
+            .max_by_key(|pattern| ranks_with[pattern.as_str()])
+            .cloned()
+            .unwrap_or_default()
     };
     files.iter().map(best).collect()
 }
@@ -168,20 +222,43 @@ fn patterns(files: &[(Rank, &FileName)]) -> Vec<String> {
 /// The files of each save, newest save first, lowest rank first.
 fn group(mut files: Vec<File>) -> Vec<(Key, Vec<File>)> {
     files.sort_by_key(|file| (file.rank, file.name.part));
-    let patterns = patterns(&files.iter().map(|file| (file.rank, &file.name)).collect::<Vec<_>>());
+    let patterns = patterns(
+        &files
+            .iter()
+            .map(|file| (file.rank, &file.name))
+            .collect::<Vec<_>>(),
+    );
     let key = |(file, pattern): (&File, &String)| {
-        let FileName { position, format, .. } = file.name;
-        let (series, restart) = if position.is_some() { split_restart(pattern) } else { (pattern.as_str(), 0) };
-        Key { position, restart, ending: file.name.ending().into(), series: series.into(), format }
+        let FileName {
+            position, format, ..
+        } = file.name;
+        let (series, restart) = if position.is_some() {
+            split_restart(pattern)
+        } else {
+            (pattern.as_str(), 0)
+        };
+        Key {
+            position,
+            restart,
+            ending: file.name.ending().into(),
+            series: series.into(),
+            format,
+        }
     };
     let mut keys: Vec<_> = files.iter().zip(&patterns).map(key).collect();
     // Where no rank has two series, what ranks call theirs (by host, say) plays no part.
     let mut series_of = HashMap::new();
-    if files.iter().zip(&keys).all(|(file, key)| *series_of.entry(file.rank).or_insert(&key.series) == &key.series) {
+    if files
+        .iter()
+        .zip(&keys)
+        .all(|(file, key)| *series_of.entry(file.rank).or_insert(&key.series) == &key.series)
+    {
         keys.iter_mut().for_each(|key| key.series.clear());
     }
     let mut groups: BTreeMap<Key, Vec<File>> = BTreeMap::new();
-    keys.into_iter().zip(files).for_each(|(key, file)| groups.entry(key).or_default().push(file));
+    keys.into_iter()
+        .zip(files)
+        .for_each(|(key, file)| groups.entry(key).or_default().push(file));
     groups.into_iter().rev().collect()
 }
 
@@ -197,15 +274,25 @@ pub(super) struct Files {
 
 impl Files {
     pub(super) fn of(save: &Save) -> Result<Self> {
-        let mut files =
-            Self { root: save.root.clone(), tag: save.tag.clone(), by_rank: BTreeMap::new(), folders: BTreeSet::new() };
+        let mut files = Self {
+            root: save.root.clone(),
+            tag: save.tag.clone(),
+            by_rank: BTreeMap::new(),
+            folders: BTreeSet::new(),
+        };
         if save.path.parent().canonical().path() == save.root.canonical().path() {
             files.by_rank.insert(0, save.files.clone());
             return Ok(files);
         }
-        files.folders = rank_folders(&Folder::list(&save.root)?).into_keys().collect();
+        files.folders = rank_folders(&Folder::list(&save.root)?)
+            .into_keys()
+            .collect();
         for file in &save.files {
-            files.by_rank.entry(folder_rank(&file.parent().name()).unwrap_or(0)).or_default().push(file.clone());
+            files
+                .by_rank
+                .entry(folder_rank(&file.parent().name()).unwrap_or(0))
+                .or_default()
+                .push(file.clone());
         }
         Ok(files)
     }
@@ -213,12 +300,20 @@ impl Files {
     /// The files of all ranks, if `save` was found within one rank's folder.
     pub(super) fn of_whole_step(save: &Save) -> Result<Self> {
         let files = Self::of(save)?;
-        let Some(rank) = folder_rank(&save.root.name()).filter(|_| files.folders.is_empty()) else { return Ok(files) };
+        let Some(rank) = folder_rank(&save.root.name()).filter(|_| files.folders.is_empty()) else {
+            return Ok(files);
+        };
         let root = Folder::list(&save.root.parent())?;
         let is_given = |file: &File| file.rank == rank && file.location.name() == save.path.name();
-        match group(in_rank_folders(&root)?).into_iter().find(|(_, files)| files.iter().any(is_given)) {
+        match group(in_rank_folders(&root)?)
+            .into_iter()
+            .find(|(_, files)| files.iter().any(is_given))
+        {
             Some((_, files)) => Self::of(&self::save(&root.location, &files)),
-            None => Ok(Self { by_rank: BTreeMap::from([(rank, save.files.clone())]), ..files }),
+            None => Ok(Self {
+                by_rank: BTreeMap::from([(rank, save.files.clone())]),
+                ..files
+            }),
         }
     }
 
@@ -226,20 +321,34 @@ impl Files {
     pub(super) fn with_given(save: &Save, given: &[(Rank, Location)]) -> Result<Self> {
         let source = save.path.canonical();
         let mut files = Self::of(save)?;
-        if files.folders.is_empty() && given.iter().any(|(_, file)| file.canonical().path() == source.path()) {
+        if files.folders.is_empty()
+            && given
+                .iter()
+                .any(|(_, file)| file.canonical().path() == source.path())
+        {
             files.by_rank.clear();
         } else {
             files = Self::of_whole_step(save)?;
         }
-        files.by_rank.retain(|rank, _| given.iter().all(|(other, _)| other != rank));
+        files
+            .by_rank
+            .retain(|rank, _| given.iter().all(|(other, _)| other != rank));
         for (rank, file) in given {
             file.open()?;
             files.by_rank.entry(*rank).or_default().push(file.clone());
         }
-        let placed = |file: &Location| Some((FileName::parse(&file.name())?.position?, file.clone()));
-        let positions: BTreeMap<_, _> = files.by_rank.values().flatten().filter_map(placed).collect();
+        let placed =
+            |file: &Location| Some((FileName::parse(&file.name())?.position?, file.clone()));
+        let positions: BTreeMap<_, _> = files
+            .by_rank
+            .values()
+            .flatten()
+            .filter_map(placed)
+            .collect();
         match positions.values().collect::<Vec<_>>()[..] {
-            [a, b, ..] => Err(Error::mismatch(format!("by their names, {a} and {b} are of different steps"))),
+            [a, b, ..] => Err(Error::mismatch(format!(
+                "by their names, {a} and {b} are of different steps"
+            ))),
             _ => Ok(files),
         }
     }
@@ -251,25 +360,45 @@ impl Files {
             Some((name.declared_rank().unwrap_or(rank), name))
         };
         let names: Vec<_> = self.by_rank.iter().filter_map(named).collect();
-        let patterns = patterns(&names.iter().map(|(rank, name)| (*rank, name)).collect::<Vec<_>>());
-        Some(format!("{}{}", patterns.first()?, names.first()?.1.ending()))
+        let patterns = patterns(
+            &names
+                .iter()
+                .map(|(rank, name)| (*rank, name))
+                .collect::<Vec<_>>(),
+        );
+        Some(format!(
+            "{}{}",
+            patterns.first()?,
+            names.first()?.1.ending()
+        ))
     }
 
     /// An error for each rank that has a folder, but no file of this save.
     pub(super) fn lacks(&self) -> impl Iterator<Item = Error> {
-        self.folders.iter().filter(|rank| !self.by_rank.contains_key(rank)).map(|&rank| self.lacking(rank))
+        self.folders
+            .iter()
+            .filter(|rank| !self.by_rank.contains_key(rank))
+            .map(|&rank| self.lacking(rank))
     }
 
     /// An error if stages were written apart, and one before the last has no file. The last one's loss cannot be seen.
     pub(super) fn lacking_part(&self) -> Option<Error> {
-        let in_folders = self.folders.iter().filter_map(|rank| self.by_rank.get(rank));
+        let in_folders = self
+            .folders
+            .iter()
+            .filter_map(|rank| self.by_rank.get(rank));
         let parts: BTreeSet<_> = in_folders.flatten().filter_map(part_of).collect();
         let (absent, _) = (0..).zip(parts).find(|(expected, part)| expected != part)?;
         let Self { tag, root, .. } = self;
-        Some(Error::incomplete(format!("the save {tag} in {root} is in parts, but has no _part{absent} files")))
+        Some(Error::incomplete(format!(
+            "the save {tag} in {root} is in parts, but has no _part{absent} files"
+        )))
     }
 
     pub(super) fn lacking(&self, rank: Rank) -> Error {
-        Error::incomplete(format!("rank {rank} has no file of the save {} in {}", self.tag, self.root))
+        Error::incomplete(format!(
+            "rank {rank} has no file of the save {} in {}",
+            self.tag, self.root
+        ))
     }
 }

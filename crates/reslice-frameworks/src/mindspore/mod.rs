@@ -47,14 +47,22 @@ impl Family for MindSpore {
     }
 
     fn find(&self, folder: &Folder, selection: &Selection) -> Result<Option<Found>> {
-        let Some(saves) = find::saves(folder, selection)? else { return Ok(None) };
+        let Some(saves) = find::saves(folder, selection)? else {
+            return Ok(None);
+        };
         // A suffix asks for that file of every rank, whichever of them the output needs.
         if let ([only], Some(_)) = (saves.as_slice(), &selection.suffix)
-            && let Some(problem) = self.check(only, Need::Tensors(Default::default())).into_iter().next()
+            && let Some(problem) = self
+                .check(only, Need::Tensors(Default::default()))
+                .into_iter()
+                .next()
         {
             return Err(problem);
         }
-        Ok(Some(Found { saves, tracker: None }))
+        Ok(Some(Found {
+            saves,
+            tracker: None,
+        }))
     }
 
     fn find_by_file(&self, file: &Location) -> Result<Option<Save>> {

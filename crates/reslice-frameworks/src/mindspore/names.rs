@@ -40,10 +40,19 @@ impl FileName {
     pub(super) fn parse(name: &str) -> Option<Self> {
         let strip = |format: Format| Some((name.strip_suffix(format.extension())?, format));
         let (stem, format) = strip(Format::Ckpt).or_else(|| strip(Format::Safetensors))?;
-        let part = stem.rsplit_once("_part").and_then(|(stem, number)| Some((stem, Some(decimal(number)?))));
+        let part = stem
+            .rsplit_once("_part")
+            .and_then(|(stem, number)| Some((stem, Some(decimal(number)?))));
         let (stem, part) = part.unwrap_or((stem, None));
-        let (prefix, position) = split_position(stem).map_or((stem, None), |(prefix, at)| (prefix, Some(at)));
-        Some(Self { stem: stem.into(), prefix_len: prefix.len(), position, part, format })
+        let (prefix, position) =
+            split_position(stem).map_or((stem, None), |(prefix, at)| (prefix, Some(at)));
+        Some(Self {
+            stem: stem.into(),
+            prefix_len: prefix.len(),
+            position,
+            part,
+            format,
+        })
     }
 
     pub(super) fn prefix(&self) -> &str {
@@ -57,7 +66,9 @@ impl FileName {
 
     /// Whether the stem ends in `suffix`, from a `-` or `_` on: `1_2` is not `11_2`.
     pub(super) fn has_suffix(&self, suffix: &str) -> bool {
-        let at_a_break = |rest: &str| rest.is_empty() || rest.ends_with(['-', '_']) || suffix.starts_with(['-', '_']);
+        let at_a_break = |rest: &str| {
+            rest.is_empty() || rest.ends_with(['-', '_']) || suffix.starts_with(['-', '_'])
+        };
         let with_part = self.part.map(|part| format!("{}_part{part}", self.stem));
         [Some(&self.stem), with_part.as_ref()]
             .into_iter()
@@ -69,14 +80,26 @@ impl FileName {
     /// rank's file after a restart, or else `net_{rank}`.
     pub(super) fn patterns(&self, rank: Rank) -> Vec<String> {
         let prefix = self.prefix();
-        let places: Vec<_> = numbers(prefix).filter(|place| prefix[place.clone()] == rank.to_string()).collect();
+        let places: Vec<_> = numbers(prefix)
+            .filter(|place| prefix[place.clone()] == rank.to_string())
+            .collect();
         let replaced = |places: &[Range<usize>]| {
             let mut pattern = prefix.to_owned();
-            places.iter().rev().for_each(|place| pattern.replace_range(place.clone(), RANK));
+            places
+                .iter()
+                .rev()
+                .for_each(|place| pattern.replace_range(place.clone(), RANK));
             pattern
         };
-        let (declared, others): (Vec<_>, Vec<_>) = places.chunks(1).partition(|one| says_rank(&prefix[..one[0].start]));
-        let mut patterns: Vec<_> = declared.into_iter().chain([&[][..]]).chain(others).map(replaced).collect();
+        let (declared, others): (Vec<_>, Vec<_>) = places
+            .chunks(1)
+            .partition(|one| says_rank(&prefix[..one[0].start]));
+        let mut patterns: Vec<_> = declared
+            .into_iter()
+            .chain([&[][..]])
+            .chain(others)
+            .map(replaced)
+            .collect();
         patterns.extend((places.len() > 1).then(|| replaced(&places)));
         patterns
     }
@@ -84,12 +107,17 @@ impl FileName {
     /// The rank in a name such as MindFormers' `llama_rank_3-1_4`.
     pub(super) fn declared_rank(&self) -> Option<Rank> {
         let prefix = self.prefix();
-        numbers(prefix).find(|place| says_rank(&prefix[..place.start])).and_then(|place| decimal(&prefix[place]))
+        numbers(prefix)
+            .find(|place| says_rank(&prefix[..place.start]))
+            .and_then(|place| decimal(&prefix[place]))
     }
 }
 
 pub(super) fn split_position(stem: &str) -> Option<(&str, (u64, u64))> {
-    let (prefix, position) = stem.strip_suffix("_breakpoint").unwrap_or(stem).rsplit_once('-')?;
+    let (prefix, position) = stem
+        .strip_suffix("_breakpoint")
+        .unwrap_or(stem)
+        .rsplit_once('-')?;
     let (epoch, step) = position.split_once('_')?;
     Some((prefix, (decimal(epoch)?, decimal(step)?)))
 }
@@ -97,7 +125,9 @@ pub(super) fn split_position(stem: &str) -> Option<(&str, (u64, u64))> {
 /// A later run in the same folder adds `_1`, `_2`, ... to its prefix.
 pub(super) fn split_restart(prefix: &str) -> (&str, u64) {
     let split = prefix.rsplit_once('_').filter(|(base, _)| !says_rank(base));
-    split.and_then(|(base, number)| Some((base, decimal(number)?))).unwrap_or((prefix, 0))
+    split
+        .and_then(|(base, number)| Some((base, decimal(number)?)))
+        .unwrap_or((prefix, 0))
 }
 
 /// The rank of a folder named `rank_N` or `rankN`.
@@ -113,7 +143,9 @@ fn says_rank(before: &str) -> bool {
 
 /// Where each run of digits lies.
 fn numbers(text: &str) -> impl Iterator<Item = Range<usize>> {
-    let runs = text.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit());
+    let runs = text
+        .as_bytes()
+        .chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit());
     let placed = runs.scan(0, |end, run| {
         *end += run.len();
         Some((run[0].is_ascii_digit(), *end - run.len()..*end))
@@ -128,16 +160,23 @@ mod tests {
     #[test]
     fn a_name_is_taken_apart() {
         let name = FileName::parse("qwen2-7b_rank_2_2-11_4_breakpoint_part3.ckpt").unwrap();
-        assert_eq!((name.prefix(), name.position, name.part), ("qwen2-7b_rank_2_2", Some((11, 4)), Some(3)));
+        assert_eq!(
+            (name.prefix(), name.position, name.part),
+            ("qwen2-7b_rank_2_2", Some((11, 4)), Some(3))
+        );
         assert_eq!(name.declared_rank(), Some(2));
-        assert_eq!(split_restart(&name.patterns(2)[0]), ("qwen2-7b_rank_{rank}", 2));
+        assert_eq!(
+            split_restart(&name.patterns(2)[0]),
+            ("qwen2-7b_rank_{rank}", 2)
+        );
         assert_eq!(FileName::parse("net-11_2.tmp"), None);
     }
 
     #[test]
     fn a_suffix_starts_at_a_break() {
         let name = FileName::parse("net-11_2.safetensors").unwrap();
-        let matches = ["11_2", "-11_2", "2", "net-11_2", "1_2", "11"].map(|suffix| name.has_suffix(suffix));
+        let matches =
+            ["11_2", "-11_2", "2", "net-11_2", "1_2", "11"].map(|suffix| name.has_suffix(suffix));
         assert_eq!(matches, [true, true, true, true, false, false]);
     }
 }

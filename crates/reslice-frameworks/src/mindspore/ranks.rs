@@ -66,8 +66,17 @@ impl Slot {
 
 impl Ranks {
     pub(super) fn new(files: Files) -> Self {
-        let opened = files.by_rank.keys().map(|&rank| (rank, OnceLock::new())).collect();
-        Self { files, opened, forms: Mutex::default(), clocks: OnceLock::new() }
+        let opened = files
+            .by_rank
+            .keys()
+            .map(|&rank| (rank, OnceLock::new()))
+            .collect();
+        Self {
+            files,
+            opened,
+            forms: Mutex::default(),
+            clocks: OnceLock::new(),
+        }
     }
 
     /// Those of `ranks` that have a file.
@@ -84,15 +93,22 @@ impl Ranks {
     }
 
     pub(super) fn is_opened(&self, rank: Rank) -> bool {
-        self.opened.get(&rank).is_some_and(|file| file.get().is_some())
+        self.opened
+            .get(&rank)
+            .is_some_and(|file| file.get().is_some())
     }
 
     /// That rank's file, if it has one.
     pub(super) fn open(&self, rank: Rank) -> Result<Option<&RankFile>> {
-        let (Some(opened), Some(parts)) = (self.opened.get(&rank), self.files.by_rank.get(&rank)) else {
+        let (Some(opened), Some(parts)) = (self.opened.get(&rank), self.files.by_rank.get(&rank))
+        else {
             return Ok(None);
         };
-        opened.get_or_init(|| RankFile::open(parts, &self.forms)).as_ref().map(Some).map_err(Error::clone)
+        opened
+            .get_or_init(|| RankFile::open(parts, &self.forms))
+            .as_ref()
+            .map(Some)
+            .map_err(Error::clone)
     }
 
     /// Opens all of these at once. What fails is among the [`faults`](Self::faults).
@@ -102,34 +118,59 @@ impl Ranks {
 
     /// The sound files among those of `ranks` that have been opened.
     pub(super) fn sound(&self, ranks: Range<Rank>) -> impl Iterator<Item = (Rank, &RankFile)> {
-        self.opened.range(ranks).filter_map(|(&rank, file)| Some((rank, file.get()?.as_ref().ok()?)))
+        self.opened
+            .range(ranks)
+            .filter_map(|(&rank, file)| Some((rank, file.get()?.as_ref().ok()?)))
     }
 
     /// Why files of `ranks` could not be opened.
     pub(super) fn faults(&self, ranks: Range<Rank>) -> impl Iterator<Item = &Error> {
-        self.opened.range(ranks).filter_map(|(_, file)| file.get()?.as_ref().err())
+        self.opened
+            .range(ranks)
+            .filter_map(|(_, file)| file.get()?.as_ref().err())
     }
 
     /// Fails if the files that have been opened show different steps.
     pub(super) fn check_steps(&self) -> Result<()> {
         let mut clocks = Clocks::default();
-        self.sound(0..Rank::MAX).try_for_each(|(_, file)| join_clocks(&mut clocks, &file.clocks))?;
+        self.sound(0..Rank::MAX)
+            .try_for_each(|(_, file)| join_clocks(&mut clocks, &file.clocks))?;
         self.clocks.get_or_init(|| clocks);
         Ok(())
     }
 
     /// Says why none of `holders` has a tensor.
     pub(super) fn absent(&self, holders: &[Rank]) -> Error {
-        let (present, absent): (Vec<Rank>, Vec<Rank>) = holders.iter().partition(|&&rank| self.is_present(rank));
-        let files: Vec<_> = present.iter().filter_map(|rank| self.files.by_rank.get(rank)?.first()).collect();
+        let (present, absent): (Vec<Rank>, Vec<Rank>) =
+            holders.iter().partition(|&&rank| self.is_present(rank));
+        let files: Vec<_> = present
+            .iter()
+            .filter_map(|rank| self.files.by_rank.get(rank)?.first())
+            .collect();
         let reasons = [
-            (!absent.is_empty())
-                .then(|| format!("{} has no file of this save for rank {}", self.files.root, some_of(&absent))),
+            (!absent.is_empty()).then(|| {
+                format!(
+                    "{} has no file of this save for rank {}",
+                    self.files.root,
+                    some_of(&absent)
+                )
+            }),
             (!files.is_empty()).then(|| format!("it is not in {}", some_of(&files))),
         ];
-        let reasons = reasons.into_iter().flatten().collect::<Vec<_>>().join(", and ");
-        let which = if holders.len() == 1 { "rank" } else { "one of the ranks" };
-        Error::incomplete(format!("it needs the piece of {which} {}, but {reasons}", some_of(holders)))
+        let reasons = reasons
+            .into_iter()
+            .flatten()
+            .collect::<Vec<_>>()
+            .join(", and ");
+        let which = if holders.len() == 1 {
+            "rank"
+        } else {
+            "one of the ranks"
+        };
+        Error::incomplete(format!(
+            "it needs the piece of {which} {}, but {reasons}",
+            some_of(holders)
+        ))
     }
 }
 
@@ -144,17 +185,32 @@ pub(super) struct Held {
 
 impl Held {
     pub(super) fn new(ranks: &Arc<Ranks>, name: &str) -> Self {
-        Self { ranks: ranks.clone(), name: name.into(), last_slot: Arc::default() }
+        Self {
+            ranks: ranks.clone(),
+            name: name.into(),
+            last_slot: Arc::default(),
+        }
     }
 }
 
 impl Holdings for Held {
     fn load(&self, rank: Rank) -> Result<Option<Tensor>> {
-        let Some(file) = self.ranks.open(rank)? else { return Ok(None) };
-        self.ranks.clocks.get().map_or(Ok(()), |clocks| check_clocks(clocks, &file.clocks))?;
-        let likely = Some(self.last_slot.load(Relaxed))
-            .filter(|&slot| file.slots.get(slot).is_some_and(|slot| slot.name() == &*self.name));
-        let slot = likely.or_else(|| file.slot(&self.name).inspect(|&slot| self.last_slot.store(slot, Relaxed)));
+        let Some(file) = self.ranks.open(rank)? else {
+            return Ok(None);
+        };
+        self.ranks
+            .clocks
+            .get()
+            .map_or(Ok(()), |clocks| check_clocks(clocks, &file.clocks))?;
+        let likely = Some(self.last_slot.load(Relaxed)).filter(|&slot| {
+            file.slots
+                .get(slot)
+                .is_some_and(|slot| slot.name() == &*self.name)
+        });
+        let slot = likely.or_else(|| {
+            file.slot(&self.name)
+                .inspect(|&slot| self.last_slot.store(slot, Relaxed))
+        });
         slot.map(|slot| file.tensor_in(slot)).transpose()
     }
 
@@ -173,15 +229,21 @@ impl Holdings for Held {
 
 impl RankFile {
     fn open(parts: &[Location], forms: &Mutex<HashSet<Arc<Form>>>) -> Result<Self> {
-        let (of_stages, whole): (Vec<_>, Vec<_>) = parts.iter().partition(|file| part_of(file).is_some());
+        let (of_stages, whole): (Vec<_>, Vec<_>) =
+            parts.iter().partition(|file| part_of(file).is_some());
         if let (Some(part), Some(whole)) = (of_stages.first(), whole.first()) {
-            return Err(Error::mismatch(format!("{whole} and {part} were written by two jobs; keep one job's files")));
+            return Err(Error::mismatch(format!(
+                "{whole} and {part} were written by two jobs; keep one job's files"
+            )));
         }
         let mut file = Self::default();
         for part in parts {
             let contents = Contents::open(part)?;
             join_clocks(&mut file.clocks, &read_clocks(&contents)?)?;
-            file.add(contents, &mut forms.lock().unwrap_or_else(PoisonError::into_inner));
+            file.add(
+                contents,
+                &mut forms.lock().unwrap_or_else(PoisonError::into_inner),
+            );
         }
         Ok(file)
     }
@@ -195,7 +257,11 @@ impl RankFile {
             if self.has(&name) {
                 continue;
             }
-            let form = Form { name, dtype: tensor.dtype(), shape: tensor.shape().to_vec() };
+            let form = Form {
+                name,
+                dtype: tensor.dtype(),
+                shape: tensor.shape().to_vec(),
+            };
             let form = forms.get(&form).cloned().unwrap_or_else(|| {
                 let form = Arc::new(form);
                 forms.insert(form.clone());
@@ -204,7 +270,11 @@ impl RankFile {
             self.slots.push(match tensor.op() {
                 Op::Stored(stored) if Arc::ptr_eq(stored.span.source(), contents.span.source()) => {
                     let start = stored.span.start() - contents.span.start();
-                    Slot::Plain { form, part: self.parts.len() as u32, bytes: start..start + stored.span.len() }
+                    Slot::Plain {
+                        form,
+                        part: self.parts.len() as u32,
+                        bytes: start..start + stored.span.len(),
+                    }
                 }
                 _ => Slot::Other(form, tensor),
             });
@@ -214,7 +284,8 @@ impl RankFile {
             self.texts.entry(key).or_insert(text);
         }
         self.by_name = (0..self.slots.len() as u32).collect();
-        self.by_name.sort_by_key(|&index| self.slots[index as usize].name());
+        self.by_name
+            .sort_by_key(|&index| self.slots[index as usize].name());
     }
 
     /// In the file's order.
@@ -233,7 +304,8 @@ impl RankFile {
     fn tensor_in(&self, slot: usize) -> Result<Tensor> {
         match &self.slots[slot] {
             Slot::Plain { form, part, bytes } => {
-                let span = self.parts[*part as usize].slice(bytes.start, bytes.end - bytes.start)?;
+                let span =
+                    self.parts[*part as usize].slice(bytes.start, bytes.end - bytes.start)?;
                 Tensor::stored(span, form.dtype, form.shape.clone())
             }
             Slot::Other(_, tensor) => Ok(tensor.clone()),
@@ -241,18 +313,31 @@ impl RankFile {
     }
 
     fn slot(&self, name: &str) -> Option<usize> {
-        let place = self.by_name.binary_search_by_key(&name, |&index| self.slots[index as usize].name()).ok()?;
+        let place = self
+            .by_name
+            .binary_search_by_key(&name, |&index| self.slots[index as usize].name())
+            .ok()?;
         Some(self.by_name[place] as usize)
     }
 }
 
 fn read_clocks(contents: &Contents) -> Result<Clocks> {
     let mut clocks = Clocks::default();
-    for (name, tensor) in contents.tensors.iter().filter(|(_, tensor)| tensor.element_count() == 1) {
-        let Some(index) = CLOCKS.iter().position(|clock| clock == name) else { continue };
+    for (name, tensor) in contents
+        .tensors
+        .iter()
+        .filter(|(_, tensor)| tensor.element_count() == 1)
+    {
+        let Some(index) = CLOCKS.iter().position(|clock| clock == name) else {
+            continue;
+        };
         let value = match tensor.dtype() {
-            DType::I32 => reslice_exec::read(tensor)?.try_into().map(|bytes| i32::from_le_bytes(bytes).into()),
-            DType::I64 => reslice_exec::read(tensor)?.try_into().map(i64::from_le_bytes),
+            DType::I32 => reslice_exec::read(tensor)?
+                .try_into()
+                .map(|bytes| i32::from_le_bytes(bytes).into()),
+            DType::I64 => reslice_exec::read(tensor)?
+                .try_into()
+                .map(i64::from_le_bytes),
             _ => continue,
         };
         clocks[index] = value.ok().map(|value| (value, contents.span.name().into()));
@@ -266,7 +351,9 @@ fn check_clocks(ours: &Clocks, theirs: &Clocks) -> Result<()> {
             && a != b
         {
             let values = format!("{clock} is {a} in {first} and {b} in {second}");
-            return Err(Error::mismatch(format!("the ranks' files are of different steps: {values}")));
+            return Err(Error::mismatch(format!(
+                "the ranks' files are of different steps: {values}"
+            )));
         }
     }
     Ok(())
@@ -274,6 +361,9 @@ fn check_clocks(ours: &Clocks, theirs: &Clocks) -> Result<()> {
 
 fn join_clocks(ours: &mut Clocks, theirs: &Clocks) -> Result<()> {
     check_clocks(ours, theirs)?;
-    ours.iter_mut().zip(theirs).filter(|(ours, _)| ours.is_none()).for_each(|(ours, theirs)| ours.clone_from(theirs));
+    ours.iter_mut()
+        .zip(theirs)
+        .filter(|(ours, _)| ours.is_none())
+        .for_each(|(ours, theirs)| ours.clone_from(theirs));
     Ok(())
 }

@@ -3,7 +3,9 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use reslice_core::{Allow, Checkpoint, Complaint, Error, Notes, Piece, Pieces, Rank, Region, Result, Tensor};
+use reslice_core::{
+    Allow, Checkpoint, Complaint, Error, Notes, Piece, Pieces, Rank, Region, Result, Tensor,
+};
 use reslice_discovery::{Need, Save};
 
 use super::find::Files;
@@ -21,14 +23,23 @@ pub(super) fn check(files: Files, need: Need) -> Vec<Error> {
     let mut problems: Vec<_> = files.lacks().collect();
     // A machine may keep only its own ranks, but those follow each other.
     if need == Need::Resume {
-        let gaps = files.folders.iter().zip(files.folders.iter().skip(1)).filter(|&(low, high)| high - low > 1);
+        let gaps = files
+            .folders
+            .iter()
+            .zip(files.folders.iter().skip(1))
+            .filter(|&(low, high)| high - low > 1);
         problems.extend(gaps.map(|(low, _)| files.lacking(low + 1)));
         problems.extend(files.lacking_part());
     }
     let ranks = Ranks::new(files);
     ranks.open_many(&ranks.all());
     // An encrypted file is no reason to go back to an older step.
-    problems.extend(ranks.faults(EVERY_RANK).filter(|fault| !matches!(fault, Error::Unsupported(_))).cloned());
+    problems.extend(
+        ranks
+            .faults(EVERY_RANK)
+            .filter(|fault| !matches!(fault, Error::Unsupported(_)))
+            .cloned(),
+    );
     problems.extend(ranks.check_steps().err());
     problems
 }
@@ -42,17 +53,28 @@ pub(super) fn read(save: &Save, options: &ReadOptions, notes: &Notes) -> Result<
     };
     // A machine that writes only its own share may hold only the parts that it needs.
     let is_whole_model = options.stage.is_none() && options.rank.is_none();
-    if let Some(lack) = files.lacking_part().filter(|_| is_whole_model || strategy.is_none()) {
+    if let Some(lack) = files
+        .lacking_part()
+        .filter(|_| is_whole_model || strategy.is_none())
+    {
         notes.refuse(Allow::Missing, lack)?;
     }
-    let mut native = Native { stem: files.stem(), ..Native::default() };
+    let mut native = Native {
+        stem: files.stem(),
+        ..Native::default()
+    };
     let mut checkpoint = Checkpoint::default();
     let ranks = if let Some(strategy) = &strategy {
         let stages = by_strategy::stages(&mut files, strategy, options)?;
         let ranks = Arc::new(Ranks::new(files));
         checkpoint.entries = by_strategy::read(&ranks, strategy, &stages, options, notes)?;
         let names = checkpoint.entries.iter().map(|entry| &entry.name);
-        native.unlisted = Some(names.filter(|name| strategy.get(name).is_none()).cloned().collect());
+        native.unlisted = Some(
+            names
+                .filter(|name| strategy.get(name).is_none())
+                .cloned()
+                .collect(),
+        );
         checkpoint.extras.world_size = Some(strategy.world_size());
         checkpoint.extras.layout = Some(strategy::summary(strategy));
         ranks
@@ -67,8 +89,10 @@ pub(super) fn read(save: &Save, options: &ReadOptions, notes: &Notes) -> Result<
         }
         let ranks = Arc::new(Ranks::new(files));
         checkpoint.entries = roles::entries(equal_copies(&ranks)?, options.state, |_| false);
-        checkpoint.extras.world_size = Some(ranks.all().len() as Rank).filter(|_| !ranks.files.folders.is_empty());
-        checkpoint.extras.layout = (ranks.all().len() > 1).then(|| "no strategy, so ranks must be equal".into());
+        checkpoint.extras.world_size =
+            Some(ranks.all().len() as Rank).filter(|_| !ranks.files.folders.is_empty());
+        checkpoint.extras.layout =
+            (ranks.all().len() > 1).then(|| "no strategy, so ranks must be equal".into());
         ranks
     };
     if let Some((rank, lowest)) = ranks.sound(EVERY_RANK).next() {
@@ -86,9 +110,14 @@ pub(super) fn read(save: &Save, options: &ReadOptions, notes: &Notes) -> Result<
 }
 
 fn warn_of_other_ranks(save: &Save, notes: &Notes) {
-    let Some(own) = folder_rank(&save.root.name()) else { return };
+    let Some(own) = folder_rank(&save.root.name()) else {
+        return;
+    };
     let siblings = save.root.parent().list().unwrap_or_default();
-    if siblings.iter().any(|entry| folder_rank(&entry.name).is_some_and(|rank| rank != own)) {
+    if siblings
+        .iter()
+        .any(|entry| folder_rank(&entry.name).is_some_and(|rank| rank != own))
+    {
         notes.warn(format!(
             "{} is one rank's file, and is read alone; for whole tensors, {ASK_FOR_STRATEGY}",
             save.path
@@ -110,9 +139,14 @@ fn equal_copies(ranks: &Arc<Ranks>) -> Result<Vec<(String, Tensor)>> {
     let (mut seen, mut tensors) = (HashSet::new(), Vec::new());
     for (rank, file) in ranks.sound(EVERY_RANK) {
         for name in file.names().filter(|name| seen.insert(*name)) {
-            let Some(mut tensor) = file.tensor(name)? else { continue };
+            let Some(mut tensor) = file.tensor(name)? else {
+                continue;
+            };
             if all.len() > 1 && tensor.refusal().is_none() {
-                let copies = Copies { held: Held::new(ranks, name), first: rank };
+                let copies = Copies {
+                    held: Held::new(ranks, name),
+                    first: rank,
+                };
                 tensor = Tensor::from_pieces(tensor.dtype(), tensor.shape().into(), copies)?;
             }
             tensors.push((name.to_owned(), tensor));
@@ -134,11 +168,25 @@ impl Pieces for Copies {
             self.held.ranks.files.root
         ));
         let copy = |(rank, file): (Rank, &RankFile)| {
-            let lacking = || complaint.error(format_args!("rank {} has it and rank {rank} does not", self.first));
+            let lacking = || {
+                complaint.error(format_args!(
+                    "rank {} has it and rank {rank} does not",
+                    self.first
+                ))
+            };
             of_rank(&file.tensor(&self.held.name)?.ok_or_else(lacking)?, rank)
         };
-        let copies = self.held.ranks.sound(EVERY_RANK).map(copy).collect::<Result<_>>()?;
+        let copies = self
+            .held
+            .ranks
+            .sound(EVERY_RANK)
+            .map(copy)
+            .collect::<Result<_>>()?;
         let data = Tensor::matching(copies, complaint)?;
-        Ok(vec![Piece { region: Region::whole(data.shape()), data, rank: None }])
+        Ok(vec![Piece {
+            region: Region::whole(data.shape()),
+            data,
+            rank: None,
+        }])
     }
 }

@@ -67,26 +67,45 @@ pub(super) fn may_differ_among_ranks(name: &str) -> bool {
 /// `stat.w` is a weight unless `w` is a tensor too.
 pub(super) fn role(name: &str, is_tensor: impl Fn(&str) -> bool) -> Role {
     match name.split_once('.') {
-        Some((key, of)) if STATE_PREFIXES.contains(&key) && is_tensor(of) => {
-            Role::State { of: of.into(), key: key.into() }
-        }
+        Some((key, of)) if STATE_PREFIXES.contains(&key) && is_tensor(of) => Role::State {
+            of: of.into(),
+            key: key.into(),
+        },
         None if COUNTERS.contains(&name) => Role::Optimizer,
         _ => Role::Weight,
     }
 }
 
 /// Those of `tensors` that `state` wants. `is_elsewhere` knows of tensors beyond these.
-pub(super) fn entries(tensors: Vec<(String, Tensor)>, state: State, is_elsewhere: impl Fn(&str) -> bool) -> Vec<Entry> {
+pub(super) fn entries(
+    tensors: Vec<(String, Tensor)>,
+    state: State,
+    is_elsewhere: impl Fn(&str) -> bool,
+) -> Vec<Entry> {
     let names: HashSet<&str> = tensors.iter().map(|(name, _)| name.as_str()).collect();
-    let roles: Vec<_> =
-        tensors.iter().map(|(name, _)| role(name, |of| names.contains(of) || is_elsewhere(of))).collect();
-    let entries = tensors.into_iter().zip(roles).map(|((name, tensor), role)| Entry::new(name, tensor, role));
+    let roles: Vec<_> = tensors
+        .iter()
+        .map(|(name, _)| role(name, |of| names.contains(of) || is_elsewhere(of)))
+        .collect();
+    let entries = tensors
+        .into_iter()
+        .zip(roles)
+        .map(|((name, tensor), role)| Entry::new(name, tensor, role));
     entries.filter(|entry| state.wants(&entry.role)).collect()
 }
 
 /// The first few of `items`, for a message.
 pub(super) fn some_of<T: ToString>(items: &[T]) -> String {
     const SHOWN: usize = 4;
-    let shown = items.iter().take(SHOWN).map(T::to_string).collect::<Vec<_>>().join(", ");
-    if items.len() > SHOWN { format!("{shown} and {} more", items.len() - SHOWN) } else { shown }
+    let shown = items
+        .iter()
+        .take(SHOWN)
+        .map(T::to_string)
+        .collect::<Vec<_>>()
+        .join(", ");
+    if items.len() > SHOWN {
+        format!("{shown} and {} more", items.len() - SHOWN)
+    } else {
+        shown
+    }
 }

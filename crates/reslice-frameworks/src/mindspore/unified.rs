@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use reslice_core::{Checkpoint, Entry, Error, Location, Notes, Output, OutputFile, Result, State, Tensor};
+use reslice_core::{
+    Checkpoint, Entry, Error, Location, Notes, Output, OutputFile, Result, State, Tensor,
+};
 use reslice_discovery::{Family, Folder, Found, Need, Save, Selection};
 use serde_json::{Map, Value, json};
 
@@ -30,7 +32,9 @@ impl Family for Unified {
     }
 
     fn find(&self, folder: &Folder, _: &Selection) -> Result<Option<Found>> {
-        let is_mine = [MAP, HYPER, "part0.safetensors"].iter().any(|name| folder.has_file(name));
+        let is_mine = [MAP, HYPER, "part0.safetensors"]
+            .iter()
+            .any(|name| folder.has_file(name));
         Ok(is_mine.then(|| Save::new(NAME, &folder.location, folder.location.clone()).into()))
     }
 
@@ -40,7 +44,10 @@ impl Family for Unified {
 
     fn check(&self, save: &Save, _: Need) -> Vec<Error> {
         match parts(&save.path) {
-            Ok(parts) => in_parallel(&parts, Part::open).into_iter().filter_map(Result::err).collect(),
+            Ok(parts) => in_parallel(&parts, Part::open)
+                .into_iter()
+                .filter_map(Result::err)
+                .collect(),
             Err(problem) => vec![problem],
         }
     }
@@ -52,13 +59,22 @@ impl Framework for Unified {
     }
 
     fn read(&self, save: &Save, options: &ReadOptions, notes: &Notes) -> Result<Checkpoint> {
-        if options.strategy.is_some() || options.stage.is_some() || !options.source_files.is_empty() {
-            let advice = "--strategy, --stage and --source-file do not apply; --to-strategy cuts it";
-            return Err(Error::invalid(format!("{} holds whole tensors, so {advice}", save.path)));
+        if options.strategy.is_some() || options.stage.is_some() || !options.source_files.is_empty()
+        {
+            let advice =
+                "--strategy, --stage and --source-file do not apply; --to-strategy cuts it";
+            return Err(Error::invalid(format!(
+                "{} holds whole tensors, so {advice}",
+                save.path
+            )));
         }
         let parts = parts(&save.path)?;
         let (mut checkpoint, mut tensors) = (Checkpoint::default(), Vec::new());
-        let mapped: HashSet<&String> = parts.iter().filter_map(|part| part.names.as_ref()).flatten().collect();
+        let mapped: HashSet<&String> = parts
+            .iter()
+            .filter_map(|part| part.names.as_ref())
+            .flatten()
+            .collect();
         let (mut unlisted, mut gradients) = (HashSet::new(), Vec::new());
         let mut unmapped = HashSet::new();
         for (part, contents) in parts.iter().zip(in_parallel(&parts, Part::open)) {
@@ -74,31 +90,54 @@ impl Framework for Unified {
             if let Some(names) = &part.names {
                 // The map decides among copies. A tensor that it does not name at all is kept, from its first part.
                 let own: HashSet<&String> = names.iter().collect();
+                contents.tensors.retain(|(name, _)| {
+                    own.contains(name) || !(mapped.contains(name) || unmapped.contains(name))
+                });
+                unmapped.extend(
+                    contents
+                        .tensors
+                        .iter()
+                        .map(|(name, _)| name)
+                        .filter(|name| !own.contains(name))
+                        .cloned(),
+                );
+            } else {
                 contents
                     .tensors
-                    .retain(|(name, _)| own.contains(name) || !(mapped.contains(name) || unmapped.contains(name)));
-                unmapped
-                    .extend(contents.tensors.iter().map(|(name, _)| name).filter(|name| !own.contains(name)).cloned());
-            } else {
-                contents.tensors.retain(|(name, _)| !mapped.contains(name) && !unmapped.contains(name));
-                gradients.extend(contents.tensors.extract_if(.., |(name, _)| is_gradient(name)).map(|(name, _)| name));
+                    .retain(|(name, _)| !mapped.contains(name) && !unmapped.contains(name));
+                gradients.extend(
+                    contents
+                        .tensors
+                        .extract_if(.., |(name, _)| is_gradient(name))
+                        .map(|(name, _)| name),
+                );
                 unlisted.extend(contents.tensors.iter().map(|(name, _)| name.clone()));
             }
             tensors.append(&mut contents.tensors);
             checkpoint.extras.metadata.append(&mut contents.texts);
         }
         if options.state != State::Model && !gradients.is_empty() {
-            notes.warn(format!("left out, as {HYPER} has only rank 0's pieces of them: {}", some_of(&gradients)));
+            notes.warn(format!(
+                "left out, as {HYPER} has only rank 0's pieces of them: {}",
+                some_of(&gradients)
+            ));
         }
         checkpoint.entries = roles::entries(tensors, options.state, |_| false);
         (checkpoint.extras.format, checkpoint.extras.step) = (NAME, save.step);
         checkpoint.extras.asset_folders = vec![save.path.clone()];
-        checkpoint.extras.native = Some(Arc::new(Native { unlisted: Some(unlisted), ..Native::default() }));
+        checkpoint.extras.native = Some(Arc::new(Native {
+            unlisted: Some(unlisted),
+            ..Native::default()
+        }));
         Ok(checkpoint)
     }
 
     fn audit(&self, save: &Save) -> Audit {
-        let files: Vec<_> = parts(&save.path).into_iter().flatten().map(|part| part.file).collect();
+        let files: Vec<_> = parts(&save.path)
+            .into_iter()
+            .flatten()
+            .map(|part| part.file)
+            .collect();
         Audit::of_files(&files, Contents::checksums)
     }
 
@@ -131,10 +170,15 @@ struct Part {
 impl Part {
     fn open(&self) -> Result<Contents> {
         let contents = Contents::open(&self.file)?;
-        let Some(names) = &self.names else { return Ok(contents) };
+        let Some(names) = &self.names else {
+            return Ok(contents);
+        };
         let held: HashSet<&String> = contents.tensors.iter().map(|(name, _)| name).collect();
         match names.iter().find(|name| !held.contains(name)) {
-            Some(name) => Err(Error::damaged(&self.file, format!("it lacks {name}, which {MAP} puts there"))),
+            Some(name) => Err(Error::damaged(
+                &self.file,
+                format!("it lacks {name}, which {MAP} puts there"),
+            )),
             None => Ok(contents),
         }
     }
@@ -145,41 +189,76 @@ fn parts(folder: &Location) -> Result<Vec<Part>> {
     let file = folder.join(MAP);
     let json: Map<String, Value> = read_json(&file)?;
     // Older releases wrote the inner map alone.
-    let map = json.get("weight_map").and_then(Value::as_object).unwrap_or(&json);
+    let map = json
+        .get("weight_map")
+        .and_then(Value::as_object)
+        .unwrap_or(&json);
     let mut names_in: BTreeMap<(usize, &str), Vec<String>> = BTreeMap::new();
     for (name, part) in map {
-        let part =
-            part.as_str().ok_or_else(|| Error::damaged(&file, format!("{name} is not mapped to a file's name")))?;
-        names_in.entry((part.len(), part)).or_default().push(name.clone());
+        let part = part.as_str().ok_or_else(|| {
+            Error::damaged(&file, format!("{name} is not mapped to a file's name"))
+        })?;
+        names_in
+            .entry((part.len(), part))
+            .or_default()
+            .push(name.clone());
     }
-    let part = |((_, part), names)| Ok(Part { file: folder.inside(part)?, names: Some(names) });
+    let part = |((_, part), names)| {
+        Ok(Part {
+            file: folder.inside(part)?,
+            names: Some(names),
+        })
+    };
     let mut parts = names_in.into_iter().map(part).collect::<Result<Vec<_>>>()?;
     if folder.join(HYPER).is_file()? {
-        parts.push(Part { file: folder.join(HYPER), names: None });
+        parts.push(Part {
+            file: folder.join(HYPER),
+            names: None,
+        });
     }
     Ok(parts)
 }
 
 fn is_gradient(name: &str) -> bool {
-    name.strip_prefix(GRADIENTS).is_some_and(|rest| rest.starts_with('.'))
+    name.strip_prefix(GRADIENTS)
+        .is_some_and(|rest| rest.starts_with('.'))
 }
 
 fn describe(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> Result<Output> {
     if let Some(stage) = options.stage {
-        notes.warn(format!("{MAP} will list only the tensors of stage {stage}, and no other stage can add to it"));
+        notes.warn(format!(
+            "{MAP} will list only the tensors of stage {stage}, and no other stage can add to it"
+        ));
     }
-    let unlisted = checkpoint.extras.native::<Native>().and_then(|native| native.unlisted.as_ref());
-    let is_hyper = |name: &str| unlisted.map_or_else(|| COUNTERS.contains(&name), |unlisted| unlisted.contains(name));
-    let kept = checkpoint.entries.iter().filter(|entry| !is_gradient(&entry.name));
-    let (hyper, listed): (Vec<_>, Vec<_>) =
-        kept.map(|Entry { name, tensor, .. }| (name.as_str(), tensor.clone())).partition(|(name, _)| is_hyper(name));
+    let unlisted = checkpoint
+        .extras
+        .native::<Native>()
+        .and_then(|native| native.unlisted.as_ref());
+    let is_hyper = |name: &str| {
+        unlisted.map_or_else(
+            || COUNTERS.contains(&name),
+            |unlisted| unlisted.contains(name),
+        )
+    };
+    let kept = checkpoint
+        .entries
+        .iter()
+        .filter(|entry| !is_gradient(&entry.name));
+    let (hyper, listed): (Vec<_>, Vec<_>) = kept
+        .map(|Entry { name, tensor, .. }| (name.as_str(), tensor.clone()))
+        .partition(|(name, _)| is_hyper(name));
     if hyper.is_empty() && listed.is_empty() {
-        return Err(Error::invalid(format!("a unified folder leaves out {GRADIENTS}, and there is nothing else")));
+        return Err(Error::invalid(format!(
+            "a unified folder leaves out {GRADIENTS}, and there is nothing else"
+        )));
     }
     let (limit, mut filled, mut total) = (options.max_shard_size.unwrap_or(PART_SIZE), 0u64, 0u64);
     let mut parts: Vec<Vec<(&str, Tensor)>> = Vec::new();
     for (name, tensor) in listed {
-        (filled, total) = (filled.saturating_add(tensor.byte_len()), total.saturating_add(tensor.byte_len()));
+        (filled, total) = (
+            filled.saturating_add(tensor.byte_len()),
+            total.saturating_add(tensor.byte_len()),
+        );
         match parts.last_mut().filter(|_| filled <= limit) {
             Some(part) => part.push((name, tensor)),
             None => {
@@ -188,10 +267,18 @@ fn describe(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> R
             }
         }
     }
-    let (mut encoder, mut files, mut map) = (Encoder::new(checkpoint, Format::Safetensors), Vec::new(), Map::new());
+    let (mut encoder, mut files, mut map) = (
+        Encoder::new(checkpoint, Format::Safetensors),
+        Vec::new(),
+        Map::new(),
+    );
     for (number, tensors) in parts.iter().enumerate() {
         let path = format!("part{number}.safetensors");
-        map.extend(tensors.iter().map(|(name, _)| (name.to_string(), json!(path))));
+        map.extend(
+            tensors
+                .iter()
+                .map(|(name, _)| (name.to_string(), json!(path))),
+        );
         files.push(OutputFile::new(path, encoder.segments(tensors)?));
     }
     if !hyper.is_empty() {

@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, HashSet};
 
 use reslice_core::{
-    Allow, Checkpoint, Entry, Error, Notes, Output, OutputFile, Rank, Result, Role, Segment, Span, Tensor,
+    Allow, Checkpoint, Entry, Error, Notes, Output, OutputFile, Rank, Result, Role, Segment, Span,
+    Tensor,
 };
 use reslice_layout::Strategy;
 use reslice_mindspore_ckpt::{Options, type_name};
@@ -23,18 +24,27 @@ pub(super) const CKPT: Writer = Writer {
     extensions: &["ckpt"],
     heeds: &[Flag::Name],
     convert: Some(|checkpoint, _, _| {
-        let tensors: Vec<_> =
-            checkpoint.entries.iter().map(|entry| (entry.name.as_str(), entry.tensor.clone())).collect();
-        Ok(Output::single(Encoder::new(checkpoint, Format::Ckpt).segments(&tensors)?))
+        let tensors: Vec<_> = checkpoint
+            .entries
+            .iter()
+            .map(|entry| (entry.name.as_str(), entry.tensor.clone()))
+            .collect();
+        Ok(Output::single(
+            Encoder::new(checkpoint, Format::Ckpt).segments(&tensors)?,
+        ))
     }),
-    reshard: Some(|checkpoint, options, notes| rank_files(checkpoint, Format::Ckpt, options, notes)),
+    reshard: Some(|checkpoint, options, notes| {
+        rank_files(checkpoint, Format::Ckpt, options, notes)
+    }),
     is_flat: true,
     ..Writer::named(NAME)
 };
 
 pub(super) const SAFETENSORS: Writer = Writer {
     heeds: &[Flag::Name],
-    reshard: Some(|checkpoint, options, notes| rank_files(checkpoint, Format::Safetensors, options, notes)),
+    reshard: Some(|checkpoint, options, notes| {
+        rank_files(checkpoint, Format::Safetensors, options, notes)
+    }),
     is_flat: true,
     ..Writer::named("safetensors")
 };
@@ -50,78 +60,142 @@ pub(super) struct Encoder {
 
 impl Encoder {
     pub(super) fn new(checkpoint: &Checkpoint, format: Format) -> Self {
-        let names: HashSet<&str> = checkpoint.entries.iter().map(|entry| entry.name.as_str()).chain(OWN_KEYS).collect();
+        let names: HashSet<&str> = checkpoint
+            .entries
+            .iter()
+            .map(|entry| entry.name.as_str())
+            .chain(OWN_KEYS)
+            .collect();
         let mut texts = checkpoint.extras.metadata.clone();
         texts.retain(|key, _| !names.contains(key.as_str()));
         if format == Format::Safetensors {
             texts.insert(FORMAT_KEY.into(), FORMAT.into());
         }
-        let crc = checkpoint.extras.native::<Native>().is_some_and(|native| native.has_crc);
-        Self { format, texts, crc, last_header: None }
+        let crc = checkpoint
+            .extras
+            .native::<Native>()
+            .is_some_and(|native| native.has_crc);
+        Self {
+            format,
+            texts,
+            crc,
+            last_header: None,
+        }
     }
 
     pub(super) fn segments(&mut self, tensors: &[(&str, Tensor)]) -> Result<Vec<Segment>> {
-        if let Some((name, why)) = tensors.iter().find_map(|(name, tensor)| Some((name, tensor.refusal()?))) {
+        if let Some((name, why)) = tensors
+            .iter()
+            .find_map(|(name, tensor)| Some((name, tensor.refusal()?)))
+        {
             return Err(why.clone().in_tensor(name));
         }
         if self.format == Format::Ckpt {
-            let options =
-                Options { texts: self.texts.clone().into_iter().collect(), crc: self.crc, ..Options::default() };
-            return reslice_mindspore_ckpt::describe(tensors.iter().map(|(name, tensor)| (*name, tensor)), &options);
+            let options = Options {
+                texts: self.texts.clone().into_iter().collect(),
+                crc: self.crc,
+                ..Options::default()
+            };
+            return reslice_mindspore_ckpt::describe(
+                tensors.iter().map(|(name, tensor)| (*name, tensor)),
+                &options,
+            );
         }
         let mut segments = reslice_safetensors::describe(tensors.iter().cloned(), &self.texts)?;
         if let Some(Segment::Literal(header)) = segments.first() {
             let same = self.last_header.take().filter(|(last, _)| last == header);
-            let kept = same.unwrap_or_else(|| (header.clone(), Span::memory("a header", header.clone())));
+            let kept =
+                same.unwrap_or_else(|| (header.clone(), Span::memory("a header", header.clone())));
             segments[0] = Segment::Copied(self.last_header.insert(kept).1.clone());
         }
         Ok(segments)
     }
 }
 
-fn rank_files(checkpoint: &Checkpoint, format: Format, options: &WriteOptions, notes: &Notes) -> Result<Output> {
+fn rank_files(
+    checkpoint: &Checkpoint,
+    format: Format,
+    options: &WriteOptions,
+    notes: &Notes,
+) -> Result<Output> {
     refuse_other_layouts(options)?;
-    let strategy = options.to_strategy.as_ref().map(strategy::open).transpose()?;
+    let strategy = options
+        .to_strategy
+        .as_ref()
+        .map(strategy::open)
+        .transpose()?;
     let ranks = match (&strategy, options.rank) {
         (None, Some(rank @ 1..)) => {
-            return Err(Error::invalid(format!("there is no rank {rank}: without --to-strategy, rank 0 gets all")));
+            return Err(Error::invalid(format!(
+                "there is no rank {rank}: without --to-strategy, rank 0 gets all"
+            )));
         }
         (None, _) => vec![0],
         (Some(_), Some(rank)) => vec![rank],
-        (Some(strategy), None) => strategy.stages().iter().flat_map(|&stage| strategy.ranks_of(stage)).collect(),
+        (Some(strategy), None) => strategy
+            .stages()
+            .iter()
+            .flat_map(|&stage| strategy.ranks_of(stage))
+            .collect(),
     };
     if ranks.len() as u64 * checkpoint.entries.len() as u64 > PIECE_LIMIT {
-        let size = format!("{} ranks x {} tensors", ranks.len(), checkpoint.entries.len());
-        return Err(Error::limit(format!("{size} is over the limit of {PIECE_LIMIT} for one job; use --rank")));
+        let size = format!(
+            "{} ranks x {} tensors",
+            ranks.len(),
+            checkpoint.entries.len()
+        );
+        return Err(Error::limit(format!(
+            "{size} is over the limit of {PIECE_LIMIT} for one job; use --rank"
+        )));
     }
     warn_of_losses(checkpoint, format, notes);
     if let Some(strategy) = strategy.as_ref().filter(|_| options.stage.is_none()) {
         check_fit(checkpoint, strategy, options, notes)?;
         warn_of_unlisted_state(checkpoint, strategy, notes);
     }
-    let (naming, mut encoder) = (Naming::new(checkpoint, format, options)?, Encoder::new(checkpoint, format));
+    let (naming, mut encoder) = (
+        Naming::new(checkpoint, format, options)?,
+        Encoder::new(checkpoint, format),
+    );
     let (mut files, mut idle) = (Vec::new(), Vec::new());
     for rank in ranks {
         let pieces = match &strategy {
             Some(strategy) => strategy::pieces(&checkpoint.entries, strategy, rank)?,
-            None => checkpoint.entries.iter().map(|entry| (entry, entry.tensor.clone())).collect(),
+            None => checkpoint
+                .entries
+                .iter()
+                .map(|entry| (entry, entry.tensor.clone()))
+                .collect(),
         };
         // MindSpore refuses a file without tensors.
         if pieces.is_empty() {
             idle.push(rank);
             continue;
         }
-        let tensors: Vec<_> = pieces.into_iter().map(|(entry, piece)| (entry.name.as_str(), piece)).collect();
+        let tensors: Vec<_> = pieces
+            .into_iter()
+            .map(|(entry, piece)| (entry.name.as_str(), piece))
+            .collect();
         files.push(
-            OutputFile::new(format!("rank_{rank}/{}", naming.file(rank)), encoder.segments(&tensors)?).of_rank(rank),
+            OutputFile::new(
+                format!("rank_{rank}/{}", naming.file(rank)),
+                encoder.segments(&tensors)?,
+            )
+            .of_rank(rank),
         );
         files.extend(naming.meta(rank));
     }
     if files.is_empty() {
-        return Err(Error::invalid(format!("the strategy gives none of these tensors to rank {}", some_of(&idle))));
+        return Err(Error::invalid(format!(
+            "the strategy gives none of these tensors to rank {}",
+            some_of(&idle)
+        )));
     }
     if !idle.is_empty() && options.stage.is_none() {
-        notes.warn(format!("no file for rank {}, to which the strategy gives none of these tensors", some_of(&idle)));
+        notes.warn(format!(
+            "no file for rank {}, to which the strategy gives none of these tensors",
+            some_of(&idle)
+        ));
     }
     Ok(Output { files })
 }
@@ -134,29 +208,61 @@ fn refuse_other_layouts(options: &WriteOptions) -> Result<()> {
 }
 
 fn warn_of_losses(checkpoint: &Checkpoint, format: Format, notes: &Notes) {
-    let unknown = checkpoint.entries.iter().find(|entry| type_name(entry.tensor.dtype()).is_none());
+    let unknown = checkpoint
+        .entries
+        .iter()
+        .find(|entry| type_name(entry.tensor.dtype()).is_none());
     if let Some(entry) = unknown.filter(|_| format == Format::Safetensors) {
-        notes.warn(format!("MindSpore cannot load {}, the dtype of {}", entry.tensor.dtype(), entry.name));
+        notes.warn(format!(
+            "MindSpore cannot load {}, the dtype of {}",
+            entry.tensor.dtype(),
+            entry.name
+        ));
     }
     let extras = &checkpoint.extras;
-    let lost: Vec<_> =
-        extras.entries.iter().map(|(key, _)| key).chain(extras.side_files.iter().map(|file| &file.path)).collect();
+    let lost: Vec<_> = extras
+        .entries
+        .iter()
+        .map(|(key, _)| key)
+        .chain(extras.side_files.iter().map(|file| &file.path))
+        .collect();
     if !lost.is_empty() {
-        notes.warn(format!("MindSpore ranks hold only tensors, so this is left behind: {}", some_of(&lost)));
+        notes.warn(format!(
+            "MindSpore ranks hold only tensors, so this is left behind: {}",
+            some_of(&lost)
+        ));
     }
 }
 
-fn check_fit(checkpoint: &Checkpoint, strategy: &Strategy, options: &WriteOptions, notes: &Notes) -> Result<()> {
-    let names: HashSet<&str> = checkpoint.entries.iter().map(|entry| entry.name.as_str()).collect();
+fn check_fit(
+    checkpoint: &Checkpoint,
+    strategy: &Strategy,
+    options: &WriteOptions,
+    notes: &Notes,
+) -> Result<()> {
+    let names: HashSet<&str> = checkpoint
+        .entries
+        .iter()
+        .map(|entry| entry.name.as_str())
+        .collect();
     let is_weight = |name: &str| roles::role(name, |of| strategy.get(of).is_some()).is_model();
     let listed = strategy.tensors().iter().map(|listed| listed.name.as_str());
-    let lacking: Vec<_> = listed.filter(|name| !names.contains(name) && is_weight(name)).collect();
+    let lacking: Vec<_> = listed
+        .filter(|name| !names.contains(name) && is_weight(name))
+        .collect();
     let has_weights = checkpoint.entries.iter().any(|entry| entry.role.is_model());
-    if has_weights && !lacking.is_empty() && !names.iter().any(|name| strategy.get(name).is_some()) {
-        let fault = format!("--to-strategy cuts none of these tensors; it lists others: {}", some_of(&lacking));
+    if has_weights && !lacking.is_empty() && !names.iter().any(|name| strategy.get(name).is_some())
+    {
+        let fault = format!(
+            "--to-strategy cuts none of these tensors; it lists others: {}",
+            some_of(&lacking)
+        );
         notes.refuse(Allow::Missing, Error::mismatch(fault))?;
     } else if !lacking.is_empty() {
-        notes.warn(format!("--to-strategy lists weights that the output will lack: {}", some_of(&lacking)));
+        notes.warn(format!(
+            "--to-strategy lists weights that the output will lack: {}",
+            some_of(&lacking)
+        ));
     }
     let stages: Vec<_> = strategy.stages().iter().collect();
     if stages.len() as Rank * strategy.width() != strategy.world_size() {
@@ -175,10 +281,17 @@ fn check_fit(checkpoint: &Checkpoint, strategy: &Strategy, options: &WriteOption
 /// MindSpore's own converter writes such state whole too.
 fn warn_of_unlisted_state(checkpoint: &Checkpoint, strategy: &Strategy, notes: &Notes) {
     let is_unlisted = |entry: &&Entry| match &entry.role {
-        Role::State { of, .. } => strategy::cuts(strategy, of) && strategy.get(&entry.name).is_none(),
+        Role::State { of, .. } => {
+            strategy::cuts(strategy, of) && strategy.get(&entry.name).is_none()
+        }
         _ => false,
     };
-    let names: Vec<_> = checkpoint.entries.iter().filter(is_unlisted).map(|entry| &entry.name).collect();
+    let names: Vec<_> = checkpoint
+        .entries
+        .iter()
+        .filter(is_unlisted)
+        .map(|entry| &entry.name)
+        .collect();
     if !names.is_empty() {
         notes.warn(format!(
             "every rank gets these whole, since --to-strategy cuts their weights but does not list them: {}",
@@ -198,19 +311,32 @@ impl Naming {
     fn new(checkpoint: &Checkpoint, format: Format, options: &WriteOptions) -> Result<Self> {
         let native = checkpoint.extras.native::<Native>();
         let own = native.and_then(|native| native.stem.as_deref());
-        let given = options.name.as_deref().map(|name| name.strip_suffix(format.extension()).unwrap_or(name));
-        if let Some(name) = given.filter(|name| name.is_empty() || name.starts_with('.') || name.contains(['/', '\0']))
+        let given = options
+            .name
+            .as_deref()
+            .map(|name| name.strip_suffix(format.extension()).unwrap_or(name));
+        if let Some(name) = given
+            .filter(|name| name.is_empty() || name.starts_with('.') || name.contains(['/', '\0']))
         {
             return Err(Error::invalid(format!(
                 "--name {name:?} must be the stem of a file's name, such as 'net{RANK}'"
             )));
         }
         let stem = given.or(own).unwrap_or("checkpoint_{rank}");
-        let part = options.stage.map(|stage| format!("_part{stage}")).unwrap_or_default();
-        let is_mindformers = native.is_some_and(|native| native.has_meta) || stem.contains("_rank_{rank}");
-        let position = split_position(stem).or(own.and_then(split_position)).map(|(_, position)| position);
+        let part = options
+            .stage
+            .map(|stage| format!("_part{stage}"))
+            .unwrap_or_default();
+        let is_mindformers =
+            native.is_some_and(|native| native.has_meta) || stem.contains("_rank_{rank}");
+        let position = split_position(stem)
+            .or(own.and_then(split_position))
+            .map(|(_, position)| position);
         let position = position.filter(|_| is_mindformers && options.stage.is_none());
-        Ok(Self { name: format!("{stem}{part}{}", format.extension()), position })
+        Ok(Self {
+            name: format!("{stem}{part}{}", format.extension()),
+            position,
+        })
     }
 
     fn file(&self, rank: Rank) -> String {
@@ -220,6 +346,10 @@ impl Naming {
     fn meta(&self, rank: Rank) -> Option<OutputFile> {
         let (epoch, step) = self.position?;
         let meta = serde_json::json!({"last_epoch": epoch, "last_step": step, "last_ckpt_file": self.file(rank)});
-        Some(OutputFile::literal(format!("rank_{rank}/{META}"), meta.to_string()).of_rank(rank).marker())
+        Some(
+            OutputFile::literal(format!("rank_{rank}/{META}"), meta.to_string())
+                .of_rank(rank)
+                .marker(),
+        )
     }
 }

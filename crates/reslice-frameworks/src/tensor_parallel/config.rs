@@ -16,12 +16,23 @@ pub(crate) struct Config {
 
 impl Config {
     pub(crate) fn read(file: &Location) -> Result<Self> {
-        Ok(Self { file: file.clone(), json: read_json(file)? })
+        Ok(Self {
+            file: file.clone(),
+            json: read_json(file)?,
+        })
     }
 
     /// The file of this name in `--assets`, or else beside the source.
-    pub(crate) fn find(name: &str, checkpoint: &Checkpoint, options: &PresetOptions) -> Result<Option<Self>> {
-        for folder in options.assets.iter().chain(&checkpoint.extras.asset_folders) {
+    pub(crate) fn find(
+        name: &str,
+        checkpoint: &Checkpoint,
+        options: &PresetOptions,
+    ) -> Result<Option<Self>> {
+        for folder in options
+            .assets
+            .iter()
+            .chain(&checkpoint.extras.asset_folders)
+        {
             if folder.join(name).is_file()? {
                 return Self::read(&folder.join(name)).map(Some);
             }
@@ -35,23 +46,34 @@ impl Config {
     }
 
     pub(crate) fn is_on(&self, key: &str) -> bool {
-        self.get(key).is_some_and(|value| value.as_bool() != Some(false))
+        self.get(key)
+            .is_some_and(|value| value.as_bool() != Some(false))
     }
 
     /// A number above 0.
     pub(crate) fn count(&self, key: &str) -> Option<u64> {
-        self.get(key)?.as_u64().filter(|count| (1..1 << 32).contains(count))
+        self.get(key)?
+            .as_u64()
+            .filter(|count| (1..1 << 32).contains(count))
     }
 
     pub(crate) fn required(&self, key: &str) -> Result<u64> {
-        self.count(key).ok_or_else(|| Error::damaged(&self.file, format!("it needs a number above 0 for `{key}`")))
+        self.count(key).ok_or_else(|| {
+            Error::damaged(&self.file, format!("it needs a number above 0 for `{key}`"))
+        })
     }
 
     /// Hugging Face's counts of query heads and of key heads, and the size of a head.
     pub(crate) fn heads(&self) -> Result<[u64; 3]> {
         let queries = self.required("num_attention_heads")?;
-        let size = self.count("head_dim").map_or_else(|| self.required("hidden_size").map(|it| it / queries), Ok)?;
-        Ok([queries, self.count("num_key_value_heads").unwrap_or(queries), size])
+        let size = self
+            .count("head_dim")
+            .map_or_else(|| self.required("hidden_size").map(|it| it / queries), Ok)?;
+        Ok([
+            queries,
+            self.count("num_key_value_heads").unwrap_or(queries),
+            size,
+        ])
     }
 }
 
@@ -62,7 +84,10 @@ pub(crate) fn settle(
     derive: impl FnOnce(&Checkpoint) -> Result<Json, String>,
     notes: &Notes,
 ) {
-    let by_token = checkpoint.entries.iter().find(|entry| has_token_rows(&entry.name));
+    let by_token = checkpoint
+        .entries
+        .iter()
+        .find(|entry| has_token_rows(&entry.name));
     let rows = by_token.and_then(|entry| entry.tensor.shape().first().copied());
     // What lies beside a run may be the config of its training script.
     if present.is_some_and(|config| config.get("model_type").is_some()) {
@@ -79,7 +104,9 @@ pub(crate) fn settle(
             json["eos_token_id"] = Json::Null;
             checkpoint.extras.derived_config = Some(format!("{json:#}\n"));
         }
-        Err(why) => notes.warn(format!("no config.json is worked out, since {why}; --to hf needs one from --assets")),
+        Err(why) => notes.warn(format!(
+            "no config.json is worked out, since {why}; --to hf needs one from --assets"
+        )),
     }
 }
 
@@ -90,5 +117,7 @@ pub(crate) fn belongs_to_model(entry: &Entry) -> bool {
 
 /// The error of a preset that meets a tensor it does not know.
 pub(crate) fn no_name(preset: &str, name: &str) -> Error {
-    Error::unsupported(format!("{preset} has no name for {name}; leave it out with --exclude, or write a rules file"))
+    Error::unsupported(format!(
+        "{preset} has no name for {name}; leave it out with --exclude, or write a rules file"
+    ))
 }

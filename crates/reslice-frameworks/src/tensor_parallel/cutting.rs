@@ -21,18 +21,34 @@ impl Grid {
     pub(crate) const ONE: Self = Self { tp: 1, pp: 1 };
 
     /// The sizes that `reshard` is asked for. One that is not given stays as in `source`.
-    pub(crate) fn asked(options: &WriteOptions, source: Option<Self>, format: &str) -> Result<Self> {
+    pub(crate) fn asked(
+        options: &WriteOptions,
+        source: Option<Self>,
+        format: &str,
+    ) -> Result<Self> {
         options.refuse(
-            &["--world-size", "--zero-stage", "--ds-config", "--to-strategy"],
+            &[
+                "--world-size",
+                "--zero-stage",
+                "--ds-config",
+                "--to-strategy",
+            ],
             format_args!("{format} files; give --tp T and --pp P"),
         )?;
         if options.tp.or(options.pp).is_none() {
-            return Err(Error::invalid(format!("give the layout of the {format} files with --tp T and --pp P")));
+            return Err(Error::invalid(format!(
+                "give the layout of the {format} files with --tp T and --pp P"
+            )));
         }
         let source = source.unwrap_or(Self::ONE);
-        let grid = Self { tp: options.tp.unwrap_or(source.tp), pp: options.pp.unwrap_or(source.pp) };
+        let grid = Self {
+            tp: options.tp.unwrap_or(source.tp),
+            pp: options.pp.unwrap_or(source.pp),
+        };
         if !(1..=RANK_LIMIT).contains(&grid.size()) {
-            return Err(Error::invalid(format!("{grid} must make 1 to {RANK_LIMIT} ranks")));
+            return Err(Error::invalid(format!(
+                "{grid} must make 1 to {RANK_LIMIT} ranks"
+            )));
         }
         Ok(grid)
     }
@@ -70,9 +86,14 @@ pub(crate) struct Param {
 impl Param {
     /// What the tensor-parallel rank `column` holds of `entry`, which is the weight or some of its state.
     pub(super) fn piece(&self, entry: &Entry, column: Rank) -> Result<Value> {
-        let piece =
-            if is_scalar_state(entry) { Ok(entry.tensor.clone()) } else { self.cut.piece(&entry.tensor, column) };
-        piece.map(tensor_value).map_err(|error| error.in_tensor(&entry.name))
+        let piece = if is_scalar_state(entry) {
+            Ok(entry.tensor.clone())
+        } else {
+            self.cut.piece(&entry.tensor, column)
+        };
+        piece
+            .map(tensor_value)
+            .map_err(|error| error.in_tensor(&entry.name))
     }
 }
 
@@ -91,19 +112,42 @@ pub(crate) fn params(
     let param = |weight: &Entry| {
         check_readable(weight)?;
         let cut = cut_of(&weight.name, &weight.tensor)?;
-        Ok(Param { weight: weight.clone(), local: weight.name.clone(), cut, state: Vec::new() })
+        Ok(Param {
+            weight: weight.clone(),
+            local: weight.name.clone(),
+            cut,
+            state: Vec::new(),
+        })
     };
-    let (model, rest): (Vec<_>, Vec<_>) = checkpoint.entries.iter().partition(|entry| entry.role.is_model());
+    let (model, rest): (Vec<_>, Vec<_>) = checkpoint
+        .entries
+        .iter()
+        .partition(|entry| entry.role.is_model());
     if model.is_empty() {
-        return Err(Error::invalid("a rank's file needs the model's tensors, and none is selected"));
+        return Err(Error::invalid(
+            "a rank's file needs the model's tensors, and none is selected",
+        ));
     }
-    let mut params = model.iter().copied().map(param).collect::<Result<Vec<_>>>()?;
-    let index_of: HashMap<&str, usize> = model.iter().enumerate().map(|(at, it)| (it.name.as_str(), at)).collect();
+    let mut params = model
+        .iter()
+        .copied()
+        .map(param)
+        .collect::<Result<Vec<_>>>()?;
+    let index_of: HashMap<&str, usize> = model
+        .iter()
+        .enumerate()
+        .map(|(at, it)| (it.name.as_str(), at))
+        .collect();
     let mut strays = Vec::new();
     for entry in rest {
-        let param = index_of.get(subject(entry)).filter(|_| matches!(entry.role, Role::State { .. }));
+        let param = index_of
+            .get(subject(entry))
+            .filter(|_| matches!(entry.role, Role::State { .. }));
         match param.map(|&index| &mut params[index]) {
-            Some(param) if is_scalar_state(entry) || entry.tensor.shape() == param.weight.tensor.shape() => {
+            Some(param)
+                if is_scalar_state(entry)
+                    || entry.tensor.shape() == param.weight.tensor.shape() =>
+            {
                 param.state.push(entry.clone());
             }
             Some(_) => check_readable(entry).map(|()| strays.push(entry.name.as_str()))?,
@@ -111,7 +155,10 @@ pub(crate) fn params(
         }
     }
     if let Some(first) = strays.first() {
-        let what = format!("{} tensors such as {first}, which fit no parameter", strays.len());
+        let what = format!(
+            "{} tensors such as {first}, which fit no parameter",
+            strays.len()
+        );
         cannot_carry(&what, options, notes)?;
     }
     Ok(params)
@@ -119,7 +166,10 @@ pub(crate) fn params(
 
 /// The names and tensors of one rank's state dict.
 pub(crate) fn model_of_rank(params: &[Param], column: Rank) -> Result<Vec<(String, Value)>> {
-    params.iter().map(|param| Ok((param.local.clone(), param.piece(&param.weight, column)?))).collect()
+    params
+        .iter()
+        .map(|param| Ok((param.local.clone(), param.piece(&param.weight, column)?)))
+        .collect()
 }
 
 /// Fails if `params` have state, but the source has no `optimizer` to put it in.
@@ -132,12 +182,18 @@ pub(crate) fn check_state_has_a_place(
     if optimizer.is_some() || params.iter().all(|param| param.state.is_empty()) {
         return Ok(());
     }
-    cannot_carry("the optimizer, whose order of parameters in the job is not known", options, notes)
+    cannot_carry(
+        "the optimizer, whose order of parameters in the job is not known",
+        options,
+        notes,
+    )
 }
 
 /// `what` has no place in the output, and is never dropped unasked.
 pub(crate) fn cannot_carry(what: &str, _options: &WriteOptions, _notes: &Notes) -> Result<()> {
-    Err(Error::unsupported(format!("cannot carry {what}; give --state model to write the weights alone")))
+    Err(Error::unsupported(format!(
+        "cannot carry {what}; give --state model to write the weights alone"
+    )))
 }
 
 /// The refusal to guess how a family would cut a tensor that it is not known to have.

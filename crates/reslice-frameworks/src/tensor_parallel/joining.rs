@@ -23,23 +23,41 @@ pub(crate) fn join_ranks(
     let join_row = |(entry, held): (&Entry, Holders)| {
         let name = global(subject(entry));
         let whole = if is_scalar_state(entry) {
-            let copies = held.iter().map(|(index, tensor)| of_rank(tensor, group[*index].rank));
+            let copies = held
+                .iter()
+                .map(|(index, tensor)| of_rank(tensor, group[*index].rank));
             copies.collect::<Result<_>>().and_then(|copies| {
-                Tensor::matching(copies, format!("the ranks differ in optimizer state such as the step of {name}"))
+                Tensor::matching(
+                    copies,
+                    format!("the ranks differ in optimizer state such as the step of {name}"),
+                )
             })
         } else {
             let own_cut = built_in(&name, &entry.tensor);
-            rules.cut(&name, entry.tensor.ndim(), group.len() as Rank).and_then(|cut| {
-                let cut = cut.or(own_cut);
-                let key = (held.iter().map(|(_, tensor)| tensor.identity()).collect::<Vec<_>>(), cut.clone());
-                let join = || match cut.as_ref().and_then(|cut| plainly(group, &held, cut)) {
-                    Some(whole) => Ok(whole),
-                    None => rules.join_or(&name, &pieces(group, entry, &held, cut.is_some())?, cut),
-                };
-                tied.entry(key).or_insert_with(join).clone()
-            })
+            rules
+                .cut(&name, entry.tensor.ndim(), group.len() as Rank)
+                .and_then(|cut| {
+                    let cut = cut.or(own_cut);
+                    let key = (
+                        held.iter()
+                            .map(|(_, tensor)| tensor.identity())
+                            .collect::<Vec<_>>(),
+                        cut.clone(),
+                    );
+                    let join = || match cut.as_ref().and_then(|cut| plainly(group, &held, cut)) {
+                        Some(whole) => Ok(whole),
+                        None => {
+                            rules.join_or(&name, &pieces(group, entry, &held, cut.is_some())?, cut)
+                        }
+                    };
+                    tied.entry(key).or_insert_with(join).clone()
+                })
         };
-        derived(entry, &name, whole.unwrap_or_else(|why| refusal(&entry.tensor, why)))
+        derived(
+            entry,
+            &name,
+            whole.unwrap_or_else(|why| refusal(&entry.tensor, why)),
+        )
     };
     by_name(group).into_iter().map(join_row).collect()
 }
@@ -64,14 +82,29 @@ fn by_name(group: &[Loaded]) -> Vec<(&Entry, Holders<'_>)> {
 /// The whole tensor, if every rank has one block of it along one dimension.
 fn plainly(group: &[Loaded], held: &Holders, cut: &Cut) -> Option<Tensor> {
     let (dim, _) = cut.dims().first()?;
-    let is_plain = *cut == Cut::along(*dim, group.len() as Rank) && held.iter().map(|it| it.0).eq(0..group.len());
-    is_plain.then(|| in_a_row(held.iter().map(|it| it.1.clone()).collect(), *dim, group[0].rank))?
+    let is_plain = *cut == Cut::along(*dim, group.len() as Rank)
+        && held.iter().map(|it| it.0).eq(0..group.len());
+    is_plain.then(|| {
+        in_a_row(
+            held.iter().map(|it| it.1.clone()).collect(),
+            *dim,
+            group[0].rank,
+        )
+    })?
 }
 
 /// A piece for every rank. One that a rank lacks matters only if the cut reads that rank.
-fn pieces(group: &[Loaded], entry: &Entry, held: &Holders, is_cut_known: bool) -> Result<Vec<Tensor>> {
+fn pieces(
+    group: &[Loaded],
+    entry: &Entry,
+    held: &Holders,
+    is_cut_known: bool,
+) -> Result<Vec<Tensor>> {
     if let Some([(index, _), _]) = held.array_windows().find(|[a, b]| a.0 == b.0) {
-        return Err(Error::damaged(&group[*index].file, format!("two tensors are named {}", entry.name)));
+        return Err(Error::damaged(
+            &group[*index].file,
+            format!("two tensors are named {}", entry.name),
+        ));
     }
     // A rank whose copy is not trained has no state for it.
     let lacking = |file: &str| match entry.role.is_model() || is_cut_known {
@@ -81,7 +114,8 @@ fn pieces(group: &[Loaded], entry: &Entry, held: &Holders, is_cut_known: bool) -
         )),
     };
     let mut held = held.iter().peekable();
-    let piece = |(index, rank): (usize, &Loaded)| match held.next_if(|(holder, _)| *holder == index) {
+    let piece = |(index, rank): (usize, &Loaded)| match held.next_if(|(holder, _)| *holder == index)
+    {
         Some((_, tensor)) => of_rank(tensor, rank.rank),
         None => Ok(refusal(&entry.tensor, lacking(&rank.file))),
     };
@@ -93,7 +127,10 @@ pub(crate) fn join_stages(entries: Vec<(u32, Entry)>, advice: &Complaint) -> Vec
     let mut rows: Vec<(Entry, Vec<(u32, Tensor)>)> = Vec::with_capacity(entries.len());
     let mut row_of = HashMap::new();
     for (stage, entry) in entries {
-        let (row, tensor) = (*row_of.entry(entry.name.clone()).or_insert(rows.len()), entry.tensor.clone());
+        let (row, tensor) = (
+            *row_of.entry(entry.name.clone()).or_insert(rows.len()),
+            entry.tensor.clone(),
+        );
         if row == rows.len() {
             rows.push((entry, Vec::new()));
         }
@@ -103,9 +140,12 @@ pub(crate) fn join_stages(entries: Vec<(u32, Entry)>, advice: &Complaint) -> Vec
         if copies.len() > 1 {
             let (mut stages, copies): (Vec<_>, Vec<_>) = copies.into_iter().unzip();
             stages.dedup();
-            let complaint =
-                advice.after(format_args!("the copies of {} in the stages {stages:?} differ, ", entry.name));
-            entry.tensor = Tensor::matching(copies, complaint).unwrap_or_else(|why| refusal(&entry.tensor, why));
+            let complaint = advice.after(format_args!(
+                "the copies of {} in the stages {stages:?} differ, ",
+                entry.name
+            ));
+            entry.tensor = Tensor::matching(copies, complaint)
+                .unwrap_or_else(|why| refusal(&entry.tensor, why));
         }
         entry
     };
@@ -113,7 +153,10 @@ pub(crate) fn join_stages(entries: Vec<(u32, Entry)>, advice: &Complaint) -> Vec
 }
 
 /// Undoes the interleaving of chunks. A tensor of no layer stays behind the one before it.
-pub(crate) fn sort_by_layer(entries: Vec<Entry>, layer_of: impl Fn(&str) -> Option<u64>) -> Vec<Entry> {
+pub(crate) fn sort_by_layer(
+    entries: Vec<Entry>,
+    layer_of: impl Fn(&str) -> Option<u64>,
+) -> Vec<Entry> {
     let mut layer = 0;
     let with_layer = |entry: Entry| {
         layer = layer_of(subject(&entry)).unwrap_or(layer);

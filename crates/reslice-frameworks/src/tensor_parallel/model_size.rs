@@ -12,15 +12,33 @@ use crate::PresetOptions;
 use crate::support::decimal;
 
 /// In each list, the first key that the config has counts. ALBERT stores one layer for each of its groups.
-const LAYER_KEYS: [&str; 5] = ["num_hidden_groups", "num_hidden_layers", "n_layer", "n_layers", "num_layers"];
-const EMBEDDING_WIDTH_KEYS: [&str; 5] = ["word_embed_proj_dim", "embedding_size", "hidden_size", "n_embd", "d_model"];
+const LAYER_KEYS: [&str; 5] = [
+    "num_hidden_groups",
+    "num_hidden_layers",
+    "n_layer",
+    "n_layers",
+    "num_layers",
+];
+const EMBEDDING_WIDTH_KEYS: [&str; 5] = [
+    "word_embed_proj_dim",
+    "embedding_size",
+    "hidden_size",
+    "n_embd",
+    "d_model",
+];
 /// Names of the token embedding, beyond those that [`has_token_rows`] knows.
 const EMBEDDING_MODULES: [&str; 4] = ["embed", "embed_in", "embedding", "word_embedding"];
 
 /// Refuses a model that is smaller than its config says. Returns whether the config confirms the embedding's size.
 pub(crate) fn check(checkpoint: &Checkpoint, notes: &Notes) -> Result<bool> {
-    let Some(config) = find_config(checkpoint)? else { return Ok(false) };
-    let weights: Vec<&Entry> = checkpoint.entries.iter().filter(|entry| entry.role.is_model()).collect();
+    let Some(config) = find_config(checkpoint)? else {
+        return Ok(false);
+    };
+    let weights: Vec<&Entry> = checkpoint
+        .entries
+        .iter()
+        .filter(|entry| entry.role.is_model())
+        .collect();
     let embedding = largest_embedding(&weights);
     let shortfall = embedding.and_then(|embedding| small_embedding(embedding, &config));
     let Some(shortfall) = shortfall.or_else(|| lacking_layers(&weights, &config)) else {
@@ -34,15 +52,33 @@ pub(crate) fn check(checkpoint: &Checkpoint, notes: &Notes) -> Result<bool> {
 /// Refuses an embedding that `rules` cut over `tp` ranks, and that is narrower than the norm right after it.
 ///
 /// Every rank holds the norm whole, so it keeps the model's true width.
-pub(crate) fn check_width(checkpoint: &Checkpoint, rules: &Rules, tp: u32, notes: &Notes) -> Result<()> {
-    let weights: Vec<&Entry> = checkpoint.entries.iter().filter(|entry| entry.role.is_model()).collect();
-    let Some(embedding) = largest_embedding(&weights) else { return Ok(()) };
-    let mut after = weights.iter().skip_while(|entry| entry.name != embedding.name);
-    let Some(norm) = after.find(|entry| !entry.name.contains("embed") || entry.tensor.ndim() == 1) else {
+pub(crate) fn check_width(
+    checkpoint: &Checkpoint,
+    rules: &Rules,
+    tp: u32,
+    notes: &Notes,
+) -> Result<()> {
+    let weights: Vec<&Entry> = checkpoint
+        .entries
+        .iter()
+        .filter(|entry| entry.role.is_model())
+        .collect();
+    let Some(embedding) = largest_embedding(&weights) else {
         return Ok(());
     };
-    let (&[rows, width], &[len]) = (embedding.tensor.shape(), norm.tensor.shape()) else { return Ok(()) };
-    let is_cut = rules.cut(&embedding.name, 2, tp).is_ok_and(|cut| cut.is_some());
+    let mut after = weights
+        .iter()
+        .skip_while(|entry| entry.name != embedding.name);
+    let Some(norm) = after.find(|entry| !entry.name.contains("embed") || entry.tensor.ndim() == 1)
+    else {
+        return Ok(());
+    };
+    let (&[rows, width], &[len]) = (embedding.tensor.shape(), norm.tensor.shape()) else {
+        return Ok(());
+    };
+    let is_cut = rules
+        .cut(&embedding.name, 2, tp)
+        .is_ok_and(|cut| cut.is_some());
     // A linear layer may have such a name too. Its width is its number of rows.
     if !is_cut || !norm.name.ends_with("weight") || len <= width || len == rows {
         return Ok(());
@@ -79,14 +115,27 @@ fn largest_embedding<'a>(weights: &[&'a Entry]) -> Option<&'a Entry> {
         let is_named_so = has_token_rows(&entry.name) || EMBEDDING_MODULES.contains(&module);
         is_named_so && entry.tensor.ndim() == 2 && entry.tensor.refusal().is_none()
     };
-    weights.iter().copied().filter(is_embedding).max_by_key(|entry| entry.tensor.element_count())
+    weights
+        .iter()
+        .copied()
+        .filter(is_embedding)
+        .max_by_key(|entry| entry.tensor.element_count())
 }
 
 fn small_embedding(embedding: &Entry, config: &Config) -> Option<String> {
     let shape = embedding.tensor.shape();
-    let stated = [first_count(config, &["vocab_size"]), first_count(config, &EMBEDDING_WIDTH_KEYS)];
-    let (key, size) = shape.iter().zip(stated).find_map(|(len, stated)| stated.filter(|(_, size)| len < size))?;
-    Some(format!("{} has the shape {shape:?}, but {} gives {key} as {size}", embedding.name, config.file))
+    let stated = [
+        first_count(config, &["vocab_size"]),
+        first_count(config, &EMBEDDING_WIDTH_KEYS),
+    ];
+    let (key, size) = shape
+        .iter()
+        .zip(stated)
+        .find_map(|(len, stated)| stated.filter(|(_, size)| len < size))?;
+    Some(format!(
+        "{} has the shape {shape:?}, but {} gives {key} as {size}",
+        embedding.name, config.file
+    ))
 }
 
 fn lacking_layers(weights: &[&Entry], config: &Config) -> Option<String> {
@@ -95,6 +144,14 @@ fn lacking_layers(weights: &[&Entry], config: &Config) -> Option<String> {
         return None;
     }
     let (key, stated) = first_count(config, &LAYER_KEYS)?;
-    let last = weights.iter().filter_map(|entry| entry.name.split('.').find_map(decimal::<u64>)).max()?;
-    (last < stated - 1).then(|| format!("the layers end at number {last}, but {} gives {key} as {stated}", config.file))
+    let last = weights
+        .iter()
+        .filter_map(|entry| entry.name.split('.').find_map(decimal::<u64>))
+        .max()?;
+    (last < stated - 1).then(|| {
+        format!(
+            "the layers end at number {last}, but {} gives {key} as {stated}",
+            config.file
+        )
+    })
 }

@@ -26,7 +26,9 @@ pub(crate) fn any_of(copies: Vec<(Rank, Tensor)>) -> Result<Tensor> {
     match copies.as_slice() {
         [] => Err(Listed(copies).absent()),
         [(_, only)] => Ok(only.clone()),
-        [(_, first), ..] => Tensor::any_replica(first.dtype(), first.shape().into(), Listed(copies)),
+        [(_, first), ..] => {
+            Tensor::any_replica(first.dtype(), first.shape().into(), Listed(copies))
+        }
     }
 }
 

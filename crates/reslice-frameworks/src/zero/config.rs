@@ -28,12 +28,22 @@ impl Config {
             return Err(Error::damaged(file, "a DeepSpeed config is a JSON object"));
         }
         // A trainer works the global batch out anew for each number of ranks.
-        Ok(Self(from_json(&json, Some(self.0.without_entry(GLOBAL_BATCH)))))
+        Ok(Self(from_json(
+            &json,
+            Some(self.0.without_entry(GLOBAL_BATCH)),
+        )))
     }
 
     pub(super) fn with_stage(&self, stage: u8) -> Self {
-        let section = self.0.get(ZERO_SECTION).filter(Value::is_mapping).unwrap_or_else(Value::empty_dict);
-        Self(self.0.with_entry(ZERO_SECTION, section.with_entry("stage", stage)))
+        let section = self
+            .0
+            .get(ZERO_SECTION)
+            .filter(Value::is_mapping)
+            .unwrap_or_else(Value::empty_dict);
+        Self(
+            self.0
+                .with_entry(ZERO_SECTION, section.with_entry("stage", stage)),
+        )
     }
 
     pub(super) fn is_recorded(&self) -> bool {
@@ -46,7 +56,8 @@ impl Config {
 
     /// Whether a job of this stage and release deals its parameters out round robin.
     pub(super) fn round_robin(&self, stage: u8, release: Option<Release>) -> bool {
-        let is_heeded = stage == 2 || (stage == 1 && release.is_none_or(|it| it >= STAGE1_ROUND_ROBIN));
+        let is_heeded =
+            stage == 2 || (stage == 1 && release.is_none_or(|it| it >= STAGE1_ROUND_ROBIN));
         is_heeded && is_on(self.zero("round_robin_gradients"))
     }
 
@@ -57,15 +68,26 @@ impl Config {
     pub(super) fn sub_group_size(&self) -> u64 {
         match self.zero("sub_group_size") {
             Some(size) if size.is_none() => u64::MAX,
-            size => size.as_ref().and_then(whole_number).unwrap_or(DEFAULT_SUB_GROUP_SIZE),
+            size => size
+                .as_ref()
+                .and_then(whole_number)
+                .unwrap_or(DEFAULT_SUB_GROUP_SIZE),
         }
     }
 
     /// Whether a job that partitions its optimizer does so with `BF16_Optimizer`.
     pub(super) fn runs_bf16_optimizer(&self, stage: u8, working: DType) -> bool {
-        let is = |value: Option<Value>, text| value.is_some_and(|value| value.as_str() == Some(text));
-        let device = self.zero("offload_optimizer").and_then(|offload| offload.get("device"));
-        let accumulates_in_fp32 = is(self.0.get("data_types").and_then(|types| types.get("grad_accum_dtype")), "fp32");
+        let is =
+            |value: Option<Value>, text| value.is_some_and(|value| value.as_str() == Some(text));
+        let device = self
+            .zero("offload_optimizer")
+            .and_then(|offload| offload.get("device"));
+        let accumulates_in_fp32 = is(
+            self.0
+                .get("data_types")
+                .and_then(|types| types.get("grad_accum_dtype")),
+            "fp32",
+        );
         let offloads = is(device, "cpu") || is_on(self.zero("cpu_offload"));
         working == DType::BF16 && (stage == 0 || (stage == 1 && accumulates_in_fp32 && !offloads))
     }
@@ -73,12 +95,22 @@ impl Config {
     /// The 16-bit dtype that it turns on, if any.
     pub(super) fn precision(&self) -> Option<DType> {
         let enabled = |key| is_on(self.0.get(key).and_then(|section| section.get("enabled")));
-        let sections = [("bf16", DType::BF16), ("bfloat16", DType::BF16), ("fp16", DType::F16)];
-        sections.into_iter().find(|(key, _)| enabled(key)).map(|(_, dtype)| dtype)
+        let sections = [
+            ("bf16", DType::BF16),
+            ("bfloat16", DType::BF16),
+            ("fp16", DType::F16),
+        ];
+        sections
+            .into_iter()
+            .find(|(key, _)| enabled(key))
+            .map(|(_, dtype)| dtype)
     }
 
     pub(super) fn uses_auto_tp(&self) -> bool {
-        let size = self.0.get("tensor_parallel").and_then(|section| whole_number(&section.get("autotp_size")?));
+        let size = self
+            .0
+            .get("tensor_parallel")
+            .and_then(|section| whole_number(&section.get("autotp_size")?));
         size.is_some_and(|size| size > 1)
     }
 
@@ -98,13 +130,23 @@ impl Config {
 
 /// A stage, saved as a number or as a `ZeroStageEnum`.
 pub(super) fn stage_of(value: &Value) -> Option<u8> {
-    whole_number(&value.arg(0).unwrap_or_else(|| value.clone()))?.try_into().ok()
+    whole_number(&value.arg(0).unwrap_or_else(|| value.clone()))?
+        .try_into()
+        .ok()
 }
 
 /// DeepSpeed takes `1e9` and `"1e9"` for an integer.
 fn whole_number(value: &Value) -> Option<u64> {
-    let float = || value.as_f64().or_else(|| value.as_str()?.trim().parse().ok());
-    value.as_u64().or_else(|| float().filter(|number| *number >= 0.0).map(|number| number as u64))
+    let float = || {
+        value
+            .as_f64()
+            .or_else(|| value.as_str()?.trim().parse().ok())
+    };
+    value.as_u64().or_else(|| {
+        float()
+            .filter(|number| *number >= 0.0)
+            .map(|number| number as u64)
+    })
 }
 
 /// DeepSpeed also takes `1` and `"true"` for a boolean.
@@ -121,11 +163,18 @@ fn from_json(json: &Json, saved: Option<Value>) -> Value {
     match json {
         Json::Null => Value::none(),
         Json::Bool(flag) => (*flag).into(),
-        Json::Number(number) => number.as_i64().map_or_else(|| number.as_f64().into(), Value::from),
-        Json::String(text) => saved.filter(|_| text == "auto").unwrap_or_else(|| text.into()),
+        Json::Number(number) => number
+            .as_i64()
+            .map_or_else(|| number.as_f64().into(), Value::from),
+        Json::String(text) => saved
+            .filter(|_| text == "auto")
+            .unwrap_or_else(|| text.into()),
         Json::Array(items) => Value::list(items.iter().map(|item| from_json(item, None))),
-        Json::Object(entries) => Value::dict(
-            entries.iter().map(|(key, json)| (key, from_json(json, saved.as_ref().and_then(|saved| saved.get(key))))),
-        ),
+        Json::Object(entries) => Value::dict(entries.iter().map(|(key, json)| {
+            (
+                key,
+                from_json(json, saved.as_ref().and_then(|saved| saved.get(key))),
+            )
+        })),
     }
 }

@@ -25,15 +25,29 @@ pub(super) struct Cut<'a> {
 }
 
 impl<'a> Cut<'a> {
-    pub(super) fn new(cuts_parameters: bool, declared: &'a [Declared], gaps: &[u64], ranks: Rank) -> Self {
+    pub(super) fn new(
+        cuts_parameters: bool,
+        declared: &'a [Declared],
+        gaps: &[u64],
+        ranks: Rank,
+    ) -> Self {
         let (mut starts, mut end) = (Vec::with_capacity(declared.len()), 0u64);
         for (param, gap) in declared.iter().zip(gaps) {
             starts.push(end);
-            let piece = Partition::of_parameter(param.element_count, if cuts_parameters { ranks } else { 1 });
+            let piece = Partition::of_parameter(
+                param.element_count,
+                if cuts_parameters { ranks } else { 1 },
+            );
             end = end.saturating_add(piece.piece_len() + gap);
         }
         let group = (!cuts_parameters).then(|| Partition::of_group(end, ranks));
-        Self { declared, ranks, group, starts, padded_len: group.map_or(end, Partition::piece_len) }
+        Self {
+            declared,
+            ranks,
+            group,
+            starts,
+            padded_len: group.map_or(end, Partition::piece_len),
+        }
     }
 
     /// Each holder's flat tensor of one kind, checked against the lengths that the shapes demand.
@@ -47,8 +61,8 @@ impl<'a> Cut<'a> {
         let dtype = pick(&holders[0].1.flats[flat]).map(Tensor::dtype);
         let checked = |(index, (rank, state)): (Rank, &(Rank, &RankState))| {
             let what = format_args!("the {key} of flat tensor {flat} on rank {rank}");
-            let tensor =
-                pick(&state.flats[flat]).ok_or_else(|| Error::damaged(&state.file, format!("{what} is absent")))?;
+            let tensor = pick(&state.flats[flat])
+                .ok_or_else(|| Error::damaged(&state.file, format!("{what} is absent")))?;
             if let Some(why) = tensor.refusal() {
                 return Err(why.clone());
             }
@@ -81,7 +95,10 @@ impl<'a> Cut<'a> {
         let whole = |(param, &start): (&Declared, &u64)| {
             let elements = match &group {
                 Some(group) => group.narrow(0, start..start + param.element_count),
-                None => join(Partition::of_parameter(param.element_count, self.ranks), start),
+                None => join(
+                    Partition::of_parameter(param.element_count, self.ranks),
+                    start,
+                ),
             };
             elements?.reshape(param.shape.clone())
         };

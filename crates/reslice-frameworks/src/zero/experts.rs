@@ -25,10 +25,14 @@ pub(super) struct Experts {
 
 impl Experts {
     pub(super) fn open(files: &Files, model: &ModelFile, mp: Rank) -> Checked<Self> {
-        let Some(counts) = model.get("num_experts") else { return Ok(Self::default()) };
+        let Some(counts) = model.get("num_experts") else {
+            return Ok(Self::default());
+        };
         // Any job may save a `num_experts` of its own; DeepSpeed's is a list, or in early releases came with files.
         let has_files = files.has(|name| matches!(name, Name::Expert { .. }));
-        let counts = counts.items().unwrap_or_else(|| if has_files { vec![counts] } else { Vec::new() });
+        let counts = counts
+            .items()
+            .unwrap_or_else(|| if has_files { vec![counts] } else { Vec::new() });
         let mut locations = Vec::new();
         for (layer, count) in (0..).zip(counts) {
             for expert in (0..u32::MAX).take(count.as_u64().unwrap_or(0) as usize) {
@@ -36,7 +40,10 @@ impl Experts {
                 locations.push(files.need(Name::Expert { mp, layer, expert }, holder)?);
             }
         }
-        let module = all(in_parallel(&locations, |file| named(file, "the expert", &load(file)?)))?.concat();
+        let module = all(in_parallel(&locations, |file| {
+            named(file, "the expert", &load(file)?)
+        }))?
+        .concat();
         let mut counts = HashMap::new();
         for (layer, number, _) in module.iter().filter_map(|(name, _)| split(name)) {
             let count = counts.entry(layer.to_owned()).or_insert(0);
@@ -52,15 +59,28 @@ impl Experts {
     /// Renames the experts of one of `parts` expert-parallel ranks, each of which numbers its own from 0.
     ///
     /// Of 6 experts on 2 ranks, expert 1 of rank 1 is expert 4.
-    pub(super) fn number_globally(&self, params: &mut [Param], part: Rank, parts: Rank, file: &Location) -> Result<()> {
+    pub(super) fn number_globally(
+        &self,
+        params: &mut [Param],
+        part: Rank,
+        parts: Rank,
+        file: &Location,
+    ) -> Result<()> {
         if parts == 1 {
             return Ok(());
         }
         for param in params {
             let global = split(&param.name).and_then(|(layer, local, rest)| {
-                let count = self.counts.get(layer).filter(|&count| count % u64::from(parts) == 0)?;
-                let per_part = Some(count / u64::from(parts)).filter(|&per_part| local < per_part)?;
-                Some(format!("{layer}{MARKER}{}.{rest}", u64::from(part) * per_part + local))
+                let count = self
+                    .counts
+                    .get(layer)
+                    .filter(|&count| count % u64::from(parts) == 0)?;
+                let per_part =
+                    Some(count / u64::from(parts)).filter(|&per_part| local < per_part)?;
+                Some(format!(
+                    "{layer}{MARKER}{}.{rest}",
+                    u64::from(part) * per_part + local
+                ))
             });
             param.name = global.ok_or_else(|| {
                 let name = &param.name;
@@ -94,16 +114,29 @@ pub(super) struct Placement {
 impl Placement {
     /// `parts` divides `ranks`.
     pub(super) fn new(parts: Rank, ranks: Rank, config: &Config) -> Self {
-        Self { parts, copies: ranks / parts, data_first: parts > 1 && config.data_before_experts() }
+        Self {
+            parts,
+            copies: ranks / parts,
+            data_first: parts > 1 && config.data_before_experts(),
+        }
     }
 
     pub(super) fn ranks_of(self, part: Rank) -> impl Iterator<Item = Rank> {
-        (0..self.copies)
-            .map(move |copy| if self.data_first { part * self.copies + copy } else { copy * self.parts + part })
+        (0..self.copies).map(move |copy| {
+            if self.data_first {
+                part * self.copies + copy
+            } else {
+                copy * self.parts + part
+            }
+        })
     }
 
     /// The part that `dp` holds a piece of, and which piece.
     pub(super) fn locate(self, dp: Rank) -> (Rank, Rank) {
-        if self.data_first { (dp / self.copies, dp % self.copies) } else { (dp % self.parts, dp / self.parts) }
+        if self.data_first {
+            (dp / self.copies, dp % self.copies)
+        } else {
+            (dp % self.parts, dp / self.parts)
+        }
     }
 }

@@ -21,17 +21,31 @@ pub(super) fn in_folder(folder: &Folder, selection: &Selection) -> Result<Option
         return Ok(Some(save_of(&folder.location.parent(), folder).into()));
     }
     let tracker = Tracker::of_tag(folder)?;
-    let named = [tracker.as_ref().map(|tracker| tracker.tag.as_str()), selection.tag.as_deref()];
-    let (numbered, others): (Vec<_>, Vec<_>) = folder.visible_folders().partition(|name| step_in(name).is_some());
+    let named = [
+        tracker.as_ref().map(|tracker| tracker.tag.as_str()),
+        selection.tag.as_deref(),
+    ];
+    let (numbered, others): (Vec<_>, Vec<_>) = folder
+        .visible_folders()
+        .partition(|name| step_in(name).is_some());
     let mut others: Vec<_> = (others.into_iter())
         .filter(|name| tracker.is_some() || !is_foreign(name))
-        .chain(named.into_iter().flatten().filter(|tag| step_in(tag).is_none()))
+        .chain(
+            named
+                .into_iter()
+                .flatten()
+                .filter(|tag| step_in(tag).is_none()),
+        )
         .collect();
     others.sort_unstable();
     others.dedup();
 
     // A folder that cannot be listed is no sign of a save.
-    let probe = |tag: &str| Folder::list(&folder.location.inside(tag).ok()?).ok().filter(is_tag);
+    let probe = |tag: &str| {
+        Folder::list(&folder.location.inside(tag).ok()?)
+            .ok()
+            .filter(is_tag)
+    };
     let found = in_parallel(&others, |tag| {
         let mut save = save_of(&folder.location, &probe(tag)?);
         save.tag = (*tag).into();
@@ -39,24 +53,33 @@ pub(super) fn in_folder(folder: &Folder, selection: &Selection) -> Result<Option
     });
     let mut saves: Vec<_> = found.into_iter().flatten().collect();
     let has_tag = !saves.is_empty() || numbered.iter().any(|tag| probe(tag).is_some());
-    if !(has_tag || has_lost_its_tags(folder, tracker.as_ref()) || has_only_begun_tags(folder, &numbered)?) {
+    if !(has_tag
+        || has_lost_its_tags(folder, tracker.as_ref())
+        || has_only_begun_tags(folder, &numbered)?)
+    {
         return Ok(None);
     }
     saves.extend(numbered.iter().map(|tag| {
-        let mut save = Save::new(ZERO, &folder.location, folder.location.join(tag)).at_step(step_in(tag));
+        let mut save =
+            Save::new(ZERO, &folder.location, folder.location.join(tag)).at_step(step_in(tag));
         save.modified = folder.entry(tag).and_then(|entry| entry.stat.modified);
         save
     }));
     // A save whose step cannot be read is damaged. It goes first, so that the user hears of it.
     saves.sort_by_key(|save| {
-        (Reverse(save.step.unwrap_or(u64::MAX)), save.tag.ends_with(UNIVERSAL_SUFFIX), Reverse(save.modified))
+        (
+            Reverse(save.step.unwrap_or(u64::MAX)),
+            save.tag.ends_with(UNIVERSAL_SUFFIX),
+            Reverse(save.modified),
+        )
     });
     Ok(Some(Found { saves, tracker }))
 }
 
 /// Users also delete the tag of a Trainer's save and keep its `model.safetensors`, which is another family's.
 fn has_lost_its_tags(root: &Folder, tracker: Option<&Tracker>) -> bool {
-    root.files().all(|name| name.starts_with(LATEST) || name.ends_with(".py"))
+    root.files()
+        .all(|name| name.starts_with(LATEST) || name.ends_with(".py"))
         && tracker.is_some_and(|tracker| step_in(&tracker.tag).is_some())
 }
 
@@ -65,20 +88,29 @@ fn has_lost_its_tags(root: &Folder, tracker: Option<&Tracker>) -> bool {
 fn has_only_begun_tags(root: &Folder, tags: &[&str]) -> Result<bool> {
     let is_ours = |name: &str| Name::parse(name).is_some();
     let is_begun = |tag: &&str| {
-        Folder::list(&root.location.join(tag)).is_ok_and(|tag| tag.entries.iter().all(|entry| is_ours(&entry.name)))
+        Folder::list(&root.location.join(tag))
+            .is_ok_and(|tag| tag.entries.iter().all(|entry| is_ours(&entry.name)))
     };
     if tags.is_empty() || !tags.iter().all(is_begun) {
         return Ok(false);
     }
     let is_other_weights = |path: &str| {
-        WEIGHT_SUFFIXES.iter().any(|suffix| path.ends_with(suffix)) && !path.rsplit('/').next().is_some_and(is_ours)
+        WEIGHT_SUFFIXES.iter().any(|suffix| path.ends_with(suffix))
+            && !path.rsplit('/').next().is_some_and(is_ours)
     };
-    Ok(!root.location.walk()?.iter().any(|file| is_other_weights(&file.name)))
+    Ok(!root
+        .location
+        .walk()?
+        .iter()
+        .any(|file| is_other_weights(&file.name)))
 }
 
 /// One rank's file stands for its save. `mp_rank_00_model_states.pt` does not: it holds whole weights by itself.
 pub(super) fn by_file(file: &Location) -> Result<Option<Save>> {
-    if !matches!(Name::parse(&file.name()), Some(Name::RankModel { .. } | Name::Optimizer { .. })) {
+    if !matches!(
+        Name::parse(&file.name()),
+        Some(Name::RankModel { .. } | Name::Optimizer { .. })
+    ) {
         return Ok(None);
     }
     let tag = file.parent();
@@ -86,7 +118,10 @@ pub(super) fn by_file(file: &Location) -> Result<Option<Save>> {
 }
 
 pub(super) fn is_tag(folder: &Folder) -> bool {
-    folder.files().filter_map(Name::parse).any(Name::marks_a_tag)
+    folder
+        .files()
+        .filter_map(Name::parse)
+        .any(Name::marks_a_tag)
 }
 
 /// The step of `global_step7` or `global_step7_universal`.
@@ -95,15 +130,28 @@ pub(super) fn step_in(tag: &str) -> Option<u64> {
 }
 
 fn is_foreign(name: &str) -> bool {
-    FOREIGN_PREFIXES.iter().any(|prefix| name.strip_prefix(prefix).and_then(decimal::<u64>).is_some())
+    FOREIGN_PREFIXES
+        .iter()
+        .any(|prefix| name.strip_prefix(prefix).and_then(decimal::<u64>).is_some())
 }
 
 fn save_of(root: &Location, tag: &Folder) -> Save {
-    let recorded = || load(&Files::of(tag.clone()).first_model_file()?).ok()?.get("global_steps")?.as_u64();
+    let recorded = || {
+        load(&Files::of(tag.clone()).first_model_file()?)
+            .ok()?
+            .get("global_steps")?
+            .as_u64()
+    };
     let mut save = Save::new(ZERO, root, tag.location.clone());
     // As in `epoch=1-step=4.ckpt/checkpoint`.
-    let lightnings = StepName::parse(&root.name()).filter(|_| save.tag == "checkpoint").and_then(StepName::step);
+    let lightnings = StepName::parse(&root.name())
+        .filter(|_| save.tag == "checkpoint")
+        .and_then(StepName::step);
     save.step = step_in(&save.tag).or(lightnings).or_else(recorded);
-    save.modified = tag.entries.iter().filter_map(|entry| entry.stat.modified).max();
+    save.modified = tag
+        .entries
+        .iter()
+        .filter_map(|entry| entry.stat.modified)
+        .max();
     save
 }

@@ -9,7 +9,9 @@ use super::config::{Config, stage_of};
 use super::cut::{Cut, Holders};
 use super::experts::{Experts, Placement};
 use super::model_file::{Declared, ModelFile, mixed, param_shapes};
-use super::optimizer_file::{Flat, FlatState, OptimizerFile, RankState, Scalar, memberships, not_elementwise};
+use super::optimizer_file::{
+    Flat, FlatState, OptimizerFile, RankState, Scalar, memberships, not_elementwise,
+};
 
 pub(super) struct Optimizer {
     /// The first rank's state dict, for the loss scaler and the like.
@@ -38,7 +40,13 @@ pub(super) struct Param {
 
 impl Optimizer {
     pub(super) fn params(&self) -> impl Iterator<Item = (&Group, &Param)> {
-        self.groups.iter().flat_map(|group| group.parts.iter().flatten().map(move |param| (group, param)))
+        self.groups.iter().flat_map(|group| {
+            group
+                .parts
+                .iter()
+                .flatten()
+                .map(move |param| (group, param))
+        })
     }
 }
 
@@ -57,10 +65,16 @@ impl Partitions<'_> {
     pub(super) fn join(&self) -> Result<Optimizer> {
         let (first, reference) = (self.first, &self.ranks[0].1);
         let recorded = first.zero.get("zero_stage").as_ref().and_then(stage_of);
-        let is_bf16_optimizer =
-            !reference.cuts_parameters && recorded.is_none() && first.zero.get("loss_scaler").is_none();
-        let stage = if reference.cuts_parameters { 3 } else { recorded.or(self.config.stage()).unwrap_or(1).min(2) };
-        let round_robin = !is_bf16_optimizer && self.config.round_robin(stage, self.model.release());
+        let is_bf16_optimizer = !reference.cuts_parameters
+            && recorded.is_none()
+            && first.zero.get("loss_scaler").is_none();
+        let stage = if reference.cuts_parameters {
+            3
+        } else {
+            recorded.or(self.config.stage()).unwrap_or(1).min(2)
+        };
+        let round_robin =
+            !is_bf16_optimizer && self.config.round_robin(stage, self.model.release());
         let (declared, states) = (self.declared()?, first.states());
         let gaps = self.gaps(&declared)?;
 
@@ -75,12 +89,25 @@ impl Partitions<'_> {
                     let holders = placement.ranks_of(part).map(|dp| &self.ranks[dp as usize]);
                     let holders: Vec<_> = holders.map(|(rank, state)| (*rank, state)).collect();
                     let mut found = self.params(flat, &holders, &declared[flat], &gaps[flat])?;
-                    self.experts.number_globally(&mut found, part, placement.parts, &first.location)?;
-                    params.extend(if round_robin { undo_round_robin(found, placement.copies) } else { found });
+                    self.experts.number_globally(
+                        &mut found,
+                        part,
+                        placement.parts,
+                        &first.location,
+                    )?;
+                    params.extend(if round_robin {
+                        undo_round_robin(found, placement.copies)
+                    } else {
+                        found
+                    });
                 }
             }
             let scalars = FlatState::of(&first.location, state)?.scalars;
-            groups.push(Group { settings: membership.settings, scalars, parts });
+            groups.push(Group {
+                settings: membership.settings,
+                scalars,
+                parts,
+            });
         }
         Ok(Optimizer {
             zero: first.zero.clone(),
@@ -96,10 +123,20 @@ impl Partitions<'_> {
         // Releases before 0.6 kept the shapes in the optimizer's file.
         let (file, shapes) = match self.model.get("param_shapes") {
             Some(shapes) => (&self.model.location, Some(shapes)),
-            None => (&self.first.location, self.first.root.get("param_shapes").filter(|shapes| !shapes.is_none())),
+            None => (
+                &self.first.location,
+                self.first
+                    .root
+                    .get("param_shapes")
+                    .filter(|shapes| !shapes.is_none()),
+            ),
         };
-        let lacking =
-            || Error::damaged(&self.model.location, "it has no `param_shapes` to name the optimizer's tensors");
+        let lacking = || {
+            Error::damaged(
+                &self.model.location,
+                "it has no `param_shapes` to name the optimizer's tensors",
+            )
+        };
         let shapes = shapes.ok_or_else(lacking)?;
         let mut declared = param_shapes(file, &shapes)?;
         let flat_count = self.ranks[0].1.flats.len();
@@ -108,7 +145,9 @@ impl Partitions<'_> {
         }
         if declared.len() != flat_count {
             let (count, other) = (declared.len(), &self.first.location);
-            return Err(Error::mismatch(format!("{file} names {count} flat tensors, but {other} holds {flat_count}")));
+            return Err(Error::mismatch(format!(
+                "{file} names {count} flat tensors, but {other} holds {flat_count}"
+            )));
         }
         Ok(declared)
     }
@@ -116,10 +155,17 @@ impl Partitions<'_> {
     /// Shares one list of parameters out among the flat tensors, filling each in turn.
     fn split_by_length(&self, params: Vec<Declared>) -> Vec<Vec<Declared>> {
         let (reference, ranks) = (&self.ranks[0].1, self.ranks.len() as Rank);
-        let (holders, cut_into) = if reference.cuts_parameters { (&self.ranks[..1], ranks) } else { (self.ranks, 1) };
+        let (holders, cut_into) = if reference.cuts_parameters {
+            (&self.ranks[..1], ranks)
+        } else {
+            (self.ranks, 1)
+        };
         let mut params = params.into_iter().peekable();
         let mut fill = |flat: usize| {
-            let mut room: u64 = holders.iter().map(|(_, state)| state.flats[flat].master.element_count()).sum();
+            let mut room: u64 = holders
+                .iter()
+                .map(|(_, state)| state.flats[flat].master.element_count())
+                .sum();
             let mut fits = |param: &Declared| {
                 let len = Partition::of_parameter(param.element_count, cut_into).piece_len();
                 room.checked_sub(len).map(|left| room = left).is_some()
@@ -133,38 +179,78 @@ impl Partitions<'_> {
 
     /// The unused elements after each parameter.
     fn gaps(&self, declared: &[Vec<Declared>]) -> Result<Vec<Vec<u64>>> {
-        let Some(saved) = self.first.zero.get("param_alignment_paddings").filter(|gaps| !gaps.is_none()) else {
-            return Ok(declared.iter().map(|params| vec![0; params.len()]).collect());
+        let Some(saved) = self
+            .first
+            .zero
+            .get("param_alignment_paddings")
+            .filter(|gaps| !gaps.is_none())
+        else {
+            return Ok(declared
+                .iter()
+                .map(|params| vec![0; params.len()])
+                .collect());
         };
         let of_flat = |(flat, params): (usize, &Vec<Declared>)| {
-            let gaps = saved.item(flat).filter(|gaps| gaps.item_count() == Some(params.len()))?.items()?;
-            gaps.iter().map(|gap| gap.as_u64().filter(|&gap| gap <= u16::MAX.into())).collect()
+            let gaps = saved
+                .item(flat)
+                .filter(|gaps| gaps.item_count() == Some(params.len()))?
+                .items()?;
+            gaps.iter()
+                .map(|gap| gap.as_u64().filter(|&gap| gap <= u16::MAX.into()))
+                .collect()
         };
-        (declared.iter().enumerate().map(of_flat).collect::<Option<_>>()).ok_or_else(|| {
-            Error::damaged(&self.first.location, "`param_alignment_paddings` does not fit `param_shapes`")
+        (declared
+            .iter()
+            .enumerate()
+            .map(of_flat)
+            .collect::<Option<_>>())
+        .ok_or_else(|| {
+            Error::damaged(
+                &self.first.location,
+                "`param_alignment_paddings` does not fit `param_shapes`",
+            )
         })
     }
 
     fn placement(&self, flat: usize) -> Result<Placement> {
         let (reference, ranks) = (&self.ranks[0].1, self.ranks.len() as Rank);
         let count = reference.flats[flat].partition_count.unwrap_or(ranks);
-        if count != ranks && (self.experts.is_empty() || reference.cuts_parameters || ranks % count != 0) {
+        if count != ranks
+            && (self.experts.is_empty() || reference.cuts_parameters || ranks % count != 0)
+        {
             let (file, model) = (&reference.file, &self.model.location);
-            return Err(Error::mismatch(format!("{file} was cut for {count} ranks, but {model} was saved on {ranks}")));
+            return Err(Error::mismatch(format!(
+                "{file} was cut for {count} ranks, but {model} was saved on {ranks}"
+            )));
         }
         Ok(Placement::new(ranks / count, ranks, self.config))
     }
 
-    fn params(&self, flat: usize, holders: &Holders, declared: &[Declared], gaps: &[u64]) -> Result<Vec<Param>> {
+    fn params(
+        &self,
+        flat: usize,
+        holders: &Holders,
+        declared: &[Declared],
+        gaps: &[u64],
+    ) -> Result<Vec<Param>> {
         let reference = holders[0].1;
-        let cut = Cut::new(reference.cuts_parameters, declared, gaps, holders.len() as Rank);
+        let cut = Cut::new(
+            reference.cuts_parameters,
+            declared,
+            gaps,
+            holders.len() as Rank,
+        );
         let masters = cut.gather(holders, flat, "master", |flat| Some(&flat.master))?;
         let param = |(declared, master): (&Declared, Tensor)| Param {
             name: declared.name.clone(),
             master,
             moments: Vec::new(),
         };
-        let mut params: Vec<_> = declared.iter().zip(cut.take_apart(masters)?).map(param).collect();
+        let mut params: Vec<_> = declared
+            .iter()
+            .zip(cut.take_apart(masters)?)
+            .map(param)
+            .collect();
 
         for (key, sample) in &reference.flats[flat].moments {
             let tensors = match cut.gather(holders, flat, key, |flat| moment(flat, key)) {
@@ -172,26 +258,40 @@ impl Partitions<'_> {
                 _ if !self.with_moments => continue,
                 Ok(flats) => cut.take_apart(flats)?,
                 Err(_) => (declared.iter())
-                    .map(|param| not_elementwise(&reference.file, key, sample.dtype(), &param.shape))
+                    .map(|param| {
+                        not_elementwise(&reference.file, key, sample.dtype(), &param.shape)
+                    })
                     .collect(),
             };
-            params.iter_mut().zip(tensors).for_each(|(param, tensor)| param.moments.push((key.clone(), tensor)));
+            params
+                .iter_mut()
+                .zip(tensors)
+                .for_each(|(param, tensor)| param.moments.push((key.clone(), tensor)));
         }
         Ok(params)
     }
 }
 
 fn moment<'a>(flat: &'a Flat, key: &str) -> Option<&'a Tensor> {
-    flat.moments.iter().find(|(name, _)| **name == *key).map(|(_, tensor)| tensor)
+    flat.moments
+        .iter()
+        .find(|(name, _)| **name == *key)
+        .map(|(_, tensor)| tensor)
 }
 
 /// Fails unless `state` was saved together with `reference`.
 pub(super) fn check_same_save(reference: &RankState, rank: Rank, state: &RankState) -> Result<()> {
     let differ = |found: String, expected: String| Err(mixed(&state.file, rank, &found, &expected));
     let layout = |state: &RankState| {
-        format!("{} flat tensors of stage {}", state.flats.len(), if state.cuts_parameters { "3" } else { "1 or 2" })
+        format!(
+            "{} flat tensors of stage {}",
+            state.flats.len(),
+            if state.cuts_parameters { "3" } else { "1 or 2" }
+        )
     };
-    if (state.cuts_parameters, state.flats.len()) != (reference.cuts_parameters, reference.flats.len()) {
+    if (state.cuts_parameters, state.flats.len())
+        != (reference.cuts_parameters, reference.flats.len())
+    {
         return differ(layout(state), layout(reference));
     }
     for (expected, found) in reference.flats.iter().zip(&state.flats) {
@@ -199,7 +299,8 @@ pub(super) fn check_same_save(reference: &RankState, rank: Rank, state: &RankSta
             return differ(step_text(found.step), step_text(expected.step));
         }
         if found.partition_count != expected.partition_count {
-            let text = |flat: &Flat| format!("a partition count of {}", flat.partition_count.unwrap_or(0));
+            let text =
+                |flat: &Flat| format!("a partition count of {}", flat.partition_count.unwrap_or(0));
             return differ(text(found), text(expected));
         }
     }
@@ -207,5 +308,8 @@ pub(super) fn check_same_save(reference: &RankState, rank: Rank, state: &RankSta
 }
 
 pub(super) fn step_text(step: Option<f64>) -> String {
-    step.map_or_else(|| "no optimizer step".into(), |step| format!("optimizer step {step}"))
+    step.map_or_else(
+        || "no optimizer step".into(),
+        |step| format!("optimizer step {step}"),
+    )
 }

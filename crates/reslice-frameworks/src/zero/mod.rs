@@ -39,7 +39,11 @@ const ZERO: &str = "zero";
 const UNIVERSAL: &str = "deepspeed-universal";
 
 static WRITERS: &[Writer] = &[
-    Writer { default_state: State::All, reshard: Some(write::zero), ..Writer::named(ZERO) },
+    Writer {
+        default_state: State::All,
+        reshard: Some(write::zero),
+        ..Writer::named(ZERO)
+    },
     Writer {
         default_state: State::All,
         convert: Some(write::universal),
@@ -64,7 +68,8 @@ impl Family for Zero {
     }
 
     fn check(&self, save: &Save, need: Need) -> Vec<Error> {
-        let mut problems = Opened::open(&save.path, need).map_or_else(|all| all.0, |run| run.damaged_tensors(need));
+        let mut problems = Opened::open(&save.path, need)
+            .map_or_else(|all| all.0, |run| run.damaged_tensors(need));
         if need == Need::Resume {
             problems.extend(side_files::check(save));
         }
@@ -72,10 +77,14 @@ impl Family for Zero {
     }
 
     fn world_size(&self, save: &Save) -> Result<Option<Rank>> {
-        let Some(file) = files::Files::list(&save.path)?.first_model_file() else { return Ok(None) };
+        let Some(file) = files::Files::list(&save.path)?.first_model_file() else {
+            return Ok(None);
+        };
         let model = model_file::ModelFile::open(&file)?;
         let mp = model.count("mp_world_size")?.unwrap_or(1);
-        Ok(model.count("dp_world_size")?.and_then(|dp| dp.checked_mul(mp)))
+        Ok(model
+            .count("dp_world_size")?
+            .and_then(|dp| dp.checked_mul(mp)))
     }
 }
 
@@ -94,8 +103,13 @@ impl Framework for Zero {
 
     fn audit(&self, save: &Save) -> Audit {
         match files::torch_files(&save.path) {
-            Ok(files) => Audit::of_files(&files, |file| Ok(Archive::open(file.open()?)?.checksums())),
-            Err(problem) => Audit { problems: vec![problem], ..Audit::default() },
+            Ok(files) => {
+                Audit::of_files(&files, |file| Ok(Archive::open(file.open()?)?.checksums()))
+            }
+            Err(problem) => Audit {
+                problems: vec![problem],
+                ..Audit::default()
+            },
         }
     }
 

@@ -35,9 +35,15 @@ impl ModelFile {
     pub(super) fn open(location: &Location) -> Result<Self> {
         let root = load(location)?;
         if root.get("module").is_none() {
-            return Err(Error::damaged(location, "it has no `module`, so DeepSpeed did not write it"));
+            return Err(Error::damaged(
+                location,
+                "it has no `module`, so DeepSpeed did not write it",
+            ));
         }
-        Ok(Self { location: location.clone(), root })
+        Ok(Self {
+            location: location.clone(),
+            root,
+        })
     }
 
     /// The value of `key`, unless that is `None`.
@@ -52,7 +58,10 @@ impl ModelFile {
     /// The release that saved it, from a text such as `0.12.6+c00388a`.
     pub(super) fn release(&self) -> Option<Release> {
         let version = self.get("ds_version")?;
-        let mut numbers = version.as_str()?.split(|letter: char| !letter.is_ascii_digit()).map(decimal);
+        let mut numbers = version
+            .as_str()?
+            .split(|letter: char| !letter.is_ascii_digit())
+            .map(decimal);
         Some([numbers.next()??, numbers.next()??, numbers.next()??])
     }
 
@@ -62,28 +71,47 @@ impl ModelFile {
 
     /// A number of ranks.
     pub(super) fn count(&self, key: &str) -> Result<Option<Rank>> {
-        self.get(key).map(|count| rank_count(&self.location, key, &count)).transpose()
+        self.get(key)
+            .map(|count| rank_count(&self.location, key, &count))
+            .transpose()
     }
 
     /// The entries of the dict `key`, if there is one.
     pub(super) fn named(&self, key: &str) -> Result<Vec<(String, Value)>> {
-        self.get(key).map_or(Ok(Vec::new()), |dict| named(&self.location, key, &dict))
+        self.get(key)
+            .map_or(Ok(Vec::new()), |dict| named(&self.location, key, &dict))
     }
 
     pub(super) fn buffer_names(&self) -> Vec<String> {
-        let names = self.get("buffer_names").and_then(|names| names.items()).unwrap_or_default();
+        let names = self
+            .get("buffer_names")
+            .and_then(|names| names.items())
+            .unwrap_or_default();
         let mut seen = HashSet::new();
-        names.iter().filter(|name| seen.insert(name.identity())).filter_map(name_of).collect()
+        names
+            .iter()
+            .filter(|name| seen.insert(name.identity()))
+            .filter_map(name_of)
+            .collect()
     }
 
     /// Fails unless `other` was saved together with this file.
     pub(super) fn check_same_save(&self, other: &Self, rank: Rank) -> Result<()> {
-        for (key, what) in [("global_steps", "step"), ("dp_world_size", "data-parallel size")] {
-            let [ours, theirs] = [self, other].map(|file| file.get(key).and_then(|number| number.as_u64()));
+        for (key, what) in [
+            ("global_steps", "step"),
+            ("dp_world_size", "data-parallel size"),
+        ] {
+            let [ours, theirs] =
+                [self, other].map(|file| file.get(key).and_then(|number| number.as_u64()));
             if let (Some(ours), Some(theirs)) = (ours, theirs)
                 && ours != theirs
             {
-                return Err(mixed(&other.location, rank, &format!("{what} {theirs}"), &format!("{what} {ours}")));
+                return Err(mixed(
+                    &other.location,
+                    rank,
+                    &format!("{what} {theirs}"),
+                    &format!("{what} {ours}"),
+                ));
             }
         }
         Ok(())
@@ -99,19 +127,33 @@ pub(super) fn mixed(file: &Location, rank: Rank, found: &str, expected: &str) ->
 
 pub(super) fn rank_count(file: &Location, key: &str, value: &Value) -> Result<Rank> {
     let count = value.as_u64().and_then(|count| Rank::try_from(count).ok());
-    (count.filter(|count| (1..=RANK_LIMIT).contains(count)))
-        .ok_or_else(|| Error::damaged(file, format!("`{key}` is not a number of ranks from 1 to {RANK_LIMIT}")))
+    (count.filter(|count| (1..=RANK_LIMIT).contains(count))).ok_or_else(|| {
+        Error::damaged(
+            file,
+            format!("`{key}` is not a number of ranks from 1 to {RANK_LIMIT}"),
+        )
+    })
 }
 
 pub(super) fn name_of(value: &Value) -> Option<String> {
-    value.as_str().filter(|name| name.len() <= NAME_LIMIT).map(str::to_owned)
+    value
+        .as_str()
+        .filter(|name| name.len() <= NAME_LIMIT)
+        .map(str::to_owned)
 }
 
 /// The entries of a dict whose keys are names.
 pub(super) fn named(file: &Location, what: &str, dict: &Value) -> Result<Vec<(String, Value)>> {
     let entry = |(key, value)| Some((name_of(&key)?, value));
-    (dict.entries().and_then(|entries| entries.into_iter().map(entry).collect()))
-        .ok_or_else(|| Error::damaged(file, format!("`{what}` is not a dict of names of at most {NAME_LIMIT} bytes")))
+    (dict
+        .entries()
+        .and_then(|entries| entries.into_iter().map(entry).collect()))
+    .ok_or_else(|| {
+        Error::damaged(
+            file,
+            format!("`{what}` is not a dict of names of at most {NAME_LIMIT} bytes"),
+        )
+    })
 }
 
 /// The parameters of a dict from names to shapes.
@@ -119,8 +161,15 @@ pub(super) fn declared(file: &Location, what: &str, dict: &Value) -> Result<Vec<
     let declare = |(name, shape): (String, Value)| {
         let sized = shape_of(&shape).and_then(|shape| Some((element_count(&shape)?, shape)));
         match sized.filter(|(count, _)| *count <= ELEMENT_LIMIT) {
-            Some((element_count, shape)) => Ok(Declared { name, shape, element_count }),
-            None => Err(Error::damaged(file, format!("`{what}` gives {name} no shape of at most 2^40 elements"))),
+            Some((element_count, shape)) => Ok(Declared {
+                name,
+                shape,
+                element_count,
+            }),
+            None => Err(Error::damaged(
+                file,
+                format!("`{what}` gives {name} no shape of at most 2^40 elements"),
+            )),
         }
     };
     named(file, what, dict)?.into_iter().map(declare).collect()
@@ -128,14 +177,25 @@ pub(super) fn declared(file: &Location, what: &str, dict: &Value) -> Result<Vec<
 
 /// The parameters of each flat tensor, in flat order. Releases before 0.5.4 saved one dict for all.
 pub(super) fn param_shapes(file: &Location, shapes: &Value) -> Result<Vec<Vec<Declared>>> {
-    let dicts = if shapes.is_mapping() { Some(vec![shapes.clone()]) } else { shapes.items() };
-    let dicts = (dicts.filter(|dicts| dicts.len() <= FLAT_LIMIT))
-        .ok_or_else(|| Error::damaged(file, format!("`param_shapes` is not a list of at most {FLAT_LIMIT} dicts")))?;
+    let dicts = if shapes.is_mapping() {
+        Some(vec![shapes.clone()])
+    } else {
+        shapes.items()
+    };
+    let dicts = (dicts.filter(|dicts| dicts.len() <= FLAT_LIMIT)).ok_or_else(|| {
+        Error::damaged(
+            file,
+            format!("`param_shapes` is not a list of at most {FLAT_LIMIT} dicts"),
+        )
+    })?;
     let mut seen = HashSet::new();
     let flat = |dict| {
         let params = declared(file, "param_shapes", dict)?;
         match params.iter().find(|param| !seen.insert(param.name.clone())) {
-            Some(param) => Err(Error::damaged(file, format!("`param_shapes` lists {} twice", param.name))),
+            Some(param) => Err(Error::damaged(
+                file,
+                format!("`param_shapes` lists {} twice", param.name),
+            )),
             None => Ok(params),
         }
     };

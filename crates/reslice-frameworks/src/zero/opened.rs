@@ -42,18 +42,38 @@ impl Opened {
         let first = open_model(&files, 0, per_rank)?;
         refuse_unknown_layouts(&files, &first)?;
         let (grid, config) = (Grid::of(&first, &files)?, first.config());
-        let opener = Opener { files: &files, first: &first, grid, config: &config, per_rank, need };
+        let opener = Opener {
+            files: &files,
+            first: &first,
+            grid,
+            config: &config,
+            per_rank,
+            need,
+        };
         let mut shards = opener.shards()?;
         if files.is_universal() {
             universal::open(&files, grid, &config, &mut shards, need)?;
         }
-        let mut run = Self { files, grid, config, shards, layers: Vec::new() };
+        let mut run = Self {
+            files,
+            grid,
+            config,
+            shards,
+            layers: Vec::new(),
+        };
         if run.is_pipeline() && !run.files.is_universal() {
             run.layers = pipeline::open_layers(&run)?;
         }
         if run.has_experts() && (grid.tp > 1 || run.files.is_universal()) {
-            let kind = if grid.tp > 1 { "with tensor parallelism" } else { "as a Universal checkpoint" };
-            return Err(Error::unsupported(format!("{tag}: a mixture of experts (MoE) {kind} is not supported")).into());
+            let kind = if grid.tp > 1 {
+                "with tensor parallelism"
+            } else {
+                "as a Universal checkpoint"
+            };
+            return Err(Error::unsupported(format!(
+                "{tag}: a mixture of experts (MoE) {kind} is not supported"
+            ))
+            .into());
         }
         Ok(run)
     }
@@ -63,13 +83,23 @@ impl Opened {
     }
 
     pub(super) fn stage(&self) -> u8 {
-        let without_optimizer = if has_model_file_per_rank(&self.files).unwrap_or(false) { 3 } else { 0 };
-        self.first().optimizer.as_ref().map_or(without_optimizer, |optimizer| optimizer.stage)
+        let without_optimizer = if has_model_file_per_rank(&self.files).unwrap_or(false) {
+            3
+        } else {
+            0
+        };
+        self.first()
+            .optimizer
+            .as_ref()
+            .map_or(without_optimizer, |optimizer| optimizer.stage)
     }
 
     /// Whether `module` holds placeholders for the parameters.
     pub(super) fn has_placeholders(&self) -> bool {
-        matches!(Name::parse(&self.first().model.location.name()), Some(Name::RankModel { .. }))
+        matches!(
+            Name::parse(&self.first().model.location.name()),
+            Some(Name::RankModel { .. })
+        )
     }
 
     pub(super) fn is_pipeline(&self) -> bool {
@@ -82,17 +112,32 @@ impl Opened {
 
     /// The shards of tensor-parallel rank `tp`: one for each pipeline stage.
     pub(super) fn stages_of(&self, tp: Rank) -> impl Iterator<Item = &Shard> {
-        self.shards.iter().skip(tp as usize).step_by(self.grid.tp as usize)
+        self.shards
+            .iter()
+            .skip(tp as usize)
+            .step_by(self.grid.tp as usize)
     }
 
     /// The faults that spoil single tensors, and so do not keep the save from opening.
     pub(super) fn damaged_tensors(&self, need: Need) -> Vec<Error> {
-        let optimizers = self.shards.iter().step_by(self.grid.tp as usize).filter_map(|shard| shard.optimizer.as_ref());
-        let tensors = optimizers.flat_map(Optimizer::params).flat_map(|(_, param)| {
-            let master = (need != Need::Tensors(State::Optimizer)).then_some(&param.master);
-            master.into_iter().chain(param.moments.iter().map(|(_, tensor)| tensor))
-        });
-        tensors.filter_map(Tensor::refusal).filter(|why| !matches!(why, Error::Unsupported(_))).cloned().collect()
+        let optimizers = self
+            .shards
+            .iter()
+            .step_by(self.grid.tp as usize)
+            .filter_map(|shard| shard.optimizer.as_ref());
+        let tensors = optimizers
+            .flat_map(Optimizer::params)
+            .flat_map(|(_, param)| {
+                let master = (need != Need::Tensors(State::Optimizer)).then_some(&param.master);
+                master
+                    .into_iter()
+                    .chain(param.moments.iter().map(|(_, tensor)| tensor))
+            });
+        tensors
+            .filter_map(Tensor::refusal)
+            .filter(|why| !matches!(why, Error::Unsupported(_)))
+            .cloned()
+            .collect()
     }
 }
 
@@ -109,8 +154,18 @@ fn has_model_file_per_rank(files: &Files) -> Result<bool> {
 }
 
 fn open_model(files: &Files, mp: Rank, per_rank: bool) -> Result<ModelFile> {
-    let name = if per_rank { Name::RankModel { mp, dp: 0 } } else { Name::Model { mp } };
-    ModelFile::open(&files.need(name, || if mp == 0 { "rank 0".into() } else { format!("model-parallel rank {mp}") })?)
+    let name = if per_rank {
+        Name::RankModel { mp, dp: 0 }
+    } else {
+        Name::Model { mp }
+    };
+    ModelFile::open(&files.need(name, || {
+        if mp == 0 {
+            "rank 0".into()
+        } else {
+            format!("model-parallel rank {mp}")
+        }
+    })?)
 }
 
 fn refuse_unknown_layouts(files: &Files, model: &ModelFile) -> Result<()> {
@@ -120,8 +175,16 @@ fn refuse_unknown_layouts(files: &Files, model: &ModelFile) -> Result<()> {
             files.folder.location
         )));
     }
-    let is_list = |key| model.get(key).is_some_and(|layers| layers.item_count().is_some());
-    if is_list("ds_autoep_layers") || is_list("autoep_layers") { Err(auto_ep(&model.location)) } else { Ok(()) }
+    let is_list = |key| {
+        model
+            .get(key)
+            .is_some_and(|layers| layers.item_count().is_some())
+    };
+    if is_list("ds_autoep_layers") || is_list("autoep_layers") {
+        Err(auto_ep(&model.location))
+    } else {
+        Ok(())
+    }
 }
 
 struct Opener<'a> {
@@ -136,16 +199,29 @@ struct Opener<'a> {
 impl Opener<'_> {
     fn shards(&self) -> Checked<Vec<Shard>> {
         // A count from the file is believed only as far as there are files.
-        let shards = (0..self.grid.mp()).take(self.files.names().count() + 1).collect::<Vec<_>>();
+        let shards = (0..self.grid.mp())
+            .take(self.files.names().count() + 1)
+            .collect::<Vec<_>>();
         let shards = all(in_parallel(&shards, |&mp| self.shard(mp)))?;
         let expected = shards[0].step;
-        match (0..)
-            .zip(&shards)
-            .find(|(_, shard)| shard.step.zip(expected).is_some_and(|(a, b)| a.total_cmp(&b).is_ne()))
-        {
+        match (0..).zip(&shards).find(|(_, shard)| {
+            shard
+                .step
+                .zip(expected)
+                .is_some_and(|(a, b)| a.total_cmp(&b).is_ne())
+        }) {
             Some((mp, shard)) => {
-                let file = self.files.get(self.optimizer_name(mp, 0)).unwrap_or_else(|| shard.model.location.clone());
-                Err(mixed(&file, self.grid.rank(mp, 0), &step_text(shard.step), &step_text(expected)).into())
+                let file = self
+                    .files
+                    .get(self.optimizer_name(mp, 0))
+                    .unwrap_or_else(|| shard.model.location.clone());
+                Err(mixed(
+                    &file,
+                    self.grid.rank(mp, 0),
+                    &step_text(shard.step),
+                    &step_text(expected),
+                )
+                .into())
             }
             None => Ok(shards),
         }
@@ -153,7 +229,10 @@ impl Opener<'_> {
 
     fn shard(&self, mp: Rank) -> Checked<Shard> {
         let model = match mp {
-            0 => ModelFile { location: self.first.location.clone(), root: self.first.root.clone() },
+            0 => ModelFile {
+                location: self.first.location.clone(),
+                root: self.first.root.clone(),
+            },
             _ => open_model(self.files, mp, self.per_rank)?,
         };
         self.first.check_same_save(&model, self.grid.rank(mp, 0))?;
@@ -163,13 +242,29 @@ impl Opener<'_> {
         } else {
             Experts::open(self.files, &model, mp)?
         };
-        let ((optimizer, step), frozen) = match (self.optimizer(mp, &model, &experts), self.frozen(mp, &model)) {
+        let ((optimizer, step), frozen) = match (
+            self.optimizer(mp, &model, &experts),
+            self.frozen(mp, &model),
+        ) {
             (Ok(optimizer), Ok(frozen)) => (optimizer, frozen),
             (optimizer, frozen) => {
-                return Err(Problems(optimizer.err().into_iter().chain(frozen.err()).flat_map(|it| it.0).collect()));
+                return Err(Problems(
+                    optimizer
+                        .err()
+                        .into_iter()
+                        .chain(frozen.err())
+                        .flat_map(|it| it.0)
+                        .collect(),
+                ));
             }
         };
-        Ok(Shard { model, optimizer, frozen, experts, step })
+        Ok(Shard {
+            model,
+            optimizer,
+            frozen,
+            experts,
+            step,
+        })
     }
 
     fn frozen(&self, mp: Rank, model: &ModelFile) -> Checked<Vec<(String, Tensor)>> {
@@ -182,15 +277,27 @@ impl Opener<'_> {
         let files = if resumes || declared.iter().any(|param| param.element_count > 0) {
             self.files.of_each_rank(self.grid.dp, name)?
         } else {
-            (0..self.grid.dp).filter_map(|dp| Some((dp, self.files.get(name(dp))?))).collect()
+            (0..self.grid.dp)
+                .filter_map(|dp| Some((dp, self.files.get(name(dp))?)))
+                .collect()
         };
-        let files: Vec<_> = files.into_iter().map(|(dp, file)| (self.grid.rank(mp, dp), file)).collect();
+        let files: Vec<_> = files
+            .into_iter()
+            .map(|(dp, file)| (self.grid.rank(mp, dp), file))
+            .collect();
         frozen::join(model, &declared, &files, self.grid.dp)
     }
 
     /// The optimizer, and its step.
-    fn optimizer(&self, mp: Rank, model: &ModelFile, experts: &Experts) -> Checked<(Option<Optimizer>, Option<f64>)> {
-        let has_files = self.files.has(|name| matches!(name, Name::Optimizer { .. }));
+    fn optimizer(
+        &self,
+        mp: Rank,
+        model: &ModelFile,
+        experts: &Experts,
+    ) -> Checked<(Option<Optimizer>, Option<f64>)> {
+        let has_files = self
+            .files
+            .has(|name| matches!(name, Name::Optimizer { .. }));
         if self.files.is_universal() || !(has_files || model.get("param_shapes").is_some()) {
             return Ok((None, None));
         }
@@ -204,28 +311,61 @@ impl Opener<'_> {
         }
         let name = self.optimizer_name(mp, 0);
         let bf16 = matches!(name, Name::Optimizer { bf16: true, .. });
-        let files = self.files.of_each_rank(self.grid.dp, |dp| Name::Optimizer { bf16, mp, dp })?;
+        let files = self
+            .files
+            .of_each_rank(self.grid.dp, |dp| Name::Optimizer { bf16, mp, dp })?;
         let opened = all(in_parallel(&files, |(dp, location)| {
             let file = OptimizerFile::open(location)?;
-            Ok::<_, Error>(((self.grid.rank(mp, *dp), file.rank_state()?), (*dp == 0).then_some(file)))
+            Ok::<_, Error>((
+                (self.grid.rank(mp, *dp), file.rank_state()?),
+                (*dp == 0).then_some(file),
+            ))
         }))?;
         let (ranks, files): (Vec<_>, Vec<_>) = opened.into_iter().unzip();
-        let (Some((_, reference)), Some(Some(first))) = (ranks.first(), files.first()) else { return Ok((None, None)) };
-        all(ranks.iter().map(|(rank, state)| groups::check_same_save(reference, *rank, state)))?;
+        let (Some((_, reference)), Some(Some(first))) = (ranks.first(), files.first()) else {
+            return Ok((None, None));
+        };
+        all(ranks
+            .iter()
+            .map(|(rank, state)| groups::check_same_save(reference, *rank, state)))?;
         if reference.cuts_parameters != self.per_rank {
             let (model, file) = (&model.location, &reference.file);
-            return Err(Error::mismatch(format!("{model} and {file} are of different ZeRO stages")).into());
+            return Err(Error::mismatch(format!(
+                "{model} and {file} are of different ZeRO stages"
+            ))
+            .into());
         }
         let with_moments = self.need != Need::Tensors(State::Model);
-        let optimizer =
-            Partitions { model, first, ranks: &ranks, experts, config: self.config, with_moments }.join()?;
-        Ok((Some(optimizer), reference.flats.first().and_then(|flat| flat.step)))
+        let optimizer = Partitions {
+            model,
+            first,
+            ranks: &ranks,
+            experts,
+            config: self.config,
+            with_moments,
+        }
+        .join()?;
+        Ok((
+            Some(optimizer),
+            reference.flats.first().and_then(|flat| flat.step),
+        ))
     }
 
     /// If files with and without `bf16_` are there, an earlier save of another precision left some behind.
     fn optimizer_name(&self, mp: Rank, dp: Rank) -> Name {
-        let has = |wanted| self.files.has(|name| matches!(name, Name::Optimizer { bf16, .. } if bf16 == wanted));
+        let has = |wanted| {
+            self.files
+                .has(|name| matches!(name, Name::Optimizer { bf16, .. } if bf16 == wanted))
+        };
         let configured = self.config.precision() == Some(reslice_core::DType::BF16);
-        Name::Optimizer { bf16: if has(configured) || !has(!configured) { configured } else { !configured }, mp, dp }
+        Name::Optimizer {
+            bf16: if has(configured) || !has(!configured) {
+                configured
+            } else {
+                !configured
+            },
+            mp,
+            dp,
+        }
     }
 }

@@ -46,15 +46,26 @@ impl OptimizerFile {
     pub(super) fn open(location: &Location) -> Result<Self> {
         let root = load(location)?;
         let zero = root.get(STATE_DICT).filter(Value::is_mapping);
-        let zero = zero.ok_or_else(|| Error::damaged(location, "it has no `optimizer_state_dict`"))?;
-        if zero.get("ds_zero_partition_groups").is_some_and(|groups| !groups.is_none()) {
+        let zero =
+            zero.ok_or_else(|| Error::damaged(location, "it has no `optimizer_state_dict`"))?;
+        if zero
+            .get("ds_zero_partition_groups")
+            .is_some_and(|groups| !groups.is_none())
+        {
             return Err(auto_ep(location));
         }
-        Ok(Self { location: location.clone(), root, zero })
+        Ok(Self {
+            location: location.clone(),
+            root,
+            zero,
+        })
     }
 
     pub(super) fn rank_state(&self) -> Result<RankState> {
-        let masters = self.zero.get(STAGE3_MASTERS).or_else(|| self.zero.get(GROUP_MASTERS));
+        let masters = self
+            .zero
+            .get(STAGE3_MASTERS)
+            .or_else(|| self.zero.get(GROUP_MASTERS));
         let masters =
             masters.and_then(|list| list.items()).filter(|list| list.len() <= FLAT_LIMIT).ok_or_else(|| {
                 self.damaged(format!(
@@ -65,7 +76,9 @@ impl OptimizerFile {
         let shared_step = self.shared_step();
         let flat = |(index, master): (usize, &Value)| {
             let state = FlatState::of(&self.location, states.get(&index))?;
-            let count = counts.as_ref().map(|counts| counts.item(index).unwrap_or_else(|| counts.clone()));
+            let count = counts
+                .as_ref()
+                .map(|counts| counts.item(index).unwrap_or_else(|| counts.clone()));
             Ok(Flat {
                 master: self.master(index, master)?,
                 step: state.step().and_then(Scalar::number).or(shared_step),
@@ -75,15 +88,28 @@ impl OptimizerFile {
                     .transpose()?,
             })
         };
-        let flats = masters.iter().enumerate().map(flat).collect::<Result<_>>()?;
-        Ok(RankState { file: self.location.clone(), cuts_parameters: self.zero.get(STAGE3_MASTERS).is_some(), flats })
+        let flats = masters
+            .iter()
+            .enumerate()
+            .map(flat)
+            .collect::<Result<_>>()?;
+        Ok(RankState {
+            file: self.location.clone(),
+            cuts_parameters: self.zero.get(STAGE3_MASTERS).is_some(),
+            flats,
+        })
     }
 
     /// The inner optimizer's state for each flat tensor that has one.
     pub(super) fn states(&self) -> HashMap<usize, Value> {
-        let Some(inner) = self.inner() else { return HashMap::new() };
+        let Some(inner) = self.inner() else {
+            return HashMap::new();
+        };
         // An elastic save has a plain list.
-        inner.items().map_or_else(|| numbered_states(&inner), |states| states.into_iter().enumerate().collect())
+        inner.items().map_or_else(
+            || numbered_states(&inner),
+            |states| states.into_iter().enumerate().collect(),
+        )
     }
 
     /// Absent from elastic saves.
@@ -92,20 +118,28 @@ impl OptimizerFile {
     }
 
     fn inner(&self) -> Option<Value> {
-        self.zero.get(GROUP_OPTIMIZER).or_else(|| self.zero.get(STATE_DICT))
+        self.zero
+            .get(GROUP_OPTIMIZER)
+            .or_else(|| self.zero.get(STATE_DICT))
     }
 
     /// Apex's optimizers count steps in the group.
     fn shared_step(&self) -> Option<f64> {
-        let step = self.zero.get("base_optimizer_state_step").or_else(|| self.param_groups()?.item(0)?.get(STEP));
+        let step = self
+            .zero
+            .get("base_optimizer_state_step")
+            .or_else(|| self.param_groups()?.item(0)?.get(STEP));
         Scalar::of(&step?).ok()??.number()
     }
 
     fn master(&self, index: usize, value: &Value) -> Result<Tensor> {
-        let master = tensor_of(value).ok_or_else(|| self.damaged(format!("its flat tensor {index} is no tensor")))?;
+        let master = tensor_of(value)
+            .ok_or_else(|| self.damaged(format!("its flat tensor {index} is no tensor")))?;
         match master.refusal() {
             Some(why) => Err(why.clone()),
-            None if master.ndim() != 1 => Err(self.damaged(format!("its flat tensor {index} is {master}, not 1-D"))),
+            None if master.ndim() != 1 => {
+                Err(self.damaged(format!("its flat tensor {index} is {master}, not 1-D")))
+            }
             None => Ok(master),
         }
     }
@@ -116,13 +150,21 @@ impl OptimizerFile {
 }
 
 pub(super) fn auto_ep(file: &Location) -> Error {
-    Error::unsupported(format!("{file}: saves of AutoEP jobs are not supported; use DeepSpeed's ds_to_universal.py"))
+    Error::unsupported(format!(
+        "{file}: saves of AutoEP jobs are not supported; use DeepSpeed's ds_to_universal.py"
+    ))
 }
 
 /// The `state` of a torch optimizer's state dict.
 pub(super) fn numbered_states(optimizer: &Value) -> HashMap<usize, Value> {
-    let states = optimizer.get("state").and_then(|state| state.entries()).unwrap_or_default();
-    states.into_iter().filter_map(|(index, state)| Some((index.as_u64()? as usize, state))).collect()
+    let states = optimizer
+        .get("state")
+        .and_then(|state| state.entries())
+        .unwrap_or_default();
+    states
+        .into_iter()
+        .filter_map(|(index, state)| Some((index.as_u64()? as usize, state)))
+        .collect()
 }
 
 /// A parameter group's settings, and the numbers of its flat tensors.
@@ -132,24 +174,54 @@ pub(super) struct Membership {
 }
 
 /// The groups that `flat_count` flat tensors belong to. Without `param_groups` each is a group of its own.
-pub(super) fn memberships(file: &Location, param_groups: Option<Value>, flat_count: usize) -> Result<Vec<Membership>> {
+pub(super) fn memberships(
+    file: &Location,
+    param_groups: Option<Value>,
+    flat_count: usize,
+) -> Result<Vec<Membership>> {
     let Some(groups) = param_groups else {
-        return Ok((0..flat_count).map(|flat| Membership { settings: None, flats: vec![flat] }).collect());
+        return Ok((0..flat_count)
+            .map(|flat| Membership {
+                settings: None,
+                flats: vec![flat],
+            })
+            .collect());
     };
-    let unfit = || Error::damaged(file, format!("its `param_groups` do not list {flat_count} flat tensors in order"));
+    let unfit = || {
+        Error::damaged(
+            file,
+            format!("its `param_groups` do not list {flat_count} flat tensors in order"),
+        )
+    };
     let (mut found, mut next) = (Vec::new(), 0);
-    for group in groups.items().filter(|groups| groups.len() <= FLAT_LIMIT).ok_or_else(unfit)? {
-        let setting_count = group.entry_count().filter(|count| *count <= SETTING_LIMIT).ok_or_else(unfit)?;
+    for group in groups
+        .items()
+        .filter(|groups| groups.len() <= FLAT_LIMIT)
+        .ok_or_else(unfit)?
+    {
+        let setting_count = group
+            .entry_count()
+            .filter(|count| *count <= SETTING_LIMIT)
+            .ok_or_else(unfit)?;
         // Before torch 1.6 the list held addresses, so only its length counts.
-        let count = group.get("params").and_then(|params| params.item_count()).ok_or_else(unfit)?;
+        let count = group
+            .get("params")
+            .and_then(|params| params.item_count())
+            .ok_or_else(unfit)?;
         if count > flat_count - next {
             return Err(unfit());
         }
-        found
-            .push(Membership { settings: (setting_count > 1).then_some(group), flats: (next..next + count).collect() });
+        found.push(Membership {
+            settings: (setting_count > 1).then_some(group),
+            flats: (next..next + count).collect(),
+        });
         next += count;
     }
-    if next == flat_count { Ok(found) } else { Err(unfit()) }
+    if next == flat_count {
+        Ok(found)
+    } else {
+        Err(unfit())
+    }
 }
 
 /// The inner optimizer's state for one flat tensor.
@@ -164,14 +236,21 @@ impl FlatState {
         let mut state = Self::default();
         let Some(dict) = dict else { return Ok(state) };
         if dict.entry_count().is_some_and(|count| count > STATE_LIMIT) {
-            return Err(Error::limit(format!("{file}: a parameter has over {STATE_LIMIT} kinds of optimizer state")));
+            return Err(Error::limit(format!(
+                "{file}: a parameter has over {STATE_LIMIT} kinds of optimizer state"
+            )));
         }
         for (key, value) in named(file, "state", dict)? {
             match tensor_of(&value) {
-                Some(tensor) if tensor.ndim() > 0 && key != STEP => state.moments.push((key.into(), tensor)),
+                Some(tensor) if tensor.ndim() > 0 && key != STEP => {
+                    state.moments.push((key.into(), tensor))
+                }
                 _ => match Scalar::of(&value)? {
                     Some(scalar) => state.scalars.push((key, scalar)),
-                    None => state.moments.push((key.as_str().into(), not_elementwise(file, &key, DType::F32, &[0]))),
+                    None => state.moments.push((
+                        key.as_str().into(),
+                        not_elementwise(file, &key, DType::F32, &[0]),
+                    )),
                 },
             }
         }
@@ -179,20 +258,29 @@ impl FlatState {
     }
 
     fn step(&self) -> Option<&Scalar> {
-        self.scalars.iter().find(|(key, _)| key == STEP).map(|(_, step)| step)
+        self.scalars
+            .iter()
+            .find(|(key, _)| key == STEP)
+            .map(|(_, step)| step)
     }
 }
 
 /// State that does not have one element for each of the master's, such as the scales of an 8-bit optimizer.
 pub(super) fn not_elementwise(file: &Location, key: &str, dtype: DType, shape: &[u64]) -> Tensor {
-    let why = format!("{file}: the optimizer state `{key}` is not laid out like the weights, so it cannot be joined");
+    let why = format!(
+        "{file}: the optimizer state `{key}` is not laid out like the weights, so it cannot be joined"
+    );
     Tensor::refused(dtype, shape.into(), Error::unsupported(why))
 }
 
 /// State that is the same on all ranks, such as Adam's step. It keeps the type that it was saved in.
 #[derive(Clone)]
 pub(super) enum Scalar {
-    Tensor { dtype: DType, shape: Vec<u64>, bytes: Vec<u8> },
+    Tensor {
+        dtype: DType,
+        shape: Vec<u64>,
+        bytes: Vec<u8>,
+    },
     Plain(Value),
 }
 
@@ -206,7 +294,11 @@ impl Scalar {
             return Ok(None);
         }
         let bytes = reslice_exec::read_checked(&tensor)?;
-        Ok(Some(Self::Tensor { dtype: tensor.dtype(), shape: tensor.shape().into(), bytes }))
+        Ok(Some(Self::Tensor {
+            dtype: tensor.dtype(),
+            shape: tensor.shape().into(),
+            bytes,
+        }))
     }
 
     pub(super) fn number(&self) -> Option<f64> {
@@ -225,7 +317,11 @@ impl Scalar {
     /// A new tensor each time: torch's Adam would advance a shared one once for each of its holders.
     pub(super) fn to_tensor(&self) -> Result<Option<Tensor>> {
         let (dtype, shape, bytes) = match self {
-            Self::Tensor { dtype, shape, bytes } => (*dtype, shape.clone(), bytes.clone()),
+            Self::Tensor {
+                dtype,
+                shape,
+                bytes,
+            } => (*dtype, shape.clone(), bytes.clone()),
             Self::Plain(value) => match (value.as_i64(), value.as_f64()) {
                 (Some(number), _) => (DType::I64, Vec::new(), number.to_le_bytes().into()),
                 (_, Some(number)) => (DType::F64, Vec::new(), number.to_le_bytes().into()),

@@ -10,7 +10,11 @@ pub(super) fn joined(
     partition: Partition,
     piece: impl Fn(usize, u64) -> Result<(Rank, Tensor)> + Send + Sync + 'static,
 ) -> Result<Tensor> {
-    Tensor::from_pieces(dtype, vec![partition.element_count()], Partitioned { partition, piece })
+    Tensor::from_pieces(
+        dtype,
+        vec![partition.element_count()],
+        Partitioned { partition, piece },
+    )
 }
 
 struct Partitioned<F> {
@@ -23,8 +27,15 @@ impl<F: Fn(usize, u64) -> Result<(Rank, Tensor)> + Send + Sync> Pieces for Parti
         let piece = |index: Rank| {
             let held = self.partition.held_by(index);
             let (rank, data) = (self.piece)(index as usize, held.end - held.start)?;
-            Ok(Piece { region: vec![held].into(), data, rank: Some(rank) })
+            Ok(Piece {
+                region: vec![held].into(),
+                data,
+                rank: Some(rank),
+            })
         };
-        self.partition.holders(region.first().cloned().unwrap_or_default()).map(piece).collect()
+        self.partition
+            .holders(region.first().cloned().unwrap_or_default())
+            .map(piece)
+            .collect()
     }
 }

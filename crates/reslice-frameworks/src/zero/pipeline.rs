@@ -21,12 +21,18 @@ type Module = Vec<(String, Value)>;
 
 /// For each tensor-parallel rank, the state dict of all its layers.
 pub(super) fn open_layers(run: &Opened) -> Checked<Vec<Module>> {
-    let layers: HashSet<_> = run.files.names().filter_map(layer_of).map(|(layer, _)| layer).collect();
+    let layers: HashSet<_> = run
+        .files
+        .names()
+        .filter_map(layer_of)
+        .map(|(layer, _)| layer)
+        .collect();
     if layers.is_empty() {
         let folder = &run.files.folder.location;
-        return Err(
-            Error::incomplete(format!("{folder} is a pipeline's save, but has no layer_*model_states.pt")).into()
-        );
+        return Err(Error::incomplete(format!(
+            "{folder} is a pipeline's save, but has no layer_*model_states.pt"
+        ))
+        .into());
     }
     let mut modules = Vec::new();
     for tp in 0..run.grid.tp {
@@ -37,12 +43,28 @@ pub(super) fn open_layers(run: &Opened) -> Checked<Vec<Module>> {
         let opened = in_parallel(&wanted, |&layer| {
             let file = run.files.need(Name::Layer { layer, tp }, || {
                 let first_of_many = tp == 0 && run.grid.tp > 1;
-                format!("layer {layer}{}", if first_of_many { " (here with `-model_00` in its name)" } else { "" })
+                format!(
+                    "layer {layer}{}",
+                    if first_of_many {
+                        " (here with `-model_00` in its name)"
+                    } else {
+                        ""
+                    }
+                )
             })?;
             let entries = named(&file, "the layer", &load(&file)?)?;
-            let tied = if own.contains(&layer) { None } else { tied_module_of(&entries, &tied)? };
+            let tied = if own.contains(&layer) {
+                None
+            } else {
+                tied_module_of(&entries, &tied)?
+            };
             let prefix = tied.map_or_else(|| layer.to_string(), |key| format!("{TIED}{key}"));
-            Ok::<Module, Error>(entries.into_iter().map(|(name, value)| (format!("{prefix}.{name}"), value)).collect())
+            Ok::<Module, Error>(
+                entries
+                    .into_iter()
+                    .map(|(name, value)| (format!("{prefix}.{name}"), value))
+                    .collect(),
+            )
         });
         modules.push(all(opened)?.concat());
     }
@@ -50,19 +72,32 @@ pub(super) fn open_layers(run: &Opened) -> Checked<Vec<Module>> {
 }
 
 fn layer_of(name: Name) -> Option<(u32, Rank)> {
-    if let Name::Layer { layer, tp } = name { Some((layer, tp)) } else { None }
+    if let Name::Layer { layer, tp } = name {
+        Some((layer, tp))
+    } else {
+        None
+    }
 }
 
 fn masters(run: &Opened, tp: Rank) -> impl Iterator<Item = (&str, &Tensor)> {
-    let optimizers = run.stages_of(tp).filter_map(|shard| shard.optimizer.as_ref());
-    optimizers.flat_map(|optimizer| optimizer.params()).map(|(_, param)| (param.name.as_str(), &param.master))
+    let optimizers = run
+        .stages_of(tp)
+        .filter_map(|shard| shard.optimizer.as_ref());
+    optimizers
+        .flat_map(|optimizer| optimizer.params())
+        .map(|(_, param)| (param.name.as_str(), &param.master))
 }
 
 /// The layers that the model files name a parameter or a buffer of.
 fn layers_with_tensors(run: &Opened, tp: Rank) -> HashSet<u32> {
     let number = |name: &str| decimal(name.split_once('.')?.0);
-    let buffers = run.stages_of(tp).flat_map(|shard| shard.model.buffer_names());
-    masters(run, tp).filter_map(|(name, _)| number(name)).chain(buffers.filter_map(|name| number(&name))).collect()
+    let buffers = run
+        .stages_of(tp)
+        .flat_map(|shard| shard.model.buffer_names());
+    masters(run, tp)
+        .filter_map(|(name, _)| number(name))
+        .chain(buffers.filter_map(|name| number(&name)))
+        .collect()
 }
 
 /// For each tied module, one parameter's name within it, and that parameter's master in each stage that uses it.
@@ -71,23 +106,41 @@ type Tied<'a> = BTreeMap<&'a str, (&'a str, Vec<&'a Tensor>)>;
 fn tied_modules(run: &Opened, tp: Rank) -> Result<Tied<'_>> {
     let mut tied = Tied::new();
     for (name, master) in masters(run, tp) {
-        let Some((key, param)) = name.strip_prefix(TIED).and_then(|rest| rest.split_once('.')) else { continue };
+        let Some((key, param)) = name
+            .strip_prefix(TIED)
+            .and_then(|rest| rest.split_once('.'))
+        else {
+            continue;
+        };
         let (first, copies) = tied.entry(key).or_insert((param, Vec::new()));
         copies.extend((*first == param).then_some(master));
     }
     if tied.len() > TIED_LIMIT {
-        return Err(Error::limit(format!("{}: over {TIED_LIMIT} tied modules", run.files.folder.location)));
+        return Err(Error::limit(format!(
+            "{}: over {TIED_LIMIT} tied modules",
+            run.files.folder.location
+        )));
     }
     Ok(tied)
 }
 
 /// The tied module that a layer is. Nothing records that, and a frozen layer may have the same shapes, so values decide.
 fn tied_module_of<'a>(layer: &Module, tied: &Tied<'a>) -> Result<Option<&'a str>> {
-    let layer: HashMap<_, _> = layer.iter().map(|(name, value)| (name.as_str(), value)).collect();
+    let layer: HashMap<_, _> = layer
+        .iter()
+        .map(|(name, value)| (name.as_str(), value))
+        .collect();
     for (key, (param, masters)) in tied {
-        let Some(working) = layer.get(param).and_then(|value| tensor_of(value)) else { continue };
-        for master in masters.iter().filter(|master| master.shape() == working.shape()) {
-            if working.dtype().is_wide_float() && sample(&master.cast(working.dtype())?)? == sample(&working)? {
+        let Some(working) = layer.get(param).and_then(|value| tensor_of(value)) else {
+            continue;
+        };
+        for master in masters
+            .iter()
+            .filter(|master| master.shape() == working.shape())
+        {
+            if working.dtype().is_wide_float()
+                && sample(&master.cast(working.dtype())?)? == sample(&working)?
+            {
                 return Ok(Some(key));
             }
         }
@@ -98,5 +151,9 @@ fn tied_module_of<'a>(layer: &Module, tied: &Tied<'a>) -> Result<Option<&'a str>
 /// Elements from the middle, since an embedding's first rows may be all zeros.
 fn sample(tensor: &Tensor) -> Result<Vec<u8>> {
     let start = tensor.element_count().saturating_sub(SAMPLE_LEN) / 2;
-    reslice_exec::read(&tensor.flatten()?.narrow(0, start..tensor.element_count().min(start + SAMPLE_LEN))?)
+    reslice_exec::read(
+        &tensor
+            .flatten()?
+            .narrow(0, start..tensor.element_count().min(start + SAMPLE_LEN))?,
+    )
 }

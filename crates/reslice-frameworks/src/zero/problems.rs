@@ -20,7 +20,9 @@ impl From<Problems> for Error {
 }
 
 /// Every value, or else every problem.
-pub(super) fn all<T, E: Into<Problems>>(results: impl IntoIterator<Item = Result<T, E>>) -> Checked<Vec<T>> {
+pub(super) fn all<T, E: Into<Problems>>(
+    results: impl IntoIterator<Item = Result<T, E>>,
+) -> Checked<Vec<T>> {
     let (mut values, mut problems) = (Vec::new(), Vec::new());
     for result in results {
         match result {
@@ -28,5 +30,9 @@ pub(super) fn all<T, E: Into<Problems>>(results: impl IntoIterator<Item = Result
             Err(error) => problems.extend(error.into().0),
         }
     }
-    if problems.is_empty() { Ok(values) } else { Err(Problems(problems)) }
+    if problems.is_empty() {
+        Ok(values)
+    } else {
+        Err(Problems(problems))
+    }
 }

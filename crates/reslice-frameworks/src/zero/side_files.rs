@@ -15,10 +15,18 @@ pub(super) fn of(run: &Opened, save: &Save) -> Result<Vec<SideFile>> {
     let mut paths = Vec::new();
     for entry in &run.files.folder.entries {
         if !entry.stat.is_folder {
-            paths.extend(Name::parse(&entry.name).is_none().then(|| format!("{tag}/{}", entry.name)));
+            paths.extend(
+                Name::parse(&entry.name)
+                    .is_none()
+                    .then(|| format!("{tag}/{}", entry.name)),
+            );
         } else if entry.name != UNIVERSAL_FOLDER {
             let inner = save.path.join(&entry.name).walk()?;
-            paths.extend(inner.iter().map(|file| format!("{tag}/{}/{}", entry.name, file.name)));
+            paths.extend(
+                inner
+                    .iter()
+                    .map(|file| format!("{tag}/{}/{}", entry.name, file.name)),
+            );
         }
     }
     let root = save.path.parent();
@@ -27,14 +35,29 @@ pub(super) fn of(run: &Opened, save: &Save) -> Result<Vec<SideFile>> {
         paths.extend(files_beside(&folder, &tag)?);
     }
     // What starts with a dot may be an unfinished output.
-    paths.retain(|path| !path.split('/').skip(usize::from(path.starts_with(&tag))).any(|part| part.starts_with('.')));
-    Ok(paths.into_iter().map(|path| SideFile { location: root.join(&path), path }).collect())
+    paths.retain(|path| {
+        !path
+            .split('/')
+            .skip(usize::from(path.starts_with(&tag)))
+            .any(|part| part.starts_with('.'))
+    });
+    Ok(paths
+        .into_iter()
+        .map(|path| SideFile {
+            location: root.join(&path),
+            path,
+        })
+        .collect())
 }
 
 /// What keeps Hugging Face's Trainer from resuming, if it made this save.
 pub(super) fn check(save: &Save) -> Vec<Error> {
-    let root = Folder::list(&save.path.parent()).ok().filter(|root| root.has_file(TRAINER_ARGUMENTS));
-    root.map_or_else(Vec::new, |root| check_progress(&root, StepName::parse(&root.location.name()).is_some()))
+    let root = Folder::list(&save.path.parent())
+        .ok()
+        .filter(|root| root.has_file(TRAINER_ARGUMENTS));
+    root.map_or_else(Vec::new, |root| {
+        check_progress(&root, StepName::parse(&root.location.name()).is_some())
+    })
 }
 
 /// A trainer makes a root for each save, and keeps its own state there. A root of many tags belongs to none of them.
@@ -45,15 +68,23 @@ fn files_beside(root: &Folder, tag: &str) -> Result<Vec<String>> {
         return Ok(Vec::new());
     }
     let holds_tag = in_parallel(&folders, |name| {
-        step_in(name).is_some() || Folder::list(&root.location.join(name)).is_ok_and(|folder| is_tag(&folder))
+        step_in(name).is_some()
+            || Folder::list(&root.location.join(name)).is_ok_and(|folder| is_tag(&folder))
     });
-    if !is_trainer && folders.iter().zip(&holds_tag).any(|(name, &holds)| holds && !is_twin(name, tag)) {
+    if !is_trainer
+        && folders
+            .iter()
+            .zip(&holds_tag)
+            .any(|(name, &holds)| holds && !is_twin(name, tag))
+    {
         return Ok(Vec::new());
     }
     let is_kept = |name: &&str| ![LATEST, LATEST_UNIVERSAL, "converted.ckpt"].contains(name);
     let mut paths: Vec<_> = root.files().filter(is_kept).map(str::to_owned).collect();
-    for (name, _) in
-        folders.iter().zip(holds_tag).filter(|(name, holds)| is_trainer && !holds && !name.starts_with("checkpoint-"))
+    for (name, _) in folders
+        .iter()
+        .zip(holds_tag)
+        .filter(|(name, holds)| is_trainer && !holds && !name.starts_with("checkpoint-"))
     {
         let inner = root.location.join(name).walk()?;
         if !inner.iter().any(|file| file.name == LATEST) {

@@ -27,35 +27,57 @@ pub(super) struct Slices<'a> {
 impl<'a> Slices<'a> {
     pub(super) fn new(run: &'a Opened, rules: &'a Rules) -> Result<Self> {
         let model = &run.first().model;
-        let info = model.get(INFO).filter(|info| run.grid.tp > 1 && describes_slices(info));
-        let recorded =
-            info.map(|info| Recorded::of(&info)).transpose().map_err(|error| error.within(&model.location))?;
-        Ok(Self { file: &model.location, rules, recorded, is_universal: run.files.is_universal() })
+        let info = model
+            .get(INFO)
+            .filter(|info| run.grid.tp > 1 && describes_slices(info));
+        let recorded = info
+            .map(|info| Recorded::of(&info))
+            .transpose()
+            .map_err(|error| error.within(&model.location))?;
+        Ok(Self {
+            file: &model.location,
+            rules,
+            recorded,
+            is_universal: run.files.is_universal(),
+        })
     }
 
     /// The whole of the parameter or buffer `name`, or of its optimizer state, from what each rank holds of it.
     /// If that cannot be had the tensor is refused, since the slices can still be cut for other data-parallel ranks.
     pub(super) fn join(&self, name: &str, held: Vec<Option<Tensor>>, is_buffer: bool) -> Tensor {
         let first = held.first().cloned().flatten();
-        let (dtype, shape) = first.map_or((DType::F32, Vec::new()), |first| (first.dtype(), first.shape().into()));
+        let (dtype, shape) = first.map_or((DType::F32, Vec::new()), |first| {
+            (first.dtype(), first.shape().into())
+        });
         let lacking = |tp| Error::mismatch(format!("tensor-parallel rank {tp} lacks it"));
-        let slices = held.into_iter().enumerate().map(|(tp, slice)| slice.ok_or_else(|| lacking(tp))).collect();
+        let slices = held
+            .into_iter()
+            .enumerate()
+            .map(|(tp, slice)| slice.ok_or_else(|| lacking(tp)))
+            .collect();
         Result::and_then(slices, |slices| self.join_all(name, slices, is_buffer))
             .unwrap_or_else(|why| Tensor::refused(dtype, shape, why))
     }
 
     fn join_all(&self, name: &str, mut slices: Vec<Tensor>, is_buffer: bool) -> Result<Tensor> {
-        if slices.len() == 1 || (self.is_universal && slices.iter().all(|slice| slice.same(&slices[0]))) {
+        if slices.len() == 1
+            || (self.is_universal && slices.iter().all(|slice| slice.same(&slices[0])))
+        {
             return Ok(slices.swap_remove(0));
         }
         if let Some(why) = slices.iter().find_map(Tensor::refusal) {
             return Err(why.clone());
         }
-        let has_rule = self.rules.cut(name, slices[0].ndim(), slices.len() as Rank)?.is_some();
+        let has_rule = self
+            .rules
+            .cut(name, slices[0].ndim(), slices.len() as Rank)?
+            .is_some();
         match &self.recorded {
             _ if has_rule => self.rules.join(name, &slices),
             None if self.rules.has_splits() => self.rules.join(name, &slices),
-            Some(recorded) => recorded.join(name, slices, is_buffer).map_err(|error| error.within(self.file)),
+            Some(recorded) => recorded
+                .join(name, slices, is_buffer)
+                .map_err(|error| error.within(self.file)),
             None => Err(Error::unsupported(format!(
                 "{} is one of {} tensor-parallel ranks, and does not say how their slices join; give [[split]] rules \
                  with --rules",
@@ -68,7 +90,10 @@ impl<'a> Slices<'a> {
 
 /// Every job saves this dict, but most only put a version in it.
 pub(super) fn describes_slices(info: &Value) -> bool {
-    let filled = |key| info.get(key).is_some_and(|value| value.item_count().or(value.entry_count()).unwrap_or(0) > 0);
+    let filled = |key| {
+        info.get(key)
+            .is_some_and(|value| value.item_count().or(value.entry_count()).unwrap_or(0) > 0)
+    };
     LISTS.iter().any(|(key, _)| filled(key)) || filled("affine_map") || filled(SUB_PARAMS)
 }
 
@@ -84,7 +109,10 @@ enum Kind {
 const SUB_PARAMS: &str = "parameter_with_sub_params";
 const LISTS: [(&str, Kind); 4] = [
     ("tp_replicated_parameter_patterns", Kind::Replicated),
-    ("parameter_to_average_patterns", Kind::Unsupported("parameter_to_average_patterns")),
+    (
+        "parameter_to_average_patterns",
+        Kind::Unsupported("parameter_to_average_patterns"),
+    ),
     ("parameter_with_2_sub_params_cat_dim_0", Kind::TwoParts),
     ("parameter_with_row_parallelism_patterns", Kind::Columns),
 ];
@@ -99,16 +127,28 @@ struct Recorded {
 impl Recorded {
     fn of(info: &Value) -> Result<Self> {
         let list = |value: Option<Value>| value.and_then(|list| list.items()).unwrap_or_default();
-        let entries = |value: Option<Value>| value.and_then(|dict| dict.entries()).unwrap_or_default();
+        let entries =
+            |value: Option<Value>| value.and_then(|dict| dict.entries()).unwrap_or_default();
         let mut kinds = Patterns::default();
         for (pattern, _) in entries(info.get("autotp_unsupported_parameter_patterns")) {
-            kinds.add(&pattern, Kind::Unsupported("autotp_unsupported_parameter_patterns"))?;
+            kinds.add(
+                &pattern,
+                Kind::Unsupported("autotp_unsupported_parameter_patterns"),
+            )?;
         }
         let maps = info.get("affine_map").unwrap_or_default();
-        let is_known =
-            maps.get("version").is_none_or(|version| version.as_u64().is_some_and(|it| it <= AFFINE_VERSION));
+        let is_known = maps
+            .get("version")
+            .is_none_or(|version| version.as_u64().is_some_and(|it| it <= AFFINE_VERSION));
         for (pattern, map) in entries(maps.get("params")) {
-            kinds.add(&pattern, if is_known { Kind::Affine(map) } else { Kind::Unsupported("a newer affine_map") })?;
+            kinds.add(
+                &pattern,
+                if is_known {
+                    Kind::Affine(map)
+                } else {
+                    Kind::Unsupported("a newer affine_map")
+                },
+            )?;
         }
         for fused in list(info.get(SUB_PARAMS)) {
             for pattern in list(fused.get("patterns")) {
@@ -116,11 +156,21 @@ impl Recorded {
             }
         }
         for (key, kind) in LISTS {
-            list(info.get(key)).iter().try_for_each(|pattern| kinds.add(pattern, kind.clone()))?;
+            list(info.get(key))
+                .iter()
+                .try_for_each(|pattern| kinds.add(pattern, kind.clone()))?;
         }
         let mut vocabulary = Patterns::default();
-        list(info.get("vocabulary_parameter_patterns")).iter().try_for_each(|pattern| vocabulary.add(pattern, ()))?;
-        Ok(Self { kinds, vocabulary, vocabulary_size: info.get("original_vocab_size").and_then(|size| size.as_u64()) })
+        list(info.get("vocabulary_parameter_patterns"))
+            .iter()
+            .try_for_each(|pattern| vocabulary.add(pattern, ()))?;
+        Ok(Self {
+            kinds,
+            vocabulary,
+            vocabulary_size: info
+                .get("original_vocab_size")
+                .and_then(|size| size.as_u64()),
+        })
     }
 
     fn join(&self, name: &str, mut slices: Vec<Tensor>, is_buffer: bool) -> Result<Tensor> {
@@ -136,12 +186,16 @@ impl Recorded {
             Some(Kind::TwoParts) => join_halves(&slices)?,
             Some(Kind::Columns) => Tensor::concat(slices, 1)?,
             None if is_buffer || slices[0].ndim() == 0 => {
-                let complaint = "the tensor-parallel ranks differ in it; give a [[split]] rule with --rules";
+                let complaint =
+                    "the tensor-parallel ranks differ in it; give a [[split]] rule with --rules";
                 Tensor::matching(slices, Complaint::unknown_cut(complaint))?
             }
             None => Tensor::concat(slices, 0)?,
         };
-        match self.vocabulary_size.filter(|_| self.vocabulary.find(name).is_some()) {
+        match self
+            .vocabulary_size
+            .filter(|_| self.vocabulary.find(name).is_some())
+        {
             Some(size) => whole.narrow(0, 0..size.min(whole.len_of(0)?)),
             None => Ok(whole),
         }
@@ -152,9 +206,18 @@ impl Recorded {
 fn join_halves(slices: &[Tensor]) -> Result<Tensor> {
     let half = |slice: &Tensor, second: bool| {
         let len = slice.len_of(0)?;
-        slice.narrow(0, if second { len.div_ceil(2)..len } else { 0..len.div_ceil(2) })
+        slice.narrow(
+            0,
+            if second {
+                len.div_ceil(2)..len
+            } else {
+                0..len.div_ceil(2)
+            },
+        )
     };
-    let halves = [false, true].into_iter().flat_map(|second| slices.iter().map(move |slice| half(slice, second)));
+    let halves = [false, true]
+        .into_iter()
+        .flat_map(|second| slices.iter().map(move |slice| half(slice, second)));
     Tensor::concat(halves.collect::<Result<_>>()?, 0)
 }
 
@@ -167,15 +230,21 @@ struct Patterns<T> {
 
 impl<T> Default for Patterns<T> {
     fn default() -> Self {
-        Self { whole_names: HashMap::new(), regexes: Vec::new(), added: 0 }
+        Self {
+            whole_names: HashMap::new(),
+            regexes: Vec::new(),
+            added: 0,
+        }
     }
 }
 
 impl<T> Patterns<T> {
     fn add(&mut self, pattern: &Value, value: T) -> Result<()> {
-        let unfit =
-            |why: &dyn std::fmt::Display| Error::unsupported(format!("a pattern in `{INFO}` cannot be used: {why}"));
-        let pattern = super::model_file::name_of(pattern).ok_or_else(|| unfit(&"it is no short text"))?;
+        let unfit = |why: &dyn std::fmt::Display| {
+            Error::unsupported(format!("a pattern in `{INFO}` cannot be used: {why}"))
+        };
+        let pattern =
+            super::model_file::name_of(pattern).ok_or_else(|| unfit(&"it is no short text"))?;
         self.added += 1;
         if let Some(name) = whole_name(&pattern) {
             self.whole_names.entry(name).or_insert((self.added, value));
@@ -184,22 +253,43 @@ impl<T> Patterns<T> {
                 .size_limit(REGEX_BYTES * 4)
                 .dfa_size_limit(REGEX_BYTES)
                 .build();
-            self.regexes.push((regex.map_err(|why| unfit(&why))?, (self.added, value)));
+            self.regexes
+                .push((regex.map_err(|why| unfit(&why))?, (self.added, value)));
         } else {
-            return Err(Error::limit(format!("`{INFO}` has over {REGEX_LIMIT} regular expressions")));
+            return Err(Error::limit(format!(
+                "`{INFO}` has over {REGEX_LIMIT} regular expressions"
+            )));
         }
         Ok(())
     }
 
     fn find(&self, name: &str) -> Option<&T> {
-        let by_regex = self.regexes.iter().find(|(regex, _)| regex.is_match(name)).map(|(_, found)| found);
-        self.whole_names.get(name).into_iter().chain(by_regex).min_by_key(|(order, _)| *order).map(|(_, value)| value)
+        let by_regex = self
+            .regexes
+            .iter()
+            .find(|(regex, _)| regex.is_match(name))
+            .map(|(_, found)| found);
+        self.whole_names
+            .get(name)
+            .into_iter()
+            .chain(by_regex)
+            .min_by_key(|(order, _)| *order)
+            .map(|(_, value)| value)
     }
 }
 
 /// The one name that a pattern such as `^lm_head\.weight$` matches.
 fn whole_name(pattern: &str) -> Option<String> {
-    let escaped = pattern.strip_prefix('^').unwrap_or(pattern).strip_suffix('$')?;
-    let is_plain = |part: &str| part.chars().all(|letter| letter.is_alphanumeric() || letter == '_');
-    escaped.split("\\.").all(is_plain).then(|| escaped.replace("\\.", "."))
+    let escaped = pattern
+        .strip_prefix('^')
+        .unwrap_or(pattern)
+        .strip_suffix('$')?;
+    let is_plain = |part: &str| {
+        part.chars()
+            .all(|letter| letter.is_alphanumeric() || letter == '_')
+    };
+    escaped
+        .split("\\.")
+        .all(is_plain)
+        .then(|| escaped.replace("\\.", "."))
 }

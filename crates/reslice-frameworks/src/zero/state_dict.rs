@@ -35,7 +35,9 @@ pub(super) enum Origin {
 impl Slot {
     pub(super) fn tensor(&self) -> Option<&Tensor> {
         match &self.origin {
-            Origin::Trained(tensor) | Origin::Frozen(tensor) | Origin::Buffer(tensor) => Some(tensor),
+            Origin::Trained(tensor) | Origin::Frozen(tensor) | Origin::Buffer(tensor) => {
+                Some(tensor)
+            }
             _ => None,
         }
     }
@@ -46,7 +48,11 @@ impl Slot {
 
     /// The slot that holds this one's value.
     pub(super) fn owner<'a>(&'a self, slots: &'a [Slot]) -> &'a Slot {
-        if let Origin::Alias(owner) = self.origin { &slots[owner] } else { self }
+        if let Origin::Alias(owner) = self.origin {
+            &slots[owner]
+        } else {
+            self
+        }
     }
 }
 
@@ -57,10 +63,19 @@ pub(super) fn slots(run: &Opened, tp: Rank) -> Result<Vec<Slot>> {
         names.slot(name).saved.get_or_insert_with(|| value.clone());
     }
     for shard in run.stages_of(tp) {
-        for (name, value) in shard.model.named("module")?.iter().chain(&shard.experts.module) {
+        for (name, value) in shard
+            .model
+            .named("module")?
+            .iter()
+            .chain(&shard.experts.module)
+        {
             names.slot(name).saved.get_or_insert_with(|| value.clone());
         }
-        for (_, param) in shard.optimizer.iter().flat_map(|optimizer| optimizer.params()) {
+        for (_, param) in shard
+            .optimizer
+            .iter()
+            .flat_map(|optimizer| optimizer.params())
+        {
             names.claim(&param.name, Origin::Trained(param.master.clone()));
         }
         for (name, tensor) in &shard.frozen {
@@ -72,7 +87,10 @@ pub(super) fn slots(run: &Opened, tp: Rank) -> Result<Vec<Slot>> {
     }
     let mut rest = Rest::new(run, tp, &names)?;
     for index in 0..names.slots.len() {
-        if let (Origin::NotATensor, Some(saved)) = (&names.slots[index].origin, names.slots[index].saved_tensor()) {
+        if let (Origin::NotATensor, Some(saved)) = (
+            &names.slots[index].origin,
+            names.slots[index].saved_tensor(),
+        ) {
             names.slots[index].origin = rest.origin(&names, index, saved);
         }
     }
@@ -82,10 +100,16 @@ pub(super) fn slots(run: &Opened, tp: Rank) -> Result<Vec<Slot>> {
 /// A master and its working copy that differ in shape come from two models.
 fn shape_fault<'a>(run: &Opened, slot: &'a Slot) -> Option<(&'a str, Error)> {
     let (whole, saved) = (slot.tensor()?, slot.saved_tensor()?);
-    let comparable = !run.has_placeholders() && saved.element_count() > 0 && !run.files.is_universal();
+    let comparable =
+        !run.has_placeholders() && saved.element_count() > 0 && !run.files.is_universal();
     (comparable && saved.element_count() != whole.element_count()).then(|| {
         let folder = &run.files.folder.location;
-        (slot.name.as_str(), Error::mismatch(format!("{folder} declares it as {whole}, but `module` has {saved}")))
+        (
+            slot.name.as_str(),
+            Error::mismatch(format!(
+                "{folder} declares it as {whole}, but `module` has {saved}"
+            )),
+        )
     })
 }
 
@@ -99,7 +123,11 @@ impl Names {
     fn slot(&mut self, name: &str) -> &mut Slot {
         let index = self.index.get(name).copied().unwrap_or_else(|| {
             self.index.insert(name.into(), self.slots.len());
-            self.slots.push(Slot { name: name.into(), origin: Origin::NotATensor, saved: None });
+            self.slots.push(Slot {
+                name: name.into(),
+                origin: Origin::NotATensor,
+                saved: None,
+            });
             self.slots.len() - 1
         });
         &mut self.slots[index]
@@ -133,9 +161,17 @@ impl Rest {
     fn new(run: &Opened, tp: Rank, names: &Names) -> Result<Self> {
         let model = &run.first().model;
         let mut views = HashMap::new();
-        for (index, slot) in names.slots.iter().enumerate().filter(|(_, slot)| slot.tensor().is_some()) {
+        for (index, slot) in names
+            .slots
+            .iter()
+            .enumerate()
+            .filter(|(_, slot)| slot.tensor().is_some())
+        {
             if let Some(saved) = slot.saved_tensor() {
-                views.entry(saved.identity()).and_modify(|(_, owner)| *owner = None).or_insert((saved, Some(index)));
+                views
+                    .entry(saved.identity())
+                    .and_modify(|(_, owner)| *owner = None)
+                    .or_insert((saved, Some(index)));
             }
         }
         let mut known = views.values().map(|(saved, _)| saved);
@@ -143,12 +179,20 @@ impl Rest {
         // Only the very first rank fills `shared_params`.
         let shared = model.named("shared_params")?.into_iter();
         Ok(Self {
-            buffers: run.stages_of(tp).flat_map(|shard| shard.model.buffer_names()).collect(),
-            shared: shared.filter_map(|(alias, owner)| Some((alias, name_of(&owner)?))).collect(),
+            buffers: run
+                .stages_of(tp)
+                .flat_map(|shard| shard.model.buffer_names())
+                .collect(),
+            shared: shared
+                .filter_map(|(alias, owner)| Some((alias, name_of(&owner)?)))
+                .collect(),
             views,
             placeholder: run.has_placeholders().then(|| vec![is_early.into()]),
             lists_frozen: model.get(frozen::SHAPES).is_some(),
-            excludes_frozen: model.root.get(frozen::SHAPES).is_some_and(|shapes| shapes.is_none()),
+            excludes_frozen: model
+                .root
+                .get(frozen::SHAPES)
+                .is_some_and(|shapes| shapes.is_none()),
         })
     }
 
@@ -157,23 +201,40 @@ impl Rest {
         let is_buffer = self.buffers.contains(name) || name.ends_with("_extra_state");
         let is_placeholder = !is_buffer && self.placeholder.as_deref() == Some(saved.shape());
         // Below stage 3 `shared_params` compares addresses, and all empty tensors have the same one.
-        if let Some(owner) = self.shared.get(name).filter(|_| is_placeholder || saved.element_count() > 0) {
-            let Some(&owner) = names.index.get(owner) else { return Origin::Excluded };
+        if let Some(owner) = self
+            .shared
+            .get(name)
+            .filter(|_| is_placeholder || saved.element_count() > 0)
+        {
+            let Some(&owner) = names.index.get(owner) else {
+                return Origin::Excluded;
+            };
             let slot = &names.slots[owner];
-            if slot.tensor().is_some() && slot.saved_tensor().is_none_or(|theirs| theirs.shape() == saved.shape()) {
+            if slot.tensor().is_some()
+                && slot
+                    .saved_tensor()
+                    .is_none_or(|theirs| theirs.shape() == saved.shape())
+            {
                 return Origin::Alias(owner);
             }
         }
         if let Some((_, Some(owner))) = self.views.get(&saved.identity()) {
-            let is_other_buffer = is_buffer && !matches!(names.slots[*owner].origin, Origin::Buffer(_));
+            let is_other_buffer =
+                is_buffer && !matches!(names.slots[*owner].origin, Origin::Buffer(_));
             if !(is_other_buffer && saved.element_count() == 0) {
                 return Origin::Alias(*owner);
             }
         }
         if is_placeholder {
-            return if self.excludes_frozen { Origin::Excluded } else { Origin::Lost };
+            return if self.excludes_frozen {
+                Origin::Excluded
+            } else {
+                Origin::Lost
+            };
         }
-        self.views.entry(saved.identity()).or_insert((saved.clone(), Some(index)));
+        self.views
+            .entry(saved.identity())
+            .or_insert((saved.clone(), Some(index)));
         if is_buffer || self.lists_frozen || self.placeholder.is_some() {
             Origin::Buffer(saved)
         } else {

@@ -23,15 +23,31 @@ pub(super) const OPTIMIZER_FILE: &str = "optimizer_state.pt";
 pub(super) const MASTER: &str = "fp32";
 
 /// Gives each shard its optimizer. Tensor-parallel ranks get the same, whole tensors.
-pub(super) fn open(files: &Files, grid: Grid, config: &Config, shards: &mut [Shard], need: Need) -> Result<()> {
+pub(super) fn open(
+    files: &Files,
+    grid: Grid,
+    config: &Config,
+    shards: &mut [Shard],
+    need: Need,
+) -> Result<()> {
     let folder = files.folder.location.join(UNIVERSAL_FOLDER);
     let with_moments = need != Need::Tensors(State::Model);
     let location = folder.join(OPTIMIZER_FILE);
-    let zero = if with_moments { load(&location)? } else { Value::empty_dict() };
-    let mut reader = Reader { folder, is_sliced: grid.tp > 1, with_moments, opened: HashMap::new() };
+    let zero = if with_moments {
+        load(&location)?
+    } else {
+        Value::empty_dict()
+    };
+    let mut reader = Reader {
+        folder,
+        is_sliced: grid.tp > 1,
+        with_moments,
+        opened: HashMap::new(),
+    };
     let recorded = zero.get("zero_stage").as_ref().and_then(stage_of);
     // Only a checkpoint made from stage 1 or 2 by DeepSpeed still lists its parameters as they were dealt out.
-    let round_robin = recorded.is_some_and(|stage| config.round_robin(stage, shards[0].model.release()));
+    let round_robin =
+        recorded.is_some_and(|stage| config.round_robin(stage, shards[0].model.release()));
     let states = numbered_states(&zero.get(STATE_DICT).unwrap_or_default());
 
     for (mp, shard) in shards.iter_mut().enumerate() {
@@ -52,14 +68,32 @@ pub(super) fn open(files: &Files, grid: Grid, config: &Config, shards: &mut [Sha
             let (params, step) = reader.group(&declared)?;
             let scalars = match step {
                 Some(step) => vec![(STEP.into(), step)],
-                None => FlatState::of(&location, flats.first().and_then(|flat| states.get(flat)))?.scalars,
+                None => {
+                    FlatState::of(&location, flats.first().and_then(|flat| states.get(flat)))?
+                        .scalars
+                }
             };
-            let params = if round_robin { undo_round_robin(params, grid.dp) } else { params };
-            groups.push(Group { settings, scalars, parts: vec![params] });
+            let params = if round_robin {
+                undo_round_robin(params, grid.dp)
+            } else {
+                params
+            };
+            groups.push(Group {
+                settings,
+                scalars,
+                parts: vec![params],
+            });
         }
         let stage = recorded.or(config.stage()).unwrap_or(1);
-        let is_bf16_optimizer = config.runs_bf16_optimizer(stage, config.precision().unwrap_or(DType::F32));
-        shard.optimizer = Some(Optimizer { zero: zero.clone(), stage, is_bf16_optimizer, is_aligned: false, groups });
+        let is_bf16_optimizer =
+            config.runs_bf16_optimizer(stage, config.precision().unwrap_or(DType::F32));
+        shard.optimizer = Some(Optimizer {
+            zero: zero.clone(),
+            stage,
+            is_bf16_optimizer,
+            is_aligned: false,
+            groups,
+        });
     }
     Ok(())
 }
@@ -81,7 +115,12 @@ pub(super) fn check_converter(run: &Opened, notes: &Notes) -> Result<()> {
     if !run.is_pipeline() {
         return Ok(());
     }
-    if let Some(buffer) = run.shards.iter().flat_map(|shard| shard.model.buffer_names()).next() {
+    if let Some(buffer) = run
+        .shards
+        .iter()
+        .flat_map(|shard| shard.model.buffer_names())
+        .next()
+    {
         let fault = Error::incomplete(format!(
             "{folder} lacks {buffer}, since ds_to_universal.py leaves out a pipeline's buffers; use the ZeRO save \
              that it was made from"
@@ -99,16 +138,25 @@ pub(super) fn check_converter(run: &Opened, notes: &Notes) -> Result<()> {
 /// The converter goes by `param_slice_mappings`, which DeepSpeed writes as if there were no round robin.
 fn is_scrambled(run: &Opened) -> bool {
     let ranks = run.grid.dp as usize;
-    let optimizers = run.shards.iter().filter_map(|shard| shard.optimizer.as_ref());
+    let optimizers = run
+        .shards
+        .iter()
+        .filter_map(|shard| shard.optimizer.as_ref());
     let mut groups = optimizers.flat_map(|optimizer| &optimizer.groups);
     // A group with at most one parameter for each rank is dealt out in its own order.
     let is_reordered = ranks > 1 && groups.any(|group| group.parts[0].len() > ranks);
-    is_reordered && run.config.round_robin(run.stage(), run.first().model.release())
+    is_reordered
+        && run
+            .config
+            .round_robin(run.stage(), run.first().model.release())
 }
 
 /// DeepSpeed's converter files the experts of all ranks under the same names.
 pub(super) fn refuse_experts(model: &ModelFile) -> Result<()> {
-    if model.get("num_experts").is_some_and(|counts| counts.item_count().is_some_and(|layers| layers > 0)) {
+    if model
+        .get("num_experts")
+        .is_some_and(|counts| counts.item_count().is_some_and(|layers| layers > 0))
+    {
         let file = &model.location;
         return Err(Error::unsupported(format!(
             "{file}: Universal checkpoints of MoE jobs are not supported; use the ZeRO save"
@@ -120,7 +168,9 @@ pub(super) fn refuse_experts(model: &ModelFile) -> Result<()> {
 /// The folder of the parameter `name`. It must be one folder, whatever the name holds.
 pub(super) fn folder_of(parent: &Location, name: &str) -> Result<Location> {
     if name.contains('/') || name == OPTIMIZER_FILE {
-        return Err(Error::unsupported(format!("the name {name:?} cannot be a folder of a Universal checkpoint")));
+        return Err(Error::unsupported(format!(
+            "the name {name:?} cannot be a folder of a Universal checkpoint"
+        )));
     }
     Ok(parent.inside(name)?)
 }
@@ -136,38 +186,72 @@ struct Reader {
 impl Reader {
     /// A group's parameters, and its step if it is saved with them.
     fn group(&mut self, declared: &[&Declared]) -> Result<(Vec<Param>, Option<Scalar>)> {
-        let listed = in_parallel(declared, |param| self.keys_of(param)).into_iter().collect::<Result<Vec<_>>>()?;
+        let listed = in_parallel(declared, |param| self.keys_of(param))
+            .into_iter()
+            .collect::<Result<Vec<_>>>()?;
         // A state that one parameter has, all must have.
         let mut keys: Vec<Arc<str>> = listed.concat();
         keys.sort_unstable();
         keys.dedup();
         if keys.len() > STATE_LIMIT {
-            return Err(Error::limit(format!("{}: over {STATE_LIMIT} kinds of optimizer state", self.folder)));
+            return Err(Error::limit(format!(
+                "{}: over {STATE_LIMIT} kinds of optimizer state",
+                self.folder
+            )));
         }
-        let step = if keys.iter().any(|key| &**key == STEP) { self.step(declared)? } else { None };
+        let step = if keys.iter().any(|key| &**key == STEP) {
+            self.step(declared)?
+        } else {
+            None
+        };
         keys.retain(|key| ![STEP, MASTER].contains(&&**key));
         let params = in_parallel(declared, |param| {
-            self.opened.get(&param.name).cloned().unwrap_or_else(|| Param {
-                name: param.name.clone(),
-                master: self.tensor(param, MASTER),
-                moments: keys.iter().map(|key| (key.clone(), self.tensor(param, key))).collect(),
-            })
+            self.opened
+                .get(&param.name)
+                .cloned()
+                .unwrap_or_else(|| Param {
+                    name: param.name.clone(),
+                    master: self.tensor(param, MASTER),
+                    moments: keys
+                        .iter()
+                        .map(|key| (key.clone(), self.tensor(param, key)))
+                        .collect(),
+                })
         });
-        self.opened.extend(params.iter().map(|param| (param.name.clone(), param.clone())));
+        self.opened.extend(
+            params
+                .iter()
+                .map(|param| (param.name.clone(), param.clone())),
+        );
         Ok((params, step))
     }
 
     fn keys_of(&self, param: &Declared) -> Result<Vec<Arc<str>>> {
         let folder = folder_of(&self.folder, &param.name)?;
         // An absent folder is reported by the file that is then missed.
-        let listing = self.with_moments.then(|| Folder::list(&folder).ok()).flatten();
-        Ok(listing.iter().flat_map(Folder::files).filter_map(|file| Some(file.strip_suffix(".pt")?.into())).collect())
+        let listing = self
+            .with_moments
+            .then(|| Folder::list(&folder).ok())
+            .flatten();
+        Ok(listing
+            .iter()
+            .flat_map(Folder::files)
+            .filter_map(|file| Some(file.strip_suffix(".pt")?.into()))
+            .collect())
     }
 
     fn step(&self, declared: &[&Declared]) -> Result<Option<Scalar>> {
-        let steps = in_parallel(declared, |param| Scalar::of(&load(&self.file(param, STEP)?)?));
-        let mut steps = steps.into_iter().collect::<Result<Vec<_>>>()?.into_iter().zip(declared);
-        let Some((Some(first), param)) = steps.next() else { return Ok(None) };
+        let steps = in_parallel(declared, |param| {
+            Scalar::of(&load(&self.file(param, STEP)?)?)
+        });
+        let mut steps = steps
+            .into_iter()
+            .collect::<Result<Vec<_>>>()?
+            .into_iter()
+            .zip(declared);
+        let Some((Some(first), param)) = steps.next() else {
+            return Ok(None);
+        };
         match steps.find(|(step, _)| step.as_ref().and_then(Scalar::number) != first.number()) {
             Some((_, other)) => Err(Error::mismatch(format!(
                 "{} and {} hold different steps; files of two saves are mixed",
@@ -191,10 +275,18 @@ impl Reader {
             let tensor = tensor.ok_or_else(|| Error::damaged(&file, "it holds no tensor"))?;
             if tensor.element_count() == param.element_count {
                 tensor.reshape(param.shape.clone())
-            } else if tensor.ndim() == param.shape.len() && (self.is_sliced || root.get("vocab_tensor").is_some()) {
+            } else if tensor.ndim() == param.shape.len()
+                && (self.is_sliced || root.get("vocab_tensor").is_some())
+            {
                 Ok(tensor)
             } else {
-                Err(Error::damaged(&file, format!("it holds {tensor}, but `param_shapes` gives {:?}", param.shape)))
+                Err(Error::damaged(
+                    &file,
+                    format!(
+                        "it holds {tensor}, but `param_shapes` gives {:?}",
+                        param.shape
+                    ),
+                ))
             }
         };
         open().unwrap_or_else(|why| Tensor::refused(DType::F32, param.shape.clone(), why))

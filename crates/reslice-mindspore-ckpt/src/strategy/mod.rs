@@ -9,7 +9,10 @@ use prost::Message;
 use reslice_core::{Error, Location, Result, Span};
 use reslice_layout::{Listing, Strategy};
 
-use self::proto::{ParallelLayoutItem, ParallelLayouts, ParallelStrategyItem, ParallelStrategyMap, ParallelStrategys};
+use self::proto::{
+    ParallelLayoutItem, ParallelLayouts, ParallelStrategyItem, ParallelStrategyMap,
+    ParallelStrategys,
+};
 use crate::Kind;
 use crate::wire::{Cursor, Field};
 
@@ -51,7 +54,9 @@ impl StrategyFile {
             return Err(Error::limit(format!("{limit}; is it a checkpoint?")));
         }
         match span.read_all()?.as_slice() {
-            [0xFF, 0xFE, ..] | [0xFE, 0xFF, ..] => Self::parse(span.name(), file.read_text()?.as_bytes()),
+            [0xFF, 0xFE, ..] | [0xFE, 0xFF, ..] => {
+                Self::parse(span.name(), file.read_text()?.as_bytes())
+            }
             bytes => Self::parse(span.name(), bytes),
         }
     }
@@ -61,17 +66,26 @@ impl StrategyFile {
         let text = bytes.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(bytes);
         let is_json = text.trim_ascii_start().starts_with(b"{");
         let (operators, items) = match Kind::of_head(bytes) {
-            _ if is_json => {
-                json::parse(text).map_err(|cause| Error::damaged(name, format!("not a strategy: {cause}")))?
-            }
+            _ if is_json => json::parse(text)
+                .map_err(|cause| Error::damaged(name, format!("not a strategy: {cause}")))?,
             Kind::Strategy => decode(name, bytes)?,
             Kind::Checkpoint | Kind::Encrypted(_) | Kind::Safetensors => {
-                return Err(Error::invalid(format!("{name} is a checkpoint, but a strategy file was expected")));
+                return Err(Error::invalid(format!(
+                    "{name} is a checkpoint, but a strategy file was expected"
+                )));
             }
-            Kind::Empty => return Err(Error::damaged(name, "it is empty, but a strategy was expected")),
+            Kind::Empty => {
+                return Err(Error::damaged(
+                    name,
+                    "it is empty, but a strategy was expected",
+                ));
+            }
             Kind::Other => {
                 let forms = "in protobuf or in JSON, which may have no comment before its {";
-                return Err(Error::damaged(name, format!("it is not a MindSpore strategy, {forms}")));
+                return Err(Error::damaged(
+                    name,
+                    format!("it is not a MindSpore strategy, {forms}"),
+                ));
             }
         };
         if items.is_empty() {
@@ -82,12 +96,21 @@ impl StrategyFile {
 
     fn with_stages(name: &str, operators: Vec<ParallelStrategyItem>, mut items: Vec<Item>) -> Self {
         let is_merged = items.iter().all(|item| split_stage(&item.name).is_some());
-        let own_stage = operators.first().map_or(0, |operator| operator.parallel_strategys.stage);
+        let own_stage = operators
+            .first()
+            .map_or(0, |operator| operator.parallel_strategys.stage);
         for item in &mut items {
-            let (stage, name) = split_stage(&item.name).filter(|_| is_merged).unwrap_or((own_stage, &item.name));
+            let (stage, name) = split_stage(&item.name)
+                .filter(|_| is_merged)
+                .unwrap_or((own_stage, &item.name));
             (item.stage, item.name) = (stage, name.to_owned());
         }
-        Self { name: name.into(), operators, items, is_merged }
+        Self {
+            name: name.into(),
+            operators,
+            items,
+            is_merged,
+        }
     }
 
     /// The file for `strategy`: a merged one, unless there is only stage 0.
@@ -96,14 +119,24 @@ impl StrategyFile {
         for listed in strategy.tensors() {
             items.extend(listed.layouts.iter().map(|(stage, layout)| {
                 let (name, shape) = (listed.name.clone(), listed.shape.clone());
-                Item { stage: *stage, name, layout: layout::to_message(layout), shape }
+                Item {
+                    stage: *stage,
+                    name,
+                    layout: layout::to_message(layout),
+                    shape,
+                }
             }));
         }
-        let is_merged = items.iter().any(|item| item.stage > 0 || split_stage(&item.name).is_some());
+        let is_merged = items
+            .iter()
+            .any(|item| item.stage > 0 || split_stage(&item.name).is_some());
         // MindSpore learns a file's stage from its first operator.
         let operator = |&stage: &u32| ParallelStrategyItem {
             node_name: format!("stage{stage}"),
-            parallel_strategys: ParallelStrategys { stage, parallel_strategy: Vec::new() },
+            parallel_strategys: ParallelStrategys {
+                stage,
+                parallel_strategy: Vec::new(),
+            },
         };
         Self {
             name: "the strategy".into(),
@@ -116,37 +149,66 @@ impl StrategyFile {
     /// What the file says of each tensor.
     pub fn strategy(&self) -> Result<Strategy> {
         let listing = |item: &Item| {
-            let layout = layout::from_message(&item.layout).map_err(|error| error.in_tensor(&item.name))?;
-            Ok(Listing { stage: item.stage, name: item.name.clone(), layout, shape: item.shape.clone() })
+            let layout =
+                layout::from_message(&item.layout).map_err(|error| error.in_tensor(&item.name))?;
+            Ok(Listing {
+                stage: item.stage,
+                name: item.name.clone(),
+                layout,
+                shape: item.shape.clone(),
+            })
         };
         let listings: Result<Vec<_>> = self.items.iter().map(listing).collect();
-        listings.and_then(Strategy::new).map_err(|error| error.within(&self.name))
+        listings
+            .and_then(Strategy::new)
+            .map_err(|error| error.within(&self.name))
     }
 
     /// Merges the files of a job's ranks, which errors then call `name`. Files of one stage must agree.
     pub fn merge(name: &str, files: impl IntoIterator<Item = Result<Self>>) -> Result<Self> {
-        let mut merged = Self { name: name.into(), operators: Vec::new(), items: Vec::new(), is_merged: true };
+        let mut merged = Self {
+            name: name.into(),
+            operators: Vec::new(),
+            items: Vec::new(),
+            is_merged: true,
+        };
         let mut places = HashMap::new();
         let mut first_files = HashMap::new();
         for file in files {
-            let Self { name, operators, items, .. } = file?;
-            let is_new =
-                |operator: &ParallelStrategyItem| !first_files.contains_key(&operator.parallel_strategys.stage);
-            merged.operators.extend(operators.into_iter().filter(is_new));
+            let Self {
+                name,
+                operators,
+                items,
+                ..
+            } = file?;
+            let is_new = |operator: &ParallelStrategyItem| {
+                !first_files.contains_key(&operator.parallel_strategys.stage)
+            };
+            merged
+                .operators
+                .extend(operators.into_iter().filter(is_new));
             for item in items {
-                let first: &String = first_files.entry(item.stage).or_insert_with(|| name.clone());
-                let place = *places.entry((item.stage, item.name.clone())).or_insert(merged.items.len());
+                let first: &String = first_files
+                    .entry(item.stage)
+                    .or_insert_with(|| name.clone());
+                let place = *places
+                    .entry((item.stage, item.name.clone()))
+                    .or_insert(merged.items.len());
                 match merged.items.get(place) {
                     None => merged.items.push(item),
                     Some(earlier) if layout::agree(&earlier.layout, &item.layout) => {}
                     Some(_) => {
-                        let reason = format!("{first} and {name} cut it differently; keep only one run's strategies");
+                        let reason = format!(
+                            "{first} and {name} cut it differently; keep only one run's strategies"
+                        );
                         return Err(Error::mismatch(reason).in_tensor(&item.name));
                     }
                 }
             }
         }
-        merged.operators.sort_by_key(|operator| operator.parallel_strategys.stage);
+        merged
+            .operators
+            .sort_by_key(|operator| operator.parallel_strategys.stage);
         merged.items.sort_by_key(|item| item.stage);
         Ok(merged)
     }
@@ -158,8 +220,12 @@ impl StrategyFile {
             parallel_layouts: layout::with_every_entry(item.layout.clone()),
         };
         let parallel_layout_item = self.items.iter().map(item).collect();
-        ParallelStrategyMap { current_stage: 1, parallel_strategy_item: self.operators.clone(), parallel_layout_item }
-            .encode_to_vec()
+        ParallelStrategyMap {
+            current_stage: 1,
+            parallel_strategy_item: self.operators.clone(),
+            parallel_layout_item,
+        }
+        .encode_to_vec()
     }
 
     /// The JSON form, which cannot say that several axes cut one dimension.
@@ -168,7 +234,11 @@ impl StrategyFile {
     }
 
     fn stored_name(&self, item: &Item) -> String {
-        if self.is_merged { format!("{}-{}", item.stage, item.name) } else { item.name.clone() }
+        if self.is_merged {
+            format!("{}-{}", item.stage, item.name)
+        } else {
+            item.name.clone()
+        }
     }
 }
 
@@ -192,10 +262,20 @@ fn decode(name: &str, bytes: &[u8]) -> Result<(Vec<ParallelStrategyItem>, Vec<It
         return Err(Error::damaged(name, "the strategy is cut short"));
     }
     if count > ITEM_LIMIT {
-        return Err(Error::limit(format!("{name} lists more than {ITEM_LIMIT} operators and tensors")));
+        return Err(Error::limit(format!(
+            "{name} lists more than {ITEM_LIMIT} operators and tensors"
+        )));
     }
-    let message = ParallelStrategyMap::decode(bytes).map_err(|cause| Error::damaged(name, cause))?;
-    let item =
-        |item: ParallelLayoutItem| Item { stage: 0, name: item.param_name, layout: item.parallel_layouts, shape: None };
-    Ok((message.parallel_strategy_item, message.parallel_layout_item.into_iter().map(item).collect()))
+    let message =
+        ParallelStrategyMap::decode(bytes).map_err(|cause| Error::damaged(name, cause))?;
+    let item = |item: ParallelLayoutItem| Item {
+        stage: 0,
+        name: item.param_name,
+        layout: item.parallel_layouts,
+        shape: None,
+    };
+    Ok((
+        message.parallel_strategy_item,
+        message.parallel_layout_item.into_iter().map(item).collect(),
+    ))
 }

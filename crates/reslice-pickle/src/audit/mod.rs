@@ -32,7 +32,11 @@ impl Audit {
     ///
     /// # Errors
     /// As [`parse`](crate::parse). What comes before the fault has been added, since Python would run it.
-    pub fn add(&mut self, bytes: &[u8], nested: &mut dyn FnMut(&[u8], bool)) -> Result<usize, Error> {
+    pub fn add(
+        &mut self,
+        bytes: &[u8],
+        nested: &mut dyn FnMut(&[u8], bool),
+    ) -> Result<usize, Error> {
         let (arena, used) = crate::read::all_nodes(bytes)?;
         let mut loaded = BTreeSet::new();
         for index in 0..arena.nodes.len() {
@@ -57,14 +61,18 @@ impl Audit {
         if let Some((module, name)) = name_of(arena, id) {
             return self.add_name(module, &name);
         }
-        let Node::Call(index) = arena.node(id) else { return };
+        let Node::Call(index) = arena.node(id) else {
+            return;
+        };
         let call = arena.calls[index as usize];
         if is_getattr(arena, call.callee) {
             self.add_method(arena, id);
         } else if global(arena, call.callee) == Some(LOAD_FROM_BYTES) {
             match arguments(arena, call.args) {
                 &[bytes] if matches!(arena.node(bytes), Node::Bytes(_)) => loaded.insert(bytes.0),
-                _ => self.code.insert("torch.storage._load_from_bytes of computed bytes".into()),
+                _ => self
+                    .code
+                    .insert("torch.storage._load_from_bytes of computed bytes".into()),
             };
         } else if name_of(arena, call.callee).is_none() && !is_legacy_class(arena, call.callee) {
             self.code.insert("a computed function".into());
@@ -87,16 +95,19 @@ impl Audit {
     /// `getattr(object, "name")` is how a bound method is pickled. That of another module's object passes.
     fn add_method(&mut self, arena: &Arena, id: Id) {
         let Some((object, attribute)) = attribute_of(arena, id) else {
-            self.code.insert("builtins.getattr of a computed name".into());
+            self.code
+                .insert("builtins.getattr of a computed name".into());
             return;
         };
         let class = match arena.node(object) {
             Node::Call(index) => name_of(arena, arena.calls[index as usize].callee),
             _ => None,
         };
-        let is_foreign = class.is_some_and(|(module, name)| names::classify(module, &name) == Class::Foreign);
+        let is_foreign =
+            class.is_some_and(|(module, name)| names::classify(module, &name) == Class::Foreign);
         if !is_foreign || names::is_special(attribute) {
-            self.code.insert(format!("builtins.getattr(..., {attribute:?})"));
+            self.code
+                .insert(format!("builtins.getattr(..., {attribute:?})"));
         }
     }
 
@@ -114,29 +125,44 @@ impl Audit {
 }
 
 fn global(arena: &Arena, id: Id) -> Option<(&str, &str)> {
-    let Node::Global(module, name) = arena.node(id) else { return None };
+    let Node::Global(module, name) = arena.node(id) else {
+        return None;
+    };
     arena.str(module).zip(arena.str(name))
 }
 
 fn is_getattr(arena: &Arena, id: Id) -> bool {
-    matches!(global(arena, id), Some(("builtins" | "__builtin__", "getattr")))
+    matches!(
+        global(arena, id),
+        Some(("builtins" | "__builtin__", "getattr"))
+    )
 }
 
 fn arguments(arena: &Arena, tuple: Id) -> &[Id] {
-    if let Node::Sequence(_, run) = arena.node(tuple) { &arena.edges[run.range()] } else { &[] }
+    if let Node::Sequence(_, run) = arena.node(tuple) {
+        &arena.edges[run.range()]
+    } else {
+        &[]
+    }
 }
 
 /// torch's legacy format names a module's class inside a persistent id.
 fn is_legacy_class(arena: &Arena, id: Id) -> bool {
-    let Node::Persistent(reference) = arena.node(id) else { return false };
+    let Node::Persistent(reference) = arena.node(id) else {
+        return false;
+    };
     matches!(arguments(arena, reference), &[_, class, ..] if name_of(arena, class).is_some())
 }
 
 /// The object and the name of a call `getattr(object, "name")`.
 fn attribute_of(arena: &Arena, id: Id) -> Option<(Id, &str)> {
-    let Node::Call(index) = arena.node(id) else { return None };
+    let Node::Call(index) = arena.node(id) else {
+        return None;
+    };
     let call = arena.calls[index as usize];
-    let &[object, name] = arguments(arena, call.args) else { return None };
+    let &[object, name] = arguments(arena, call.args) else {
+        return None;
+    };
     let name = arena.str(name).filter(|name| name.len() <= 128)?;
     is_getattr(arena, call.callee).then_some((object, name))
 }
@@ -144,7 +170,9 @@ fn attribute_of(arena: &Arena, id: Id) -> Option<(Id, &str)> {
 /// The module and dotted name of a global, or of an attribute of one.
 fn name_of(arena: &Arena, mut id: Id) -> Option<(&str, String)> {
     let mut parts = Vec::new();
-    while let Some((object, attribute)) = attribute_of(arena, id).filter(|_| parts.len() < MAX_ATTRIBUTES) {
+    while let Some((object, attribute)) =
+        attribute_of(arena, id).filter(|_| parts.len() < MAX_ATTRIBUTES)
+    {
         parts.push(attribute);
         id = object;
     }

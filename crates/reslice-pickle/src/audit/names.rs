@@ -16,11 +16,20 @@ pub(super) enum Class {
 const DATA_TYPES: &[(&str, &str)] = &[
     ("argparse", "Namespace"),
     ("array", "array _array_reconstructor"),
-    ("builtins", "bool bytearray bytes complex dict float frozenset int list object range set slice str tuple type"),
+    (
+        "builtins",
+        "bool bytearray bytes complex dict float frozenset int list object range set slice str tuple type",
+    ),
     // Python 2's names, two constants, and `getattr`, each call of which is checked.
-    ("builtins", "long unicode xrange Ellipsis NotImplemented getattr"),
+    (
+        "builtins",
+        "long unicode xrange Ellipsis NotImplemented getattr",
+    ),
     ("_codecs", "encode"),
-    ("collections", "ChainMap Counter OrderedDict UserDict UserList UserString defaultdict deque"),
+    (
+        "collections",
+        "ChainMap Counter OrderedDict UserDict UserList UserString defaultdict deque",
+    ),
     ("copyreg", "_reconstructor __newobj__ __newobj_ex__"),
     ("datetime", "date datetime time timedelta timezone"),
     ("decimal", "Decimal"),
@@ -33,12 +42,18 @@ const DATA_TYPES: &[(&str, &str)] = &[
     ("operator", "getitem or_"),
     ("functools", "reduce"),
     ("builtins", "reduce"),
-    ("pathlib", "Path PosixPath PurePath PurePosixPath PureWindowsPath WindowsPath"),
+    (
+        "pathlib",
+        "Path PosixPath PurePath PurePosixPath PureWindowsPath WindowsPath",
+    ),
     ("random", "Random"),
     ("re", "_compile"),
     ("time", "struct_time"),
     ("types", "GenericAlias SimpleNamespace"),
-    ("typing", "Any Callable Dict Iterable List Literal Mapping Optional Sequence Set Tuple Type Union"),
+    (
+        "typing",
+        "Any Callable Dict Iterable List Literal Mapping Optional Sequence Set Tuple Type Union",
+    ),
     ("uuid", "SafeUUID UUID"),
     ("zoneinfo", "ZoneInfo ZoneInfo._unpickle"),
 ];
@@ -92,7 +107,12 @@ pub(super) fn classify(module: &str, name: &str) -> Class {
     let top = module.split('.').next().unwrap_or_default();
     let is_script = matches!(top, "__main__" | "__mp_main__");
     let is_private = top.starts_with('_') && !is_script;
-    if top.is_empty() || is_private || is_standard(top) || leads_out(module, name) || is_loader(module, name) {
+    if top.is_empty()
+        || is_private
+        || is_standard(top)
+        || leads_out(module, name)
+        || is_loader(module, name)
+    {
         return Class::Code;
     }
     Class::Foreign
@@ -118,13 +138,18 @@ pub(super) fn is_special(name: &str) -> bool {
 
 fn is_data(module: &str, name: &str) -> bool {
     let (class, member) = name.split_once('.').unwrap_or((name, ""));
-    let is_member = member.chars().all(|letter| letter.is_ascii_uppercase() || letter.is_ascii_digit());
-    DATA_TYPES.iter().any(|(known, names)| *known == module && is_among(names, name))
+    let is_member = member
+        .chars()
+        .all(|letter| letter.is_ascii_uppercase() || letter.is_ascii_digit());
+    DATA_TYPES
+        .iter()
+        .any(|(known, names)| *known == module && is_among(names, name))
         || (is_member && ENUMS.contains(&(module, class)))
 }
 
 fn is_standard(module: &str) -> bool {
-    static MODULES: LazyLock<HashSet<&str>> = LazyLock::new(|| STANDARD_MODULES.split(' ').collect());
+    static MODULES: LazyLock<HashSet<&str>> =
+        LazyLock::new(|| STANDARD_MODULES.split(' ').collect());
     MODULES.contains(module)
 }
 
@@ -134,8 +159,12 @@ fn leads_out(module: &str, name: &str) -> bool {
     let holders = &parts[..parts.len() - 1];
     // The last part of a dotted name may be any word, as in the enum member `Role.system`.
     is_among(REEXPORTED, parts[0].trim_start_matches('_'))
-        || module.split('.').any(|part| is_among("builtins os posix subprocess sys", part))
-        || holders.iter().any(|part| is_standard(part.trim_start_matches('_')))
+        || module
+            .split('.')
+            .any(|part| is_among("builtins os posix subprocess sys", part))
+        || holders
+            .iter()
+            .any(|part| is_standard(part.trim_start_matches('_')))
         || parts.iter().any(|part| is_special(part))
 }
 
@@ -146,13 +175,21 @@ fn is_loader(module: &str, name: &str) -> bool {
         return false;
     }
     // A module that imports torch offers `its.torch.load` too.
-    let mut starts = [0].into_iter().chain(full.match_indices(".torch.").map(|(dot, _)| dot + 1));
+    let mut starts = [0]
+        .into_iter()
+        .chain(full.match_indices(".torch.").map(|(dot, _)| dot + 1));
     let is_under = |name: &str, loader: &str| {
-        name.strip_prefix(loader).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+        name.strip_prefix(loader)
+            .is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
     };
-    let is_other_spelling =
-        name.ends_with("_load_from_bytes") && (module, name) != ("torch.storage", "_load_from_bytes");
-    is_other_spelling || starts.any(|start| LOADERS.split(' ').any(|loader| is_under(&full[start..], loader)))
+    let is_other_spelling = name.ends_with("_load_from_bytes")
+        && (module, name) != ("torch.storage", "_load_from_bytes");
+    is_other_spelling
+        || starts.any(|start| {
+            LOADERS
+                .split(' ')
+                .any(|loader| is_under(&full[start..], loader))
+        })
 }
 
 fn is_among(words: &str, word: &str) -> bool {

@@ -22,7 +22,11 @@ pub(super) struct Graph {
 
 impl Graph {
     pub(super) fn new(context: Option<Shared>) -> Graph {
-        Graph { arena: Arena::new(context), regrown: BTreeMap::new(), encoded: HashMap::new() }
+        Graph {
+            arena: Arena::new(context),
+            regrown: BTreeMap::new(),
+            encoded: HashMap::new(),
+        }
     }
 
     pub(super) fn add(&mut self, node: Node) -> Id {
@@ -39,7 +43,9 @@ impl Graph {
     pub(super) fn big_int(&mut self, bytes: &[u8]) -> Step<Id> {
         match narrow(bytes) {
             Ok(value) => Ok(self.int(value)),
-            Err(bytes) => append(&mut self.arena.bytes, bytes).map(|run| self.add(Node::BigInt(run))),
+            Err(bytes) => {
+                append(&mut self.arena.bytes, bytes).map(|run| self.add(Node::BigInt(run)))
+            }
         }
     }
 
@@ -69,9 +75,15 @@ impl Graph {
     }
 
     pub(super) fn global(&mut self, module: Id, name: Id) -> Step<Id> {
-        let is_name = |id: Id| self.arena.str(id).is_some_and(|name| name.len() <= MAX_NAME_BYTES);
+        let is_name = |id: Id| {
+            self.arena
+                .str(id)
+                .is_some_and(|name| name.len() <= MAX_NAME_BYTES)
+        };
         if !(is_name(module) && is_name(name)) {
-            return Err(Fault::Malformed("a global whose name is no string of at most 512 bytes"));
+            return Err(Fault::Malformed(
+                "a global whose name is no string of at most 512 bytes",
+            ));
         }
         Ok(self.add(Node::Global(module, name)))
     }
@@ -84,22 +96,46 @@ impl Graph {
             return Ok(bytes);
         }
         let index = self.arena.calls.len() as u32;
-        self.arena.calls.push(Call { form, callee, args, kwargs, state: Id::NONE, list: Id::NONE, dict: Id::NONE });
+        self.arena.calls.push(Call {
+            form,
+            callee,
+            args,
+            kwargs,
+            state: Id::NONE,
+            list: Id::NONE,
+            dict: Id::NONE,
+        });
         Ok(self.add(Node::Call(index)))
     }
 
     /// Below protocol 3, bytes are spelled `_codecs.encode(text, "latin1")` or `bytes()`.
     fn spelled_bytes(&mut self, callee: Id, arguments: Run) -> Step<Option<Id>> {
         let arena = &self.arena;
-        let Node::Global(module, name) = arena.node(callee) else { return Ok(None) };
-        match (arena.str(module), arena.str(name), &arena.edges[arguments.range()]) {
+        let Node::Global(module, name) = arena.node(callee) else {
+            return Ok(None);
+        };
+        match (
+            arena.str(module),
+            arena.str(name),
+            &arena.edges[arguments.range()],
+        ) {
             (Some("__builtin__" | "builtins"), Some("bytes"), []) => self.bytes(&[]).map(Some),
-            (Some("_codecs"), Some("encode"), &[text, codec]) if arena.str(codec) == Some("latin1") => {
+            (Some("_codecs"), Some("encode"), &[text, codec])
+                if arena.str(codec) == Some("latin1") =>
+            {
                 if let Some(known) = self.encoded.get(&text) {
                     return Ok(*known);
                 }
-                let latin1 = |text: &str| text.chars().map(|c| u8::try_from(c).ok()).collect::<Option<Vec<u8>>>();
-                let bytes = arena.str(text).and_then(latin1).map(|bytes| self.bytes(&bytes)).transpose()?;
+                let latin1 = |text: &str| {
+                    text.chars()
+                        .map(|c| u8::try_from(c).ok())
+                        .collect::<Option<Vec<u8>>>()
+                };
+                let bytes = arena
+                    .str(text)
+                    .and_then(latin1)
+                    .map(|bytes| self.bytes(&bytes))
+                    .transpose()?;
                 self.encoded.insert(text, bytes);
                 Ok(bytes)
             }
@@ -118,20 +154,34 @@ impl Graph {
     pub(super) fn add_items(&mut self, target: Id, kind: Sequence, items: &[Id]) -> Step {
         let holder = match self.arena.node(target) {
             Node::Sequence(found, _) if found == kind => target,
-            Node::Call(index) if kind == Sequence::List => {
-                self.holder(index, |call| &mut call.list, Node::Sequence(kind, Run::default()))
+            Node::Call(index) if kind == Sequence::List => self.holder(
+                index,
+                |call| &mut call.list,
+                Node::Sequence(kind, Run::default()),
+            ),
+            _ => {
+                return Err(Fault::Malformed(
+                    "items for something that cannot hold them",
+                ));
             }
-            _ => return Err(Fault::Malformed("items for something that cannot hold them")),
         };
         self.extend(holder, items)
     }
 
     pub(super) fn add_entries(&mut self, target: Id, keys_and_values: &[Id]) -> Step {
         let holder = match self.arena.node(target) {
-            _ if keys_and_values.len() % 2 == 1 => return Err(Fault::Malformed("a key without a value")),
+            _ if keys_and_values.len() % 2 == 1 => {
+                return Err(Fault::Malformed("a key without a value"));
+            }
             Node::Dict(_) => target,
-            Node::Call(index) => self.holder(index, |call| &mut call.dict, Node::Dict(Run::default())),
-            _ => return Err(Fault::Malformed("entries for something that cannot hold them")),
+            Node::Call(index) => {
+                self.holder(index, |call| &mut call.dict, Node::Dict(Run::default()))
+            }
+            _ => {
+                return Err(Fault::Malformed(
+                    "entries for something that cannot hold them",
+                ));
+            }
         };
         self.extend(holder, keys_and_values)
     }
@@ -152,7 +202,10 @@ impl Graph {
             if run.len == 0 {
                 *run = append(edges, children)?;
             } else {
-                self.regrown.entry(holder.0).or_insert_with(|| edges[run.range()].to_vec()).extend(children);
+                self.regrown
+                    .entry(holder.0)
+                    .or_insert_with(|| edges[run.range()].to_vec())
+                    .extend(children);
             }
         }
         Ok(())
@@ -190,8 +243,12 @@ fn key(arena: &Arena, id: Id) -> Key<'_> {
     match arena.node(id) {
         Node::Bool(value) => Key::Int(value.into()),
         Node::Int(value) => Key::Int(value),
-        Node::Str(run) if run.range().len() <= MAX_COMPARED_KEY_BYTES => Key::Str(&arena.text[run.range()]),
-        Node::Bytes(run) if run.range().len() <= MAX_COMPARED_KEY_BYTES => Key::Bytes(&arena.bytes[run.range()]),
+        Node::Str(run) if run.range().len() <= MAX_COMPARED_KEY_BYTES => {
+            Key::Str(&arena.text[run.range()])
+        }
+        Node::Bytes(run) if run.range().len() <= MAX_COMPARED_KEY_BYTES => {
+            Key::Bytes(&arena.bytes[run.range()])
+        }
         _ => Key::Node(id),
     }
 }
@@ -208,7 +265,9 @@ fn settle_repeated_keys(arena: &Arena, entries: &mut [Id]) -> usize {
         let key = key(arena, id);
         let place = if entries.len() <= 2 * SCANNED {
             few[kept] = key;
-            few.iter().position(|earlier| *earlier == key).unwrap_or(kept)
+            few.iter()
+                .position(|earlier| *earlier == key)
+                .unwrap_or(kept)
         } else {
             *many.entry(key).or_insert(kept)
         };
@@ -228,5 +287,10 @@ fn append<T: Copy>(pool: &mut Vec<T>, items: &[T]) -> Step<Run> {
 }
 
 fn run(start: usize, len: usize) -> Step<Run> {
-    u32::try_from(start + len).map(|_| Run { start: start as u32, len: len as u32 }).map_err(|_| Fault::TooLarge)
+    u32::try_from(start + len)
+        .map(|_| Run {
+            start: start as u32,
+            len: len as u32,
+        })
+        .map_err(|_| Fault::TooLarge)
 }

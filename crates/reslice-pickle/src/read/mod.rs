@@ -142,7 +142,14 @@ impl<'a> Machine<'a> {
             APPEND => self.add_items(Sequence::List, self.last(1)?)?,
             APPENDS | ADDITEMS => {
                 let start = self.pop_mark()?;
-                self.add_items(if opcode == APPENDS { Sequence::List } else { Sequence::Set }, start)?;
+                self.add_items(
+                    if opcode == APPENDS {
+                        Sequence::List
+                    } else {
+                        Sequence::Set
+                    },
+                    start,
+                )?;
             }
             SETITEM => self.add_entries(self.last(2)?)?,
             SETITEMS => {
@@ -170,14 +177,18 @@ impl<'a> Machine<'a> {
             EMPTY_LIST => self.sequence(Sequence::List, self.stack.len()),
             EMPTY_SET => self.sequence(Sequence::Set, self.stack.len()),
             EMPTY_DICT => Ok(self.graph.add(Node::Dict(Default::default()))),
-            TUPLE1 | TUPLE2 | TUPLE3 => self.sequence(Sequence::Tuple, self.last(usize::from(opcode - TUPLE1) + 1)?),
+            TUPLE1 | TUPLE2 | TUPLE3 => self.sequence(
+                Sequence::Tuple,
+                self.last(usize::from(opcode - TUPLE1) + 1)?,
+            ),
             TUPLE => self.marked(Sequence::Tuple),
             LIST => self.marked(Sequence::List),
             FROZENSET => self.marked(Sequence::FrozenSet),
             DICT => {
                 let start = self.pop_mark()?;
                 let dict = self.graph.add(Node::Dict(Default::default()));
-                self.graph.add_entries(dict, self.stack.drain(start..).as_slice())?;
+                self.graph
+                    .add_entries(dict, self.stack.drain(start..).as_slice())?;
                 Ok(dict)
             }
             GLOBAL => self.global_lines(),
@@ -187,7 +198,11 @@ impl<'a> Machine<'a> {
             }
             REDUCE | NEWOBJ | NEWOBJ_EX | INST | OBJ => self.call(opcode),
             BINPERSID | PERSID => {
-                let id = if opcode == PERSID { self.text_line()? } else { self.pop()? };
+                let id = if opcode == PERSID {
+                    self.text_line()?
+                } else {
+                    self.pop()?
+                };
                 Ok(self.graph.add(Node::Persistent(id)))
             }
             _ => self.scalar(opcode),
@@ -199,33 +214,59 @@ impl<'a> Machine<'a> {
             NONE => Ok(Id::NONE),
             NEWTRUE => Ok(Id::TRUE),
             NEWFALSE => Ok(Id::FALSE),
-            BININT => self.array().map(|bytes| self.graph.int(i32::from_le_bytes(bytes).into())),
+            BININT => self
+                .array()
+                .map(|bytes| self.graph.int(i32::from_le_bytes(bytes).into())),
             BININT1 => self.array().map(|[byte]| self.graph.int(byte.into())),
-            BININT2 => self.array().map(|bytes| self.graph.int(u16::from_le_bytes(bytes).into())),
-            LONG1 | LONG4 => self.counted(opcode).and_then(|bytes| self.graph.big_int(bytes)),
+            BININT2 => self
+                .array()
+                .map(|bytes| self.graph.int(u16::from_le_bytes(bytes).into())),
+            LONG1 | LONG4 => self
+                .counted(opcode)
+                .and_then(|bytes| self.graph.big_int(bytes)),
             INT | LONG => match self.line()? {
                 b"00" if opcode == INT => Ok(Id::FALSE),
                 b"01" if opcode == INT => Ok(Id::TRUE),
                 line => self.graph.big_int(&text::integer(line)?),
             },
-            BINFLOAT => self.array().map(|bytes| self.graph.add(Node::Float(f64::from_be_bytes(bytes)))),
+            BINFLOAT => self
+                .array()
+                .map(|bytes| self.graph.add(Node::Float(f64::from_be_bytes(bytes)))),
             FLOAT => text::number(self.line()?).map(|value| self.graph.add(Node::Float(value))),
-            SHORT_BINUNICODE | BINUNICODE | BINUNICODE8 => {
-                self.counted(opcode).and_then(|bytes| self.graph.str(&String::from_utf8_lossy(bytes)))
+            SHORT_BINUNICODE | BINUNICODE | BINUNICODE8 => self
+                .counted(opcode)
+                .and_then(|bytes| self.graph.str(&String::from_utf8_lossy(bytes))),
+            UNICODE => self
+                .line()
+                .and_then(|line| self.graph.str(&text::unicode(line)?)),
+            SHORT_BINBYTES | BINBYTES | BINBYTES8 => self
+                .counted(opcode)
+                .and_then(|bytes| self.graph.bytes(bytes)),
+            BYTEARRAY8 => self
+                .counted(opcode)
+                .and_then(|bytes| self.graph.byte_array(bytes)),
+            SHORT_BINSTRING | BINSTRING => self
+                .counted(opcode)
+                .and_then(|bytes| self.graph.python2_str(bytes)),
+            STRING => self
+                .line()
+                .and_then(|line| self.graph.python2_str(&text::quoted(line)?)),
+            EXT1 | EXT2 | EXT4 => Err(Fault::Malformed(
+                "an extension code, which only its writer can resolve",
+            )),
+            NEXT_BUFFER | READONLY_BUFFER => {
+                Err(Fault::Malformed("a buffer that is kept outside the pickle"))
             }
-            UNICODE => self.line().and_then(|line| self.graph.str(&text::unicode(line)?)),
-            SHORT_BINBYTES | BINBYTES | BINBYTES8 => self.counted(opcode).and_then(|bytes| self.graph.bytes(bytes)),
-            BYTEARRAY8 => self.counted(opcode).and_then(|bytes| self.graph.byte_array(bytes)),
-            SHORT_BINSTRING | BINSTRING => self.counted(opcode).and_then(|bytes| self.graph.python2_str(bytes)),
-            STRING => self.line().and_then(|line| self.graph.python2_str(&text::quoted(line)?)),
-            EXT1 | EXT2 | EXT4 => Err(Fault::Malformed("an extension code, which only its writer can resolve")),
-            NEXT_BUFFER | READONLY_BUFFER => Err(Fault::Malformed("a buffer that is kept outside the pickle")),
             _ => Err(Fault::Malformed(UNKNOWN_OPCODE)),
         }
     }
 
     fn call(&mut self, opcode: u8) -> Step<Id> {
-        let kwargs = if opcode == NEWOBJ_EX { self.pop()? } else { Id::NONE };
+        let kwargs = if opcode == NEWOBJ_EX {
+            self.pop()?
+        } else {
+            Id::NONE
+        };
         let (args, callee) = match opcode {
             INST => (self.marked(Sequence::Tuple)?, self.global_lines()?),
             OBJ => {
@@ -237,7 +278,11 @@ impl<'a> Machine<'a> {
             }
             _ => (self.pop()?, self.pop()?),
         };
-        let form = if matches!(opcode, NEWOBJ | NEWOBJ_EX) { CallForm::New } else { CallForm::Reduce };
+        let form = if matches!(opcode, NEWOBJ | NEWOBJ_EX) {
+            CallForm::New
+        } else {
+            CallForm::Reduce
+        };
         self.graph.call(form, callee, args, kwargs)
     }
 
@@ -261,17 +306,20 @@ impl<'a> Machine<'a> {
     }
 
     fn sequence(&mut self, kind: Sequence, start: usize) -> Step<Id> {
-        self.graph.sequence(kind, self.stack.drain(start..).as_slice())
+        self.graph
+            .sequence(kind, self.stack.drain(start..).as_slice())
     }
 
     fn add_items(&mut self, kind: Sequence, start: usize) -> Step {
         let target = self.below(start)?;
-        self.graph.add_items(target, kind, self.stack.drain(start..).as_slice())
+        self.graph
+            .add_items(target, kind, self.stack.drain(start..).as_slice())
     }
 
     fn add_entries(&mut self, start: usize) -> Step {
         let target = self.below(start)?;
-        self.graph.add_entries(target, self.stack.drain(start..).as_slice())
+        self.graph
+            .add_entries(target, self.stack.drain(start..).as_slice())
     }
 
     /// No opcode may reach under the newest mark.
@@ -281,11 +329,19 @@ impl<'a> Machine<'a> {
 
     /// Where the last `count` values start.
     fn last(&self, count: usize) -> Step<usize> {
-        self.stack.len().checked_sub(count).filter(|start| *start >= self.floor()).ok_or(EMPTY_STACK)
+        self.stack
+            .len()
+            .checked_sub(count)
+            .filter(|start| *start >= self.floor())
+            .ok_or(EMPTY_STACK)
     }
 
     fn below(&self, start: usize) -> Step<Id> {
-        if start > self.floor() { Ok(self.stack[start - 1]) } else { Err(EMPTY_STACK) }
+        if start > self.floor() {
+            Ok(self.stack[start - 1])
+        } else {
+            Err(EMPTY_STACK)
+        }
     }
 
     fn top(&self) -> Step<Id> {
@@ -312,7 +368,11 @@ impl<'a> Machine<'a> {
 
     /// An unsigned little-endian number of `width` bytes.
     fn number(&mut self, width: usize) -> Step<usize> {
-        let number = self.take(width)?.iter().rev().fold(0, |number, byte| number << 8 | u64::from(*byte));
+        let number = self
+            .take(width)?
+            .iter()
+            .rev()
+            .fold(0, |number, byte| number << 8 | u64::from(*byte));
         number.try_into().map_err(|_| Fault::TooLarge)
     }
 
@@ -327,12 +387,17 @@ impl<'a> Machine<'a> {
     }
 
     fn line(&mut self) -> Step<&'a [u8]> {
-        let end = self.rest.iter().position(|byte| *byte == b'\n').ok_or(Fault::Truncated)?;
+        let end = self
+            .rest
+            .iter()
+            .position(|byte| *byte == b'\n')
+            .ok_or(Fault::Truncated)?;
         Ok(&self.take(end + 1)?[..end])
     }
 
     fn text_line(&mut self) -> Step<Id> {
-        let line = std::str::from_utf8(self.line()?).map_err(|_| Fault::Malformed("a name that is not UTF-8"))?;
+        let line = std::str::from_utf8(self.line()?)
+            .map_err(|_| Fault::Malformed("a name that is not UTF-8"))?;
         self.graph.str(line)
     }
 }

@@ -10,13 +10,18 @@ const BAD_NUMBER: Fault = Fault::Malformed("a number that cannot be read");
 const BAD_STRING: Fault = Fault::Malformed("a string that is badly quoted or escaped");
 
 pub(super) fn number<T: FromStr>(line: &[u8]) -> Step<T> {
-    std::str::from_utf8(line).ok().and_then(|text| text.trim().parse().ok()).ok_or(BAD_NUMBER)
+    std::str::from_utf8(line)
+        .ok()
+        .and_then(|text| text.trim().parse().ok())
+        .ok_or(BAD_NUMBER)
 }
 
 /// A decimal integer of any width, as little-endian two's complement.
 pub(super) fn integer(line: &[u8]) -> Step<Vec<u8>> {
     let line = line.strip_suffix(b"L").unwrap_or(line);
-    let (sign, digits) = line.strip_prefix(b"-").map_or((1, line), |digits| (-1, digits));
+    let (sign, digits) = line
+        .strip_prefix(b"-")
+        .map_or((1, line), |digits| (-1, digits));
     if digits.is_empty() || digits.len() > MAX_DIGITS || !digits.iter().all(u8::is_ascii_digit) {
         return Err(BAD_NUMBER);
     }
@@ -50,7 +55,9 @@ pub(super) fn unicode(mut rest: &[u8]) -> Step<String> {
 
 /// The `repr` of a Python 2 `str`.
 pub(super) fn quoted(line: &[u8]) -> Step<Vec<u8>> {
-    let ([b'\'', inner @ .., b'\''] | [b'"', inner @ .., b'"']) = line else { return Err(BAD_STRING) };
+    let ([b'\'', inner @ .., b'\''] | [b'"', inner @ .., b'"']) = line else {
+        return Err(BAD_STRING);
+    };
     let (mut rest, mut bytes) = (inner, Vec::new());
     while let Some(&byte) = rest.split_off_first() {
         bytes.push(match byte {
@@ -69,6 +76,9 @@ pub(super) fn quoted(line: &[u8]) -> Step<Vec<u8>> {
 }
 
 fn hex(rest: &mut &[u8], count: usize) -> Step<u32> {
-    let text = rest.split_off(..count).and_then(|digits| std::str::from_utf8(digits).ok());
-    text.and_then(|text| u32::from_str_radix(text, 16).ok()).ok_or(BAD_STRING)
+    let text = rest
+        .split_off(..count)
+        .and_then(|digits| std::str::from_utf8(digits).ok());
+    text.and_then(|text| u32::from_str_radix(text, 16).ok())
+        .ok_or(BAD_STRING)
 }

@@ -24,13 +24,23 @@ pub fn cast(checkpoint: &mut Checkpoint, dtype: DType, keep: &Globs, notes: &Not
         kept[scale] = true;
     }
     let has_weights = checkpoint.entries.iter().any(|entry| entry.role.is_model());
-    let state = if has_weights { State::Model } else { State::Optimizer };
+    let state = if has_weights {
+        State::Model
+    } else {
+        State::Optimizer
+    };
     let mut ties = Ties::new();
     for (entry, is_kept) in checkpoint.entries.iter_mut().zip(kept) {
-        if is_kept || !state.wants(&entry.role) || is_counter(entry) || !entry.tensor.dtype().is_wide_float() {
+        if is_kept
+            || !state.wants(&entry.role)
+            || is_counter(entry)
+            || !entry.tensor.dtype().is_wide_float()
+        {
             continue;
         }
-        let tensor = ties.once(std::slice::from_ref(&entry.tensor), || entry.tensor.cast(dtype));
+        let tensor = ties.once(std::slice::from_ref(&entry.tensor), || {
+            entry.tensor.cast(dtype)
+        });
         entry.tensor = tensor.map_err(|error| error.in_tensor(&entry.name))?;
     }
     Ok(())
@@ -56,10 +66,18 @@ fn scaled_weights(entries: &[Entry]) -> Vec<(usize, usize)> {
     let weight_of = |entry: &Entry| {
         let (module, last) = split_name(entry);
         let is_scale = last.contains("scale") || last == "SCB";
-        by_name.get(module).or(by_module.get(module).filter(|_| is_scale)).copied()
+        by_name
+            .get(module)
+            .or(by_module.get(module).filter(|_| is_scale))
+            .copied()
     };
-    let model = entries.iter().enumerate().filter(|(_, entry)| entry.role.is_model());
-    model.filter_map(|(index, entry)| Some((weight_of(entry)?, index))).collect()
+    let model = entries
+        .iter()
+        .enumerate()
+        .filter(|(_, entry)| entry.role.is_model());
+    model
+        .filter_map(|(index, entry)| Some((weight_of(entry)?, index)))
+        .collect()
 }
 
 /// FP8, or FP4: gpt-oss keeps that in bytes, under names that end in `_blocks`.
@@ -73,7 +91,10 @@ fn is_narrow_float(entry: &Entry) -> bool {
 }
 
 fn is_integer_weight(entry: &Entry) -> bool {
-    let is_integer = matches!(entry.tensor.dtype(), DType::I8 | DType::U8 | DType::I32 | DType::I4x2);
+    let is_integer = matches!(
+        entry.tensor.dtype(),
+        DType::I8 | DType::U8 | DType::I32 | DType::I4x2
+    );
     is_integer && split_name(entry).1.contains("weight")
 }
 

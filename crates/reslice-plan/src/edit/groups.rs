@@ -33,7 +33,10 @@ pub(super) fn forget(checkpoint: &mut Checkpoint, removed: &[Entry]) {
         return;
     }
     let left: HashSet<&str> = checkpoint.entries.iter().map(subject).collect();
-    let gone = removed.iter().map(subject).filter(|name| !left.contains(name));
+    let gone = removed
+        .iter()
+        .map(subject)
+        .filter(|name| !left.contains(name));
     let successors = gone.map(|name| (name.to_owned(), Vec::new())).collect();
     checkpoint.extras.training.follow(&successors);
 }
@@ -45,22 +48,31 @@ impl<'a> GroupNumbers<'a> {
     pub(super) fn of(training: &'a Training) -> Self {
         let mut numbers = HashMap::new();
         for (number, group) in training.groups().enumerate() {
-            numbers.extend(group.members.iter().filter_map(|member| Some((member.name()?, number))));
+            numbers.extend(
+                group
+                    .members
+                    .iter()
+                    .filter_map(|member| Some((member.name()?, number))),
+            );
         }
         Self(numbers)
     }
 
     /// Fails if `parts` are optimizer state of different groups, since the fused parameter can be in only one.
     pub(super) fn check_fusable(&self, parts: &[&Entry]) -> Result<()> {
-        let [first, rest @ ..] = parts else { return Ok(()) };
+        let [first, rest @ ..] = parts else {
+            return Ok(());
+        };
         let group = |entry: &Entry| self.0.get(subject(entry));
         let other = rest.iter().find(|part| group(part) != group(first));
         match other {
-            Some(other) if matches!(first.role, Role::State { .. }) => Err(Error::mismatch(format!(
-                "{} and {} are in different groups of the optimizer, so their state cannot be fused",
-                subject(first),
-                subject(other)
-            ))),
+            Some(other) if matches!(first.role, Role::State { .. }) => {
+                Err(Error::mismatch(format!(
+                    "{} and {} are in different groups of the optimizer, so their state cannot be fused",
+                    subject(first),
+                    subject(other)
+                )))
+            }
             _ => Ok(()),
         }
     }

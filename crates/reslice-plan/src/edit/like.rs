@@ -38,12 +38,22 @@ impl Fit {
         let kinds = [
             ("cropped to the template's shape", &self.cropped),
             ("padded with the template's values", &self.padded),
-            ("skipped for another number of dimensions, so the template's values stay", &self.skipped),
+            (
+                "skipped for another number of dimensions, so the template's values stay",
+                &self.skipped,
+            ),
             ("unused, as the template has no such name", &self.unused),
-            ("absent from the source, so the template's values stay", &self.absent),
+            (
+                "absent from the source, so the template's values stay",
+                &self.absent,
+            ),
         ];
         let found = kinds.iter().filter(|(_, tensors)| !tensors.is_empty());
-        found.map(|(kind, tensors)| format!("{} {kind}:\n    {}", tensors.len(), tensors.join("\n    "))).collect()
+        found
+            .map(|(kind, tensors)| {
+                format!("{} {kind}:\n    {}", tensors.len(), tensors.join("\n    "))
+            })
+            .collect()
     }
 }
 
@@ -61,8 +71,12 @@ pub fn fit(checkpoint: &mut Checkpoint, template: &Checkpoint) -> Result<Fit> {
     // By the name of each weight of the source: the weight, and the template's tensor that it went into.
     let mut fitted = HashMap::new();
     let mut used = HashSet::new();
-    let of_ties: HashMap<_, _> =
-        template.entries.iter().rev().filter_map(|it| Some((it.tensor.identity(), sources.find(it)?))).collect();
+    let of_ties: HashMap<_, _> = template
+        .entries
+        .iter()
+        .rev()
+        .filter_map(|it| Some((it.tensor.identity(), sources.find(it)?)))
+        .collect();
     for wanted in &template.entries {
         let namesake = sources.find(wanted);
         let Some(source) = namesake.or(of_ties.get(&wanted.tensor.identity()).copied()) else {
@@ -81,10 +95,22 @@ pub fn fit(checkpoint: &mut Checkpoint, template: &Checkpoint) -> Result<Fit> {
         let (have, want) = (source.tensor.shape(), wanted.tensor.shape());
         let line = || format!("{}: {have:?} to {want:?}", wanted.name);
         if have.len() == want.len() {
-            fit.cropped.extend(have.iter().zip(want).any(|(have, want)| have > want).then(line));
-            fit.padded.extend(have.iter().zip(want).any(|(have, want)| have < want).then(line));
+            fit.cropped.extend(
+                have.iter()
+                    .zip(want)
+                    .any(|(have, want)| have > want)
+                    .then(line),
+            );
+            fit.padded.extend(
+                have.iter()
+                    .zip(want)
+                    .any(|(have, want)| have < want)
+                    .then(line),
+            );
             let pair = [source.tensor.clone(), wanted.tensor.clone()];
-            entry.tensor = ties.once(&pair, || overlay(&pair[0], &pair[1])).map_err(|it| it.in_tensor(&entry.name))?;
+            entry.tensor = ties
+                .once(&pair, || overlay(&pair[0], &pair[1]))
+                .map_err(|it| it.in_tensor(&entry.name))?;
             fitted.entry(source.name.as_str()).or_insert((source, want));
         } else {
             fit.skipped.push(line());
@@ -93,8 +119,15 @@ pub fn fit(checkpoint: &mut Checkpoint, template: &Checkpoint) -> Result<Fit> {
         entries.push(entry);
     }
     let mut unused = Vec::new();
-    for entry in checkpoint.entries.iter().filter(|entry| !used.contains(&entry.flat_name())) {
-        match fitted.get(subject(entry)).filter(|_| matches!(entry.role, Role::State { .. })) {
+    for entry in checkpoint
+        .entries
+        .iter()
+        .filter(|entry| !used.contains(&entry.flat_name()))
+    {
+        match fitted
+            .get(subject(entry))
+            .filter(|_| matches!(entry.role, Role::State { .. }))
+        {
             Some((weight, shape)) => entries.push(fit_state(entry, weight, shape)?),
             None => unused.push(entry.clone()),
         }
@@ -115,20 +148,31 @@ impl<'a> Sources<'a> {
     fn of(entries: &'a [Entry]) -> Self {
         let weights = entries.iter().filter(|entry| entry.role.is_model());
         Self {
-            by_flat_name: entries.iter().map(|entry| (entry.flat_name(), entry)).collect(),
+            by_flat_name: entries
+                .iter()
+                .map(|entry| (entry.flat_name(), entry))
+                .collect(),
             weights: weights.map(|entry| (entry.name.as_str(), entry)).collect(),
         }
     }
 
     /// Weights pair up by their own names. But one side may be a flat file, whose names spell the other's paths.
     fn find(&self, wanted: &Entry) -> Option<&'a Entry> {
-        let by_own_name = self.weights.get(wanted.name.as_str()).filter(|_| wanted.role.is_model());
-        by_own_name.or_else(|| self.by_flat_name.get(&*wanted.flat_name())).copied()
+        let by_own_name = self
+            .weights
+            .get(wanted.name.as_str())
+            .filter(|_| wanted.role.is_model());
+        by_own_name
+            .or_else(|| self.by_flat_name.get(&*wanted.flat_name()))
+            .copied()
     }
 }
 
 fn named_like(wanted: &Entry, tensor: Tensor) -> Entry {
-    with_prefix_of(Entry::new(&wanted.name, tensor, wanted.role.clone()), wanted)
+    with_prefix_of(
+        Entry::new(&wanted.name, tensor, wanted.role.clone()),
+        wanted,
+    )
 }
 
 fn with_prefix_of(mut entry: Entry, wanted: &Entry) -> Entry {
@@ -140,20 +184,36 @@ fn fit_state(state: &Entry, weight: &Entry, shape: &[u64]) -> Result<Entry> {
     let mut fitted = state.clone();
     if !is_scalar_state(state) && weight.tensor.shape() != shape {
         check_same_shape(state, weight)?;
-        fitted.tensor = overlay(&state.tensor, &Tensor::zeros(state.tensor.dtype(), shape.to_vec())?)?;
+        fitted.tensor = overlay(
+            &state.tensor,
+            &Tensor::zeros(state.tensor.dtype(), shape.to_vec())?,
+        )?;
     }
     Ok(fitted)
 }
 
 /// `ground`, with its leading block replaced by that of `source`.
 fn overlay(source: &Tensor, ground: &Tensor) -> Result<Tensor> {
-    let mut block: Region = source.shape().iter().zip(ground.shape()).map(|(&a, &b)| 0..a.min(b)).collect();
-    let mut result = source.slice(&block)?.cast(ground.dtype()).map_err(|error| {
-        Error::unsupported(format!("{error}, the template's dtype; leave it out with --exclude to keep the template's"))
-    })?;
+    let mut block: Region = source
+        .shape()
+        .iter()
+        .zip(ground.shape())
+        .map(|(&a, &b)| 0..a.min(b))
+        .collect();
+    let mut result = source
+        .slice(&block)?
+        .cast(ground.dtype())
+        .map_err(|error| {
+            Error::unsupported(format!(
+                "{error}, the template's dtype; leave it out with --exclude to keep the template's"
+            ))
+        })?;
     for (dim, &len) in ground.shape().iter().enumerate().rev() {
         if block[dim].end < len {
-            result = Tensor::concat(vec![result, ground.slice(&block.with(dim, block[dim].end..len))?], dim)?;
+            result = Tensor::concat(
+                vec![result, ground.slice(&block.with(dim, block[dim].end..len))?],
+                dim,
+            )?;
             block = block.with(dim, 0..len);
         }
     }

@@ -62,7 +62,9 @@ pub fn derived(entry: &Entry, subject: &str, tensor: Tensor) -> Entry {
         Role::State { of, key } => {
             let mut state = Entry::state(subject, key, tensor);
             // A family may name its state otherwise, as in MindSpore's `moment1.OF`.
-            if let Some((before, after)) = around(&entry.name, of).filter(|_| !is_usual_name(&entry.name, of, key)) {
+            if let Some((before, after)) =
+                around(&entry.name, of).filter(|_| !is_usual_name(&entry.name, of, key))
+            {
                 state.name = format!("{before}{subject}{after}");
             }
             state
@@ -75,7 +77,9 @@ pub fn derived(entry: &Entry, subject: &str, tensor: Tensor) -> Entry {
 }
 
 fn is_usual_name(name: &str, of: &str, key: &str) -> bool {
-    let rest = name.strip_prefix("optimizer.").and_then(|rest| rest.strip_prefix(of));
+    let rest = name
+        .strip_prefix("optimizer.")
+        .and_then(|rest| rest.strip_prefix(of));
     rest.and_then(|rest| rest.strip_prefix('.')) == Some(key)
 }
 
@@ -84,8 +88,12 @@ fn around<'a>(name: &'a str, part: &str) -> Option<(&'a str, &'a str)> {
     let is_between_dots = |(before, after): &(&str, &str)| {
         (before.is_empty() || before.ends_with('.')) && (after.is_empty() || after.starts_with('.'))
     };
-    let mut places = name.rmatch_indices(part).map(|(at, _)| (&name[..at], &name[at + part.len()..]));
-    places.find(is_between_dots).or_else(|| name.rsplit_once(part))
+    let mut places = name
+        .rmatch_indices(part)
+        .map(|(at, _)| (&name[..at], &name[at + part.len()..]));
+    places
+        .find(is_between_dots)
+        .or_else(|| name.rsplit_once(part))
 }
 
 /// Whether it is one number for a whole parameter, such as Adam's `step`, which no change of shape concerns.
@@ -96,7 +104,10 @@ pub fn is_scalar_state(entry: &Entry) -> bool {
 
 /// Fails if the tensor is refused. Such a tensor's shape may be a stand-in, so ask this before going by a shape.
 pub fn check_readable(entry: &Entry) -> Result<()> {
-    entry.tensor.refusal().map_or(Ok(()), |why| Err(why.clone().in_tensor(&entry.name)))
+    entry
+        .tensor
+        .refusal()
+        .map_or(Ok(()), |why| Err(why.clone().in_tensor(&entry.name)))
 }
 
 /// The results of one edit by its inputs, so that tied inputs give tied results.

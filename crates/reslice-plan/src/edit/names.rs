@@ -15,17 +15,27 @@ use super::{Unmatched, subject};
 /// Gives each tensor the name that `rename` returns for it, and says whether there was any.
 ///
 /// For optimizer state, `rename` is asked about the parameter's name, and only then about the whole name.
-pub fn rename_with(checkpoint: &mut Checkpoint, rename: impl FnMut(&str) -> Option<String>) -> bool {
+pub fn rename_with(
+    checkpoint: &mut Checkpoint,
+    rename: impl FnMut(&str) -> Option<String>,
+) -> bool {
     rename_as(checkpoint, Naming::Own, rename)
 }
 
 /// As [`rename_with`], for a user's pattern, which may know weights by their paths.
-pub(super) fn rename_by_pattern(checkpoint: &mut Checkpoint, rename: impl Fn(&str) -> Option<String>) -> bool {
+pub(super) fn rename_by_pattern(
+    checkpoint: &mut Checkpoint,
+    rename: impl Fn(&str) -> Option<String>,
+) -> bool {
     let naming = Naming::of_rename(&checkpoint.entries, &rename);
     rename_as(checkpoint, naming, rename)
 }
 
-fn rename_as(checkpoint: &mut Checkpoint, naming: Naming, mut rename: impl FnMut(&str) -> Option<String>) -> bool {
+fn rename_as(
+    checkpoint: &mut Checkpoint,
+    naming: Naming,
+    mut rename: impl FnMut(&str) -> Option<String>,
+) -> bool {
     let mut new_names = HashMap::new();
     let mut successors = Successors::default();
     let mut matched = false;
@@ -48,17 +58,29 @@ fn rename_as(checkpoint: &mut Checkpoint, naming: Naming, mut rename: impl FnMut
         }
     }
     successors.apply(&mut checkpoint.extras.training);
-    if let Some((_, groups)) = checkpoint.extras.entries.iter_mut().find(|(key, _)| key == "param_groups")
+    if let Some((_, groups)) = checkpoint
+        .extras
+        .entries
+        .iter_mut()
+        .find(|(key, _)| key == "param_groups")
         && let Some(items) = groups.items().filter(|_| !new_names.is_empty())
     {
-        *groups = Value::list(items.into_iter().map(|group| renamed_group(group, &new_names)));
+        *groups = Value::list(
+            items
+                .into_iter()
+                .map(|group| renamed_group(group, &new_names)),
+        );
     }
     matched
 }
 
 /// One of the optimizer's groups, with the parameters that it lists by name under their new names.
 fn renamed_group(mut group: Value, new_names: &HashMap<String, String>) -> Value {
-    let renamed = |old: Value| old.as_str().and_then(|name| new_names.get(name)).map_or(old.clone(), Value::from);
+    let renamed = |old: Value| {
+        old.as_str()
+            .and_then(|name| new_names.get(name))
+            .map_or(old.clone(), Value::from)
+    };
     for key in ["params", "param_names"] {
         if let Some(names) = group.get(key).and_then(|names| names.items()) {
             group = group.with_entry(key, Value::list(names.into_iter().map(renamed)));
@@ -69,7 +91,9 @@ fn renamed_group(mut group: Value, new_names: &HashMap<String, String>) -> Value
 
 /// Takes `prefix` off the front of each name that has it, once.
 pub fn strip_prefix(checkpoint: &mut Checkpoint, prefix: &str, notes: &Notes) {
-    if !rename_by_pattern(checkpoint, |name| name.strip_prefix(prefix).map(str::to_owned)) {
+    if !rename_by_pattern(checkpoint, |name| {
+        name.strip_prefix(prefix).map(str::to_owned)
+    }) {
         Unmatched::new(notes).warn("--strip-prefix", prefix, names(checkpoint));
     }
 }
@@ -79,10 +103,17 @@ pub fn strip_prefix(checkpoint: &mut Checkpoint, prefix: &str, notes: &Notes) {
 /// `module.` goes only from the front, since models use that word too.
 pub fn drop_wrappers(checkpoint: &mut Checkpoint) {
     const IN_FRONT: [&str; 2] = ["module", "_forward_module"];
-    const ANYWHERE: [&str; 3] = ["_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"];
+    const ANYWHERE: [&str; 3] = [
+        "_orig_mod",
+        "_checkpoint_wrapped_module",
+        "_fsdp_wrapped_module",
+    ];
     rename_with(checkpoint, |name| {
         let (path, leaf) = name.rsplit_once('.')?;
-        let parts = path.split('.').filter(|part| !ANYWHERE.contains(part)).skip_while(|part| IN_FRONT.contains(part));
+        let parts = path
+            .split('.')
+            .filter(|part| !ANYWHERE.contains(part))
+            .skip_while(|part| IN_FRONT.contains(part));
         Some(parts.chain([leaf]).collect::<Vec<_>>().join("."))
     });
 }
@@ -102,27 +133,38 @@ impl Substitution {
     /// Parses `REGEX=REPLACEMENT`. Groups are `$1`, `\1` or `${name}`, and `\=` is an `=` within the expression.
     pub fn parse(text: &str) -> Result<Self> {
         let bad = |why: String| Error::invalid(format!("--rename '{text}': {why}"));
-        let split = text.match_indices('=').map(|(at, _)| at).find(|&at| !text[..at].ends_with('\\'));
-        let at = split.ok_or_else(|| bad("expected REGEX=REPLACEMENT, such as '^head\\.=classifier.'".into()))?;
+        let split = text
+            .match_indices('=')
+            .map(|(at, _)| at)
+            .find(|&at| !text[..at].ends_with('\\'));
+        let at = split.ok_or_else(|| {
+            bad("expected REGEX=REPLACEMENT, such as '^head\\.=classifier.'".into())
+        })?;
         let regex = Regex::new(&text[..at]).map_err(|error| bad(error.to_string()))?;
         // Braces keep `$1_proj` from meaning a group named `1_proj`, which would expand to nothing.
         let reference = Regex::new(r"\$\$|[$\\]([0-9]+)|\$\{(\w+)\}|\$(\w+)|\\g<(\w+)>");
         let mut unknown = None;
-        let replacement = reference.map_err(|error| bad(error.to_string()))?.replace_all(
-            &text[at + 1..],
-            |found: &regex::Captures| {
-                let Some(group) = found.iter().skip(1).flatten().next() else { return "$$".to_owned() };
+        let replacement = reference
+            .map_err(|error| bad(error.to_string()))?
+            .replace_all(&text[at + 1..], |found: &regex::Captures| {
+                let Some(group) = found.iter().skip(1).flatten().next() else {
+                    return "$$".to_owned();
+                };
                 let group = group.as_str();
-                let by_number = group.parse().is_ok_and(|number: usize| number < regex.captures_len());
+                let by_number = group
+                    .parse()
+                    .is_ok_and(|number: usize| number < regex.captures_len());
                 if !by_number && !regex.capture_names().any(|name| name == Some(group)) {
                     unknown = Some(group.to_owned());
                 }
                 format!("${{{group}}}")
-            },
-        );
+            });
         match unknown {
             Some(group) => Err(bad(format!("the expression has no group {group}"))),
-            None => Ok(Self { replacement: replacement.into_owned(), regex }),
+            None => Ok(Self {
+                replacement: replacement.into_owned(),
+                regex,
+            }),
         }
     }
 
@@ -130,7 +172,9 @@ impl Substitution {
     pub fn apply(&self, checkpoint: &mut Checkpoint, notes: &Notes) {
         let Self { regex, replacement } = self;
         if !rename_by_pattern(checkpoint, |name| {
-            regex.is_match(name).then(|| regex.replace_all(name, replacement).into())
+            regex
+                .is_match(name)
+                .then(|| regex.replace_all(name, replacement).into())
         }) {
             Unmatched::new(notes).warn("--rename", regex.as_str(), names(checkpoint));
         }
@@ -153,16 +197,30 @@ impl NameMap {
     /// Parses the text of such a file, which errors call `file`.
     pub fn parse(text: &str, file: &str) -> Result<Self> {
         let mut json = serde_json::Deserializer::from_str(text.trim_start_matches('\u{feff}'));
-        let names = json.deserialize_map(Pairs).and_then(|names| json.end().map(|()| names)).map_err(|error| {
-            let line = text.lines().nth(error.line().saturating_sub(1)).unwrap_or_default().trim();
-            let hint = match line.chars().next() {
-                _ if text.contains(['“', '”']) => "; use straight quotes, not curly ones",
-                Some('/' | '#' | '`') => "; JSON has no comments or fences, so remove that line",
-                _ => "",
-            };
-            Error::invalid(format!("{file} is no name map like {{\"old\": \"new\"}}: {error}{hint}"))
-        })?;
-        Ok(Self { file: file.into(), names })
+        let names = json
+            .deserialize_map(Pairs)
+            .and_then(|names| json.end().map(|()| names))
+            .map_err(|error| {
+                let line = text
+                    .lines()
+                    .nth(error.line().saturating_sub(1))
+                    .unwrap_or_default()
+                    .trim();
+                let hint = match line.chars().next() {
+                    _ if text.contains(['“', '”']) => "; use straight quotes, not curly ones",
+                    Some('/' | '#' | '`') => {
+                        "; JSON has no comments or fences, so remove that line"
+                    }
+                    _ => "",
+                };
+                Error::invalid(format!(
+                    "{file} is no name map like {{\"old\": \"new\"}}: {error}{hint}"
+                ))
+            })?;
+        Ok(Self {
+            file: file.into(),
+            names,
+        })
     }
 
     /// Renames the tensors that it lists.
@@ -173,14 +231,22 @@ impl NameMap {
             present.insert(naming.subject(entry));
             present.extend((subject(entry) != entry.name).then(|| entry.name.as_str().into()));
         }
-        let mut idle: Vec<&String> = self.names.keys().filter(|name| !present.contains(name.as_str())).collect();
+        let mut idle: Vec<&String> = self
+            .names
+            .keys()
+            .filter(|name| !present.contains(name.as_str()))
+            .collect();
         idle.sort_unstable();
         let mut unmatched = Unmatched::new(notes);
         for name in idle {
             unmatched.warn(&format!("{}:", self.file), name, names(checkpoint));
         }
         // Optimizer state follows its weight, unless the map lists it too.
-        let own_name = |entry: &Entry| self.names.get(&entry.name).filter(|_| subject(entry) != entry.name);
+        let own_name = |entry: &Entry| {
+            self.names
+                .get(&entry.name)
+                .filter(|_| subject(entry) != entry.name)
+        };
         let listed: Vec<_> = checkpoint.entries.iter().map(own_name).collect();
         rename_by_pattern(checkpoint, |name| self.names.get(name).cloned());
         for (entry, name) in checkpoint.entries.iter_mut().zip(listed) {
@@ -207,7 +273,10 @@ impl<'de> Visitor<'de> for Pairs {
         while let Some((old, new)) = map.next_entry::<String, String>()? {
             match names.entry(old) {
                 Slot::Occupied(slot) if *slot.get() != new => {
-                    return Err(serde::de::Error::custom(format!("{} has two new names", slot.key())));
+                    return Err(serde::de::Error::custom(format!(
+                        "{} has two new names",
+                        slot.key()
+                    )));
                 }
                 slot => slot.insert_entry(new),
             };

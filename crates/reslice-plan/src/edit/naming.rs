@@ -23,7 +23,11 @@ impl Naming {
     /// For a pattern that `is_match` stands for.
     pub(super) fn of(entries: &[Entry], is_match: impl Fn(&str) -> bool) -> Self {
         let mut nested = entries.iter().filter(|entry| entry.prefix.is_some());
-        if nested.any(|entry| is_match(&Self::Path.subject(entry))) { Self::Path } else { Self::Own }
+        if nested.any(|entry| is_match(&Self::Path.subject(entry))) {
+            Self::Path
+        } else {
+            Self::Own
+        }
     }
 
     /// For a rename. Taking `model.` off `model.model.norm.weight` leaves a name that only looks as if it had the prefix.
@@ -34,12 +38,20 @@ impl Naming {
         let mut some_lose_the_prefix = false;
         let mut all_get_their_own_name = true;
         for entry in entries {
-            let Some(prefix) = entry.prefix.as_deref() else { continue };
-            let Some(name) = rename(&Self::Path.subject(entry)) else { return Self::Path };
+            let Some(prefix) = entry.prefix.as_deref() else {
+                continue;
+            };
+            let Some(name) = rename(&Self::Path.subject(entry)) else {
+                return Self::Path;
+            };
             some_lose_the_prefix |= !name.starts_with(prefix);
             all_get_their_own_name &= name == subject(entry);
         }
-        if some_lose_the_prefix || all_get_their_own_name { Self::UnwrappedPath } else { Self::Path }
+        if some_lose_the_prefix || all_get_their_own_name {
+            Self::UnwrappedPath
+        } else {
+            Self::Path
+        }
     }
 
     /// What the pattern calls the [`subject`] of `entry`.

@@ -17,11 +17,18 @@ pub struct Globs {
 impl Globs {
     /// Compiles the globs that were given to `option`, such as `--include`.
     pub fn new(option: &'static str, globs: &[String]) -> Result<Self> {
-        let compile = |text: &String| match GlobBuilder::new(text).literal_separator(false).build() {
+        let compile = |text: &String| match GlobBuilder::new(text).literal_separator(false).build()
+        {
             Ok(glob) => Ok(glob.compile_matcher()),
-            Err(error) => Err(Error::invalid(format!("{option} \"{text}\" is no glob: {}", error.kind()))),
+            Err(error) => Err(Error::invalid(format!(
+                "{option} \"{text}\" is no glob: {}",
+                error.kind()
+            ))),
         };
-        Ok(Self { option, globs: globs.iter().map(compile).collect::<Result<_>>()? })
+        Ok(Self {
+            option,
+            globs: globs.iter().map(compile).collect::<Result<_>>()?,
+        })
     }
 
     /// Whether there are none.
@@ -37,13 +44,20 @@ impl Globs {
             let is_match = |name: &str| name == glob.glob().glob() || glob.is_match(name);
             let mut is_used = false;
             for (entry, matched) in entries.iter().zip(&mut matched) {
-                let is_own_match = is_match(&entry.name) || (subject(entry) != entry.name && is_match(subject(entry)));
-                if is_own_match || (entry.prefix.is_some() && is_match(&Naming::Path.subject(entry))) {
+                let is_own_match = is_match(&entry.name)
+                    || (subject(entry) != entry.name && is_match(subject(entry)));
+                if is_own_match
+                    || (entry.prefix.is_some() && is_match(&Naming::Path.subject(entry)))
+                {
                     (*matched, is_used) = (true, true);
                 }
             }
             if !is_used {
-                unmatched.warn(self.option, glob.glob().glob(), entries.iter().map(|entry| entry.name.as_str()));
+                unmatched.warn(
+                    self.option,
+                    glob.glob().glob(),
+                    entries.iter().map(|entry| entry.name.as_str()),
+                );
             }
         }
         matched
@@ -53,11 +67,19 @@ impl Globs {
 /// Keeps the tensors that match `include`, or all if that is empty, and do not match `exclude`.
 ///
 /// Returns the names of the others.
-pub fn select(checkpoint: &mut Checkpoint, include: &Globs, exclude: &Globs, notes: &Notes) -> Vec<String> {
+pub fn select(
+    checkpoint: &mut Checkpoint,
+    include: &Globs,
+    exclude: &Globs,
+    notes: &Notes,
+) -> Vec<String> {
     let included = include.matches(&checkpoint.entries, notes);
     let excluded = exclude.matches(&checkpoint.entries, notes);
     let mut left_out = Vec::new();
-    for (index, entry) in std::mem::take(&mut checkpoint.entries).into_iter().enumerate() {
+    for (index, entry) in std::mem::take(&mut checkpoint.entries)
+        .into_iter()
+        .enumerate()
+    {
         if (included[index] || include.is_empty()) && !excluded[index] {
             checkpoint.entries.push(entry);
         } else {

@@ -9,7 +9,12 @@ const STACK_LIMIT: u64 = 1 << 16;
 /// Cuts `fused` along `dim` in the ratio `sizes`, within each of `groups` equal groups.
 ///
 /// With sizes `[2, 1]` and 2 groups, the rows `0 1 2 3 4 5` become `0 1 3 4` and `2 5`.
-pub(super) fn unfuse(fused: &Tensor, dim: usize, sizes: &[u64], groups: u64) -> Result<Vec<Tensor>> {
+pub(super) fn unfuse(
+    fused: &Tensor,
+    dim: usize,
+    sizes: &[u64],
+    groups: u64,
+) -> Result<Vec<Tensor>> {
     if groups == 1 {
         return split_by_ratio(fused, dim, sizes);
     }
@@ -27,7 +32,10 @@ pub(super) fn fuse(parts: &[Tensor], dim: usize, groups: u64) -> Result<Tensor> 
     if groups == 1 {
         return Ok(end_to_end);
     }
-    let parts = parts.iter().map(|part| grouped(part, dim, groups)).collect::<Result<_>>()?;
+    let parts = parts
+        .iter()
+        .map(|part| grouped(part, dim, groups))
+        .collect::<Result<_>>()?;
     ungrouped(&Tensor::concat(parts, dim + 1)?, dim)
 }
 
@@ -35,18 +43,28 @@ pub(super) fn fuse(parts: &[Tensor], dim: usize, groups: u64) -> Result<Tensor> 
 pub(super) fn unstack(stacked: &Tensor, dim: usize) -> Result<Vec<Tensor>> {
     let count = stacked.len_of(dim)?;
     if count > STACK_LIMIT {
-        return Err(Error::limit(format!("{stacked} would unstack into more than {STACK_LIMIT} tensors")));
+        return Err(Error::limit(format!(
+            "{stacked} would unstack into more than {STACK_LIMIT} tensors"
+        )));
     }
     let mut shape = stacked.shape().to_vec();
     shape.remove(dim);
-    (0..count).map(|index| stacked.narrow(dim, index..index + 1)?.reshape(shape.clone())).collect()
+    (0..count)
+        .map(|index| {
+            stacked
+                .narrow(dim, index..index + 1)?
+                .reshape(shape.clone())
+        })
+        .collect()
 }
 
 /// Dimension `dim` as two: the group, and the place within it.
 fn grouped(tensor: &Tensor, dim: usize, groups: u64) -> Result<Tensor> {
     let len = tensor.len_of(dim)?;
     if len.checked_rem(groups) != Some(0) {
-        return Err(Error::mismatch(format!("dimension {dim} of {tensor} does not divide into {groups} groups")));
+        return Err(Error::mismatch(format!(
+            "dimension {dim} of {tensor} does not divide into {groups} groups"
+        )));
     }
     let mut shape = tensor.shape().to_vec();
     shape.splice(dim..=dim, [groups, len / groups]);

@@ -30,12 +30,23 @@ impl<'a> Unmatched<'a> {
     }
 
     /// `origin` is the option or the rule that gave `pattern`.
-    pub(crate) fn warn<'n>(&mut self, origin: &str, pattern: &str, names: impl IntoIterator<Item = &'n str>) {
+    pub(crate) fn warn<'n>(
+        &mut self,
+        origin: &str,
+        pattern: &str,
+        names: impl IntoIterator<Item = &'n str>,
+    ) {
         self.warned += 1;
         let outside_braces: String = pattern.split(['{', '}']).step_by(2).collect();
         let plain = outside_braces.replace(['*', '\\', '^', '$'], "");
-        let near = if self.warned <= SUGGESTION_LIMIT { nearest(&plain, names) } else { None };
-        let hint = near.map(|name| format!("; the nearest name is {name}")).unwrap_or_default();
+        let near = if self.warned <= SUGGESTION_LIMIT {
+            nearest(&plain, names)
+        } else {
+            None
+        };
+        let hint = near
+            .map(|name| format!("; the nearest name is {name}"))
+            .unwrap_or_default();
         let has_loose_accent = |text: &str| text.contains(|c| matches!(c, '\u{300}'..='\u{36f}'));
         let cause = if pattern.trim() != pattern {
             " (it starts or ends with a space)"
@@ -44,6 +55,8 @@ impl<'a> Unmatched<'a> {
         } else {
             ""
         };
-        self.notes.warn(format!("{origin} \"{pattern}\" matches no tensor{hint}{cause}"));
+        self.notes.warn(format!(
+            "{origin} \"{pattern}\" matches no tensor{hint}{cause}"
+        ));
     }
 }

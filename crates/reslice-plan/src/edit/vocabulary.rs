@@ -18,35 +18,54 @@ const MODULES: [&str; 10] = [
     "shared",
 ];
 /// Modules whose last word alone would not show it: Mamba's embedding, and the heads of BERT and RoBERTa.
-const NESTED_MODULES: [&str; 4] = ["backbone.embeddings", "cls.predictions", "predictions.decoder", "lm_head.decoder"];
+const NESTED_MODULES: [&str; 4] = [
+    "backbone.embeddings",
+    "cls.predictions",
+    "predictions.decoder",
+    "lm_head.decoder",
+];
 /// BART's, which has one row, and a column for each token.
 const LOGITS_BIAS: &str = "final_logits_bias";
 
 /// Whether a weight of this name has a row for each token.
 pub fn has_token_rows(name: &str) -> bool {
-    let Some((module, "weight" | "bias")) = name.rsplit_once('.') else { return false };
-    let is_known = module.rsplit('.').next().is_some_and(|last| MODULES.contains(&last));
+    let Some((module, "weight" | "bias")) = name.rsplit_once('.') else {
+        return false;
+    };
+    let is_known = module
+        .rsplit('.')
+        .next()
+        .is_some_and(|last| MODULES.contains(&last));
     is_known || name == "output.weight" || NESTED_MODULES.iter().any(|end| module.ends_with(end))
 }
 
 /// Keeps the first `size` rows of the embedding and the output layer, and says whether there are any such tensors.
 pub fn crop_vocabulary(checkpoint: &mut Checkpoint, size: u64) -> Result<bool> {
     let (mut ties, mut found) = (Ties::new(), false);
-    for entry in checkpoint.entries.iter_mut().filter(|entry| !is_scalar_state(entry)) {
+    for entry in checkpoint
+        .entries
+        .iter_mut()
+        .filter(|entry| !is_scalar_state(entry))
+    {
         let dim = match subject(entry) {
             LOGITS_BIAS => 1,
             name if has_token_rows(name) => 0,
             _ => continue,
         };
         check_readable(entry)?;
-        let rows = entry.tensor.len_of(dim).map_err(|error| error.in_tensor(&entry.name))?;
+        let rows = entry
+            .tensor
+            .len_of(dim)
+            .map_err(|error| error.in_tensor(&entry.name))?;
         if size == 0 || size > rows {
             return Err(Error::invalid(format!(
                 "--vocab-size is {size}, but {} has {rows} rows; it only removes padding, and --like can add rows",
                 entry.name
             )));
         }
-        entry.tensor = ties.once(std::slice::from_ref(&entry.tensor), || entry.tensor.narrow(dim, 0..size))?;
+        entry.tensor = ties.once(std::slice::from_ref(&entry.tensor), || {
+            entry.tensor.narrow(dim, 0..size)
+        })?;
         found = true;
     }
     Ok(found)

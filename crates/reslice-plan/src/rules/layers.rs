@@ -46,24 +46,47 @@ impl Rules {
     pub fn merge_layers(&self, stages: &[StageNames]) -> Result<Vec<StageNames>> {
         let mut lengths = vec![BTreeMap::<(u64, usize), u64>::new(); self.0.layers.len()];
         for (stage, names) in stages.iter().enumerate() {
-            for name in names.tensors.iter().cloned().chain(names.modules.iter().map(|path| as_tensor(path))) {
+            for name in names
+                .tensors
+                .iter()
+                .cloned()
+                .chain(names.modules.iter().map(|path| as_tensor(path)))
+            {
                 if let Some((index, fields)) = self.layers_for(&name, |layers| &layers.local) {
-                    let length = lengths[index].entry((number(&fields, "chunk")?, stage)).or_default();
+                    let length = lengths[index]
+                        .entry((number(&fields, "chunk")?, stage))
+                        .or_default();
                     *length = (number(&fields, "n")? + 1).max(*length);
                 }
             }
         }
-        let starts = self.0.layers.iter().zip(lengths).map(|(layers, lengths)| starts(layers, lengths, stages.len()));
+        let starts = self
+            .0
+            .layers
+            .iter()
+            .zip(lengths)
+            .map(|(layers, lengths)| starts(layers, lengths, stages.len()));
         let starts = starts.collect::<Result<Vec<_>>>()?;
         let merge = |stage: usize, name: &str| {
-            let Some((index, fields)) = self.layers_for(name, |layers| &layers.local) else { return Ok(name.into()) };
-            let layer = (starts[index][&(number(&fields, "chunk")?, stage)] + number(&fields, "n")?).to_string();
-            Ok(self.0.layers[index].rule.merged.fill(&fields.with("n", &layer)))
+            let Some((index, fields)) = self.layers_for(name, |layers| &layers.local) else {
+                return Ok(name.into());
+            };
+            let layer = (starts[index][&(number(&fields, "chunk")?, stage)]
+                + number(&fields, "n")?)
+            .to_string();
+            Ok(self.0.layers[index]
+                .rule
+                .merged
+                .fill(&fields.with("n", &layer)))
         };
         let merge_stage = |(stage, names): (usize, &StageNames)| {
             let module = |path: &String| merge(stage, &as_tensor(path)).map(as_module);
             Ok(StageNames {
-                tensors: names.tensors.iter().map(|name| merge(stage, name)).collect::<Result<_>>()?,
+                tensors: names
+                    .tensors
+                    .iter()
+                    .map(|name| merge(stage, name))
+                    .collect::<Result<_>>()?,
                 modules: names.modules.iter().map(module).collect::<Result<_>>()?,
             })
         };
@@ -77,8 +100,12 @@ impl Rules {
 
     /// The number of chunks that these stage-local tensor names show.
     pub fn chunk_count(&self, names: &[String]) -> Result<u32> {
-        let found = names.iter().filter_map(|name| self.layers_for(name, |layers| &layers.local));
-        found.map(|(_, fields)| number(&fields, "chunk")).try_fold(1, |count, chunk| Ok(count.max(chunk? as u32 + 1)))
+        let found = names
+            .iter()
+            .filter_map(|name| self.layers_for(name, |layers| &layers.local));
+        found
+            .map(|(_, fields)| number(&fields, "chunk"))
+            .try_fold(1, |count, chunk| Ok(count.max(chunk? as u32 + 1)))
     }
 
     /// The stage that each of a whole model's tensors falls in, in a pipeline of `stages` stages.
@@ -86,13 +113,21 @@ impl Rules {
     /// Of L layers each of P stages gets L / P, and the last L mod P stages one more: 7 layers in 3 stages are 2, 2
     /// and 3. `counts` says otherwise if it has a number for each stage.
     pub fn stages_of(&self, names: &[String], stages: u32) -> Result<Vec<Placed>> {
-        let model = StageNames { tensors: names.to_vec(), modules: Vec::new() };
+        let model = StageNames {
+            tensors: names.to_vec(),
+            modules: Vec::new(),
+        };
         Ok(self.spread_layers(&model, stages, 1)?.0)
     }
 
     /// The reverse of [`merge_layers`](Self::merge_layers): the places of the model's tensors, and the modules of each
     /// stage, among which is every layer.
-    pub fn spread_layers(&self, model: &StageNames, stages: u32, chunks: u32) -> Result<(Vec<Placed>, Vec<Placed>)> {
+    pub fn spread_layers(
+        &self,
+        model: &StageNames,
+        stages: u32,
+        chunks: u32,
+    ) -> Result<(Vec<Placed>, Vec<Placed>)> {
         let modules: Vec<String> = model.modules.iter().map(|path| as_tensor(path)).collect();
         let mut totals = vec![(0, None); self.0.layers.len()];
         for name in model.tensors.iter().chain(&modules) {
@@ -106,34 +141,70 @@ impl Rules {
                  with, for example,\n    [[layers]]\n    name = \"layers.{{n}}.{{rest}}\""
             )));
         }
-        let runs = self.0.layers.iter().zip(&totals).map(|(layers, (total, _))| runs(layers, *total, stages, chunks));
+        let runs = self
+            .0
+            .layers
+            .iter()
+            .zip(&totals)
+            .map(|(layers, (total, _))| runs(layers, *total, stages, chunks));
         let runs = runs.collect::<Result<Vec<_>>>()?;
         let place = |index: usize, fields: Fields, layer: u64| {
             let run = runs[index].partition_point(|run| run.end <= layer);
-            let (chunk, local) = ((run as u32 / stages).to_string(), (layer - runs[index][run].start).to_string());
-            let name = self.0.layers[index].rule.local.fill(&fields.with("n", &local).with("chunk", &chunk));
-            Placed { stage: run as u32 % stages, name, is_layer: true }
+            let (chunk, local) = (
+                (run as u32 / stages).to_string(),
+                (layer - runs[index][run].start).to_string(),
+            );
+            let name = self.0.layers[index]
+                .rule
+                .local
+                .fill(&fields.with("n", &local).with("chunk", &chunk));
+            Placed {
+                stage: run as u32 % stages,
+                name,
+                is_layer: true,
+            }
         };
         let place_name = |name: &String| match self.layers_for(name, |layers| &layers.merged) {
             Some((index, fields)) => number(&fields, "n").map(|layer| place(index, fields, layer)),
-            None => Ok(Placed { stage: 0, name: name.clone(), is_layer: false }),
+            None => Ok(Placed {
+                stage: 0,
+                name: name.clone(),
+                is_layer: false,
+            }),
         };
-        let mut tensors = model.tensors.iter().map(place_name).collect::<Result<Vec<_>>>()?;
+        let mut tensors = model
+            .tensors
+            .iter()
+            .map(place_name)
+            .collect::<Result<Vec<_>>>()?;
         place_the_rest(&mut tensors, stages);
         let mut layer_modules = Vec::new();
         for (index, (_, example)) in totals.iter().enumerate() {
             let Some(example) = example else { continue };
-            let Some(leaf) = self.0.layers[index].rule.local.leaf() else { continue };
+            let Some(leaf) = self.0.layers[index].rule.local.leaf() else {
+                continue;
+            };
             for layer in 0..runs[index].last().map_or(0, |run| run.end) {
                 let placed = place(index, example.clone().with(leaf, LEAF), layer);
-                layer_modules.push(Placed { name: as_module(placed.name), ..placed });
+                layer_modules.push(Placed {
+                    name: as_module(placed.name),
+                    ..placed
+                });
             }
         }
         Ok((tensors, layer_modules))
     }
 
-    fn layers_for<'a>(&'a self, name: &'a str, side: fn(&Layers) -> &Pattern) -> Option<(usize, Fields<'a>)> {
-        self.0.layers.iter().enumerate().find_map(|(index, layers)| Some((index, side(&layers.rule).captures(name)?)))
+    fn layers_for<'a>(
+        &'a self,
+        name: &'a str,
+        side: fn(&Layers) -> &Pattern,
+    ) -> Option<(usize, Fields<'a>)> {
+        self.0
+            .layers
+            .iter()
+            .enumerate()
+            .find_map(|(index, layers)| Some((index, side(&layers.rule).captures(name)?)))
     }
 }
 
@@ -145,7 +216,10 @@ fn as_tensor(module: &str) -> String {
 }
 
 fn as_module(mut tensor: String) -> String {
-    if let Some(path) = tensor.strip_suffix(LEAF).and_then(|rest| rest.strip_suffix('.')) {
+    if let Some(path) = tensor
+        .strip_suffix(LEAF)
+        .and_then(|rest| rest.strip_suffix('.'))
+    {
         tensor.truncate(path.len());
     }
     tensor
@@ -153,8 +227,15 @@ fn as_module(mut tensor: String) -> String {
 
 fn number(fields: &Fields, field: &str) -> Result<u64> {
     let text = fields.get(field).unwrap_or("0");
-    let too_high = || Error::limit(format!("the layer or chunk number {text} is over the limit of {LAYER_LIMIT}"));
-    text.parse().ok().filter(|&number| number < LAYER_LIMIT).ok_or_else(too_high)
+    let too_high = || {
+        Error::limit(format!(
+            "the layer or chunk number {text} is over the limit of {LAYER_LIMIT}"
+        ))
+    };
+    text.parse()
+        .ok()
+        .filter(|&number| number < LAYER_LIMIT)
+        .ok_or_else(too_high)
 }
 
 /// The model's number for the first layer of each (chunk, stage), given the least length of each.
@@ -163,15 +244,20 @@ fn starts(
     mut runs: BTreeMap<(u64, usize), u64>,
     stages: usize,
 ) -> Result<BTreeMap<(u64, usize), u64>> {
-    let Some(((last_chunk, _), _)) = runs.last_key_value() else { return Ok(runs) };
+    let Some(((last_chunk, _), _)) = runs.last_key_value() else {
+        return Ok(runs);
+    };
     let run_count = (*last_chunk as usize + 1) * stages;
     // Runs that show all the layers need no `counts`, which may then be those of the pipeline before a reshard.
     let shown: u64 = runs.values().sum();
-    let has_all = |counts: &Vec<u64>| counts.len() != run_count && shown == counts.iter().sum::<u64>();
+    let has_all =
+        |counts: &Vec<u64>| counts.len() != run_count && shown == counts.iter().sum::<u64>();
     let counts = rule.counts.as_ref().filter(|counts| !has_all(counts));
     if let Some(counts) = counts.filter(|counts| counts.len() != run_count) {
         let listed = counts.len();
-        return Err(Error::invalid(format!("{at} has {listed} `counts`, but the save has {run_count} runs of layers")));
+        return Err(Error::invalid(format!(
+            "{at} has {listed} `counts`, but the save has {run_count} runs of layers"
+        )));
     }
     let mut next = 0;
     for (&(chunk, stage), run) in &mut runs {
@@ -180,7 +266,9 @@ fn starts(
             let index = chunk as usize * stages + stage;
             if counts[index] < length {
                 let count = counts[index];
-                return Err(Error::invalid(format!("{at} gives stage {stage} {count} layers, but it holds {length}")));
+                return Err(Error::invalid(format!(
+                    "{at} gives stage {stage} {count} layers, but it holds {length}"
+                )));
             }
             next = counts[..index].iter().sum();
         }
@@ -190,21 +278,44 @@ fn starts(
 }
 
 /// The layers of each run, in model order. This is ColossalAI's `partition_uniform`.
-fn runs(Located { at, rule }: &Located<Layers>, total: u64, stages: u32, chunks: u32) -> Result<Vec<Range<u64>>> {
-    let (stages, chunks) = (u64::from(stages), if rule.local.has("chunk") { u64::from(chunks) } else { 1 });
-    let fits = |counts: &&Vec<u64>| counts.len() as u64 == stages * chunks && counts.iter().sum::<u64>() >= total;
+fn runs(
+    Located { at, rule }: &Located<Layers>,
+    total: u64,
+    stages: u32,
+    chunks: u32,
+) -> Result<Vec<Range<u64>>> {
+    let (stages, chunks) = (
+        u64::from(stages),
+        if rule.local.has("chunk") {
+            u64::from(chunks)
+        } else {
+            1
+        },
+    );
+    let fits = |counts: &&Vec<u64>| {
+        counts.len() as u64 == stages * chunks && counts.iter().sum::<u64>() >= total
+    };
     let counts = match rule.counts.as_ref().filter(fits) {
         _ if total == 0 => Vec::new(),
         Some(counts) => counts.clone(),
-        None if stages * chunks == 0 || total < stages * chunks || !total.is_multiple_of(chunks) => {
-            let chunks = if chunks > 1 { format!(" of {chunks} chunks") } else { String::new() };
+        None if stages * chunks == 0
+            || total < stages * chunks
+            || !total.is_multiple_of(chunks) =>
+        {
+            let chunks = if chunks > 1 {
+                format!(" of {chunks} chunks")
+            } else {
+                String::new()
+            };
             return Err(Error::invalid(format!(
                 "{at} finds {total} layers, which cannot fill {stages} stages{chunks}"
             )));
         }
         None => {
             let (each, spare) = (total / chunks / stages, total / chunks % stages);
-            (0..stages * chunks).map(|run| each + u64::from(run % stages >= stages - spare)).collect()
+            (0..stages * chunks)
+                .map(|run| each + u64::from(run % stages >= stages - spare))
+                .collect()
         }
     };
     let next_run = |start: &mut u64, count: &u64| {
@@ -215,19 +326,31 @@ fn runs(Located { at, rule }: &Located<Layers>, total: u64, stages: u32, chunks:
 }
 
 fn place_the_rest(placed: &mut [Placed], stages: u32) {
-    let Some(last_layer) = placed.iter().rposition(|place| place.is_layer) else { return };
+    let Some(last_layer) = placed.iter().rposition(|place| place.is_layer) else {
+        return;
+    };
     let mut stage = 0;
     for (index, place) in placed.iter_mut().enumerate() {
         if !place.is_layer {
-            place.stage = if index > last_layer { stages - 1 } else { stage };
+            place.stage = if index > last_layer {
+                stages - 1
+            } else {
+                stage
+            };
         }
         stage = place.stage;
     }
 }
 
 pub(super) fn check_counts(counts: &[u64]) -> Result<()> {
-    if counts.iter().fold(0, |sum: u64, &count| sum.saturating_add(count)) > LAYER_LIMIT {
-        return Err(Error::limit(format!("`counts` has more than {LAYER_LIMIT} layers")));
+    if counts
+        .iter()
+        .fold(0, |sum: u64, &count| sum.saturating_add(count))
+        > LAYER_LIMIT
+    {
+        return Err(Error::limit(format!(
+            "`counts` has more than {LAYER_LIMIT} layers"
+        )));
     }
     Ok(())
 }

@@ -157,13 +157,25 @@ impl Rules {
             }
         };
         let whole = Cut::whole(ranks);
-        known.as_ref().unwrap_or(&whole).join(pieces, complaint).map_err(|error| error.in_tensor(name))
+        known
+            .as_ref()
+            .unwrap_or(&whole)
+            .join(pieces, complaint)
+            .map_err(|error| error.in_tensor(name))
     }
 
     /// Warns about each `[[split]]` and `[[layers]]` that matches none of these whole tensors' names.
     pub fn warn_about_idle_cuts(&self, names: &[&str], notes: &Notes) {
-        let splits = self.0.split.iter().map(|split| (&split.at, &split.rule.name));
-        let layers = self.0.layers.iter().map(|layers| (&layers.at, &layers.rule.merged));
+        let splits = self
+            .0
+            .split
+            .iter()
+            .map(|split| (&split.at, &split.rule.name));
+        let layers = self
+            .0
+            .layers
+            .iter()
+            .map(|layers| (&layers.at, &layers.rule.merged));
         let mut unmatched = Unmatched::new(notes);
         for (at, pattern) in layers.chain(splits) {
             if !names.iter().any(|name| pattern.is_match(name)) {
@@ -173,27 +185,45 @@ impl Rules {
     }
 
     fn find_cut(&self, name: &str, ndim: usize, ranks: Rank, reading: bool) -> Result<Option<Cut>> {
-        let Some(Located { at, rule }) = self.0.split.iter().find(|split| split.rule.name.is_match(name)) else {
+        let Some(Located { at, rule }) = self
+            .0
+            .split
+            .iter()
+            .find(|split| split.rule.name.is_match(name))
+        else {
             return Ok(None);
         };
-        let fail = |why: String| Error::invalid(format!("{at} cannot cut {name} over {ranks} ranks: {why}"));
+        let fail = |why: String| {
+            Error::invalid(format!("{at} cannot cut {name} over {ranks} ranks: {why}"))
+        };
         let cut = match &rule.how {
             _ if ranks == 1 => return Ok(Some(Cut::whole(1))),
             How::Whole => Cut::whole(ranks),
             How::Along { dim, .. } if *dim >= ndim => {
-                return Err(fail(format!("`dim` is {dim}, counting from 0, but the tensor has {ndim} dimensions")));
+                return Err(fail(format!(
+                    "`dim` is {dim}, counting from 0, but the tensor has {ndim} dimensions"
+                )));
             }
             How::Along { dim, parts } => Cut::fused(*dim, parts, ranks),
             How::OnGrid { ndim: listed, .. } if *listed > ndim => {
-                return Err(fail(format!("`axes` lists {listed} dimensions, but the tensor has {ndim}")));
+                return Err(fail(format!(
+                    "`axes` lists {listed} dimensions, but the tensor has {ndim}"
+                )));
             }
             How::OnGrid { cut, .. } if cut.rank_count() != ranks => {
-                return Err(fail(format!("the grid {:?} has {} ranks", cut.grid(), cut.rank_count())));
+                return Err(fail(format!(
+                    "the grid {:?} has {} ranks",
+                    cut.grid(),
+                    cut.rank_count()
+                )));
             }
             How::OnGrid { cut, .. } => cut.clone(),
         };
         match &rule.ranks {
-            Some(only) if reading => cut.reading_only(only).map(Some).map_err(|error| fail(error.to_string())),
+            Some(only) if reading => cut
+                .reading_only(only)
+                .map(Some)
+                .map_err(|error| fail(error.to_string())),
             _ => Ok(Some(cut)),
         }
     }

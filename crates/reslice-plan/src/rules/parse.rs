@@ -96,15 +96,26 @@ struct RenameTable {
 
 pub(super) fn tables(text: &str, file: &str) -> Result<Tables> {
     if text.len() > SIZE_LIMIT {
-        return Err(Error::limit(format!("{file}: a rules file may have at most {SIZE_LIMIT} bytes")));
+        return Err(Error::limit(format!(
+            "{file}: a rules file may have at most {SIZE_LIMIT} bytes"
+        )));
     }
-    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
-    let source = Source { file, text: &text, line_ends: text.match_indices('\n').map(|(at, _)| at).collect() };
+    let text = text
+        .trim_start_matches('\u{feff}')
+        .replace("\r\n", "\n")
+        .replace('\r', "\n");
+    let source = Source {
+        file,
+        text: &text,
+        line_ends: text.match_indices('\n').map(|(at, _)| at).collect(),
+    };
     let parsed: File = toml::from_str(&text).map_err(|error| source.syntax_error(&error))?;
     let grid = source.check("grid", parsed.grid, grid)?.pop();
     Ok(Tables {
         layers: source.check("[[layers]]", parsed.layers, layers)?,
-        split: source.check("[[split]]", parsed.split, |table| split(table, grid.as_ref().map(|it| &it.rule[..])))?,
+        split: source.check("[[split]]", parsed.split, |table| {
+            split(table, grid.as_ref().map(|it| &it.rule[..]))
+        })?,
         drop: source.check("[[drop]]", parsed.drop, |table| pattern(&table.name, &[]))?,
         unstack: source.check("[[unstack]]", parsed.unstack, unstack)?,
         unfuse: source.check("[[unfuse]]", parsed.unfuse, unfuse)?,
@@ -129,7 +140,10 @@ impl Source<'_> {
     ) -> Result<Vec<Located<R>>> {
         let locate = |table: Spanned<T>| {
             let at = format!("{}:{}: {kind}", self.file, self.line_at(table.span().start));
-            Ok(Located { rule: check(table.into_inner()).map_err(|error| error.within(&at))?, at })
+            Ok(Located {
+                rule: check(table.into_inner()).map_err(|error| error.within(&at))?,
+                at,
+            })
         };
         tables.into_iter().map(locate).collect()
     }
@@ -140,11 +154,23 @@ impl Source<'_> {
 
     fn syntax_error(&self, error: &toml::de::Error) -> Error {
         let number = self.line_at(error.span().map_or(0, |span| span.start));
-        let line: String = self.text.lines().nth(number - 1).unwrap_or_default().chars().take(200).collect();
-        let message = error.message().replace(" field ", " key ").replace("usize", "a number from 0 up");
+        let line: String = self
+            .text
+            .lines()
+            .nth(number - 1)
+            .unwrap_or_default()
+            .chars()
+            .take(200)
+            .collect();
+        let message = error
+            .message()
+            .replace(" field ", " key ")
+            .replace("usize", "a number from 0 up");
         let hint = if line.contains(['“', '”', '‘', '’']) {
             "; use straight quotes, not curly ones"
-        } else if line.contains(|c: char| !c.is_ascii() && c.is_whitespace() || matches!(c, '\u{200b}' | '\u{feff}')) {
+        } else if line.contains(|c: char| {
+            !c.is_ascii() && c.is_whitespace() || matches!(c, '\u{200b}' | '\u{feff}')
+        }) {
             "; the line has a non-breaking or invisible space, so type it again"
         } else if message.contains("invalid type: map") {
             "; a rule's heading takes double brackets, as in [[split]]"
@@ -153,7 +179,11 @@ impl Source<'_> {
         } else {
             ""
         };
-        Error::invalid(format!("{}:{number}: {}{hint}\n    {line}", self.file, message.trim_end()))
+        Error::invalid(format!(
+            "{}:{number}: {}{hint}\n    {line}",
+            self.file,
+            message.trim_end()
+        ))
     }
 }
 
@@ -167,7 +197,9 @@ fn pattern(text: &str, numbers: &[&str]) -> Result<Pattern> {
     let mut fields: Vec<_> = pattern.fields().collect();
     fields.sort_unstable();
     if let Some([field, _]) = fields.array_windows().find(|[a, b]| a == b) {
-        return invalid(format!("{text:?} has {{{field}}} twice; give the second another word"));
+        return invalid(format!(
+            "{text:?} has {{{field}}} twice; give the second another word"
+        ));
     }
     Ok(pattern)
 }
@@ -180,22 +212,35 @@ fn template(text: &str, from: &Pattern) -> Result<Pattern> {
 }
 
 fn check_within(inner: &Pattern, outer: &Pattern, except: &str) -> Result<()> {
-    match inner.fields().find(|field| *field != except && !outer.has(field)) {
-        Some(field) if field.starts_with('*') => invalid(format!("\"{inner}\" has more * than \"{outer}\"")),
-        Some(field) => invalid(format!("\"{inner}\" has {{{field}}}, which \"{outer}\" lacks")),
+    match inner
+        .fields()
+        .find(|field| *field != except && !outer.has(field))
+    {
+        Some(field) if field.starts_with('*') => {
+            invalid(format!("\"{inner}\" has more * than \"{outer}\""))
+        }
+        Some(field) => invalid(format!(
+            "\"{inner}\" has {{{field}}}, which \"{outer}\" lacks"
+        )),
         None => Ok(()),
     }
 }
 
 fn check_ratio(key: &str, ratio: &[u64]) -> Result<()> {
     if ratio.is_empty() || ratio.len() > PART_LIMIT || ratio.contains(&0) {
-        return invalid(format!("`{key}` must list 1 to {PART_LIMIT} numbers above 0"));
+        return invalid(format!(
+            "`{key}` must list 1 to {PART_LIMIT} numbers above 0"
+        ));
     }
     Ok(())
 }
 
 fn groups(groups: Option<u64>) -> Result<u64> {
-    if groups == Some(0) { invalid("`groups` must be at least 1") } else { Ok(groups.unwrap_or(1)) }
+    if groups == Some(0) {
+        invalid("`groups` must be at least 1")
+    } else {
+        Ok(groups.unwrap_or(1))
+    }
 }
 
 fn grid(grid: Vec<Rank>) -> Result<Vec<Rank>> {
@@ -214,57 +259,113 @@ fn layers(table: LayersTable) -> Result<Layers> {
     check_within(&merged, &local, "")?;
     check_within(&local, &merged, "chunk")?;
     check_counts(table.counts.as_deref().unwrap_or_default())?;
-    Ok(Layers { local, merged, counts: table.counts })
+    Ok(Layers {
+        local,
+        merged,
+        counts: table.counts,
+    })
 }
 
 fn split(table: SplitTable, grid: Option<&[Rank]>) -> Result<Split> {
     let how = match (table.dim, table.parts, table.axes) {
         (Some(_), _, Some(_)) => return invalid("give `dim` or `axes`, not both"),
         (None, Some(_), _) => return invalid("`parts` needs `dim`"),
-        (None, None, None) if table.ranks.is_none() => return invalid("it needs `dim`, `axes` or `ranks`"),
+        (None, None, None) if table.ranks.is_none() => {
+            return invalid("it needs `dim`, `axes` or `ranks`");
+        }
         (None, None, None) => How::Whole,
-        (Some(dim), None, None) => How::Along { dim, parts: Vec::new() },
-        (Some(dim), Some(parts), None) => check_ratio("parts", &parts).map(|()| How::Along { dim, parts })?,
+        (Some(dim), None, None) => How::Along {
+            dim,
+            parts: Vec::new(),
+        },
+        (Some(dim), Some(parts), None) => {
+            check_ratio("parts", &parts).map(|()| How::Along { dim, parts })?
+        }
         (None, None, Some(axes)) => match grid {
-            Some(grid) => How::OnGrid { cut: Cut::on_grid(grid, &axes)?, ndim: axes.len() },
-            None => return invalid("`axes` needs a line such as `grid = [2, 2]` before the first rule"),
+            Some(grid) => How::OnGrid {
+                cut: Cut::on_grid(grid, &axes)?,
+                ndim: axes.len(),
+            },
+            None => {
+                return invalid("`axes` needs a line such as `grid = [2, 2]` before the first rule");
+            }
         },
     };
     if table.ranks.as_ref().is_some_and(Vec::is_empty) {
         return invalid("`ranks` is empty");
     }
-    Ok(Split { name: pattern(&table.name, &[])?, how, ranks: table.ranks })
+    Ok(Split {
+        name: pattern(&table.name, &[])?,
+        how,
+        ranks: table.ranks,
+    })
 }
 
 fn unstack(table: UnstackTable) -> Result<Unstack> {
     let (from, to) = (pattern(&table.from, &[])?, Pattern::new(&table.to)?);
-    let Some(index) = to.fields().find(|field| !from.has(field) && !field.starts_with('*')).map(str::to_owned) else {
+    let Some(index) = to
+        .fields()
+        .find(|field| !from.has(field) && !field.starts_with('*'))
+        .map(str::to_owned)
+    else {
         return invalid("`to` needs one placeholder that `from` lacks, such as {n}, for the index");
     };
     check_within(&to, &from, &index)?;
-    Ok(Unstack { from, to, index, dim: table.dim })
+    Ok(Unstack {
+        from,
+        to,
+        index,
+        dim: table.dim,
+    })
 }
 
 fn unfuse(table: UnfuseTable) -> Result<Unfuse> {
     check_ratio("sizes", &table.sizes)?;
     if table.to.len() != table.sizes.len() {
-        return invalid(format!("`to` has {} names, but `sizes` has {} numbers", table.to.len(), table.sizes.len()));
+        return invalid(format!(
+            "`to` has {} names, but `sizes` has {} numbers",
+            table.to.len(),
+            table.sizes.len()
+        ));
     }
     let from = pattern(&table.from, &[])?;
-    let to = table.to.iter().map(|to| template(to, &from)).collect::<Result<_>>()?;
-    Ok(Unfuse { from, to, dim: table.dim, sizes: table.sizes, groups: groups(table.groups)? })
+    let to = table
+        .to
+        .iter()
+        .map(|to| template(to, &from))
+        .collect::<Result<_>>()?;
+    Ok(Unfuse {
+        from,
+        to,
+        dim: table.dim,
+        sizes: table.sizes,
+        groups: groups(table.groups)?,
+    })
 }
 
 fn fuse(table: FuseTable) -> Result<Fuse> {
-    let from = table.from.iter().map(|from| pattern(from, &[])).collect::<Result<Vec<_>>>()?;
+    let from = table
+        .from
+        .iter()
+        .map(|from| pattern(from, &[]))
+        .collect::<Result<Vec<_>>>()?;
     let Some(first) = from.first().filter(|_| from.len() <= PART_LIMIT) else {
         return invalid(format!("`from` must list 1 to {PART_LIMIT} names"));
     };
-    from.iter().try_for_each(|other| check_within(other, first, "").and(check_within(first, other, "")))?;
-    Ok(Fuse { to: template(&table.to, first)?, from, dim: table.dim, groups: groups(table.groups)? })
+    from.iter()
+        .try_for_each(|other| check_within(other, first, "").and(check_within(first, other, "")))?;
+    Ok(Fuse {
+        to: template(&table.to, first)?,
+        from,
+        dim: table.dim,
+        groups: groups(table.groups)?,
+    })
 }
 
 fn rename(table: RenameTable) -> Result<Rename> {
     let from = pattern(&table.from, &[])?;
-    Ok(Rename { to: template(&table.to, &from)?, from })
+    Ok(Rename {
+        to: template(&table.to, &from)?,
+        from,
+    })
 }

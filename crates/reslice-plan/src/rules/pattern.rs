@@ -30,7 +30,11 @@ pub(crate) struct Fields<'a>(Vec<(&'a str, &'a str)>);
 impl<'a> Fields<'a> {
     /// The text of one placeholder.
     pub(crate) fn get(&self, field: &str) -> Option<&'a str> {
-        self.0.iter().rev().find(|(name, _)| *name == field).map(|(_, text)| *text)
+        self.0
+            .iter()
+            .rev()
+            .find(|(name, _)| *name == field)
+            .map(|(_, text)| *text)
     }
 
     /// The same fields, with one set to `text`.
@@ -49,7 +53,9 @@ impl Pattern {
     /// Parses a pattern in which the placeholders `numbers` match digits only.
     pub(crate) fn with_numbers(text: &str, numbers: &[&str]) -> Result<Self> {
         if text.is_empty() || text.len() > LENGTH_LIMIT {
-            return Err(Error::invalid(format!("a pattern must have 1 to {LENGTH_LIMIT} bytes")));
+            return Err(Error::invalid(format!(
+                "a pattern must have 1 to {LENGTH_LIMIT} bytes"
+            )));
         }
         let bad = |why: &str| Error::invalid(format!("the pattern {text:?} {why}"));
         let (mut tokens, mut rest, mut stars) = (Vec::new(), text, 0);
@@ -59,12 +65,18 @@ impl Pattern {
                 tokens.push(Token::Text(format!("*{stars}")));
                 rest = after;
             } else if let Some(after) = rest.strip_prefix('{') {
-                let (field, after) = after.split_once('}').ok_or_else(|| bad("has a { that is not closed"))?;
+                let (field, after) = after
+                    .split_once('}')
+                    .ok_or_else(|| bad("has a { that is not closed"))?;
                 let field = field.trim();
                 if field.is_empty() || !field.chars().all(|c| c.is_alphanumeric() || c == '_') {
                     return Err(bad("needs a word between { and }, such as {rest}"));
                 }
-                tokens.push(if numbers.contains(&field) { Token::Number } else { Token::Text }(field.into()));
+                tokens.push(if numbers.contains(&field) {
+                    Token::Number
+                } else {
+                    Token::Text
+                }(field.into()));
                 rest = after;
             } else {
                 let (literal, after) = rest.split_at(rest.find(['*', '{']).unwrap_or(rest.len()));
@@ -75,7 +87,10 @@ impl Pattern {
                 rest = after;
             }
         }
-        Ok(Self { text: text.into(), tokens })
+        Ok(Self {
+            text: text.into(),
+            tokens,
+        })
     }
 
     /// Whether it matches all of `name`.
@@ -85,24 +100,34 @@ impl Pattern {
 
     /// What the placeholders stand for, if it matches all of `name`.
     pub(crate) fn captures<'a>(&'a self, name: &'a str) -> Option<Fields<'a>> {
-        if matches!(self.tokens.last(), Some(Token::Literal(end)) if !name.ends_with(end.as_str())) {
+        if matches!(self.tokens.last(), Some(Token::Literal(end)) if !name.ends_with(end.as_str()))
+        {
             return None;
         }
         // Between two free fields lies a run of literals and numbers. The earliest place for each run leaves the
         // most room for the rest, so no choice is ever taken back.
         let mut fields = Fields::default();
-        let mut runs = self.tokens.split(|token| matches!(token, Token::Text(_))).peekable();
+        let mut runs = self
+            .tokens
+            .split(|token| matches!(token, Token::Text(_)))
+            .peekable();
         let mut rest = match_run(runs.next()?, name, &mut fields)?;
         for token in &self.tokens {
             let Token::Text(field) = token else { continue };
             let (run, is_last) = (runs.next()?, runs.peek().is_none());
             let known = fields.0.len();
-            let starts = rest.char_indices().map(|(start, _)| start).chain([rest.len()]);
-            let (start, after) = starts.skip(usize::from(!field.starts_with('*'))).find_map(|start| {
-                fields.0.truncate(known);
-                let after = match_run(run, &rest[start..], &mut fields)?;
-                (!is_last || after.is_empty()).then_some((start, after))
-            })?;
+            let starts = rest
+                .char_indices()
+                .map(|(start, _)| start)
+                .chain([rest.len()]);
+            let (start, after) =
+                starts
+                    .skip(usize::from(!field.starts_with('*')))
+                    .find_map(|start| {
+                        fields.0.truncate(known);
+                        let after = match_run(run, &rest[start..], &mut fields)?;
+                        (!is_last || after.is_empty()).then_some((start, after))
+                    })?;
             fields.0.push((field, &rest[..start]));
             rest = after;
         }
@@ -113,7 +138,9 @@ impl Pattern {
     pub(crate) fn fill(&self, fields: &Fields) -> String {
         let text = |token: &'_ Token| match token {
             Token::Literal(text) => text.clone(),
-            Token::Number(field) | Token::Text(field) => fields.get(field).unwrap_or_default().to_owned(),
+            Token::Number(field) | Token::Text(field) => {
+                fields.get(field).unwrap_or_default().to_owned()
+            }
         };
         self.tokens.iter().map(text).collect()
     }
@@ -128,7 +155,11 @@ impl Pattern {
 
     /// The free placeholder that it ends with, if it does.
     pub(crate) fn leaf(&self) -> Option<&str> {
-        if let Some(Token::Text(field)) = self.tokens.last() { Some(field) } else { None }
+        if let Some(Token::Text(field)) = self.tokens.last() {
+            Some(field)
+        } else {
+            None
+        }
     }
 
     pub(crate) fn has(&self, field: &str) -> bool {
@@ -179,13 +210,20 @@ mod tests {
                 text += &own;
                 expression += theirs;
             }
-            let (pattern, regex) =
-                (Pattern::new(&text).unwrap(), regex::Regex::new(&format!("^{expression}$")).unwrap());
+            let (pattern, regex) = (
+                Pattern::new(&text).unwrap(),
+                regex::Regex::new(&format!("^{expression}$")).unwrap(),
+            );
             for _ in 0..20 {
-                let name: String = (0..random.usize(..7)).map(|_| ['a', '.', 'é'][random.usize(..3)]).collect();
-                let ours = pattern.captures(&name).map(|found| pattern.fields().map(|f| found.get(f)).collect());
-                let theirs: Option<Vec<_>> =
-                    regex.captures(&name).map(|found| found.iter().skip(1).map(|it| Some(it?.as_str())).collect());
+                let name: String = (0..random.usize(..7))
+                    .map(|_| ['a', '.', 'é'][random.usize(..3)])
+                    .collect();
+                let ours = pattern
+                    .captures(&name)
+                    .map(|found| pattern.fields().map(|f| found.get(f)).collect());
+                let theirs: Option<Vec<_>> = regex
+                    .captures(&name)
+                    .map(|found| found.iter().skip(1).map(|it| Some(it?.as_str())).collect());
                 assert_eq!(ours, theirs, "{text} on {name}");
                 matched += usize::from(theirs.is_some());
             }
@@ -197,7 +235,10 @@ mod tests {
     fn a_number_is_a_whole_run_of_digits() {
         let pattern = Pattern::with_numbers("{p}.{n}.{rest}", &["n"]).unwrap();
         let fields = pattern.captures("a.b2.12.c.3.w").unwrap();
-        assert_eq!(["p", "n", "rest"].map(|field| fields.get(field).unwrap()), ["a.b2", "12", "c.3.w"]);
+        assert_eq!(
+            ["p", "n", "rest"].map(|field| fields.get(field).unwrap()),
+            ["a.b2", "12", "c.3.w"]
+        );
         assert!(!pattern.is_match("a.1x.w"));
     }
 }

@@ -12,7 +12,9 @@ use super::system::{self, host_name};
 const IDLE: Duration = Duration::from_secs(3600);
 
 pub(super) fn claim(lock: &Path) -> io::Result<Option<File>> {
-    let Some((mut file, _)) = try_lock(lock)? else { return Ok(None) };
+    let Some((mut file, _)) = try_lock(lock)? else {
+        return Ok(None);
+    };
     if system::is_on_network(&file) {
         file.write_all(host_name().as_bytes())?;
     }
@@ -21,8 +23,8 @@ pub(super) fn claim(lock: &Path) -> io::Result<Option<File>> {
 
 pub(super) fn reclaim(lock: &Path) -> io::Result<Option<File>> {
     let folder = lock.parent().unwrap_or(lock);
-    let lock_tells =
-        !system::is_on_network(&File::open(folder)?) || fs::read_to_string(lock).is_ok_and(|name| name == host_name());
+    let lock_tells = !system::is_on_network(&File::open(folder)?)
+        || fs::read_to_string(lock).is_ok_and(|name| name == host_name());
     let is_idle = is_idle(folder);
     if !lock_tells && !is_idle {
         return Ok(None);
@@ -49,8 +51,14 @@ fn try_lock(lock: &Path) -> io::Result<Option<(File, bool)>> {
 }
 
 fn is_idle(path: &Path) -> bool {
-    let Ok(metadata) = fs::symlink_metadata(path) else { return false };
-    let all_idle = |mut children: fs::ReadDir| children.all(|child| child.is_ok_and(|child| is_idle(&child.path())));
-    metadata.modified().is_ok_and(|time| time.elapsed().is_ok_and(|age| age > IDLE))
+    let Ok(metadata) = fs::symlink_metadata(path) else {
+        return false;
+    };
+    let all_idle = |mut children: fs::ReadDir| {
+        children.all(|child| child.is_ok_and(|child| is_idle(&child.path())))
+    };
+    metadata
+        .modified()
+        .is_ok_and(|time| time.elapsed().is_ok_and(|age| age > IDLE))
         && (!metadata.is_dir() || fs::read_dir(path).is_ok_and(all_idle))
 }

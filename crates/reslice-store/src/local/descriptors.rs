@@ -44,7 +44,9 @@ fn admit(slot: &Arc<Slot>) -> Vec<Arc<File>> {
     let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
     let (mut closing, mut chances) = (Vec::new(), open.len());
     while open.len() >= capacity {
-        let Some(oldest) = open.pop_front().and_then(|oldest| oldest.upgrade()) else { continue };
+        let Some(oldest) = open.pop_front().and_then(|oldest| oldest.upgrade()) else {
+            continue;
+        };
         if chances > 0 && oldest.was_used.swap(false, Ordering::Relaxed) {
             chances -= 1;
             open.push_back(Arc::downgrade(&oldest));

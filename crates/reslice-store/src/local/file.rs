@@ -35,7 +35,11 @@ struct Version {
 impl Version {
     fn of(metadata: &Metadata, is_on_network: bool) -> Self {
         let inode = (!is_on_network).then(|| (metadata.dev(), metadata.ino()));
-        Self { len: metadata.len(), modified: (metadata.mtime(), metadata.mtime_nsec()), inode }
+        Self {
+            len: metadata.len(),
+            modified: (metadata.mtime(), metadata.mtime_nsec()),
+            inode,
+        }
     }
 }
 
@@ -49,7 +53,15 @@ impl LocalFile {
         let slot = Arc::<Slot>::default();
         slot.fill(file);
         let version = Version::of(&metadata, is_on_network);
-        Ok(Self { name, path: path.to_owned(), absolute, version, is_on_network, slot, was_cut: Arc::default() })
+        Ok(Self {
+            name,
+            path: path.to_owned(),
+            absolute,
+            version,
+            is_on_network,
+            slot,
+            was_cut: Arc::default(),
+        })
     }
 
     fn file(&self) -> Result<Arc<File>> {
@@ -62,16 +74,24 @@ impl LocalFile {
     }
 
     fn check_version(&self, metadata: &Metadata) -> Result<()> {
-        if Version::of(metadata, self.is_on_network) == self.version { Ok(()) } else { Err(self.changed()) }
+        if Version::of(metadata, self.is_on_network) == self.version {
+            Ok(())
+        } else {
+            Err(self.changed())
+        }
     }
 
     fn changed(&self) -> Error {
-        Error::Changed { path: self.name.clone() }
+        Error::Changed {
+            path: self.name.clone(),
+        }
     }
 
     fn failed(&self, cause: io::Error) -> Error {
         match cause.kind() {
-            ErrorKind::NotFound | ErrorKind::UnexpectedEof | ErrorKind::StaleNetworkFileHandle => self.changed(),
+            ErrorKind::NotFound | ErrorKind::UnexpectedEof | ErrorKind::StaleNetworkFileHandle => {
+                self.changed()
+            }
             _ => Error::io("read", &self.name, cause),
         }
     }
@@ -80,12 +100,21 @@ impl LocalFile {
 fn open_regular(path: &Path) -> io::Result<(File, Metadata)> {
     let regular = |metadata: Metadata| match metadata.file_type() {
         found if found.is_file() => Ok(metadata),
-        found if found.is_dir() => Err(io::Error::new(ErrorKind::IsADirectory, "it is a folder, but a file is needed")),
-        _ => Err(io::Error::new(ErrorKind::InvalidInput, "it is not a regular file")),
+        found if found.is_dir() => Err(io::Error::new(
+            ErrorKind::IsADirectory,
+            "it is a folder, but a file is needed",
+        )),
+        _ => Err(io::Error::new(
+            ErrorKind::InvalidInput,
+            "it is not a regular file",
+        )),
     };
     regular(fs::metadata(path)?)?;
     // Should a pipe take its place just now, the open still must not wait for a writer.
-    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
+    let file = File::options()
+        .read(true)
+        .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY)
+        .open(path)?;
     let metadata = regular(file.metadata()?)?;
     rustix::fs::fcntl_setfl(&file, rustix::fs::OFlags::empty())?;
     system::widen_read_ahead(&file);
@@ -104,16 +133,27 @@ impl Source for LocalFile {
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         let needed = offset.saturating_add(buffer.len() as u64);
         if needed > self.size() {
-            return Err(Error::Short { path: self.name.clone(), len: self.size(), needed });
+            return Err(Error::Short {
+                path: self.name.clone(),
+                len: self.size(),
+                needed,
+            });
         }
-        self.file()?.read_exact_at(buffer, offset).map_err(|cause| self.failed(cause))
+        self.file()?
+            .read_exact_at(buffer, offset)
+            .map_err(|cause| self.failed(cause))
     }
 
     fn lend(&self, offset: u64, len: usize) -> Option<Lent<'_>> {
         if self.is_on_network || len == 0 || offset.checked_add(len as u64)? > self.size() {
             return None;
         }
-        Some(Lent::Mapped(Box::new(Window::map(&*self.file().ok()?, offset, len, &self.was_cut)?)))
+        Some(Lent::Mapped(Box::new(Window::map(
+            &*self.file().ok()?,
+            offset,
+            len,
+            &self.was_cut,
+        )?)))
     }
 
     fn check_unchanged(&self) -> Result<()> {
@@ -122,7 +162,8 @@ impl Source for LocalFile {
         }
         // A file that was only deleted is still whole while it is open. One that was replaced is refused, because
         // files opened later may belong to the save that replaced it.
-        let metadata = fs::metadata(&self.absolute).or_else(|cause| self.slot.get().ok_or(cause)?.metadata());
+        let metadata =
+            fs::metadata(&self.absolute).or_else(|cause| self.slot.get().ok_or(cause)?.metadata());
         self.check_version(&metadata.map_err(|cause| self.failed(cause))?)
     }
 

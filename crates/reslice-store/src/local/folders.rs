@@ -17,7 +17,11 @@ impl Folders for Local {
     fn kind(&self, path: &Path) -> Result<Option<Kind>> {
         match fs::symlink_metadata(path) {
             Ok(metadata) => Ok(Some(kind_of(metadata.file_type()))),
-            Err(cause) if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(None),
+            Err(cause)
+                if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) =>
+            {
+                Ok(None)
+            }
             Err(cause) => Err(Error::io("look at", path.display(), cause)),
         }
     }
@@ -46,7 +50,8 @@ impl Folders for Local {
     }
 
     fn remove_permissions(&self, path: &Path, bits: u32) -> Result<()> {
-        permissions::remove(path, bits).map_err(|cause| Error::io("set the permissions of", path.display(), cause))
+        permissions::remove(path, bits)
+            .map_err(|cause| Error::io("set the permissions of", path.display(), cause))
     }
 
     fn inherit_group(&self, from: &Path, folder: &Path) {
@@ -59,7 +64,9 @@ impl Folders for Local {
 
     fn rename(&self, from: &Path, to: &Path, mode: Rename) -> Result<()> {
         let with = |flags| match renameat_with(CWD, from, CWD, to, flags) {
-            Err(Errno::INVAL | Errno::NOSYS | Errno::NOTSUP) => Err(io::Error::from(ErrorKind::Unsupported)),
+            Err(Errno::INVAL | Errno::NOSYS | Errno::NOTSUP) => {
+                Err(io::Error::from(ErrorKind::Unsupported))
+            }
             result => Ok(result?),
         };
         let result = match mode {
@@ -71,13 +78,19 @@ impl Folders for Local {
             }),
         };
         result.map_err(|cause| match cause.kind() {
-            ErrorKind::AlreadyExists | ErrorKind::DirectoryNotEmpty => Error::Exists { path: to.display().to_string() },
+            ErrorKind::AlreadyExists | ErrorKind::DirectoryNotEmpty => Error::Exists {
+                path: to.display().to_string(),
+            },
             _ => Error::io("rename to", to.display(), cause),
         })
     }
 
     fn remove(&self, path: &Path, kind: Kind) -> Result<()> {
-        let result = if kind == Kind::Folder { fs::remove_dir(path) } else { fs::remove_file(path) };
+        let result = if kind == Kind::Folder {
+            fs::remove_dir(path)
+        } else {
+            fs::remove_file(path)
+        };
         result.map_err(|cause| Error::io("remove", path.display(), cause))
     }
 
@@ -85,7 +98,10 @@ impl Folders for Local {
         use ErrorKind::{InvalidInput, PermissionDenied, Unsupported};
         match File::open(path).and_then(|file| file.sync_all()) {
             // Some file systems cannot sync a folder, and a drop box cannot be opened.
-            Err(cause) if matches!(cause.kind(), InvalidInput | Unsupported | PermissionDenied) && path.is_dir() => {
+            Err(cause)
+                if matches!(cause.kind(), InvalidInput | Unsupported | PermissionDenied)
+                    && path.is_dir() =>
+            {
                 Ok(())
             }
             result => result.map_err(|cause| Error::io("sync", path.display(), cause)),
@@ -102,7 +118,9 @@ impl Folders for Local {
 
     fn is_pinned(&self, folder: &Path) -> bool {
         let is_writable = |path: &Path| rustix::fs::access(path, Access::WRITE_OK).is_ok();
-        let is_ours = |metadata: fs::Metadata| [0, metadata.uid()].contains(&rustix::process::geteuid().as_raw());
+        let is_ours = |metadata: fs::Metadata| {
+            [0, metadata.uid()].contains(&rustix::process::geteuid().as_raw())
+        };
         // Swapping the working folder would leave the user's shell in a deleted one.
         std::env::current_dir().is_ok_and(|current| current.starts_with(folder))
             || system::is_mount_point(folder)
@@ -112,7 +130,9 @@ impl Folders for Local {
 
     fn free_bytes(&self, folder: &Path) -> Option<u64> {
         // Mounted object stores report no blocks at all.
-        let system = rustix::fs::statvfs(folder).ok().filter(|system| system.f_blocks > 0)?;
+        let system = rustix::fs::statvfs(folder)
+            .ok()
+            .filter(|system| system.f_blocks > 0)?;
         Some(system.f_bavail.saturating_mul(system.f_frsize))
     }
 

@@ -17,8 +17,12 @@ const UNIT: usize = 4096;
 const LEN_BITS: u32 = 28;
 
 /// The live windows, in a form that a signal handler can read. With none free, callers read instead.
-static WATCHES: [Watch; 4096] =
-    [const { Watch { was_cut: AtomicPtr::new(ptr::null_mut()), pages: AtomicU64::new(0) } }; _];
+static WATCHES: [Watch; 4096] = [const {
+    Watch {
+        was_cut: AtomicPtr::new(ptr::null_mut()),
+        pages: AtomicU64::new(0),
+    }
+}; _];
 static PREVIOUS_HANDLER: OnceLock<libc::sigaction> = OnceLock::new();
 
 struct Watch {
@@ -35,7 +39,12 @@ pub(super) struct Window {
 }
 
 impl Window {
-    pub(super) fn map(file: &File, offset: u64, len: usize, was_cut: &Arc<AtomicBool>) -> Option<Self> {
+    pub(super) fn map(
+        file: &File,
+        offset: u64,
+        len: usize,
+        was_cut: &Arc<AtomicBool>,
+    ) -> Option<Self> {
         let mut options = MmapOptions::new();
         if len <= POPULATE_LIMIT {
             options.populate();
@@ -45,10 +54,19 @@ impl Window {
         let mapping = unsafe { options.offset(offset).len(len).map(file) }.ok()?;
         let pages = pack(mapping.as_ptr() as usize, len)?;
         let flag = Arc::as_ptr(was_cut).cast_mut();
-        let take = |watch: &&Watch| watch.was_cut.compare_exchange(ptr::null_mut(), flag, AcqRel, Relaxed).is_ok();
+        let take = |watch: &&Watch| {
+            watch
+                .was_cut
+                .compare_exchange(ptr::null_mut(), flag, AcqRel, Relaxed)
+                .is_ok()
+        };
         let watch = WATCHES.iter().find(take)?;
         watch.pages.store(pages, Release);
-        Some(Self { mapping, watch, _was_cut: was_cut.clone() })
+        Some(Self {
+            mapping,
+            watch,
+            _was_cut: was_cut.clone(),
+        })
     }
 }
 
@@ -70,7 +88,10 @@ impl Drop for Window {
 fn pack(address: usize, len: usize) -> Option<u64> {
     let page = rustix::param::page_size();
     let start = address / page * page;
-    let (first, count) = ((start / UNIT) as u64, (address + len - start).div_ceil(UNIT) as u64);
+    let (first, count) = (
+        (start / UNIT) as u64,
+        (address + len - start).div_ceil(UNIT) as u64,
+    );
     (first >> (64 - LEN_BITS) == 0 && count >> LEN_BITS == 0).then_some(first << LEN_BITS | count)
 }
 
@@ -88,7 +109,8 @@ pub fn guard_mappings() {
     // SAFETY: all zeros is a valid `sigaction`, both pointers are to locals, and the handler has the signature that
     // SA_SIGINFO asks for.
     INSTALL.call_once(|| unsafe {
-        let (mut action, mut previous): (libc::sigaction, libc::sigaction) = (mem::zeroed(), mem::zeroed());
+        let (mut action, mut previous): (libc::sigaction, libc::sigaction) =
+            (mem::zeroed(), mem::zeroed());
         action.sa_sigaction = on_bus_error as *const () as usize;
         action.sa_flags = libc::SA_SIGINFO | libc::SA_ONSTACK;
         libc::sigaction(libc::SIGBUS, ptr::null(), &mut previous);
@@ -115,12 +137,23 @@ extern "C" fn on_bus_error(signal: c_int, info: *mut libc::siginfo_t, _: *mut c_
 }
 
 fn replace_with_zeros(address: usize) -> bool {
-    let mut windows = WATCHES.iter().map(|watch| (watch, unpack(watch.pages.load(Acquire))));
-    let Some((watch, range)) = windows.find(|(_, range)| range.contains(&address)) else { return false };
+    let mut windows = WATCHES
+        .iter()
+        .map(|watch| (watch, unpack(watch.pages.load(Acquire))));
+    let Some((watch, range)) = windows.find(|(_, range)| range.contains(&address)) else {
+        return false;
+    };
     // SAFETY: the faulting thread is borrowing this window, so its flag is alive and its addresses are its own.
     unsafe {
         (*watch.was_cut.load(Acquire)).store(true, Release);
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED;
-        libc::mmap(range.start as *mut c_void, range.len(), libc::PROT_READ, flags, -1, 0) != libc::MAP_FAILED
+        libc::mmap(
+            range.start as *mut c_void,
+            range.len(),
+            libc::PROT_READ,
+            flags,
+            -1,
+            0,
+        ) != libc::MAP_FAILED
     }
 }

@@ -22,7 +22,12 @@ use crate::{Entry, Error, Permissions, Result, Source, Stat, Store, Writer};
 pub(crate) struct Local;
 
 fn stat_of(metadata: &Metadata) -> Stat {
-    Stat { is_folder: metadata.is_dir(), len: metadata.len(), modified: metadata.modified().ok(), etag: None }
+    Stat {
+        is_folder: metadata.is_dir(),
+        len: metadata.len(),
+        modified: metadata.modified().ok(),
+        etag: None,
+    }
 }
 
 impl Store for Local {
@@ -33,7 +38,14 @@ impl Store for Local {
     fn stat(&self, path: &Path) -> Result<Option<Stat>> {
         match fs::metadata(path) {
             Ok(metadata) => Ok(Some(stat_of(&metadata))),
-            Err(cause) if matches!(cause.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => Ok(None),
+            Err(cause)
+                if matches!(
+                    cause.kind(),
+                    io::ErrorKind::NotFound | io::ErrorKind::NotADirectory
+                ) =>
+            {
+                Ok(None)
+            }
             Err(cause) => Err(Error::io("look at", path.display(), cause)),
         }
     }
@@ -41,9 +53,18 @@ impl Store for Local {
     fn list(&self, path: &Path) -> Result<Vec<Entry>> {
         let entry = |found: io::Result<fs::DirEntry>| {
             let found = found?;
-            let broken_link = Stat { is_folder: false, len: 0, modified: None, etag: None };
-            let stat = fs::metadata(found.path()).map_or(broken_link, |metadata| stat_of(&metadata));
-            Ok(Entry { name: found.file_name().to_string_lossy().into_owned(), stat })
+            let broken_link = Stat {
+                is_folder: false,
+                len: 0,
+                modified: None,
+                etag: None,
+            };
+            let stat =
+                fs::metadata(found.path()).map_or(broken_link, |metadata| stat_of(&metadata));
+            Ok(Entry {
+                name: found.file_name().to_string_lossy().into_owned(),
+                stat,
+            })
         };
         fs::read_dir(path)
             .and_then(|all| all.map(entry).collect())
@@ -57,14 +78,23 @@ impl Store for Local {
     fn permissions(&self, path: &Path) -> Result<Option<Permissions>> {
         match permissions::read(path) {
             Ok(permissions) => Ok(Some(permissions)),
-            Err(cause) if matches!(cause.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => Ok(None),
+            Err(cause)
+                if matches!(
+                    cause.kind(),
+                    io::ErrorKind::NotFound | io::ErrorKind::NotADirectory
+                ) =>
+            {
+                Ok(None)
+            }
             Err(cause) => Err(Error::io("look at", path.display(), cause)),
         }
     }
 
     fn canonical(&self, path: &Path) -> PathBuf {
         fs::canonicalize(path).unwrap_or_else(|_| match (path.parent(), path.file_name()) {
-            (Some(parent), Some(name)) if parent.as_os_str().is_empty() => self.canonical(Path::new(".")).join(name),
+            (Some(parent), Some(name)) if parent.as_os_str().is_empty() => {
+                self.canonical(Path::new(".")).join(name)
+            }
             (Some(parent), Some(name)) => self.canonical(parent).join(name),
             _ => path.to_owned(),
         })

@@ -13,7 +13,10 @@ const SET_GROUP_ID: u32 = 0o2000;
 pub(super) fn read(path: &Path) -> io::Result<Permissions> {
     let metadata = fs::metadata(path)?;
     let group = format!("local {} {:?}", metadata.gid(), listed_readers(path));
-    Ok(Permissions { mode: metadata.mode() & 0o777, group })
+    Ok(Permissions {
+        mode: metadata.mode() & 0o777,
+        group,
+    })
 }
 
 pub(super) fn remove(path: &Path, bits: u32) -> io::Result<()> {
@@ -23,14 +26,22 @@ pub(super) fn remove(path: &Path, bits: u32) -> io::Result<()> {
     }
     match fs::set_permissions(path, fs::Permissions::from_mode(mode & !bits)) {
         // The file is our own, so its file system keeps no modes: FAT, or a mounted object store.
-        Err(cause) if matches!(cause.kind(), ErrorKind::PermissionDenied | ErrorKind::Unsupported) => Ok(()),
+        Err(cause)
+            if matches!(
+                cause.kind(),
+                ErrorKind::PermissionDenied | ErrorKind::Unsupported
+            ) =>
+        {
+            Ok(())
+        }
         result => result,
     }
 }
 
 pub(super) fn copy(from: &Path, to: &Path) -> io::Result<()> {
     let metadata = fs::metadata(from)?;
-    let _ = chown(to, Some(metadata.uid()), Some(metadata.gid())).or_else(|_| chown(to, None, Some(metadata.gid())));
+    let _ = chown(to, Some(metadata.uid()), Some(metadata.gid()))
+        .or_else(|_| chown(to, None, Some(metadata.gid())));
     let mut mode = metadata.mode();
     if read(from)?.group != read(to)?.group {
         // What one group was allowed is not handed to another.
@@ -46,7 +57,10 @@ pub(super) fn inherit_group(from: &Path, folder: &Path) -> io::Result<()> {
         return Ok(());
     }
     chown(folder, None, Some(old.gid()))?;
-    fs::set_permissions(folder, fs::Permissions::from_mode(new.mode() | SET_GROUP_ID))
+    fs::set_permissions(
+        folder,
+        fs::Permissions::from_mode(new.mode() | SET_GROUP_ID),
+    )
 }
 
 /// With an access control list, the group's bits are a mask over its entries. This gives each such entry's kind and

@@ -23,7 +23,11 @@ impl LocalSink {
         let name = path.display().to_string();
         let file = File::create_new(path).map_err(|cause| Error::io("create", &name, cause))?;
         system::preallocate(&file, len).map_err(|cause| Error::io("write", &name, cause))?;
-        Ok(Self { name, file: RwLock::new(Some(file)), will_sync })
+        Ok(Self {
+            name,
+            file: RwLock::new(Some(file)),
+            will_sync,
+        })
     }
 
     fn failed(&self, cause: io::Error) -> Error {
@@ -34,8 +38,11 @@ impl LocalSink {
 impl Sink for LocalSink {
     fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
         let file = self.file.read().unwrap_or_else(PoisonError::into_inner);
-        let file = file.as_ref().ok_or_else(|| self.failed(io::Error::other("it is finished already")))?;
-        file.write_all_at(bytes, offset).map_err(|cause| self.failed(cause))?;
+        let file = file
+            .as_ref()
+            .ok_or_else(|| self.failed(io::Error::other("it is finished already")))?;
+        file.write_all_at(bytes, offset)
+            .map_err(|cause| self.failed(cause))?;
         let start = offset.next_multiple_of(WRITE_BACK_UNIT);
         let end = (offset + bytes.len() as u64) / WRITE_BACK_UNIT * WRITE_BACK_UNIT;
         if self.will_sync && start < end {
@@ -45,7 +52,14 @@ impl Sink for LocalSink {
     }
 
     fn finish(&self) -> Result<()> {
-        let Some(file) = self.file.write().unwrap_or_else(PoisonError::into_inner).take() else { return Ok(()) };
+        let Some(file) = self
+            .file
+            .write()
+            .unwrap_or_else(PoisonError::into_inner)
+            .take()
+        else {
+            return Ok(());
+        };
         if self.will_sync {
             system::start_write_back(&file, 0, 0);
         }

@@ -12,7 +12,10 @@ pub(super) fn descriptor_share() -> usize {
 }
 
 pub(crate) fn host_name() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
+    rustix::system::uname()
+        .nodename()
+        .to_string_lossy()
+        .into_owned()
 }
 
 /// Whether other machines may change this file, unseen by this one's locks and mappings.
@@ -38,7 +41,8 @@ pub(super) fn is_on_network(file: &File) -> bool {
 
 #[cfg(not(target_os = "linux"))]
 pub(super) fn is_on_network(file: &File) -> bool {
-    !rustix::fs::fstatfs(file).is_ok_and(|system| system.f_flags as u64 & libc::MNT_LOCAL as u64 != 0)
+    !rustix::fs::fstatfs(file)
+        .is_ok_and(|system| system.f_flags as u64 & libc::MNT_LOCAL as u64 != 0)
 }
 
 pub(super) fn is_mount_point(folder: &Path) -> bool {
@@ -54,7 +58,9 @@ pub(super) fn is_mount_point(folder: &Path) -> bool {
         }
     }
     let device = |path: &Path| path.metadata().ok().map(|metadata| metadata.dev());
-    folder.parent().is_none_or(|parent| device(parent) != device(folder))
+    folder
+        .parent()
+        .is_none_or(|parent| device(parent) != device(folder))
 }
 
 /// Keeps a cold disk busy while the threads write. Scattered reads start no read-ahead, so they lose nothing.
@@ -70,7 +76,10 @@ pub(super) fn widen_read_ahead(_: &File) {}
 /// Sizes a new file, and reserves its blocks where the file system can.
 pub(super) fn preallocate(file: &File, len: u64) -> io::Result<()> {
     // Going past this limit would raise SIGXFSZ, which kills.
-    if getrlimit(Resource::Fsize).current.is_some_and(|limit| len > limit) {
+    if getrlimit(Resource::Fsize)
+        .current
+        .is_some_and(|limit| len > limit)
+    {
         return Err(rustix::io::Errno::FBIG.into());
     }
     #[cfg(target_os = "linux")]
@@ -91,7 +100,14 @@ pub(super) fn start_write_back(file: &File, offset: u64, len: u64) {
     use std::os::fd::AsRawFd;
 
     // SAFETY: the descriptor is open, and the call takes no pointer. The later fsync reports any failure.
-    unsafe { libc::sync_file_range(file.as_raw_fd(), offset as _, len as _, libc::SYNC_FILE_RANGE_WRITE) };
+    unsafe {
+        libc::sync_file_range(
+            file.as_raw_fd(),
+            offset as _,
+            len as _,
+            libc::SYNC_FILE_RANGE_WRITE,
+        )
+    };
 }
 
 #[cfg(not(target_os = "linux"))]
@@ -102,5 +118,9 @@ pub(super) fn close(file: File) -> io::Result<()> {
     use std::os::fd::IntoRawFd;
 
     // SAFETY: the descriptor is owned here, and is not used again.
-    if unsafe { libc::close(file.into_raw_fd()) } == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+    if unsafe { libc::close(file.into_raw_fd()) } == 0 {
+        Ok(())
+    } else {
+        Err(io::Error::last_os_error())
+    }
 }

@@ -21,7 +21,11 @@ const TAIL: u64 = 64 << 10;
 /// How long a check stands if nothing is read, since thousands of spans may ask about one file in turn.
 const CHECK_LIFE: Duration = Duration::from_secs(1);
 
-static CACHE: Mutex<Cache> = Mutex::new(Cache { extents: BTreeMap::new(), oldest_first: VecDeque::new(), bytes: 0 });
+static CACHE: Mutex<Cache> = Mutex::new(Cache {
+    extents: BTreeMap::new(),
+    oldest_first: VecDeque::new(),
+    bytes: 0,
+});
 
 /// What tells a file's content from all others, and an offset in it.
 type Key = (Arc<str>, u64);
@@ -45,13 +49,19 @@ impl Cache {
         while self.bytes > CAPACITY
             && let Some(oldest) = self.oldest_first.pop_front()
         {
-            self.bytes -= self.extents.remove(&oldest).map_or(0, |extent| extent.len());
+            self.bytes -= self
+                .extents
+                .remove(&oldest)
+                .map_or(0, |extent| extent.len());
         }
     }
 
     /// The extent that holds the byte at `offset`, and where it starts.
     fn find(&self, content: &Arc<str>, offset: u64) -> Option<(u64, Arc<Vec<u8>>)> {
-        let (&(_, start), extent) = self.extents.range((content.clone(), 0)..=(content.clone(), offset)).next_back()?;
+        let (&(_, start), extent) = self
+            .extents
+            .range((content.clone(), 0)..=(content.clone(), offset))
+            .next_back()?;
         (offset - start < extent.len() as u64).then(|| (start, extent.clone()))
     }
 }
@@ -69,18 +79,34 @@ impl<S: Source> Cached<S> {
     /// With a `version` that names its content, a file that is opened again finds what was read before.
     pub(super) fn new(inner: S, version: Option<String>, head: Vec<u8>) -> Self {
         static NEXT_NUMBER: AtomicU64 = AtomicU64::new(0);
-        let content: Arc<str> =
-            version.unwrap_or_else(|| NEXT_NUMBER.fetch_add(1, Ordering::Relaxed).to_string()).into();
+        let content: Arc<str> = version
+            .unwrap_or_else(|| NEXT_NUMBER.fetch_add(1, Ordering::Relaxed).to_string())
+            .into();
         let last_miss = Mutex::new(0..head.len() as u64);
         lock(&CACHE).insert((content.clone(), 0), Arc::new(head));
-        Self { inner, content, last_miss, checked: Mutex::default() }
+        Self {
+            inner,
+            content,
+            last_miss,
+            checked: Mutex::default(),
+        }
     }
 
     fn fetch_around(&self, offset: u64, len: u64) -> Result<(u64, Arc<Vec<u8>>)> {
         let mut last = lock(&self.last_miss);
-        let window = if offset == last.end { 2 * (last.end - last.start) } else { 0 };
-        let end = offset.saturating_add(window.clamp(FIRST_WINDOW, LAST_WINDOW).max(len)).min(self.size());
-        let start = if end == self.size() { offset.min(end.saturating_sub(TAIL)) } else { offset };
+        let window = if offset == last.end {
+            2 * (last.end - last.start)
+        } else {
+            0
+        };
+        let end = offset
+            .saturating_add(window.clamp(FIRST_WINDOW, LAST_WINDOW).max(len))
+            .min(self.size());
+        let start = if end == self.size() {
+            offset.min(end.saturating_sub(TAIL))
+        } else {
+            offset
+        };
         *last = start..end;
         drop(last);
         let mut extent = vec![0; (end - start) as usize];
@@ -103,7 +129,11 @@ impl<S: Source> Source for Cached<S> {
     fn read_at(&self, mut offset: u64, mut buffer: &mut [u8]) -> Result<()> {
         let needed = offset.saturating_add(buffer.len() as u64);
         if needed > self.size() {
-            return Err(Error::Short { path: self.name().into(), len: self.size(), needed });
+            return Err(Error::Short {
+                path: self.name().into(),
+                len: self.size(),
+                needed,
+            });
         }
         *lock(&self.checked) = None;
         while !buffer.is_empty() {
@@ -160,7 +190,9 @@ mod tests {
         fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
             assert!(offset + buffer.len() as u64 <= self.size());
             lock(&self.0).push(buffer.len());
-            (offset..).zip(buffer).for_each(|(at, byte)| *byte = (at % 251) as u8);
+            (offset..)
+                .zip(buffer)
+                .for_each(|(at, byte)| *byte = (at % 251) as u8);
             Ok(())
         }
     }
@@ -168,7 +200,12 @@ mod tests {
     fn read(source: &impl Source, offset: u64, len: usize) {
         let mut bytes = vec![0; len];
         source.read_at(offset, &mut bytes).unwrap();
-        assert!((offset..).zip(bytes).all(|(at, byte)| byte == (at % 251) as u8), "{len} bytes at {offset}");
+        assert!(
+            (offset..)
+                .zip(bytes)
+                .all(|(at, byte)| byte == (at % 251) as u8),
+            "{len} bytes at {offset}"
+        );
     }
 
     #[test]
@@ -178,7 +215,10 @@ mod tests {
         read(&source, source.size() - 22, 22);
         read(&source, source.size() - 5000, 4000);
         read(&source, 1_000_000, 100_000);
-        assert_eq!(*lock(&source.inner.0), [8 << 10, 16 << 10, 32 << 10, 64 << 10, 100_000]);
+        assert_eq!(
+            *lock(&source.inner.0),
+            [8 << 10, 16 << 10, 32 << 10, 64 << 10, 100_000]
+        );
 
         for (version, requests) in [("v1", 0), ("v2", 1)] {
             let again = Cached::new(Counting::default(), Some(version.into()), Vec::new());

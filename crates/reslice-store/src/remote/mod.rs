@@ -31,7 +31,11 @@ fn failure(action: &'static str, url: &str, cause: impl Into<String>) -> Error {
 }
 
 fn denial(action: &'static str, url: &str, cause: String) -> Error {
-    Error::io(action, url, io::Error::new(io::ErrorKind::PermissionDenied, cause))
+    Error::io(
+        action,
+        url,
+        io::Error::new(io::ErrorKind::PermissionDenied, cause),
+    )
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

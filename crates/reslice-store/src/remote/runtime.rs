@@ -19,12 +19,20 @@ impl Runtime {
         // Threads do not survive a fork, so a child process starts its own.
         static SHARED: Mutex<Option<(u32, Runtime)>> = Mutex::new(None);
         let mut shared = super::lock(&SHARED);
-        if let Some((_, runtime)) = shared.as_ref().filter(|(process, _)| *process == std::process::id()) {
+        if let Some((_, runtime)) = shared
+            .as_ref()
+            .filter(|(process, _)| *process == std::process::id())
+        {
             return Ok(runtime.clone());
         }
-        let threads = thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
-        let runtime =
-            Builder::new_multi_thread().worker_threads(threads).thread_name("reslice-net").enable_all().build()?;
+        let threads = thread::available_parallelism()
+            .map_or(1, usize::from)
+            .min(MAX_THREADS);
+        let runtime = Builder::new_multi_thread()
+            .worker_threads(threads)
+            .thread_name("reslice-net")
+            .enable_all()
+            .build()?;
         let runtime = Self(Box::leak(Box::new(runtime)).handle().clone());
         *shared = Some((std::process::id(), runtime.clone()));
         Ok(runtime)

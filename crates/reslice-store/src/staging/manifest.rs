@@ -26,21 +26,43 @@ impl Manifest {
     ) -> Result<Self> {
         let (mut files, mut folders) = (BTreeMap::new(), BTreeSet::new());
         if layout == Layout::File && !matches!(all, [(path, _)] if path.is_empty()) {
-            return Err(Error::refused(target, "an output that is one file must have one empty path"));
+            return Err(Error::refused(
+                target,
+                "an output that is one file must have one empty path",
+            ));
         }
         for (path, len) in all {
             if layout != Layout::File && !path.split('/').all(is_plain_name) {
-                return Err(Error::Escapes { folder: target.to_string(), name: path.clone() });
+                return Err(Error::Escapes {
+                    folder: target.to_string(),
+                    name: path.clone(),
+                });
             }
             if files.insert(path.clone(), *len).is_some() {
-                return Err(Error::refused(target, format!("two output files are named {path:?}")));
+                return Err(Error::refused(
+                    target,
+                    format!("two output files are named {path:?}"),
+                ));
             }
-            folders.extend(path.match_indices('/').map(|(end, _)| path[..end].to_owned()));
+            folders.extend(
+                path.match_indices('/')
+                    .map(|(end, _)| path[..end].to_owned()),
+            );
         }
         if let Some(both) = folders.iter().find(|folder| files.contains_key(*folder)) {
-            return Err(Error::refused(target, format!("the output has both a file and a folder named {both:?}")));
+            return Err(Error::refused(
+                target,
+                format!("the output has both a file and a folder named {both:?}"),
+            ));
         }
-        Ok(Self { target: target.clone(), layout, options, privacy: Privacy::default(), files, folders })
+        Ok(Self {
+            target: target.clone(),
+            layout,
+            options,
+            privacy: Privacy::default(),
+            files,
+            folders,
+        })
     }
 
     /// Takes from a new file or folder the permissions that the output may not have.
@@ -48,7 +70,9 @@ impl Manifest {
         if self.privacy.is_open() {
             return Ok(());
         }
-        let Some(permissions) = self.target.store().permissions(path)? else { return Ok(()) };
+        let Some(permissions) = self.target.store().permissions(path)? else {
+            return Ok(());
+        };
         store.remove_permissions(path, self.privacy.forbidden_bits(&permissions.group))
     }
 
@@ -59,27 +83,43 @@ impl Manifest {
     /// The files that are no markers, and the markers in their given order.
     pub(super) fn split<'a>(&'a self, markers: &[&'a str]) -> (Vec<&'a str>, Vec<&'a str>) {
         let mut left: BTreeSet<&str> = self.files.keys().map(String::as_str).collect();
-        let markers = markers.iter().copied().filter(|marker| left.remove(marker)).collect();
+        let markers = markers
+            .iter()
+            .copied()
+            .filter(|marker| left.remove(marker))
+            .collect();
         (left.into_iter().collect(), markers)
     }
 
     /// Whether a file that the target has now goes when the folder is replaced.
     pub(super) fn displaces(&self, path: &Path) -> bool {
-        path.to_str().is_some_and(|path| self.files.contains_key(path) || (self.options.is_replaceable)(path))
+        path.to_str().is_some_and(|path| {
+            self.files.contains_key(path) || (self.options.is_replaceable)(path)
+        })
     }
 
     /// Refuses a file that has to stay, but lies where the output needs a folder, or under one of its files.
     pub(super) fn check_can_keep(&self, kept: &Path) -> Result<()> {
-        let is_file = |path: &&Path| path.to_str().is_some_and(|path| self.files.contains_key(path));
+        let is_file = |path: &&Path| {
+            path.to_str()
+                .is_some_and(|path| self.files.contains_key(path))
+        };
         match kept.ancestors().find(is_file) {
             Some(folder) => Err(self.is_folder(folder)),
-            None if kept.to_str().is_some_and(|path| self.folders.contains(path)) => Err(self.is_file(kept)),
+            None if kept
+                .to_str()
+                .is_some_and(|path| self.folders.contains(path)) =>
+            {
+                Err(self.is_file(kept))
+            }
             None => Ok(()),
         }
     }
 
     pub(super) fn exists(&self, path: impl AsRef<Path>) -> Error {
-        Error::Exists { path: self.target.join(path).to_string() }
+        Error::Exists {
+            path: self.target.join(path).to_string(),
+        }
     }
 
     pub(super) fn is_folder(&self, path: impl AsRef<Path>) -> Error {
@@ -116,5 +156,9 @@ fn is_plain_name(name: &str) -> bool {
 pub(super) fn eviction_order(path: &Path, markers: &[&str]) -> impl Ord + use<> {
     let name = path.to_string_lossy();
     let is_index = name.ends_with(".index.json") || name.ends_with(".metadata");
-    (!markers.contains(&name.as_ref()), !is_index, path.components().count())
+    (
+        !markers.contains(&name.as_ref()),
+        !is_index,
+        path.components().count(),
+    )
 }

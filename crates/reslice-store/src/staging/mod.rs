@@ -70,7 +70,12 @@ enum Method {
 impl Staging {
     /// Prepares to write exactly `files`, given as relative path and size, and refuses now what a commit would refuse.
     /// Clears what a killed run left for the same target.
-    pub fn begin(target: &Location, layout: Layout, files: &[(String, u64)], options: StagingOptions) -> Result<Self> {
+    pub fn begin(
+        target: &Location,
+        layout: Layout,
+        files: &[(String, u64)],
+        options: StagingOptions,
+    ) -> Result<Self> {
         Self::begin_within(Privacy::default(), target, layout, files, options)
     }
 
@@ -87,20 +92,34 @@ impl Staging {
         let mut manifest = Manifest::new(target, layout, files, options)?;
         manifest.privacy = privacy;
         let method = match target.store().writer() {
-            Some(Writer::Folders(folders)) => Method::Renamed(Renamed::begin(folders, &mut manifest)?),
-            Some(Writer::Objects(objects)) => Method::Uploaded(Uploaded::begin(objects, &manifest)?),
+            Some(Writer::Folders(folders)) => {
+                Method::Renamed(Renamed::begin(folders, &mut manifest)?)
+            }
+            Some(Writer::Objects(objects)) => {
+                Method::Uploaded(Uploaded::begin(objects, &manifest)?)
+            }
             None => return Err(Error::refused(target, "this store can only be read")),
         };
-        Ok(Self { manifest, method, finished: Arc::default() })
+        Ok(Self {
+            manifest,
+            method,
+            finished: Arc::default(),
+        })
     }
 
     /// Puts the files in place, once all are finished. Where that takes several steps, `markers` go last.
     ///
     /// In a shared folder a marker replaces one that appeared meanwhile, since several workers may write it.
     pub fn commit(self, markers: &[&str]) -> Result<()> {
-        let (finished, expected) = (self.finished.load(Ordering::Acquire), self.manifest.files.len());
+        let (finished, expected) = (
+            self.finished.load(Ordering::Acquire),
+            self.manifest.files.len(),
+        );
         if finished != expected {
-            return Err(Error::refused(&self.manifest.target, format!("{finished} of {expected} files were finished")));
+            return Err(Error::refused(
+                &self.manifest.target,
+                format!("{finished} of {expected} files were finished"),
+            ));
         }
         match self.method {
             Method::Renamed(renamed) => renamed.commit(&self.manifest, markers),
@@ -113,14 +132,21 @@ impl Destination for Staging {
     fn create(&self, path: &str, len: u64) -> Result<Box<dyn Sink>> {
         let name = self.manifest.target.join(path).to_string();
         if self.manifest.files.get(path) != Some(&len) {
-            return Err(Error::refused(name, format!("no file of {len} bytes was announced under this name")));
+            return Err(Error::refused(
+                name,
+                format!("no file of {len} bytes was announced under this name"),
+            ));
         }
         let sink = match &self.method {
             Method::Renamed(renamed) => renamed.create(&self.manifest, path, len),
             Method::Uploaded(uploaded) => uploaded.create(&self.manifest, path, len),
         };
         let sink = sink.map_err(|error| about(&name, error))?;
-        Ok(Box::new(Counted { name, sink, finished: self.finished.clone() }))
+        Ok(Box::new(Counted {
+            name,
+            sink,
+            finished: self.finished.clone(),
+        }))
     }
 
     fn in_order(&self) -> bool {
@@ -146,11 +172,15 @@ struct Counted {
 
 impl Sink for Counted {
     fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
-        self.sink.write_at(offset, bytes).map_err(|error| about(&self.name, error))
+        self.sink
+            .write_at(offset, bytes)
+            .map_err(|error| about(&self.name, error))
     }
 
     fn finish(&self) -> Result<()> {
-        self.sink.finish().map_err(|error| about(&self.name, error))?;
+        self.sink
+            .finish()
+            .map_err(|error| about(&self.name, error))?;
         self.finished.fetch_add(1, Ordering::Release);
         Ok(())
     }
@@ -159,7 +189,11 @@ impl Sink for Counted {
 /// Names the file as the user knows it, and not by its hidden path.
 fn about(name: &str, error: Error) -> Error {
     match error {
-        Error::Io { action, cause, .. } => Error::Io { action, path: name.into(), cause },
+        Error::Io { action, cause, .. } => Error::Io {
+            action,
+            path: name.into(),
+            cause,
+        },
         other => other,
     }
 }

@@ -43,7 +43,10 @@ impl Renamed {
         }
         let found = store.kind(&target)?;
         let replaced = check_target(&*store, manifest, &target, found)?;
-        let replaced: Vec<_> = replaced.iter().map(|path| manifest.target.join(path)).collect();
+        let replaced: Vec<_> = replaced
+            .iter()
+            .map(|path| manifest.target.join(path))
+            .collect();
         manifest.privacy.add(&replaced, &manifest.target)?;
         let works_inside = match manifest.layout {
             Layout::File => false,
@@ -51,9 +54,16 @@ impl Renamed {
             Layout::SharedFolder => true,
         };
         let home = if works_inside { &target } else { parent };
-        let mut made = Made { store: store.clone(), folders: Vec::new() };
+        let mut made = Made {
+            store: store.clone(),
+            folders: Vec::new(),
+        };
         let work = create_work(&store, home, &target, &mut made).map_err(|error| match error {
-            Error::Io { cause, .. } => Error::Io { action: "write", path: manifest.target.to_string(), cause },
+            Error::Io { cause, .. } => Error::Io {
+                action: "write",
+                path: manifest.target.to_string(),
+                cause,
+            },
             other => other,
         })?;
         if found.is_some() && !works_inside {
@@ -62,7 +72,11 @@ impl Renamed {
         if made.folders.contains(&target) {
             manifest.keep_private(&*store, &target)?;
         }
-        let staging = Self { target: target.clone(), work, made };
+        let staging = Self {
+            target: target.clone(),
+            work,
+            made,
+        };
         check_room(manifest, store.free_bytes(home))?;
         for folder in staging.new_folders(manifest) {
             store.create_folder(&folder)?;
@@ -75,23 +89,38 @@ impl Renamed {
         &*self.work.store
     }
 
-    pub(super) fn create(&self, manifest: &Manifest, path: &str, len: u64) -> Result<Box<dyn Sink>> {
-        let sink = self.folders().create(&self.staged(path), len, manifest.options.sync)?;
+    pub(super) fn create(
+        &self,
+        manifest: &Manifest,
+        path: &str,
+        len: u64,
+    ) -> Result<Box<dyn Sink>> {
+        let sink = self
+            .folders()
+            .create(&self.staged(path), len, manifest.options.sync)?;
         manifest.keep_private(self.folders(), &self.staged(path))?;
         Ok(sink)
     }
 
     pub(super) fn commit(mut self, manifest: &Manifest, markers: &[&str]) -> Result<()> {
         // Syncs that wait together share one flush of the journal.
-        let staged = manifest.files.keys().map(|path| self.staged(path)).chain(self.new_folders(manifest));
-        sync(self.folders(), manifest, staged).map_err(|error| about(&manifest.target.to_string(), error))?;
+        let staged = manifest
+            .files
+            .keys()
+            .map(|path| self.staged(path))
+            .chain(self.new_folders(manifest));
+        sync(self.folders(), manifest, staged)
+            .map_err(|error| about(&manifest.target.to_string(), error))?;
         match manifest.layout {
             Layout::File => self.place(manifest, "", manifest.options.force)?,
             Layout::Folder => replace::commit(&mut self.work, manifest, &self.target, markers)?,
             Layout::SharedFolder => self.add_files(manifest, markers)?,
         }
         let made = std::mem::take(&mut self.made.folders);
-        let parents = made.iter().chain([&self.target]).filter_map(|path| path.parent());
+        let parents = made
+            .iter()
+            .chain([&self.target])
+            .filter_map(|path| path.parent());
         sync(self.folders(), manifest, parents.map(Path::to_owned))
     }
 
@@ -101,19 +130,32 @@ impl Renamed {
 
     fn new_folders(&self, manifest: &Manifest) -> impl Iterator<Item = PathBuf> {
         let root = (manifest.layout != Layout::File).then_some("");
-        root.into_iter().chain(manifest.folders.iter().map(String::as_str)).map(|folder| self.staged(folder))
+        root.into_iter()
+            .chain(manifest.folders.iter().map(String::as_str))
+            .map(|folder| self.staged(folder))
     }
 
     fn place(&self, manifest: &Manifest, path: &str, may_replace: bool) -> Result<()> {
-        let mode = if may_replace { Rename::Replace } else { Rename::NoReplace };
-        match self.folders().rename(&self.staged(path), &under(&self.target, path), mode) {
+        let mode = if may_replace {
+            Rename::Replace
+        } else {
+            Rename::NoReplace
+        };
+        match self
+            .folders()
+            .rename(&self.staged(path), &under(&self.target, path), mode)
+        {
             Err(Error::Exists { .. }) => Err(manifest.exists(path)),
             result => result,
         }
     }
 
     fn add_files(&mut self, manifest: &Manifest, markers: &[&str]) -> Result<()> {
-        let folders: Vec<_> = manifest.folders.iter().map(|folder| self.target.join(folder)).collect();
+        let folders: Vec<_> = manifest
+            .folders
+            .iter()
+            .map(|folder| self.target.join(folder))
+            .collect();
         for folder in &folders {
             tree::create_folders(&*self.work.store, folder, &mut self.made.folders)?;
             if self.made.folders.last() == Some(folder) {
@@ -122,16 +164,26 @@ impl Renamed {
         }
         let (files, markers) = manifest.split(markers);
         for (paths, may_replace) in [(files, manifest.options.force), (markers, true)] {
-            paths.iter().try_for_each(|path| self.place(manifest, path, may_replace))?;
+            paths
+                .iter()
+                .try_for_each(|path| self.place(manifest, path, may_replace))?;
             if !paths.is_empty() {
-                sync(self.folders(), manifest, folders.iter().chain([&self.target]).cloned())?;
+                sync(
+                    self.folders(),
+                    manifest,
+                    folders.iter().chain([&self.target]).cloned(),
+                )?;
             }
         }
         Ok(())
     }
 }
 
-pub(super) fn sync(store: &dyn Folders, manifest: &Manifest, paths: impl Iterator<Item = PathBuf>) -> Result<()> {
+pub(super) fn sync(
+    store: &dyn Folders,
+    manifest: &Manifest,
+    paths: impl Iterator<Item = PathBuf>,
+) -> Result<()> {
     if !manifest.options.sync {
         return Ok(());
     }
@@ -142,20 +194,41 @@ pub(super) fn sync(store: &dyn Folders, manifest: &Manifest, paths: impl Iterato
 fn resolve(manifest: &Manifest) -> PathBuf {
     let target = &manifest.target;
     match target.path().file_name() {
-        Some(name) if manifest.layout == Layout::File => target.parent().canonical().path().join(name),
+        Some(name) if manifest.layout == Layout::File => {
+            target.parent().canonical().path().join(name)
+        }
         _ => target.canonical().path().to_owned(),
     }
 }
 
 /// Refuses a target that is in the way, and else returns the files that the output replaces, by relative path.
-fn check_target(store: &dyn Folders, manifest: &Manifest, target: &Path, found: Option<Kind>) -> Result<Vec<PathBuf>> {
+fn check_target(
+    store: &dyn Folders,
+    manifest: &Manifest,
+    target: &Path,
+    found: Option<Kind>,
+) -> Result<Vec<PathBuf>> {
     let namesakes = || manifest.files.keys().map(PathBuf::from).collect();
-    let is_folder = |path: &str| Ok(manifest.target.join(path).stat()?.map(|stat| stat.is_folder));
+    let is_folder = |path: &str| {
+        Ok(manifest
+            .target
+            .join(path)
+            .stat()?
+            .map(|stat| stat.is_folder))
+    };
     match (manifest.layout, found) {
         (_, None) => Ok(Vec::new()),
-        (_, Some(Kind::Special)) => Err(Error::refused(&manifest.target, "it is not a regular file or a folder")),
-        (Layout::File, _) => manifest.check_file("", is_folder("")?.or(Some(false))).map(|()| namesakes()),
-        (_, Some(Kind::Link)) => Err(Error::refused(&manifest.target, "it is a link to a folder that does not exist")),
+        (_, Some(Kind::Special)) => Err(Error::refused(
+            &manifest.target,
+            "it is not a regular file or a folder",
+        )),
+        (Layout::File, _) => manifest
+            .check_file("", is_folder("")?.or(Some(false)))
+            .map(|()| namesakes()),
+        (_, Some(Kind::Link)) => Err(Error::refused(
+            &manifest.target,
+            "it is a link to a folder that does not exist",
+        )),
         (_, Some(Kind::File)) => Err(manifest.is_file("")),
         (Layout::Folder, _) => match Former::survey(store, manifest, target) {
             // Another run is replacing it just now. The commit looks again.
@@ -168,15 +241,25 @@ fn check_target(store: &dyn Folders, manifest: &Manifest, target: &Path, found: 
                     return Err(manifest.is_file(folder));
                 }
             }
-            manifest.files.keys().try_for_each(|path| manifest.check_file(path, is_folder(path)?))?;
+            manifest
+                .files
+                .keys()
+                .try_for_each(|path| manifest.check_file(path, is_folder(path)?))?;
             Ok(namesakes())
         }
     }
 }
 
-fn create_work(store: &Arc<dyn Folders>, home: &Path, target: &Path, made: &mut Made) -> Result<Work> {
+fn create_work(
+    store: &Arc<dyn Folders>,
+    home: &Path,
+    target: &Path,
+    made: &mut Made,
+) -> Result<Work> {
     for _ in 0..ATTEMPTS {
-        match tree::create_folders(&**store, home, &mut made.folders).and_then(|()| Work::create(store, home, target)) {
+        match tree::create_folders(&**store, home, &mut made.folders)
+            .and_then(|()| Work::create(store, home, target))
+        {
             Ok(Some(work)) => return Ok(work),
             Ok(None) | Err(Error::NotFound { .. }) => {}
             Err(error) => return Err(error),
@@ -190,7 +273,9 @@ fn check_room(manifest: &Manifest, free: Option<u64>) -> Result<()> {
     match free {
         Some(free) if free < needed => Err(Error::refused(
             &manifest.target,
-            format!("not enough space: the output needs {needed} bytes, but the disk has {free} free"),
+            format!(
+                "not enough space: the output needs {needed} bytes, but the disk has {free} free"
+            ),
         )),
         _ => Ok(()),
     }

@@ -25,23 +25,49 @@ impl Former {
     pub(super) fn survey(store: &dyn Folders, manifest: &Manifest, target: &Path) -> Result<Self> {
         // The root of a fresh ext4 disk is empty to its user.
         let counts = |name: &str| !is_staging_name(name) && name != "lost+found";
-        if !manifest.options.force && store.children(target)?.iter().any(|(name, _)| counts(&name.to_string_lossy())) {
+        if !manifest.options.force
+            && store
+                .children(target)?
+                .iter()
+                .any(|(name, _)| counts(&name.to_string_lossy()))
+        {
             return Err(manifest.exists(""));
         }
-        let Tree { files, mut folders, empty } = Tree::read(store, target)?;
-        let (displaced, kept): (Vec<_>, Vec<_>) = files.into_iter().partition(|path| manifest.displaces(path));
-        kept.iter().try_for_each(|path| manifest.check_can_keep(path))?;
+        let Tree {
+            files,
+            mut folders,
+            empty,
+        } = Tree::read(store, target)?;
+        let (displaced, kept): (Vec<_>, Vec<_>) =
+            files.into_iter().partition(|path| manifest.displaces(path));
+        kept.iter()
+            .try_for_each(|path| manifest.check_can_keep(path))?;
         let is_free = |path: &&Path| manifest.check_can_keep(&path.join("*")).is_ok();
-        let leaves =
-            kept.iter().filter_map(|path| path.parent()).chain(empty.iter().map(PathBuf::as_path).filter(is_free));
-        let kept_folders: BTreeSet<_> =
-            leaves.flat_map(Path::ancestors).chain([Path::new("")]).map(Path::to_owned).collect();
+        let leaves = kept
+            .iter()
+            .filter_map(|path| path.parent())
+            .chain(empty.iter().map(PathBuf::as_path).filter(is_free));
+        let kept_folders: BTreeSet<_> = leaves
+            .flat_map(Path::ancestors)
+            .chain([Path::new("")])
+            .map(Path::to_owned)
+            .collect();
         folders.retain(|folder| !kept_folders.contains(folder));
-        Ok(Self { displaced, emptied_folders: folders, kept, kept_folders })
+        Ok(Self {
+            displaced,
+            emptied_folders: folders,
+            kept,
+            kept_folders,
+        })
     }
 }
 
-pub(super) fn commit(work: &mut Work, manifest: &Manifest, target: &Path, markers: &[&str]) -> Result<()> {
+pub(super) fn commit(
+    work: &mut Work,
+    manifest: &Manifest,
+    target: &Path,
+    markers: &[&str],
+) -> Result<()> {
     work.take_turn()?;
     let store = &*work.store;
     if !work.is_inside_target() {
@@ -73,7 +99,10 @@ pub(super) fn commit(work: &mut Work, manifest: &Manifest, target: &Path, marker
 /// Gives each kept file a second name in the new folder, so that it is never absent. `false` if that cannot be done.
 fn link_kept(work: &Work, manifest: &Manifest, target: &Path, former: &Former) -> Result<bool> {
     let (store, new) = (&*work.store, work.join(NEW));
-    former.kept_folders.iter().try_for_each(|folder| store.create_folder(&under(&new, folder)).map(drop))?;
+    former
+        .kept_folders
+        .iter()
+        .try_for_each(|folder| store.create_folder(&under(&new, folder)).map(drop))?;
     for (linked, path) in former.kept.iter().enumerate() {
         if store.link(&target.join(path), &new.join(path)).is_err() {
             unlink_kept(work, &former.kept[..linked])?;
@@ -83,12 +112,18 @@ fn link_kept(work: &Work, manifest: &Manifest, target: &Path, former: &Former) -
     for folder in &former.kept_folders {
         store.copy_permissions(&under(target, folder), &under(&new, folder));
     }
-    sync(store, manifest, former.kept_folders.iter().map(|folder| under(&new, folder)))?;
+    sync(
+        store,
+        manifest,
+        former.kept_folders.iter().map(|folder| under(&new, folder)),
+    )?;
     Ok(true)
 }
 
 fn unlink_kept(work: &Work, linked: &[PathBuf]) -> Result<()> {
-    linked.iter().try_for_each(|path| work.store.remove(&work.join(NEW).join(path), Kind::File))
+    linked
+        .iter()
+        .try_for_each(|path| work.store.remove(&work.join(NEW).join(path), Kind::File))
 }
 
 fn swap(work: &Work, manifest: &Manifest, target: &Path) -> Result<()> {
@@ -106,19 +141,43 @@ fn swap(work: &Work, manifest: &Manifest, target: &Path) -> Result<()> {
 }
 
 /// For a folder that has to stay. All old files leave before a new one comes, so the two never mix.
-fn file_by_file(work: &Work, manifest: &Manifest, target: &Path, mut former: Former, markers: &[&str]) -> Result<()> {
+fn file_by_file(
+    work: &Work,
+    manifest: &Manifest,
+    target: &Path,
+    mut former: Former,
+    markers: &[&str],
+) -> Result<()> {
     let store = &*work.store;
-    former.displaced.sort_by_cached_key(|path| eviction_order(path, markers));
-    former.displaced.iter().try_for_each(|path| tree::move_file(store, target, &work.join(EVICTED), path))?;
-    remove_if_empty(store, former.emptied_folders.iter().map(|folder| target.join(folder)));
+    former
+        .displaced
+        .sort_by_cached_key(|path| eviction_order(path, markers));
+    former
+        .displaced
+        .iter()
+        .try_for_each(|path| tree::move_file(store, target, &work.join(EVICTED), path))?;
+    remove_if_empty(
+        store,
+        former
+            .emptied_folders
+            .iter()
+            .map(|folder| target.join(folder)),
+    );
     store.rename(&work.join(NEW), &work.join(READY), Rename::NoReplace)?;
     let mut placed = Vec::new();
     let result = move_in(work, manifest, target, markers, &mut placed);
     if result.is_err() {
         for path in placed.iter().rev() {
-            store.rename(&target.join(path), &work.join(READY).join(path), Rename::NoReplace)?;
+            store.rename(
+                &target.join(path),
+                &work.join(READY).join(path),
+                Rename::NoReplace,
+            )?;
         }
-        let made = manifest.folders.iter().filter(|folder| !former.kept_folders.contains(Path::new(folder)));
+        let made = manifest
+            .folders
+            .iter()
+            .filter(|folder| !former.kept_folders.contains(Path::new(folder)));
         remove_if_empty(store, made.map(|folder| target.join(folder)));
         // Dropping the work folder now brings the evicted files back.
         store.rename(&work.join(READY), &work.join(NEW), Rename::NoReplace)?;
@@ -126,7 +185,13 @@ fn file_by_file(work: &Work, manifest: &Manifest, target: &Path, mut former: For
     result
 }
 
-fn move_in(work: &Work, manifest: &Manifest, target: &Path, markers: &[&str], placed: &mut Vec<PathBuf>) -> Result<()> {
+fn move_in(
+    work: &Work,
+    manifest: &Manifest,
+    target: &Path,
+    markers: &[&str],
+    placed: &mut Vec<PathBuf>,
+) -> Result<()> {
     for folder in manifest.folders.iter().map(|folder| target.join(folder)) {
         if work.store.create_folder(&folder)? {
             manifest.keep_private(&*work.store, &folder)?;

@@ -30,11 +30,20 @@ impl Tree {
                 children => children?,
             };
             if !is_root {
-                tree.empty.extend(children.is_empty().then(|| folder.clone()));
+                tree.empty
+                    .extend(children.is_empty().then(|| folder.clone()));
                 tree.folders.push(folder.clone());
             }
-            for (name, kind) in children.into_iter().filter(|(name, _)| !is_staging_name(&name.to_string_lossy())) {
-                if kind == Kind::Folder { &mut pending } else { &mut tree.files }.push(folder.join(name));
+            for (name, kind) in children
+                .into_iter()
+                .filter(|(name, _)| !is_staging_name(&name.to_string_lossy()))
+            {
+                if kind == Kind::Folder {
+                    &mut pending
+                } else {
+                    &mut tree.files
+                }
+                .push(folder.join(name));
             }
         }
         Ok(tree)
@@ -43,11 +52,17 @@ impl Tree {
 
 /// Like `join`, but an empty path adds no slash.
 pub(super) fn under(root: &Path, relative: impl AsRef<Path>) -> PathBuf {
-    root.components().chain(relative.as_ref().components()).collect()
+    root.components()
+        .chain(relative.as_ref().components())
+        .collect()
 }
 
 /// Makes `folder` and its missing parents, and adds to `made` those that are new.
-pub(super) fn create_folders(store: &dyn Folders, folder: &Path, made: &mut Vec<PathBuf>) -> Result<()> {
+pub(super) fn create_folders(
+    store: &dyn Folders,
+    folder: &Path,
+    made: &mut Vec<PathBuf>,
+) -> Result<()> {
     let is_new = match (store.create_folder(folder), folder.parent()) {
         (Err(Error::NotFound { .. }), Some(parent)) => {
             create_folders(store, parent, made)?;
@@ -72,18 +87,30 @@ pub(super) fn move_file(store: &dyn Folders, from: &Path, to: &Path, path: &Path
 }
 
 /// Moves the files that `wanted` picks and `to` lacks, the deepest first, since markers lie at the top.
-pub(super) fn move_files(store: &dyn Folders, from: &Path, to: &Path, wanted: impl Fn(&Path) -> bool) -> Result<()> {
+pub(super) fn move_files(
+    store: &dyn Folders,
+    from: &Path,
+    to: &Path,
+    wanted: impl Fn(&Path) -> bool,
+) -> Result<()> {
     let mut files = Tree::read(store, from)?.files;
     files.sort_by_cached_key(|path| super::manifest::eviction_order(path, &[]));
-    files.iter().rev().filter(|path| wanted(path)).try_for_each(|path| match move_file(store, from, to, path) {
-        Err(Error::Exists { .. }) => Ok(()),
-        result => result,
-    })
+    files
+        .iter()
+        .rev()
+        .filter(|path| wanted(path))
+        .try_for_each(|path| match move_file(store, from, to, path) {
+            Err(Error::Exists { .. }) => Ok(()),
+            result => result,
+        })
 }
 
 pub(super) fn remove_all(store: &dyn Folders, path: &Path, kind: Kind) -> Result<()> {
     if kind == Kind::Folder {
-        store.children(path)?.into_iter().try_for_each(|(name, kind)| remove_all(store, &path.join(name), kind))?;
+        store
+            .children(path)?
+            .into_iter()
+            .try_for_each(|(name, kind)| remove_all(store, &path.join(name), kind))?;
     }
     store.remove(path, kind)
 }

@@ -44,7 +44,11 @@ pub(super) struct Work {
 
 impl Work {
     /// Makes a work folder for `target` in `home`. `None` if another run took it away at once.
-    pub(super) fn create(store: &Arc<dyn Folders>, home: &Path, target: &Path) -> Result<Option<Self>> {
+    pub(super) fn create(
+        store: &Arc<dyn Folders>,
+        home: &Path,
+        target: &Path,
+    ) -> Result<Option<Self>> {
         Self::create_at(store, unique_path(home, target), target)
     }
 
@@ -53,23 +57,37 @@ impl Work {
             return Ok(None);
         }
         // Nobody else may look in, so nobody can open a file before it has its final permissions.
-        let claim = store.remove_permissions(&path, 0o077).and_then(|()| store.claim(&path.join(LOCK)));
+        let claim = store
+            .remove_permissions(&path, 0o077)
+            .and_then(|()| store.claim(&path.join(LOCK)));
         let claim = claim.inspect_err(|_| drop(tree::remove_all(&**store, &path, Kind::Folder)))?;
-        Ok(claim.map(|claim| Self { store: store.clone(), path, target: target.to_owned(), claim: Some(claim) }))
+        Ok(claim.map(|claim| Self {
+            store: store.clone(),
+            path,
+            target: target.to_owned(),
+            claim: Some(claim),
+        }))
     }
 
     /// Mends and removes what dead runs for `target` left in `home`.
     pub(super) fn sweep(store: &Arc<dyn Folders>, home: &Path, target: &Path) {
         let stem = stem(home, target);
         for (name, kind) in store.children(home).unwrap_or_default() {
-            let is_ours = name.to_str().is_some_and(|name| name.starts_with(&stem) && is_staging_name(name));
+            let is_ours = name
+                .to_str()
+                .is_some_and(|name| name.starts_with(&stem) && is_staging_name(name));
             let path = home.join(name);
             if is_ours
                 && kind == Kind::Folder
                 && let Ok(claim @ Some(_)) = store.reclaim(&path.join(LOCK))
             {
                 tracing::debug!("clearing {}, which a killed run left", path.display());
-                drop(Self { store: store.clone(), path, target: target.to_owned(), claim });
+                drop(Self {
+                    store: store.clone(),
+                    path,
+                    target: target.to_owned(),
+                    claim,
+                });
             }
         }
     }
@@ -110,9 +128,13 @@ impl Work {
             Ok(()) => self.path = path.to_owned(),
             // overlayfs without extended attributes renames no folder within one that comes from a lower layer.
             Err(error) if error.is(ErrorKind::CrossesDevices) => {
-                let taken = || Error::Exists { path: path.display().to_string() };
-                let moved = Self::create_at(&self.store, path.to_owned(), &self.target)?.ok_or_else(taken)?;
-                self.store.rename(&self.join(NEW), &moved.join(NEW), Rename::NoReplace)?;
+                let taken = || Error::Exists {
+                    path: path.display().to_string(),
+                };
+                let moved = Self::create_at(&self.store, path.to_owned(), &self.target)?
+                    .ok_or_else(taken)?;
+                self.store
+                    .rename(&self.join(NEW), &moved.join(NEW), Rename::NoReplace)?;
                 *self = moved;
             }
             Err(error) => return Err(error),
@@ -125,7 +147,8 @@ impl Work {
     }
 
     fn turn(&self) -> PathBuf {
-        self.home().join(format!("{}commit{SUFFIX}", stem(self.home(), &self.target)))
+        self.home()
+            .join(format!("{}commit{SUFFIX}", stem(self.home(), &self.target)))
     }
 
     fn mend(&self) -> Result<()> {
@@ -146,10 +169,20 @@ impl Work {
         self.mend()?;
         // Old files may be slow or impossible to remove, and must not keep the next commit waiting.
         let aside = unique_path(self.home(), &self.target);
-        if self.path == self.turn() && self.store.rename(&self.path, &aside, Rename::NoReplace).is_ok() {
+        if self.path == self.turn()
+            && self
+                .store
+                .rename(&self.path, &aside, Rename::NoReplace)
+                .is_ok()
+        {
             self.path = aside;
         }
-        for (name, kind) in self.store.children(&self.path)?.into_iter().filter(|(name, _)| name != LOCK) {
+        for (name, kind) in self
+            .store
+            .children(&self.path)?
+            .into_iter()
+            .filter(|(name, _)| name != LOCK)
+        {
             tree::remove_all(&*self.store, &self.path.join(name), kind)?;
         }
         self.store.remove(&self.join(LOCK), Kind::File)?;
@@ -164,7 +197,10 @@ impl Work {
 impl Drop for Work {
     fn drop(&mut self) {
         if let Err(error) = self.clear() {
-            tracing::warn!("{error}; the next run to the same target clears {}", self.path.display());
+            tracing::warn!(
+                "{error}; the next run to the same target clears {}",
+                self.path.display()
+            );
         }
     }
 }
@@ -178,5 +214,8 @@ fn unique_path(home: &Path, target: &Path) -> PathBuf {
 /// How the names of `target`'s work folders in `home` begin. A hash keeps them short for any name.
 fn stem(home: &Path, target: &Path) -> String {
     let name = target.strip_prefix(home).unwrap_or(target);
-    format!("{PREFIX}{:08x}-", crc32fast::hash(name.as_os_str().as_bytes()))
+    format!(
+        "{PREFIX}{:08x}-",
+        crc32fast::hash(name.as_os_str().as_bytes())
+    )
 }

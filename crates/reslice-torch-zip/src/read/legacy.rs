@@ -21,10 +21,18 @@ pub(super) fn has_magic(head: &[u8]) -> bool {
 pub(super) fn open(window: &Window) -> Result<Archive> {
     let file = window.span.name();
     let storages = Arc::new(Storages::new(file, false));
-    let mut pickles = Pickles { span: &window.span, prefix: window.head().to_vec(), used: 0, storages: &storages };
+    let mut pickles = Pickles {
+        span: &window.span,
+        prefix: window.head().to_vec(),
+        used: 0,
+        storages: &storages,
+    };
     let (_magic, version) = (pickles.next()?, pickles.next()?);
     if version.as_i64() != Some(VERSION) {
-        return Err(Error::damaged(file, format!("its format version is {version:?}, not {VERSION}")));
+        return Err(Error::damaged(
+            file,
+            format!("its format version is {version:?}, not {VERSION}"),
+        ));
     }
     let (_system, root, keys) = (pickles.next()?, pickles.next()?, pickles.next()?);
 
@@ -32,15 +40,32 @@ pub(super) fn open(window: &Window) -> Result<Archive> {
     let ids = root.reachable().filter_map(|value| StorageId::of(&value));
     let ids: HashMap<Box<str>, StorageId> = ids.map(|id| (id.key.clone(), id)).collect();
     let (mut records, mut offset) = (HashMap::default(), pickles.used as u64);
-    for key in keys.items().ok_or_else(|| Error::damaged(file, "its list of storages is missing"))? {
+    for key in keys
+        .items()
+        .ok_or_else(|| Error::damaged(file, "its list of storages is missing"))?
+    {
         let id = key_of(&key).and_then(|key| ids.get(&key));
-        let id = id.ok_or_else(|| Error::damaged(file, format!("the type of the storage {key:?} is not known")))?;
-        let span = record::open(window, Header::Count(id.count), offset, id.byte_len(), window.span.len())?;
+        let id = id.ok_or_else(|| {
+            Error::damaged(
+                file,
+                format!("the type of the storage {key:?} is not known"),
+            )
+        })?;
+        let span = record::open(
+            window,
+            Header::Count(id.count),
+            offset,
+            id.byte_len(),
+            window.span.len(),
+        )?;
         offset += 8 + span.len();
         records.insert(id.key.clone(), span);
     }
     storages.records.get_or_init(|| Records::ByKey(records));
-    Ok(Archive { root, checksums: Vec::new() })
+    Ok(Archive {
+        root,
+        checksums: Vec::new(),
+    })
 }
 
 /// Nothing says how long a pickle is, so each is tried on a prefix of the file that grows until it fits.

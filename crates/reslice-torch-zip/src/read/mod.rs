@@ -61,7 +61,10 @@ impl Archive {
     pub fn from_parts(pickle: &[u8], storage: Span) -> Result<Self> {
         let storages = Storages::new(storage.name(), false);
         storages.records.get_or_init(|| Records::Only(storage));
-        Ok(Self { root: parse(pickle, storages)?, checksums: Vec::new() })
+        Ok(Self {
+            root: parse(pickle, storages)?,
+            checksums: Vec::new(),
+        })
     }
 
     /// The object that was saved.
@@ -71,12 +74,17 @@ impl Archive {
 
     /// The CRC-32 of each record that has one. Legacy files have none, nor do those saved with checksums off.
     pub fn checksums(&self) -> Vec<Checksum> {
-        self.checksums.iter().map(|checksum| Checksum::clone(checksum)).collect()
+        self.checksums
+            .iter()
+            .map(|checksum| Checksum::clone(checksum))
+            .collect()
     }
 }
 
 fn parse(pickle: &[u8], storages: Storages) -> Result<Value> {
     let storages = Arc::new(storages);
     let parsed = reslice_pickle::parse_with_context(pickle, storages.clone());
-    Ok(parsed.map_err(|error| Error::damaged(&storages.file, error))?.0)
+    Ok(parsed
+        .map_err(|error| Error::damaged(&storages.file, error))?
+        .0)
 }

@@ -34,10 +34,21 @@ impl Header {
 }
 
 /// The `len` bytes behind the header at `offset`, which must end by `limit`.
-pub(super) fn open(window: &Window, header: Header, offset: u64, len: u64, limit: u64) -> Result<Span> {
+pub(super) fn open(
+    window: &Window,
+    header: Header,
+    offset: u64,
+    len: u64,
+    limit: u64,
+) -> Result<Span> {
     let room = window.span.slice(offset, limit.saturating_sub(offset))?;
     room.slice(header.fixed_len() as u64, len)?;
-    let record = Record { room, header, len, data: OnceLock::new() };
+    let record = Record {
+        room,
+        header,
+        len,
+        data: OnceLock::new(),
+    };
     match window.held(offset, header.fixed_len() as u64) {
         Some(fixed) => record.behind(fixed),
         None => Ok(Span::new(Arc::new(record))),
@@ -54,10 +65,16 @@ struct Record {
 
 impl Record {
     fn behind(&self, fixed: &[u8]) -> Result<Span> {
-        let data = self.header.len(fixed).and_then(|header| self.room.slice(header, self.len).ok());
+        let data = self
+            .header
+            .len(fixed)
+            .and_then(|header| self.room.slice(header, self.len).ok());
         data.ok_or_else(|| Error::Refused {
             path: self.room.name().into(),
-            reason: format!("the header of the record at byte {} is damaged", self.room.start()),
+            reason: format!(
+                "the header of the record at byte {} is damaged",
+                self.room.start()
+            ),
         })
     }
 

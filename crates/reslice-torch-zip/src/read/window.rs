@@ -21,9 +21,28 @@ pub(super) struct Window {
 
 impl Window {
     pub(super) fn open(span: Span) -> Result<Self> {
-        let end = if span.source().is_remote() { END_BYTES.1 } else { END_BYTES.0 };
-        let head = span.slice(0, if span.len() <= 2 * end { span.len() } else { end })?.read_all()?;
-        Ok(Self { span, head, tail: Vec::new(), position: 0, failure: None })
+        let end = if span.source().is_remote() {
+            END_BYTES.1
+        } else {
+            END_BYTES.0
+        };
+        let head = span
+            .slice(
+                0,
+                if span.len() <= 2 * end {
+                    span.len()
+                } else {
+                    end
+                },
+            )?
+            .read_all()?;
+        Ok(Self {
+            span,
+            head,
+            tail: Vec::new(),
+            position: 0,
+            failure: None,
+        })
     }
 
     pub(super) fn head(&self) -> &[u8] {
@@ -33,8 +52,15 @@ impl Window {
     /// The bytes, if they are in memory.
     pub(super) fn held(&self, offset: u64, len: u64) -> Option<&[u8]> {
         let (offset, len) = (usize::try_from(offset).ok()?, usize::try_from(len).ok()?);
-        let in_tail = || self.tail.get(offset.checked_sub(self.tail_start() as usize)?..)?.get(..len);
-        self.head.get(offset..).and_then(|rest| rest.get(..len)).or_else(in_tail)
+        let in_tail = || {
+            self.tail
+                .get(offset.checked_sub(self.tail_start() as usize)?..)?
+                .get(..len)
+        };
+        self.head
+            .get(offset..)
+            .and_then(|rest| rest.get(..len))
+            .or_else(in_tail)
     }
 
     pub(super) fn bytes(&self, offset: u64, len: u64) -> Result<Cow<'_, [u8]>> {
@@ -49,12 +75,20 @@ impl Window {
         let wanted = self.span.len().saturating_sub(offset);
         if self.held(offset, wanted).is_none() && wanted > 0 {
             if wanted > MAX_TAIL_BYTES {
-                let reason = format!("its zip directory is damaged, or over the limit of {MAX_TAIL_BYTES} bytes");
+                let reason = format!(
+                    "its zip directory is damaged, or over the limit of {MAX_TAIL_BYTES} bytes"
+                );
                 return Err(Error::damaged(self.span.name(), reason));
             }
-            let len = wanted.max(4 * self.tail.len() as u64).max(self.head.len() as u64).min(self.span.len());
+            let len = wanted
+                .max(4 * self.tail.len() as u64)
+                .max(self.head.len() as u64)
+                .min(self.span.len());
             let start = self.span.len() - len;
-            let mut tail = self.span.slice(start, self.tail_start() - start)?.read_all()?;
+            let mut tail = self
+                .span
+                .slice(start, self.tail_start() - start)?
+                .read_all()?;
             tail.append(&mut self.tail);
             self.tail = tail;
         }

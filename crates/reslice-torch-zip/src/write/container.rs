@@ -34,11 +34,19 @@ enum Crc {
 
 impl Record {
     fn version(&self) -> u64 {
-        if self.len.max(self.offset) >= OVERFLOW { 45 } else { 20 }
+        if self.len.max(self.offset) >= OVERFLOW {
+            45
+        } else {
+            20
+        }
     }
 
     fn flags(&self) -> u64 {
-        if let Crc::OfSegment(_) = self.crc { HAS_DESCRIPTOR } else { 0 }
+        if let Crc::OfSegment(_) = self.crc {
+            HAS_DESCRIPTOR
+        } else {
+            0
+        }
     }
 }
 
@@ -46,13 +54,23 @@ impl Zip {
     /// Adds a record of under 4 GiB.
     pub(super) fn add_bytes(&mut self, name: &str, bytes: Vec<u8>) {
         let crc = Crc::Known(crc32fast::hash(&bytes));
-        let record = Record { name: name.into(), offset: self.len, len: bytes.len() as u64, crc };
+        let record = Record {
+            name: name.into(),
+            offset: self.len,
+            len: bytes.len() as u64,
+            crc,
+        };
         self.local_header(&record);
         self.bytes(&bytes);
         self.records.push(record);
     }
 
-    pub(super) fn add_tensor(&mut self, record_name: &str, name: String, tensor: Tensor) -> Result<()> {
+    pub(super) fn add_tensor(
+        &mut self,
+        record_name: &str,
+        name: String,
+        tensor: Tensor,
+    ) -> Result<()> {
         let len = tensor.byte_len();
         if len == 0 {
             self.add_bytes(record_name, Vec::new());
@@ -61,7 +79,12 @@ impl Zip {
         if self.len + len > MAX_BYTES {
             return Err(Error::limit("the file would be larger than any disk"));
         }
-        let mut record = Record { name: record_name.into(), offset: self.len, len, crc: Crc::OfSegment(0) };
+        let mut record = Record {
+            name: record_name.into(),
+            offset: self.len,
+            len,
+            crc: Crc::OfSegment(0),
+        };
         self.local_header(&record);
         record.crc = Crc::OfSegment(self.segments.len());
         self.push(Segment::tensor(name, tensor));
@@ -75,18 +98,37 @@ impl Zip {
 
     pub(super) fn finish(mut self) -> Vec<Segment> {
         let (records, start) = (std::mem::take(&mut self.records), self.len);
-        records.iter().for_each(|record| self.central_header(record));
+        records
+            .iter()
+            .for_each(|record| self.central_header(record));
         let (count, end) = (records.len() as u64, self.len);
         let size = end - start;
         if count >= 0xffff || end >= OVERFLOW {
             self.bytes(b"PK\x06\x06");
-            self.fields(&[(44, 8), (45, 2), (45, 2), (0, 4), (0, 4), (count, 8), (count, 8), (size, 8), (start, 8)]);
+            self.fields(&[
+                (44, 8),
+                (45, 2),
+                (45, 2),
+                (0, 4),
+                (0, 4),
+                (count, 8),
+                (count, 8),
+                (size, 8),
+                (start, 8),
+            ]);
             self.bytes(b"PK\x06\x07");
             self.fields(&[(0, 4), (end, 8), (1, 4)]);
         }
         let count = count.min(0xffff);
         self.bytes(b"PK\x05\x06");
-        self.fields(&[(0, 4), (count, 2), (count, 2), (size.min(OVERFLOW), 4), (start.min(OVERFLOW), 4), (0, 2)]);
+        self.fields(&[
+            (0, 4),
+            (count, 2),
+            (count, 2),
+            (size.min(OVERFLOW), 4),
+            (start.min(OVERFLOW), 4),
+            (0, 2),
+        ]);
         self.segments
     }
 
@@ -102,8 +144,20 @@ impl Zip {
             Crc::OfSegment(_) => (0, if is_large { OVERFLOW } else { 0 }),
         };
         self.bytes(b"PK\x03\x04");
-        self.fields(&[(record.version(), 2), (record.flags(), 2), (0, 2), (0, 2), (DATE, 2)]);
-        self.fields(&[(crc, 4), (len, 4), (len, 4), (name_len, 2), (zip64_len + 4 + padding, 2)]);
+        self.fields(&[
+            (record.version(), 2),
+            (record.flags(), 2),
+            (0, 2),
+            (0, 2),
+            (DATE, 2),
+        ]);
+        self.fields(&[
+            (crc, 4),
+            (len, 4),
+            (len, 4),
+            (name_len, 2),
+            (zip64_len + 4 + padding, 2),
+        ]);
         self.bytes(record.name.as_bytes());
         if is_large {
             self.fields(&[(1, 2), (16, 2), (0, 8), (0, 8)]);
@@ -114,14 +168,31 @@ impl Zip {
     }
 
     fn central_header(&mut self, record: &Record) {
-        let wide = [record.len, record.len, record.offset].into_iter().filter(|value| *value >= OVERFLOW);
+        let wide = [record.len, record.len, record.offset]
+            .into_iter()
+            .filter(|value| *value >= OVERFLOW);
         let wide: Vec<_> = wide.map(|value| (value, 8)).collect();
         let wide_len = 8 * wide.len() as u64;
-        let (len, extra_len) = (record.len.min(OVERFLOW), if wide.is_empty() { 0 } else { 4 + wide_len });
+        let (len, extra_len) = (
+            record.len.min(OVERFLOW),
+            if wide.is_empty() { 0 } else { 4 + wide_len },
+        );
         self.bytes(b"PK\x01\x02");
-        self.fields(&[(record.version(), 2), (record.version(), 2), (record.flags(), 2), (0, 2), (0, 2), (DATE, 2)]);
+        self.fields(&[
+            (record.version(), 2),
+            (record.version(), 2),
+            (record.flags(), 2),
+            (0, 2),
+            (0, 2),
+            (DATE, 2),
+        ]);
         self.crc(record.crc);
-        self.fields(&[(len, 4), (len, 4), (record.name.len() as u64, 2), (extra_len, 2)]);
+        self.fields(&[
+            (len, 4),
+            (len, 4),
+            (record.name.len() as u64, 2),
+            (extra_len, 2),
+        ]);
         // No comment, disk number or attributes.
         self.bytes(&[0; 10]);
         self.fields(&[(record.offset.min(OVERFLOW), 4)]);
@@ -135,13 +206,18 @@ impl Zip {
     fn crc(&mut self, crc: Crc) {
         match crc {
             Crc::Known(crc) => self.bytes(&crc.to_le_bytes()),
-            Crc::OfSegment(at) => self.push(Segment::Crc32 { of: at..at + 1, encoding: CrcEncoding::LittleEndian }),
+            Crc::OfSegment(at) => self.push(Segment::Crc32 {
+                of: at..at + 1,
+                encoding: CrcEncoding::LittleEndian,
+            }),
         }
     }
 
     /// Little-endian numbers, each with its width in bytes.
     fn fields(&mut self, fields: &[(u64, usize)]) {
-        fields.iter().for_each(|&(value, width)| self.bytes(&value.to_le_bytes()[..width]));
+        fields
+            .iter()
+            .for_each(|&(value, width)| self.bytes(&value.to_le_bytes()[..width]));
     }
 
     fn bytes(&mut self, bytes: &[u8]) {

@@ -6,7 +6,9 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
-use reslice_store::{Claim, Entry, Error, Folders, Kind, Location, Rename, Result, Sink, Source, Stat, Store, Writer};
+use reslice_store::{
+    Claim, Entry, Error, Folders, Kind, Location, Rename, Result, Sink, Source, Stat, Store, Writer,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Call {
@@ -47,8 +49,16 @@ pub(crate) struct Faulty {
 impl Faulty {
     pub(crate) fn new(disk: Disk, fault: Fault) -> Self {
         let store = Location::local("/").store().clone();
-        let Some(Writer::Folders(folders)) = store.writer() else { panic!("the local store has folders") };
-        Self { store, folders, disk, fault, calls: Arc::default() }
+        let Some(Writer::Folders(folders)) = store.writer() else {
+            panic!("the local store has folders")
+        };
+        Self {
+            store,
+            folders,
+            disk,
+            fault,
+            calls: Arc::default(),
+        }
     }
 
     pub(crate) fn at(&self, path: &Path) -> Location {
@@ -61,7 +71,12 @@ impl Faulty {
     }
 
     pub(crate) fn has_failed(&self) -> bool {
-        let count = |wanted: &dyn Fn(Call) -> bool| self.calls().iter().filter(|(call, _)| wanted(*call)).count();
+        let count = |wanted: &dyn Fn(Call) -> bool| {
+            self.calls()
+                .iter()
+                .filter(|(call, _)| wanted(*call))
+                .count()
+        };
         match self.fault {
             Fault::None => false,
             Fault::Once(kind, number) => count(&|call| call == kind) > number,
@@ -77,20 +92,37 @@ impl Faulty {
                 call == kind && calls.iter().filter(|(call, _)| *call == kind).count() == number
             }
             Fault::Killed(number) => {
-                calls.iter().filter(|(call, _)| *call != Call::Read).count() >= number && call != Call::Read
+                calls.iter().filter(|(call, _)| *call != Call::Read).count() >= number
+                    && call != Call::Read
             }
         };
         calls.push((call, path.into()));
-        if fails { Err(Error::io("use", path.display(), io::Error::other("an injected fault"))) } else { Ok(()) }
+        if fails {
+            Err(Error::io(
+                "use",
+                path.display(),
+                io::Error::other("an injected fault"),
+            ))
+        } else {
+            Ok(())
+        }
     }
 
     fn wrap<T>(&self, path: &Path, inner: T) -> Wrapped<T> {
-        Wrapped { faulty: self.clone(), path: path.into(), inner }
+        Wrapped {
+            faulty: self.clone(),
+            path: path.into(),
+            inner,
+        }
     }
 }
 
 fn unsupported(path: &Path) -> Result<()> {
-    Err(Error::io("use", path.display(), ErrorKind::Unsupported.into()))
+    Err(Error::io(
+        "use",
+        path.display(),
+        ErrorKind::Unsupported.into(),
+    ))
 }
 
 impl Debug for Faulty {
@@ -105,11 +137,13 @@ impl Store for Faulty {
     }
 
     fn stat(&self, path: &Path) -> Result<Option<Stat>> {
-        self.pass(Call::Read, path).and_then(|()| self.store.stat(path))
+        self.pass(Call::Read, path)
+            .and_then(|()| self.store.stat(path))
     }
 
     fn list(&self, path: &Path) -> Result<Vec<Entry>> {
-        self.pass(Call::Read, path).and_then(|()| self.store.list(path))
+        self.pass(Call::Read, path)
+            .and_then(|()| self.store.list(path))
     }
 
     fn open(&self, path: &Path) -> Result<Arc<dyn Source>> {
@@ -128,20 +162,25 @@ impl Store for Faulty {
 
 impl Folders for Faulty {
     fn kind(&self, path: &Path) -> Result<Option<Kind>> {
-        self.pass(Call::Read, path).and_then(|()| self.folders.kind(path))
+        self.pass(Call::Read, path)
+            .and_then(|()| self.folders.kind(path))
     }
 
     fn children(&self, folder: &Path) -> Result<Vec<(OsString, Kind)>> {
-        self.pass(Call::Read, folder).and_then(|()| self.folders.children(folder))
+        self.pass(Call::Read, folder)
+            .and_then(|()| self.folders.children(folder))
     }
 
     fn create(&self, path: &Path, len: u64, _: bool) -> Result<Box<dyn Sink>> {
         self.pass(Call::Write, path)?;
-        Ok(Box::new(self.wrap(path, self.folders.create(path, len, false)?)))
+        Ok(Box::new(
+            self.wrap(path, self.folders.create(path, len, false)?),
+        ))
     }
 
     fn create_folder(&self, path: &Path) -> Result<bool> {
-        self.pass(Call::Write, path).and_then(|()| self.folders.create_folder(path))
+        self.pass(Call::Write, path)
+            .and_then(|()| self.folders.create_folder(path))
     }
 
     fn copy_permissions(&self, from: &Path, to: &Path) {
@@ -160,18 +199,21 @@ impl Folders for Faulty {
         if self.disk == Disk::WithoutLinks {
             return unsupported(to);
         }
-        self.pass(Call::Write, to).and_then(|()| self.folders.link(from, to))
+        self.pass(Call::Write, to)
+            .and_then(|()| self.folders.link(from, to))
     }
 
     fn rename(&self, from: &Path, to: &Path, mode: Rename) -> Result<()> {
         if self.disk == Disk::WithoutExchange && mode == Rename::Exchange {
             return unsupported(to);
         }
-        self.pass(Call::Rename, to).and_then(|()| self.folders.rename(from, to, mode))
+        self.pass(Call::Rename, to)
+            .and_then(|()| self.folders.rename(from, to, mode))
     }
 
     fn remove(&self, path: &Path, kind: Kind) -> Result<()> {
-        self.pass(Call::Remove, path).and_then(|()| self.folders.remove(path, kind))
+        self.pass(Call::Remove, path)
+            .and_then(|()| self.folders.remove(path, kind))
     }
 
     /// Only noted: thousands of real syncs would take minutes.
@@ -181,11 +223,13 @@ impl Folders for Faulty {
     }
 
     fn claim(&self, lock: &Path) -> Result<Option<Claim>> {
-        self.pass(Call::Write, lock).and_then(|()| self.folders.claim(lock))
+        self.pass(Call::Write, lock)
+            .and_then(|()| self.folders.claim(lock))
     }
 
     fn reclaim(&self, lock: &Path) -> Result<Option<Claim>> {
-        self.pass(Call::Write, lock).and_then(|()| self.folders.reclaim(lock))
+        self.pass(Call::Write, lock)
+            .and_then(|()| self.folders.reclaim(lock))
     }
 
     fn is_pinned(&self, _: &Path) -> bool {
@@ -221,11 +265,15 @@ impl Source for Wrapped<Arc<dyn Source>> {
     }
 
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
-        self.faulty.pass(Call::Read, &self.path).and_then(|()| self.inner.read_at(offset, buffer))
+        self.faulty
+            .pass(Call::Read, &self.path)
+            .and_then(|()| self.inner.read_at(offset, buffer))
     }
 
     fn check_unchanged(&self) -> Result<()> {
-        self.faulty.pass(Call::Read, &self.path).and_then(|()| self.inner.check_unchanged())
+        self.faulty
+            .pass(Call::Read, &self.path)
+            .and_then(|()| self.inner.check_unchanged())
     }
 
     fn location(&self) -> Option<Location> {
@@ -235,10 +283,14 @@ impl Source for Wrapped<Arc<dyn Source>> {
 
 impl Sink for Wrapped<Box<dyn Sink>> {
     fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
-        self.faulty.pass(Call::Write, &self.path).and_then(|()| self.inner.write_at(offset, bytes))
+        self.faulty
+            .pass(Call::Write, &self.path)
+            .and_then(|()| self.inner.write_at(offset, bytes))
     }
 
     fn finish(&self) -> Result<()> {
-        self.faulty.pass(Call::Write, &self.path).and_then(|()| self.inner.finish())
+        self.faulty
+            .pass(Call::Write, &self.path)
+            .and_then(|()| self.inner.finish())
     }
 }

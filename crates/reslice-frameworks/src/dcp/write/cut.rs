@@ -23,8 +23,16 @@ impl Cutter {
             chunks += tensor.shape().first().map_or(0, |&rows| rows.min(ranks));
             bytes = bytes.saturating_add(tensor.byte_len());
         }
-        let ranks_per_chunk = if chunks > CHUNK_TARGET { chunks.div_ceil(CHUNK_TARGET) } else { 1 };
-        Self { ranks, ranks_per_chunk: ranks_per_chunk.min(ranks), chunk_bytes: CHUNK_BYTES.max(bytes / CHUNK_TARGET) }
+        let ranks_per_chunk = if chunks > CHUNK_TARGET {
+            chunks.div_ceil(CHUNK_TARGET)
+        } else {
+            1
+        };
+        Self {
+            ranks,
+            ranks_per_chunk: ranks_per_chunk.min(ranks),
+            chunk_bytes: CHUNK_BYTES.max(bytes / CHUNK_TARGET),
+        }
     }
 
     /// The chunks of the `number`th tensor, each with the rank that stores it. Ranks take turns at shared chunks.
@@ -36,12 +44,15 @@ impl Cutter {
         let mut chunks = Vec::new();
         for first in (0..self.ranks).step_by(self.ranks_per_chunk as usize) {
             let count = self.ranks_per_chunk.min(self.ranks - first);
-            let held = part(rows, self.ranks, first).start..part(rows, self.ranks, first + count - 1).end;
+            let held =
+                part(rows, self.ranks, first).start..part(rows, self.ranks, first + count - 1).end;
             if held.is_empty() {
                 break;
             }
             let rank = (first + number % count) as Rank;
-            self.split(whole.with(0, held), tensor.dtype().size(), &mut |region| chunks.push((region, rank)));
+            self.split(whole.with(0, held), tensor.dtype().size(), &mut |region| {
+                chunks.push((region, rank))
+            });
         }
         chunks
     }
@@ -49,15 +60,21 @@ impl Cutter {
     /// Cuts a box that is too large along its first dimensions, so that each part stays contiguous.
     fn split(&self, region: Region, element_bytes: u64, found: &mut impl FnMut(Region)) {
         let bytes = region.element_count() * element_bytes;
-        let Some(dim) =
-            region.iter().position(|range| range.end - range.start > 1).filter(|_| bytes > self.chunk_bytes)
+        let Some(dim) = region
+            .iter()
+            .position(|range| range.end - range.start > 1)
+            .filter(|_| bytes > self.chunk_bytes)
         else {
             return found(region);
         };
         let range = region[dim].clone();
         let step = (self.chunk_bytes / (bytes / (range.end - range.start))).max(1);
         for start in range.clone().step_by(step as usize) {
-            self.split(region.with(dim, start..range.end.min(start + step)), element_bytes, found);
+            self.split(
+                region.with(dim, start..range.end.min(start + step)),
+                element_bytes,
+                found,
+            );
         }
     }
 }
@@ -76,7 +93,10 @@ mod tests {
     fn each_rank_gets_the_rows_that_fsdp_gives_it() {
         let tensor = zeros(&[5, 2]);
         let chunks = Cutter::new([&tensor].into_iter(), 4).cut(&tensor, 7);
-        let rows: Vec<_> = chunks.iter().map(|(region, rank)| (region[0].clone(), *rank)).collect();
+        let rows: Vec<_> = chunks
+            .iter()
+            .map(|(region, rank)| (region[0].clone(), *rank))
+            .collect();
         assert_eq!(rows, [(0..2, 0), (2..4, 1), (4..5, 2)]);
     }
 
@@ -89,11 +109,23 @@ mod tests {
 
     #[test]
     fn chunks_tile_the_tensor_and_stay_small() {
-        for (shape, ranks) in [(&[3, 20_000, 3001][..], 2), (&[1, 1, 40_000_000], 5), (&[100_000, 999], 3)] {
+        for (shape, ranks) in [
+            (&[3, 20_000, 3001][..], 2),
+            (&[1, 1, 40_000_000], 5),
+            (&[100_000, 999], 3),
+        ] {
             let tensor = zeros(shape);
             let chunks = Cutter::new([&tensor].into_iter(), ranks).cut(&tensor, 0);
-            assert!(chunks.iter().all(|(region, _)| region.fits(shape) && region.element_count() * 4 <= CHUNK_BYTES));
-            assert_eq!(Tiles::new(chunks).unwrap().hole(&Region::whole(shape)), None);
+            assert!(
+                chunks
+                    .iter()
+                    .all(|(region, _)| region.fits(shape)
+                        && region.element_count() * 4 <= CHUNK_BYTES)
+            );
+            assert_eq!(
+                Tiles::new(chunks).unwrap().hole(&Region::whole(shape)),
+                None
+            );
         }
     }
 }

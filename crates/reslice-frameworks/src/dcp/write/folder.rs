@@ -48,23 +48,37 @@ impl Contents {
         for (KeyedTensor { fqn, path, tensor }, number) in self.tensors.into_iter().zip(0..) {
             let mut chunks = Vec::new();
             for (region, rank) in cutter.cut(&tensor, number) {
-                let segments = chunk(&fqn, &tensor, &region).map_err(|error| error.in_tensor(&fqn))?;
+                let segments =
+                    chunk(&fqn, &tensor, &region).map_err(|error| error.in_tensor(&fqn))?;
                 chunks.push((region, files.append(rank, segments)));
             }
             metadata.add_tensor(&fqn, &path, &tensor, chunks);
         }
-        let mut files: Vec<_> = files.by_rank.into_iter().flat_map(|rank| rank.files).collect();
-        files.iter_mut().for_each(|file| file.segments.shrink_to_fit());
+        let mut files: Vec<_> = files
+            .by_rank
+            .into_iter()
+            .flat_map(|rank| rank.files)
+            .collect();
+        files
+            .iter_mut()
+            .for_each(|file| file.segments.shrink_to_fit());
         let pickle = metadata.finish(self.is_megatron, &self.unflattened_shapes)?;
-        let marker = OutputFile::literal(format!("{}{METADATA_FILE}", self.prefix), pickle).marker();
+        let marker =
+            OutputFile::literal(format!("{}{METADATA_FILE}", self.prefix), pickle).marker();
         Ok(files.into_iter().chain([marker]).collect())
     }
 
     fn check_keys(&self) -> Result<()> {
         let mut seen = HashSet::with_capacity(self.tensors.len());
-        let mut fqns = self.tensors.iter().map(|keyed| &keyed.fqn).chain(self.items.iter().map(|item| &item.fqn));
+        let mut fqns = self
+            .tensors
+            .iter()
+            .map(|keyed| &keyed.fqn)
+            .chain(self.items.iter().map(|item| &item.fqn));
         match fqns.find(|fqn| !seen.insert(*fqn)) {
-            Some(fqn) => Err(Error::invalid(format!("two values would get the key {fqn}; rename one of them"))),
+            Some(fqn) => Err(Error::invalid(format!(
+                "two values would get the key {fqn}; rename one of them"
+            ))),
             None => Ok(()),
         }
     }
@@ -73,7 +87,9 @@ impl Contents {
 /// A chunk is a `torch.save` file of its own.
 fn chunk(fqn: &str, tensor: &Tensor, region: &Region) -> Result<Vec<Segment>> {
     if tensor.dtype() == DType::I4x2 {
-        return Err(Error::unsupported("torch has no packed 4-bit integers; leave it out with --exclude"));
+        return Err(Error::unsupported(
+            "torch has no packed 4-bit integers; leave it out with --exclude",
+        ));
     }
     let mut segments = reslice_torch_zip::describe(&tensor_value(tensor.slice(region)?))?;
     for segment in &mut segments {
@@ -101,13 +117,23 @@ struct OneRank {
 impl<'a> RankFiles<'a> {
     /// Every rank has a file, even an empty one, as when torch saves.
     fn new(prefix: &'a str, Shares { ranks, file_bytes }: Shares) -> Self {
-        let by_rank = (0..ranks).map(|rank| OneRank { files: vec![empty_file(prefix, rank, 0)], filled: 0 });
-        Self { prefix, file_bytes, by_rank: by_rank.collect() }
+        let by_rank = (0..ranks).map(|rank| OneRank {
+            files: vec![empty_file(prefix, rank, 0)],
+            filled: 0,
+        });
+        Self {
+            prefix,
+            file_bytes,
+            by_rank: by_rank.collect(),
+        }
     }
 
     fn append(&mut self, rank: Rank, segments: Vec<Segment>) -> Spot {
         let OneRank { files, filled } = &mut self.by_rank[rank as usize];
-        let length = segments.iter().map(Segment::byte_len).fold(0, u64::saturating_add);
+        let length = segments
+            .iter()
+            .map(Segment::byte_len)
+            .fold(0, u64::saturating_add);
         if *filled > 0 && filled.saturating_add(length) > self.file_bytes {
             files.push(empty_file(self.prefix, rank, files.len()));
             *filled = 0;
@@ -115,7 +141,11 @@ impl<'a> RankFiles<'a> {
         let last = files.len() - 1;
         files[last].append(segments);
         let offset = std::mem::replace(filled, filled.saturating_add(length));
-        Spot { file: file_name(rank, last), offset, length }
+        Spot {
+            file: file_name(rank, last),
+            offset,
+            length,
+        }
     }
 }
 

@@ -43,7 +43,13 @@ impl MetadataWriter {
         self.add_key(fqn, path, described);
     }
 
-    pub(super) fn add_tensor(&mut self, fqn: &str, path: &[Key], tensor: &Tensor, chunks: Vec<(Region, Spot)>) {
+    pub(super) fn add_tensor(
+        &mut self,
+        fqn: &str,
+        path: &[Key],
+        tensor: &Tensor,
+        chunks: Vec<(Region, Spot)>,
+    ) {
         let fqn = Value::from(fqn);
         let mut listed = Vec::with_capacity(chunks.len());
         for (region, spot) in chunks {
@@ -53,9 +59,16 @@ impl MetadataWriter {
             listed.push(self.chunk(region));
         }
         // Python copies a state into its object, so tensors that are cut alike can share one.
-        let layout = (tensor.dtype(), tensor.shape().to_vec(), listed.iter().map(Value::identity).collect());
+        let layout = (
+            tensor.dtype(),
+            tensor.shape().to_vec(),
+            listed.iter().map(Value::identity).collect(),
+        );
         let state = self.states.entry(layout).or_insert_with(|| {
-            let fields = [("properties", properties(tensor.dtype())), ("size", size_value(tensor.shape()))];
+            let fields = [
+                ("properties", properties(tensor.dtype())),
+                ("size", size_value(tensor.shape())),
+            ];
             Value::dict(fields.into_iter().chain([("chunks", Value::list(listed))]))
         });
         let state = state.clone();
@@ -63,19 +76,43 @@ impl MetadataWriter {
         self.add_key(fqn, path, described);
     }
 
-    pub(super) fn finish(self, is_megatron: bool, unflattened_shapes: &[(String, Vec<u64>)]) -> Result<Vec<u8>> {
+    pub(super) fn finish(
+        self,
+        is_megatron: bool,
+        unflattened_shapes: &[(String, Vec<u64>)],
+    ) -> Result<Vec<u8>> {
         drop(self.texts);
         let mut fields = vec![
             ("state_dict_metadata", Value::dict(self.described)),
-            ("planner_data", if is_megatron { Value::none() } else { Value::dict(self.paths) }),
+            (
+                "planner_data",
+                if is_megatron {
+                    Value::none()
+                } else {
+                    Value::dict(self.paths)
+                },
+            ),
             ("storage_data", Value::dict(self.places)),
         ];
         if !unflattened_shapes.is_empty() {
-            let facts = |shape: &[u64]| Value::dict([(SHAPE_FIELD, Value::tuple(shape.iter().map(|&len| len.into())))]);
-            fields.push(("mcore_data", Value::dict(unflattened_shapes.iter().map(|(fqn, shape)| (fqn, facts(shape))))));
+            let facts = |shape: &[u64]| {
+                Value::dict([(
+                    SHAPE_FIELD,
+                    Value::tuple(shape.iter().map(|&len| len.into())),
+                )])
+            };
+            fields.push((
+                "mcore_data",
+                Value::dict(
+                    unflattened_shapes
+                        .iter()
+                        .map(|(fqn, shape)| (fqn, facts(shape))),
+                ),
+            ));
         }
         let root = Value::new_object(Value::new_global(METADATA, "Metadata"), Value::dict(fields));
-        reslice_pickle::write(&root, &mut |_| None).map_err(|cause| Error::limit(format!(".metadata: {cause}")))
+        reslice_pickle::write(&root, &mut |_| None)
+            .map_err(|cause| Error::limit(format!(".metadata: {cause}")))
     }
 
     fn add_key(&mut self, fqn: Value, path: &[Key], described: Value) {
@@ -88,8 +125,20 @@ impl MetadataWriter {
         self.described.push((fqn, described));
     }
 
-    fn add_place(&mut self, index: Value, Spot { file, offset, length }: Spot) {
-        let fields = [("relative_path", self.text(&file)), ("offset", offset.into()), ("length", length.into())];
+    fn add_place(
+        &mut self,
+        index: Value,
+        Spot {
+            file,
+            offset,
+            length,
+        }: Spot,
+    ) {
+        let fields = [
+            ("relative_path", self.text(&file)),
+            ("offset", offset.into()),
+            ("length", length.into()),
+        ];
         let info = self.object(FILESYSTEM, "_StorageInfo", fields);
         self.places.push((index, info));
     }
@@ -98,34 +147,66 @@ impl MetadataWriter {
         if let Some(known) = self.chunks.get(&region) {
             return known.clone();
         }
-        let fields = [("offsets", self.size(region.start())), ("sizes", self.size(region.shape()))];
+        let fields = [
+            ("offsets", self.size(region.start())),
+            ("sizes", self.size(region.shape())),
+        ];
         let chunk = self.object(METADATA, "ChunkStorageMetadata", fields);
         self.chunks.insert(region, chunk.clone());
         chunk
     }
 
-    fn object<const N: usize>(&mut self, module: &str, class: &'static str, fields: [(&str, Value); N]) -> Value {
+    fn object<const N: usize>(
+        &mut self,
+        module: &str,
+        class: &'static str,
+        fields: [(&str, Value); N],
+    ) -> Value {
         let class = self.class(module, class);
-        Value::new_object(class, Value::dict(fields.map(|(name, value)| (self.text(name), value))))
+        Value::new_object(
+            class,
+            Value::dict(fields.map(|(name, value)| (self.text(name), value))),
+        )
     }
 
     fn class(&mut self, module: &str, class: &'static str) -> Value {
-        self.classes.entry(class).or_insert_with(|| Value::new_global(module, class)).clone()
+        self.classes
+            .entry(class)
+            .or_insert_with(|| Value::new_global(module, class))
+            .clone()
     }
 
     fn size(&mut self, lengths: Vec<u64>) -> Value {
-        self.sizes.entry(lengths).or_insert_with_key(|lengths| size_value(lengths)).clone()
+        self.sizes
+            .entry(lengths)
+            .or_insert_with_key(|lengths| size_value(lengths))
+            .clone()
     }
 
     fn text(&mut self, text: &str) -> Value {
-        self.texts.get(text).cloned().unwrap_or_else(|| self.texts.entry(text.into()).or_insert(text.into()).clone())
+        self.texts
+            .get(text)
+            .cloned()
+            .unwrap_or_else(|| self.texts.entry(text.into()).or_insert(text.into()).clone())
     }
 }
 
 /// The state is the dtype, the layout, `requires_grad`, the memory format and `pin_memory`.
 fn properties(dtype: DType) -> Value {
-    let layout = Value::reduce(Value::new_global("torch.serialization", "_get_layout"), ["torch.strided".into()]);
-    let contiguous = Value::reduce(Value::new_global(SHARDED, "MEM_FORMAT_ENCODING"), [0.into()]);
-    let state = Value::tuple([dtype_value(dtype), layout, false.into(), contiguous, false.into()]);
+    let layout = Value::reduce(
+        Value::new_global("torch.serialization", "_get_layout"),
+        ["torch.strided".into()],
+    );
+    let contiguous = Value::reduce(
+        Value::new_global(SHARDED, "MEM_FORMAT_ENCODING"),
+        [0.into()],
+    );
+    let state = Value::tuple([
+        dtype_value(dtype),
+        layout,
+        false.into(),
+        contiguous,
+        false.into(),
+    ]);
     Value::new_object(Value::new_global(SHARDED, "TensorProperties"), state)
 }

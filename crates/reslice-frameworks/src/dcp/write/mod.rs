@@ -20,7 +20,11 @@ const WORLD_SIZE_LIMIT: Rank = 1 << 17;
 const DEFAULT_FILE_BYTES: u64 = 5_000_000_000;
 
 /// One folder, whose keys are the entries' names under the keys of `--wrap`.
-pub(super) fn convert(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> Result<Output> {
+pub(super) fn convert(
+    checkpoint: &Checkpoint,
+    options: &WriteOptions,
+    notes: &Notes,
+) -> Result<Output> {
     let shares = shares(options, options.world_size.unwrap_or(1))?;
     let contents = keys::wrapped(checkpoint, &options.wrap)?;
     if let Some(why) = lost_groups(checkpoint, &contents) {
@@ -29,11 +33,17 @@ pub(super) fn convert(checkpoint: &Checkpoint, options: &WriteOptions, notes: &N
     if let Some(why) = stale_groups(checkpoint) {
         notes.warn(format!("{why}; set the groups in the job"));
     }
-    Ok(Output { files: contents.describe(shares)? })
+    Ok(Output {
+        files: contents.describe(shares)?,
+    })
 }
 
 /// The source's folders, keys and side files, cut for another number of ranks.
-pub(super) fn reshard(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> Result<Output> {
+pub(super) fn reshard(
+    checkpoint: &Checkpoint,
+    options: &WriteOptions,
+    notes: &Notes,
+) -> Result<Output> {
     if let Some(why) = stale_groups(checkpoint) {
         return Err(optimizer_refusal(&why));
     }
@@ -41,13 +51,20 @@ pub(super) fn reshard(checkpoint: &Checkpoint, options: &WriteOptions, notes: &N
     let shares = shares(options, options.world_size.or(old_size).unwrap_or(1))?;
     let files = match checkpoint.extras.native::<Blueprint>() {
         Some(_) if !options.wrap.is_empty() => {
-            let advice = "to nest the model under others, use `reslice convert --to dcp --wrap KEY`";
-            return Err(Error::invalid(format!("reshard keeps the keys of the source; {advice}")));
+            let advice =
+                "to nest the model under others, use `reslice convert --to dcp --wrap KEY`";
+            return Err(Error::invalid(format!(
+                "reshard keeps the keys of the source; {advice}"
+            )));
         }
         Some(blueprint) => {
             let mut files = restore(checkpoint, blueprint, shares, notes)?;
             files.extend(restore_siblings(blueprint, shares, options, notes)?);
-            files.extend(side_files::describe(&checkpoint.extras, shares.ranks, notes)?);
+            files.extend(side_files::describe(
+                &checkpoint.extras,
+                shares.ranks,
+                notes,
+            )?);
             if blueprint.main.is_megatron {
                 integrity::renew(&mut files, &blueprint.main.prefix);
             }
@@ -57,7 +74,9 @@ pub(super) fn reshard(checkpoint: &Checkpoint, options: &WriteOptions, notes: &N
             let contents = keys::wrapped(checkpoint, &options.wrap)?;
             match lost_groups(checkpoint, &contents) {
                 Some(_) if checkpoint.extras.entry("param_groups").is_some() => {
-                    return Err(optimizer_refusal("its param_groups do not name their parameters as its state does"));
+                    return Err(optimizer_refusal(
+                        "its param_groups do not name their parameters as its state does",
+                    ));
                 }
                 Some(why) => notes.warn(why),
                 None => {}
@@ -79,26 +98,52 @@ pub(super) fn reshard(checkpoint: &Checkpoint, options: &WriteOptions, notes: &N
 
 fn shares(options: &WriteOptions, ranks: Rank) -> Result<Shares> {
     options.refuse(
-        &["--tp", "--pp", "--zero-stage", "--ds-config", "--to-strategy", "--name"],
+        &[
+            "--tp",
+            "--pp",
+            "--zero-stage",
+            "--ds-config",
+            "--to-strategy",
+            "--name",
+        ],
         "DCP, which loads into any mesh; give --world-size N, or choose another format with --to",
     )?;
     if !(1..=WORLD_SIZE_LIMIT).contains(&ranks) {
-        return Err(Error::invalid(format!("--world-size must be from 1 to {WORLD_SIZE_LIMIT}, not {ranks}")));
+        return Err(Error::invalid(format!(
+            "--world-size must be from 1 to {WORLD_SIZE_LIMIT}, not {ranks}"
+        )));
     }
     if let Some(rank) = options.rank.filter(|&rank| rank >= ranks) {
-        return Err(Error::invalid(format!("--rank {rank} is not among the {ranks} ranks of the result")));
+        return Err(Error::invalid(format!(
+            "--rank {rank} is not among the {ranks} ranks of the result"
+        )));
     }
-    Ok(Shares { ranks, file_bytes: options.max_shard_size.unwrap_or(DEFAULT_FILE_BYTES) })
+    Ok(Shares {
+        ranks,
+        file_bytes: options.max_shard_size.unwrap_or(DEFAULT_FILE_BYTES),
+    })
 }
 
-fn restore(checkpoint: &Checkpoint, blueprint: &Blueprint, shares: Shares, notes: &Notes) -> Result<Vec<OutputFile>> {
+fn restore(
+    checkpoint: &Checkpoint,
+    blueprint: &Blueprint,
+    shares: Shares,
+    notes: &Notes,
+) -> Result<Vec<OutputFile>> {
     if let Some(why) = blueprint.losses.first() {
         return Err(why.clone());
     }
-    blueprint.advice.iter().for_each(|advice| notes.warn(advice));
+    blueprint
+        .advice
+        .iter()
+        .for_each(|advice| notes.warn(advice));
     let mut files = Vec::new();
     for folder in keys::restored(checkpoint, blueprint)? {
-        warn_of_rank_items(&folder.items, checkpoint.extras.world_size != Some(shares.ranks), notes);
+        warn_of_rank_items(
+            &folder.items,
+            checkpoint.extras.world_size != Some(shares.ranks),
+            notes,
+        );
         files.extend(folder.describe(shares)?);
     }
     Ok(files)
@@ -110,13 +155,18 @@ fn restore_siblings(
     options: &WriteOptions,
     notes: &Notes,
 ) -> Result<Vec<OutputFile>> {
-    let read = ReadOptions { state: blueprint.state, ..ReadOptions::default() };
+    let read = ReadOptions {
+        state: blueprint.state,
+        ..ReadOptions::default()
+    };
     let mut files = Vec::new();
     for sibling in &blueprint.siblings {
         let (checkpoint, blueprint) = read_parts(sibling, None, &read, notes)?;
         if options.has_edits {
             let folder = &blueprint.main.prefix;
-            notes.warn(format!("{folder} is resharded as it is: patterns and edits apply to the main model alone"));
+            notes.warn(format!(
+                "{folder} is resharded as it is: patterns and edits apply to the main model alone"
+            ));
         }
         files.extend(restore(&checkpoint, &blueprint, shares, notes)?);
     }
@@ -126,7 +176,9 @@ fn restore_siblings(
 /// Groups follow a rename, but not an edit that fuses or splits parameters.
 fn stale_groups(checkpoint: &Checkpoint) -> Option<String> {
     let name = keys::renamed_within_groups(checkpoint)?;
-    Some(format!("the edits make parameters such as {name}, which the optimizer's param_groups do not list"))
+    Some(format!(
+        "the edits make parameters such as {name}, which the optimizer's param_groups do not list"
+    ))
 }
 
 fn optimizer_refusal(why: &str) -> Error {
@@ -137,7 +189,8 @@ fn optimizer_refusal(why: &str) -> Error {
 }
 
 fn warn_of_rank_items(items: &[BytesItem], is_resized: bool, notes: &Notes) {
-    let is_ranked = |item: &&BytesItem| mentions_rank(&item.fqn) || item.fqn.starts_with("rng_state/");
+    let is_ranked =
+        |item: &&BytesItem| mentions_rank(&item.fqn) || item.fqn.starts_with("rng_state/");
     if let Some(BytesItem { fqn, .. }) = items.iter().find(is_ranked).filter(|_| is_resized) {
         notes.warn(format!(
             "keys that belong to one rank, such as {fqn}, are kept as they are: on another number of ranks, the job \
@@ -147,18 +200,37 @@ fn warn_of_rank_items(items: &[BytesItem], is_resized: bool, notes: &Notes) {
 }
 
 /// Another family's settings and side files mean nothing to a DCP job.
-fn report_foreign_losses(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> Result<()> {
+fn report_foreign_losses(
+    checkpoint: &Checkpoint,
+    options: &WriteOptions,
+    notes: &Notes,
+) -> Result<()> {
     const NAMED: usize = 12;
     let extras = &checkpoint.extras;
-    let entries = extras.entries.iter().map(|(key, _)| key.as_str()).filter(|key| *key != "param_groups");
-    let lost: Vec<&str> = entries.chain(extras.side_files.iter().map(|file| file.path.as_str())).collect();
+    let entries = extras
+        .entries
+        .iter()
+        .map(|(key, _)| key.as_str())
+        .filter(|key| *key != "param_groups");
+    let lost: Vec<&str> = entries
+        .chain(extras.side_files.iter().map(|file| file.path.as_str()))
+        .collect();
     // With the model alone, the rest of the job's state is not expected.
-    if lost.is_empty() || !(options.best_effort || checkpoint.entries.iter().any(|entry| !entry.role.is_model())) {
+    if lost.is_empty()
+        || !(options.best_effort
+            || checkpoint
+                .entries
+                .iter()
+                .any(|entry| !entry.role.is_model()))
+    {
         return Ok(());
     }
     let more = if lost.len() > NAMED { ", and more" } else { "" };
     let names = lost[..lost.len().min(NAMED)].join(", ");
-    let why = format!("DCP has no place for these parts of a {} save: {names}{more}", extras.format);
+    let why = format!(
+        "DCP has no place for these parts of a {} save: {names}{more}",
+        extras.format
+    );
     if !options.best_effort {
         return Err(Error::unsupported(why).within("cannot carry all that --state asks for"));
     }
@@ -169,6 +241,9 @@ fn report_foreign_losses(checkpoint: &Checkpoint, options: &WriteOptions, notes:
 fn lost_groups(checkpoint: &Checkpoint, contents: &Contents) -> Option<&'static str> {
     let why = "the source has no param_groups that fit its optimizer state: set them in the job, and load with \
                DefaultLoadPlanner(allow_partial_load=True)";
-    let has_optimizer = checkpoint.entries.iter().any(|entry| entry.role.is_optimizer());
+    let has_optimizer = checkpoint
+        .entries
+        .iter()
+        .any(|entry| entry.role.is_optimizer());
     (has_optimizer && contents.items.is_empty()).then_some(why)
 }

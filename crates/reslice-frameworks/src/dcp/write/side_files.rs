@@ -11,9 +11,20 @@ const FSDP_CONFIG: &str = "fsdp_config.json";
 /// Copies of a save's side files for a job of `ranks` ranks.
 pub(super) fn describe(extras: &Extras, ranks: Rank, notes: &Notes) -> Result<Vec<OutputFile>> {
     let sorted = Sorted::of_ranks(&extras.side_files, extras.world_size);
-    let mut described = sorted.shared.iter().map(|file| shared(file, ranks)).collect::<Result<Vec<_>>>()?;
-    if let Some(file) = sorted.shared.iter().find(|file| mentions_rank(&file.location.name())) {
-        notes.warn(format!("files such as {} seem to belong to one rank, and are copied as they are", file.path));
+    let mut described = sorted
+        .shared
+        .iter()
+        .map(|file| shared(file, ranks))
+        .collect::<Result<Vec<_>>>()?;
+    if let Some(file) = sorted
+        .shared
+        .iter()
+        .find(|file| mentions_rank(&file.location.name()))
+    {
+        notes.warn(format!(
+            "files such as {} seem to belong to one rank, and are copied as they are",
+            file.path
+        ));
     }
     described.extend(sorted.describe_for(ranks, notes)?);
     Ok(described)

@@ -12,17 +12,36 @@ use crate::support::decimal;
 /// What a model with a head commonly calls its base model, beside its own type. `from_pretrained` adds or removes it.
 const BASE_PREFIXES: [&str; 5] = ["model", "transformer", "backbone", "roberta", "deberta"];
 /// Buffers that older versions of transformers saved, and that every version computes.
-const COMPUTED: [&str; 6] =
-    [".inv_freq", ".position_ids", ".attn.bias", ".attention.bias", ".masked_bias", ".causal_mask"];
+const COMPUTED: [&str; 6] = [
+    ".inv_freq",
+    ".position_ids",
+    ".attn.bias",
+    ".attention.bias",
+    ".masked_bias",
+    ".causal_mask",
+];
 /// Model types that transformers 5.27 loads under two sets of names with none in common.
-const RENAMED_WHOLLY: [&str; 9] =
-    ["liquid_codec", "molmo2", "molmo3", "ovis2_5", "radio", "sam3_tracker", "sapiens2", "segformer", "tipsv2"];
+const RENAMED_WHOLLY: [&str; 9] = [
+    "liquid_codec",
+    "molmo2",
+    "molmo3",
+    "ovis2_5",
+    "radio",
+    "sam3_tracker",
+    "sapiens2",
+    "segformer",
+    "tipsv2",
+];
 
 /// Refuses tensors of which `from_pretrained` would load none. Gives `false` if that was allowed.
 pub(super) fn check_any_name_fits(model: &Model, expected: Option<&[String]>) -> Result<bool> {
     let first = model.names().next().unwrap_or_default();
     let wanted = if let Some(family) = model.family {
-        let fits = |name| [family.embedding, family.layers].iter().any(|it| family.within_base(name).starts_with(it));
+        let fits = |name| {
+            [family.embedding, family.layers]
+                .iter()
+                .any(|it| family.within_base(name).starts_with(it))
+        };
         let is_part = model.options.stage.is_some() || model.left_out().any(fits);
         let is_nested = |name: &str| name.ends_with(family.embedding) || layer_of(name).is_some();
         if model.names().any(fits) || (is_part && !model.names().any(is_nested)) {
@@ -30,18 +49,32 @@ pub(super) fn check_any_name_fits(model: &Model, expected: Option<&[String]>) ->
         }
         format!("{}{}", family.prefix, family.embedding)
     } else if let Some(expected) = expected {
-        let known: HashSet<_> = expected.iter().map(|name| comparable(model, name)).collect();
-        if model.is_one_of(&RENAMED_WHOLLY) || model.names().any(|name| known.contains(&comparable(model, name))) {
+        let known: HashSet<_> = expected
+            .iter()
+            .map(|name| comparable(model, name))
+            .collect();
+        if model.is_one_of(&RENAMED_WHOLLY)
+            || model
+                .names()
+                .any(|name| known.contains(&comparable(model, name)))
+        {
             return Ok(true);
         }
-        let embedding = expected.iter().find(|name| has_token_rows(name) && !name.contains("head"));
+        let embedding = expected
+            .iter()
+            .find(|name| has_token_rows(name) && !name.contains("head"));
         embedding.or(expected.first()).cloned().unwrap_or_default()
     } else {
         // As when a Lightning module holds the model in `self.model`. Only a model's own code would do the same.
-        let is_nested =
-            |name: &&str| name.starts_with("model.model.layers.") || name.starts_with("model.transformer.h.");
-        let Some(nested) = model.names().find(is_nested) else { return Ok(true) };
-        if model.config.json.get("auto_map").is_some() || !model.names().all(|name| name.starts_with("model.")) {
+        let is_nested = |name: &&str| {
+            name.starts_with("model.model.layers.") || name.starts_with("model.transformer.h.")
+        };
+        let Some(nested) = model.names().find(is_nested) else {
+            return Ok(true);
+        };
+        if model.config.json.get("auto_map").is_some()
+            || !model.names().all(|name| name.starts_with("model."))
+        {
             return Ok(true);
         }
         nested["model.".len()..].to_owned()
@@ -60,7 +93,9 @@ pub(super) fn check_any_name_fits(model: &Model, expected: Option<&[String]>) ->
 
 pub(super) fn check_each_name(model: &Model, expected: Option<&[String]>) -> Result<()> {
     check_embedding(model)?;
-    let Some(expected) = expected else { return Ok(()) };
+    let Some(expected) = expected else {
+        return Ok(());
+    };
     let ours: Vec<&str> = model.names().collect();
     let theirs: Vec<&str> = expected.iter().map(String::as_str).collect();
     let absent = only_in(model, &theirs, &ours);
@@ -76,16 +111,30 @@ pub(super) fn check_each_name(model: &Model, expected: Option<&[String]>) -> Res
         ));
         return Ok(());
     }
-    let (needed, optional): (Vec<&str>, Vec<&str>) = absent.iter().partition(|name| is_in_base_model(model, name));
+    let (needed, optional): (Vec<&str>, Vec<&str>) = absent
+        .iter()
+        .partition(|name| is_in_base_model(model, name));
     if !needed.is_empty() {
         let left_out: HashSet<_> = model.left_out().map(outline).collect();
-        let fault = format!("the output lacks {} of the model in --assets, which would be random", some_of(&needed));
-        model.lacks(fault, needed.iter().all(|name| left_out.contains(&outline(name))))?;
+        let fault = format!(
+            "the output lacks {} of the model in --assets, which would be random",
+            some_of(&needed)
+        );
+        model.lacks(
+            fault,
+            needed.iter().all(|name| left_out.contains(&outline(name))),
+        )?;
     }
     if !optional.is_empty() {
-        model.notes.warn(format!("the output lacks {} of the model in --assets", some_of(&optional)));
+        model.notes.warn(format!(
+            "the output lacks {} of the model in --assets",
+            some_of(&optional)
+        ));
     }
-    let ignored = format!("the model in --assets has no {}; from_pretrained ignores such tensors", some_of(&extra));
+    let ignored = format!(
+        "the model in --assets has no {}; from_pretrained ignores such tensors",
+        some_of(&extra)
+    );
     if model.family.is_some() && extra.iter().any(|name| is_in_base_model(model, name)) {
         model.refuse(ignored)?;
     } else if !extra.is_empty() {
@@ -95,14 +144,23 @@ pub(super) fn check_each_name(model: &Model, expected: Option<&[String]>) -> Res
 }
 
 fn check_embedding(model: &Model) -> Result<()> {
-    let Some(family) = model.family else { return Ok(()) };
+    let Some(family) = model.family else {
+        return Ok(());
+    };
     let module = family.embedding.trim_end_matches("weight");
     // Of two tied names, a save may keep either.
-    let is_tied = model.text["tie_word_embeddings"].as_bool().unwrap_or(family.is_tied);
-    if model.names().any(|name| family.within_base(name).starts_with(module) || (is_tied && has_token_rows(name))) {
+    let is_tied = model.text["tie_word_embeddings"]
+        .as_bool()
+        .unwrap_or(family.is_tied);
+    if model.names().any(|name| {
+        family.within_base(name).starts_with(module) || (is_tied && has_token_rows(name))
+    }) {
         return Ok(());
     }
-    let fault = format!("there is no {}{}, which from_pretrained would make random", family.prefix, family.embedding);
+    let fault = format!(
+        "there is no {}{}, which from_pretrained would make random",
+        family.prefix, family.embedding
+    );
     model.lacks(fault, model.left_out().any(has_token_rows))
 }
 
@@ -110,17 +168,25 @@ fn check_embedding(model: &Model) -> Result<()> {
 fn only_in<'a>(model: &Model, names: &[&'a str], others: &[&str]) -> Vec<&'a str> {
     let known: HashSet<_> = others.iter().map(|name| comparable(model, name)).collect();
     let has_tokens = others.iter().any(|name| has_token_rows(name));
-    let count = model.text["num_hidden_layers"].as_u64().filter(|_| text_section(&model.config.json).is_none());
+    let count = model.text["num_hidden_layers"]
+        .as_u64()
+        .filter(|_| text_section(&model.config.json).is_none());
     let matters = |name: &str| {
         let is_computed = COMPUTED.iter().any(|end| name.ends_with(end));
         // A save leaves out all but one name of tied weights.
         let may_be_tied = has_tokens && has_token_rows(name);
         // `from_pretrained` does not load the layers for multi-token prediction.
-        let is_uncounted = layer_of(name).zip(count).is_some_and(|((_, number), count)| number >= count);
+        let is_uncounted = layer_of(name)
+            .zip(count)
+            .is_some_and(|((_, number), count)| number >= count);
         let predicts = is_uncounted || name.split('.').any(|part| part.starts_with("mtp"));
         !(is_computed || may_be_tied || predicts)
     };
-    names.iter().copied().filter(|name| matters(name) && !known.contains(&comparable(model, name))).collect()
+    names
+        .iter()
+        .copied()
+        .filter(|name| matters(name) && !known.contains(&comparable(model, name)))
+        .collect()
 }
 
 /// `name` without what differs between two sound saves of one model.
@@ -128,10 +194,13 @@ fn comparable(model: &Model, name: &str) -> String {
     let mut parts: Vec<&str> = name.split('.').collect();
     if let Some(family) = model.family {
         parts = family.within_base(name).split('.').collect();
-    } else if text_section(&model.config.json).is_some() || model.config.json["vision_config"].is_object() {
+    } else if text_section(&model.config.json).is_some()
+        || model.config.json["vision_config"].is_object()
+    {
         // transformers 4.52 moved the towers: `language_model.model.layers` became `model.language_model.layers`.
         parts.retain(|part| !matches!(*part, "model" | "language_model" | "vision_model"));
-    } else if parts.len() > 1 && (BASE_PREFIXES.contains(&parts[0]) || parts[0] == model.model_type().replace('-', "_"))
+    } else if parts.len() > 1
+        && (BASE_PREFIXES.contains(&parts[0]) || parts[0] == model.model_type().replace('-', "_"))
     {
         parts.remove(0);
     }
@@ -150,7 +219,10 @@ fn comparable(model: &Model, name: &str) -> String {
 
 /// Whether every class of the model has it. Heads and poolers differ from task to task.
 fn is_in_base_model(model: &Model, name: &str) -> bool {
-    layer_of(name).is_some() || model.family.is_some_and(|family| name.starts_with(family.prefix))
+    layer_of(name).is_some()
+        || model
+            .family
+            .is_some_and(|family| name.starts_with(family.prefix))
 }
 
 /// What stays of a name when it is renamed: its layer, and its last word.

@@ -47,7 +47,15 @@ const LLAMA: Family = Family {
 const FAMILIES: [Family; 5] = [
     LLAMA,
     Family {
-        model_types: &["gemma", "gemma2", "gemma3_text", "cohere", "cohere2", "starcoder2", "smollm3"],
+        model_types: &[
+            "gemma",
+            "gemma2",
+            "gemma3_text",
+            "cohere",
+            "cohere2",
+            "starcoder2",
+            "smollm3",
+        ],
         is_tied: true,
         ..LLAMA
     },
@@ -65,12 +73,19 @@ const FAMILIES: [Family; 5] = [
         layers: "h.",
         is_tied: true,
     },
-    Family { model_types: &["gpt_neox"], prefix: "gpt_neox.", embedding: "embed_in.weight", ..LLAMA },
+    Family {
+        model_types: &["gpt_neox"],
+        prefix: "gpt_neox.",
+        embedding: "embed_in.weight",
+        ..LLAMA
+    },
 ];
 
 impl Family {
     pub(super) fn of(model_type: &str) -> Option<&'static Self> {
-        FAMILIES.iter().find(|family| family.model_types.contains(&model_type))
+        FAMILIES
+            .iter()
+            .find(|family| family.model_types.contains(&model_type))
     }
 
     /// `name` as the base model has it.

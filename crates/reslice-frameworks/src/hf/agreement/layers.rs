@@ -14,16 +14,31 @@ use crate::support::decimal;
 /// What models call a list of layers.
 const LISTS: [&str; 5] = ["layers", "layer", "h", "blocks", "block"];
 /// The keys that count a tower's layers, or those of its encoder.
-const COUNTS: [&str; 5] = ["num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth"];
+const COUNTS: [&str; 5] = [
+    "num_hidden_layers",
+    "n_layer",
+    "n_layers",
+    "num_layers",
+    "depth",
+];
 const ENCODER_COUNTS: [&str; 2] = ["encoder_layers", "num_encoder_layers"];
 const DECODER_COUNTS: [&str; 2] = ["decoder_layers", "num_decoder_layers"];
 /// Layers for multi-token prediction follow the counted ones, as in DeepSeek-V3 and GLM-4.5.
-const PREDICTION_COUNTS: [&str; 4] =
-    ["num_nextn_predict_layers", "num_mtp_layers", "mtp_num_layers", "num_mtp_modules"];
+const PREDICTION_COUNTS: [&str; 4] = [
+    "num_nextn_predict_layers",
+    "num_mtp_layers",
+    "mtp_num_layers",
+    "num_mtp_modules",
+];
 const PREDICTION_MODULES: [&str; 4] = ["eh_proj", "enorm", "hnorm", "shared_head"];
 /// With these settings layers share weights or have none, so the lists may have any length.
-const IRREGULAR: [&str; 5] =
-    ["num_hidden_groups", "block_configs", "depths", "n_recurrent_loops", "num_layers_per_stack"];
+const IRREGULAR: [&str; 5] = [
+    "num_hidden_groups",
+    "block_configs",
+    "depths",
+    "n_recurrent_loops",
+    "num_layers_per_stack",
+];
 /// Model types whose count is not that of a list (transformers 5.27).
 const IRREGULAR_TYPES: [&str; 4] = ["efficientnet", "mask2former", "oneformer", "pp_ocr"];
 
@@ -59,12 +74,26 @@ pub(super) fn check(model: &Model) -> Result<()> {
     for (path, number) in model.names().filter_map(layer_of) {
         lists.entry(path).or_default().insert(number);
     }
-    let prefix = text_section(json).map(|key| format!("{key}.")).unwrap_or_default();
+    let prefix = text_section(json)
+        .map(|key| format!("{key}."))
+        .unwrap_or_default();
     check_tower(model, &lists, Tower::Main, model.text, &prefix)?;
     // A model's own code often builds only the first layers of another tower.
     if json.get("auto_map").is_none() {
-        check_tower(model, &lists, Tower::Vision, &json["vision_config"], "vision_config.")?;
-        check_tower(model, &lists, Tower::Audio, &json["audio_config"], "audio_config.")?;
+        check_tower(
+            model,
+            &lists,
+            Tower::Vision,
+            &json["vision_config"],
+            "vision_config.",
+        )?;
+        check_tower(
+            model,
+            &lists,
+            Tower::Audio,
+            &json["audio_config"],
+            "audio_config.",
+        )?;
     }
     Ok(())
 }
@@ -75,41 +104,68 @@ pub(super) fn layer_of(name: &str) -> Option<(&str, u64)> {
     for part in name.split('.') {
         if let Some(number) = decimal(part) {
             let path = name[..start].strip_suffix('.')?;
-            return LISTS.contains(&path.rsplit('.').next()?).then_some((path, number));
+            return LISTS
+                .contains(&path.rsplit('.').next()?)
+                .then_some((path, number));
         }
         start += part.len() + 1;
     }
     None
 }
 
-fn check_tower(model: &Model, lists: &Lists, tower: Tower, settings: &Json, prefix: &str) -> Result<()> {
+fn check_tower(
+    model: &Model,
+    lists: &Lists,
+    tower: Tower,
+    settings: &Json,
+    prefix: &str,
+) -> Result<()> {
     if IRREGULAR.iter().any(|key| !settings[key].is_null()) {
         return Ok(());
     }
     let stated = |keys: &[&'static str]| -> Vec<(&'static str, u64)> {
-        keys.iter().filter_map(|key| Some((*key, settings[key].as_u64().filter(|count| *count > 0)?))).collect()
+        keys.iter()
+            .filter_map(|key| Some((*key, settings[key].as_u64().filter(|count| *count > 0)?)))
+            .collect()
     };
     let lists_with = |word: &str| -> Vec<_> {
-        lists.iter().filter(|(path, _)| Tower::of(path) == tower && path.contains(word)).collect()
+        lists
+            .iter()
+            .filter(|(path, _)| Tower::of(path) == tower && path.contains(word))
+            .collect()
     };
     let has_two_halves = !stated(&DECODER_COUNTS).is_empty();
     let groups = if has_two_halves {
-        let encoder = if stated(&ENCODER_COUNTS).is_empty() { stated(&COUNTS) } else { stated(&ENCODER_COUNTS) };
-        vec![(encoder, lists_with("encoder.")), (stated(&DECODER_COUNTS), lists_with("decoder."))]
+        let encoder = if stated(&ENCODER_COUNTS).is_empty() {
+            stated(&COUNTS)
+        } else {
+            stated(&ENCODER_COUNTS)
+        };
+        vec![
+            (encoder, lists_with("encoder.")),
+            (stated(&DECODER_COUNTS), lists_with("decoder.")),
+        ]
     } else {
         vec![(stated(&COUNTS), lists_with(""))]
     };
     for (counts, lists) in groups {
-        let Some(&(key, count)) = counts.first() else { continue };
+        let Some(&(key, count)) = counts.first() else {
+            continue;
+        };
         let fits = |&(path, numbers): &(&&str, &BTreeSet<u64>)| {
-            counts.iter().any(|&(_, count)| misfit(model, path, numbers, count).is_none())
+            counts
+                .iter()
+                .any(|&(_, count)| misfit(model, path, numbers, count).is_none())
         };
         if lists.iter().any(fits) {
             continue;
         }
         let Some((path, numbers)) = lists.iter().max_by_key(|(_, numbers)| numbers.len()) else {
             if model.family.is_some() && tower == Tower::Main {
-                let fault = format!("{} has {key} {count}, but no tensor is a layer's", model.config.name);
+                let fault = format!(
+                    "{} has {key} {count}, but no tensor is a layer's",
+                    model.config.name
+                );
                 model.lacks(fault, model.left_out().any(|name| layer_of(name).is_some()))?;
             }
             continue;
@@ -125,22 +181,51 @@ fn misfit(model: &Model, path: &str, numbers: &BTreeSet<u64>, count: u64) -> Opt
         return Some(absent);
     }
     let stated = |key: &&str| model.text[key].as_u64().or(model.config.json[key].as_u64());
-    let predicting = PREDICTION_COUNTS.iter().filter_map(stated).max().unwrap_or(0);
-    let mut extra = numbers.range(count.saturating_add(predicting)..).copied().peekable();
+    let predicting = PREDICTION_COUNTS
+        .iter()
+        .filter_map(stated)
+        .max()
+        .unwrap_or(0);
+    let mut extra = numbers
+        .range(count.saturating_add(predicting)..)
+        .copied()
+        .peekable();
     extra.peek()?;
-    let predicts = |name: &&str| name.split('.').any(|part| PREDICTION_MODULES.contains(&part));
-    let by_modules: HashSet<_> = model.names().filter(predicts).filter_map(layer_of).collect();
+    let predicts = |name: &&str| {
+        name.split('.')
+            .any(|part| PREDICTION_MODULES.contains(&part))
+    };
+    let by_modules: HashSet<_> = model
+        .names()
+        .filter(predicts)
+        .filter_map(layer_of)
+        .collect();
     extra.find(|number| !by_modules.contains(&(path, *number)))
 }
 
 fn report(model: &Model, path: &str, numbers: &BTreeSet<u64>, key: &str, count: u64) -> Result<()> {
-    let Some(number) = misfit(model, path, numbers, count) else { return Ok(()) };
-    let facts = format!("{} has {key} {count}, but the tensors have {} layers", model.config.name, numbers.len());
+    let Some(number) = misfit(model, path, numbers, count) else {
+        return Ok(());
+    };
+    let facts = format!(
+        "{} has {key} {count}, but the tensors have {} layers",
+        model.config.name,
+        numbers.len()
+    );
     let advice = "give --assets a folder with this model's config";
     if number >= count {
-        return model.refuse(format!("{facts}, and from_pretrained would ignore {path}.{number}; {advice}"));
+        return model.refuse(format!(
+            "{facts}, and from_pretrained would ignore {path}.{number}; {advice}"
+        ));
     }
-    let left_out: HashSet<u64> = model.left_out().filter_map(|name| name.split('.').find_map(decimal)).collect();
-    let was_left_out = (0..count).all(|number| numbers.contains(&number) || left_out.contains(&number));
-    model.lacks(format!("{facts}, and from_pretrained would make {path}.{number} random; {advice}"), was_left_out)
+    let left_out: HashSet<u64> = model
+        .left_out()
+        .filter_map(|name| name.split('.').find_map(decimal))
+        .collect();
+    let was_left_out =
+        (0..count).all(|number| numbers.contains(&number) || left_out.contains(&number));
+    model.lacks(
+        format!("{facts}, and from_pretrained would make {path}.{number} random; {advice}"),
+        was_left_out,
+    )
 }

@@ -44,7 +44,10 @@ pub(super) fn settle(
     let compared = vocabulary::compare_tied_head(&model)?;
 
     if let Some(compared) = compared {
-        let same_name = checkpoint.entries.iter_mut().filter(|entry| entry.name == compared.name);
+        let same_name = checkpoint
+            .entries
+            .iter_mut()
+            .filter(|entry| entry.name == compared.name);
         same_name.for_each(|entry| entry.tensor = compared.tensor.clone());
     }
     size.map_or(Ok(()), |size| vocabulary::set_size(config, size))
@@ -63,11 +66,20 @@ struct Model<'a> {
 }
 
 impl<'a> Model<'a> {
-    fn new(checkpoint: &'a Checkpoint, config: &'a Config, options: &'a WriteOptions, notes: &'a Notes) -> Self {
+    fn new(
+        checkpoint: &'a Checkpoint,
+        config: &'a Config,
+        options: &'a WriteOptions,
+        notes: &'a Notes,
+    ) -> Self {
         let json = &config.json;
         let family = json["model_type"].as_str().and_then(Family::of);
         Self {
-            weights: checkpoint.entries.iter().filter(|entry| entry.role.is_model()).collect(),
+            weights: checkpoint
+                .entries
+                .iter()
+                .filter(|entry| entry.role.is_model())
+                .collect(),
             config,
             text: text_section(json).map_or(json, |key| &json[key]),
             family: family.filter(|_| json.get("auto_map").is_none()),
@@ -86,7 +98,9 @@ impl<'a> Model<'a> {
 
     /// Whether its type starts with one of these.
     fn is_one_of(&self, model_types: &[&str]) -> bool {
-        model_types.iter().any(|start| self.model_type().starts_with(start))
+        model_types
+            .iter()
+            .any(|start| self.model_type().starts_with(start))
     }
 
     /// The names of the source's tensors that the user left out.
@@ -109,18 +123,28 @@ impl<'a> Model<'a> {
 }
 
 fn text_section(config: &Json) -> Option<&'static str> {
-    TEXT_SECTIONS.into_iter().find(|key| config[key].is_object())
+    TEXT_SECTIONS
+        .into_iter()
+        .find(|key| config[key].is_object())
 }
 
 /// The widths that `--like`, or the config of a sibling model, would get wrong.
 fn check_sizes(model: &Model) -> Result<()> {
-    let Some(family) = model.family else { return Ok(()) };
+    let Some(family) = model.family else {
+        return Ok(());
+    };
     if model.config.json.get("quantization_config").is_some() {
         return Ok(());
     }
-    for entry in model.weights.iter().filter(|entry| entry.tensor.dtype().is_wide_float()) {
+    for entry in model
+        .weights
+        .iter()
+        .filter(|entry| entry.tensor.dtype().is_wide_float())
+    {
         let (key, length) = match *entry.tensor.shape() {
-            [_, columns] if family.within_base(&entry.name) == family.embedding => ("hidden_size", columns),
+            [_, columns] if family.within_base(&entry.name) == family.embedding => {
+                ("hidden_size", columns)
+            }
             [rows, _] if entry.name.ends_with(".mlp.up_proj.weight") => ("intermediate_size", rows),
             _ => continue,
         };
@@ -138,7 +162,9 @@ fn check_sizes(model: &Model) -> Result<()> {
 fn some_of(names: &[&str]) -> String {
     const SHOWN: usize = 5;
     match names.split_at_checked(SHOWN) {
-        Some((shown, rest)) if !rest.is_empty() => format!("{} and {} more", shown.join(", "), rest.len()),
+        Some((shown, rest)) if !rest.is_empty() => {
+            format!("{} and {} more", shown.join(", "), rest.len())
+        }
         _ => names.join(", "),
     }
 }

@@ -35,8 +35,10 @@ pub(super) fn unsaved(
         }
     }
     if !unsaved_state.is_empty() {
-        notes
-            .warn(format!("the strategy lists optimizer state that the job did not save: {}", some_of(&unsaved_state)));
+        notes.warn(format!(
+            "the strategy lists optimizer state that the job did not save: {}",
+            some_of(&unsaved_state)
+        ));
     }
     if missing.is_empty() {
         return Ok(Vec::new());
@@ -45,19 +47,34 @@ pub(super) fn unsaved(
         "the strategy lists tensors that no file has, as when a stage's files are lost: {}",
         some_of(&missing)
     ));
-    let Err(refusal) = notes.refuse(Allow::Missing, fault) else { return Ok(Vec::new()) };
+    let Err(refusal) = notes.refuse(Allow::Missing, fault) else {
+        return Ok(Vec::new());
+    };
     let refused = Tensor::refused(DType::F32, Vec::new(), refusal);
-    Ok(missing.into_iter().map(|name| (name.to_owned(), refused.clone())).collect())
+    Ok(missing
+        .into_iter()
+        .map(|name| (name.to_owned(), refused.clone()))
+        .collect())
 }
 
 /// A strategy that was written without the optimizer does not list the moments, though each rank has only its piece.
 pub(super) fn refuse_unlisted_pieces(tensors: &mut [(String, Tensor)], strategy: &Strategy) {
-    let sound_and_cut = tensors.iter().filter(|(name, tensor)| tensor.refusal().is_none() && cuts(strategy, name));
-    let whole_shapes: HashMap<String, Vec<u64>> =
-        sound_and_cut.map(|(name, tensor)| (name.clone(), tensor.shape().into())).collect();
-    for (name, tensor) in tensors.iter_mut().filter(|(name, _)| strategy.get(name).is_none()) {
-        let Role::State { of, .. } = roles::role(name, |of| cuts(strategy, of)) else { continue };
-        let is_whole = whole_shapes.get(&of).is_some_and(|shape| shape == tensor.shape());
+    let sound_and_cut = tensors
+        .iter()
+        .filter(|(name, tensor)| tensor.refusal().is_none() && cuts(strategy, name));
+    let whole_shapes: HashMap<String, Vec<u64>> = sound_and_cut
+        .map(|(name, tensor)| (name.clone(), tensor.shape().into()))
+        .collect();
+    for (name, tensor) in tensors
+        .iter_mut()
+        .filter(|(name, _)| strategy.get(name).is_none())
+    {
+        let Role::State { of, .. } = roles::role(name, |of| cuts(strategy, of)) else {
+            continue;
+        };
+        let is_whole = whole_shapes
+            .get(&of)
+            .is_some_and(|shape| shape == tensor.shape());
         if is_whole || tensor.ndim() == 0 || tensor.refusal().is_some() {
             continue;
         }
@@ -73,13 +90,24 @@ pub(super) fn refuse_unlisted_pieces(tensors: &mut [(String, Tensor)], strategy:
 pub(super) fn check_pieces_differ(ranks: &Ranks, strategy: &Strategy) -> Result<()> {
     let mut example = None;
     for Listed { name, layouts, .. } in strategy.tensors() {
-        let Some((stage, layout)) = layouts.first().filter(|(_, layout)| !layout.is_whole()) else { continue };
-        let mut holders = ranks.sound(strategy.ranks_of(*stage)).filter(|(_, file)| file.has(name));
-        let Some((rank, first)) = holders.next() else { continue };
+        let Some((stage, layout)) = layouts.first().filter(|(_, layout)| !layout.is_whole()) else {
+            continue;
+        };
+        let mut holders = ranks
+            .sound(strategy.ranks_of(*stage))
+            .filter(|(_, file)| file.has(name));
+        let Some((rank, first)) = holders.next() else {
+            continue;
+        };
         let block = layout.block_of(rank);
-        let Some((_, second)) = holders.find(|(other, _)| layout.block_of(*other) != block) else { continue };
-        let (Some(a), Some(b)) = (first.tensor(name)?, second.tensor(name)?) else { continue };
-        if a.refusal().is_some() || b.refusal().is_some() || layout.whole_shape(a.shape()).is_err() {
+        let Some((_, second)) = holders.find(|(other, _)| layout.block_of(*other) != block) else {
+            continue;
+        };
+        let (Some(a), Some(b)) = (first.tensor(name)?, second.tensor(name)?) else {
+            continue;
+        };
+        if a.refusal().is_some() || b.refusal().is_some() || layout.whole_shape(a.shape()).is_err()
+        {
             continue;
         }
         let bytes = sample(&a)?;
@@ -101,5 +129,9 @@ pub(super) fn check_pieces_differ(ranks: &Ranks, strategy: &Strategy) -> Result<
 
 fn sample(piece: &Tensor) -> Result<Vec<u8>> {
     let start = piece.element_count().saturating_sub(SAMPLE_LEN) / 2;
-    reslice_exec::read(&piece.flatten()?.narrow(0, start..piece.element_count().min(start + SAMPLE_LEN))?)
+    reslice_exec::read(
+        &piece
+            .flatten()?
+            .narrow(0, start..piece.element_count().min(start + SAMPLE_LEN))?,
+    )
 }

@@ -6,7 +6,9 @@ mod stage;
 use std::collections::HashSet;
 use std::sync::{Arc, OnceLock};
 
-use reslice_core::{DType, Entry, Error, Notes, Piece, Pieces, Rank, Region, Replicas, Result, Role, Tensor};
+use reslice_core::{
+    DType, Entry, Error, Notes, Piece, Pieces, Rank, Region, Replicas, Result, Role, Tensor,
+};
 use reslice_layout::{Holdings, Layout, Listed, Strategy};
 
 use self::stage::Stage;
@@ -16,25 +18,53 @@ use super::roles::{self, some_of};
 use crate::ReadOptions;
 use crate::tensor_parallel::replicas::is_named_as_trained;
 
-const INTEGRATED: &str = "they were probably saved whole (integrated_save=True), and then --strategy must be left out";
+const INTEGRATED: &str =
+    "they were probably saved whole (integrated_save=True), and then --strategy must be left out";
 
 /// The stages to read. Leaves only their ranks in `files`, and fails if the strategy is not for these ranks.
-pub(super) fn stages(files: &mut Files, strategy: &Strategy, options: &ReadOptions) -> Result<Vec<u32>> {
+pub(super) fn stages(
+    files: &mut Files,
+    strategy: &Strategy,
+    options: &ReadOptions,
+) -> Result<Vec<u32>> {
     let described: Vec<u32> = strategy.stages().iter().copied().collect();
-    let name = options.strategy.as_ref().map(ToString::to_string).unwrap_or_default();
-    let only = || format!("the strategy {name} describes only stage {}", some_of(&described));
+    let name = options
+        .strategy
+        .as_ref()
+        .map(ToString::to_string)
+        .unwrap_or_default();
+    let only = || {
+        format!(
+            "the strategy {name} describes only stage {}",
+            some_of(&described)
+        )
+    };
     if let Some(stage) = options.stage {
         if !strategy.stages().contains(&stage) {
-            return Err(Error::invalid(format!("there is no --stage {stage}: {}", only())));
+            return Err(Error::invalid(format!(
+                "there is no --stage {stage}: {}",
+                only()
+            )));
         }
-        files.by_rank.retain(|rank, _| strategy.ranks_of(stage).contains(rank));
+        files
+            .by_rank
+            .retain(|rank, _| strategy.ranks_of(stage).contains(rank));
         return Ok(vec![stage]);
     }
     let advice = "give the merged strategy or the folder of all ranks' strategies, or pick one stage with --stage";
-    if (0..).zip(&described).any(|(expected, &stage)| stage != expected) {
+    if (0..)
+        .zip(&described)
+        .any(|(expected, &stage)| stage != expected)
+    {
         return Err(Error::mismatch(format!("{}; {advice}", only())));
     }
-    match files.by_rank.keys().next_back().max(files.folders.last()).filter(|&&rank| rank >= strategy.world_size()) {
+    match files
+        .by_rank
+        .keys()
+        .next_back()
+        .max(files.folders.last())
+        .filter(|&&rank| rank >= strategy.world_size())
+    {
         Some(rank) => Err(Error::mismatch(format!(
             "{} has a rank {rank}, but the strategy {name} ends at rank {}. If it is this run's, {advice}",
             files.root,
@@ -52,13 +82,22 @@ pub(super) fn read(
     options: &ReadOptions,
     notes: &Notes,
 ) -> Result<Vec<Entry>> {
-    let is_wanted = |name: &str| options.state.wants(&roles::role(name, |of| strategy.get(of).is_some()));
+    let is_wanted = |name: &str| {
+        options
+            .state
+            .wants(&roles::role(name, |of| strategy.get(of).is_some()))
+    };
     let stages = stage::survey(ranks, strategy, stages, options, &is_wanted)?;
     ranks.check_steps()?;
     let (mut tensors, mut unsaved) = (Vec::new(), Vec::new());
     for listed in strategy.tensors() {
         let find = |(number, layout): &'_ (u32, Arc<Layout>)| {
-            Some((&stages[stages.binary_search_by_key(number, |stage| stage.number).ok()?], layout.clone()))
+            Some((
+                &stages[stages
+                    .binary_search_by_key(number, |stage| stage.number)
+                    .ok()?],
+                layout.clone(),
+            ))
         };
         let places: Vec<_> = listed.layouts.iter().filter_map(find).collect();
         match whole(ranks, listed, &places) {
@@ -71,7 +110,11 @@ pub(super) fn read(
         }
     }
     if tensors.is_empty() {
-        let names: Vec<_> = strategy.tensors().iter().map(|listed| &listed.name).collect();
+        let names: Vec<_> = strategy
+            .tensors()
+            .iter()
+            .map(|listed| &listed.name)
+            .collect();
         let root = &ranks.files.root;
         return Err(Error::mismatch(format!(
             "the strategy is not that of {root}, whose files have none of {}",
@@ -80,9 +123,15 @@ pub(super) fn read(
     }
     let mut seen = HashSet::new();
     for stage in &stages {
-        for &name in stage.names.iter().filter(|&&name| strategy.get(name).is_none() && seen.insert(name)) {
+        for &name in stage
+            .names
+            .iter()
+            .filter(|&&name| strategy.get(name).is_none() && seen.insert(name))
+        {
             let is_compared = options.rank.is_none() && is_replicated_weight(name, strategy);
-            tensors.extend(unlisted(ranks, stage, name, is_compared)?.map(|tensor| (name.to_owned(), tensor)));
+            tensors.extend(
+                unlisted(ranks, stage, name, is_compared)?.map(|tensor| (name.to_owned(), tensor)),
+            );
         }
     }
     tensors.extend(fit::unsaved(&unsaved, strategy, options.state, notes)?);
@@ -91,26 +140,50 @@ pub(super) fn read(
     }
     fit::check_pieces_differ(ranks, strategy)?;
     fit::refuse_unlisted_pieces(&mut tensors, strategy);
-    Ok(roles::entries(tensors, options.state, |name| strategy.get(name).is_some()))
+    Ok(roles::entries(tensors, options.state, |name| {
+        strategy.get(name).is_some()
+    }))
 }
 
 /// From the lowest stage that saved it. `None` if none did.
-fn whole(ranks: &Arc<Ranks>, listed: &Listed, places: &[(&Stage, Arc<Layout>)]) -> Result<Option<Tensor>> {
+fn whole(
+    ranks: &Arc<Ranks>,
+    listed: &Listed,
+    places: &[(&Stage, Arc<Layout>)],
+) -> Result<Option<Tensor>> {
     for (stage, layout) in places {
-        let Some(piece) = stage.some_piece(&listed.name)? else { continue };
+        let Some(piece) = stage.some_piece(&listed.name)? else {
+            continue;
+        };
         if piece.refusal().is_some() {
             return Ok(Some(piece));
         }
         let shape = layout.whole_shape(piece.shape())?;
-        if let Some(recorded) = listed.shape.as_ref().filter(|recorded| !layout.is_whole() && **recorded != shape) {
-            let hint = if recorded == piece.shape() { INTEGRATED } else { "is it this run's strategy?" };
-            let found = format!("pieces of {:?} make {shape:?}, but the strategy says {recorded:?}", piece.shape());
+        if let Some(recorded) = listed
+            .shape
+            .as_ref()
+            .filter(|recorded| !layout.is_whole() && **recorded != shape)
+        {
+            let hint = if recorded == piece.shape() {
+                INTEGRATED
+            } else {
+                "is it this run's strategy?"
+            };
+            let found = format!(
+                "pieces of {:?} make {shape:?}, but the strategy says {recorded:?}",
+                piece.shape()
+            );
             return Err(Error::mismatch(format!("{found}: {hint}")));
         }
         let held = Held::new(ranks, &listed.name);
-        return layout.join(stage.ranks.start, piece.dtype(), shape, held).map(Some);
+        return layout
+            .join(stage.ranks.start, piece.dtype(), shape, held)
+            .map(Some);
     }
-    places.iter().find_map(|(stage, _)| stage.doubt.clone()).map_or(Ok(None), Err)
+    places
+        .iter()
+        .find_map(|(stage, _)| stage.doubt.clone())
+        .map_or(Ok(None), Err)
 }
 
 /// Whether the unlisted tensor `name` is a weight, or the state of one that the strategy does not cut.
@@ -123,16 +196,28 @@ fn is_replicated_weight(name: &str, strategy: &Strategy) -> bool {
     is_trained && !roles::may_differ_among_ranks(name)
 }
 
-fn unlisted(ranks: &Arc<Ranks>, stage: &Stage, name: &str, is_compared: bool) -> Result<Option<Tensor>> {
+fn unlisted(
+    ranks: &Arc<Ranks>,
+    stage: &Stage,
+    name: &str,
+    is_compared: bool,
+) -> Result<Option<Tensor>> {
     let whole = |copy: Tensor| match copy.refusal() {
         Some(_) => Ok(copy),
         None if is_compared => {
-            let holders = Unlisted { held: Held::new(ranks, name), among: stage.ranks.clone() };
+            let holders = Unlisted {
+                held: Held::new(ranks, name),
+                among: stage.ranks.clone(),
+            };
             Tensor::any_replica(copy.dtype(), copy.shape().into(), holders)
         }
         None => {
             let held = Held::new(ranks, name);
-            let lowest = Lowest { held, among: stage.ranks.clone(), found: OnceLock::new() };
+            let lowest = Lowest {
+                held,
+                among: stage.ranks.clone(),
+                found: OnceLock::new(),
+            };
             Tensor::from_pieces(copy.dtype(), copy.shape().into(), lowest)
         }
     };
@@ -171,9 +256,15 @@ impl Pieces for Lowest {
         let ranks = &self.held.ranks;
         let find = || {
             let present = ranks.present(self.among.clone());
-            let copy = present.iter().find_map(|&rank| Some((rank, self.held.load(rank).ok()??)));
+            let copy = present
+                .iter()
+                .find_map(|&rank| Some((rank, self.held.load(rank).ok()??)));
             let (rank, data) = copy.ok_or_else(|| ranks.absent(&present))?;
-            Ok(Piece { region: Region::whole(data.shape()), data, rank: Some(rank) })
+            Ok(Piece {
+                region: Region::whole(data.shape()),
+                data,
+                rank: Some(rank),
+            })
         };
         Ok(vec![self.found.get_or_init(find).clone()?])
     }

@@ -32,18 +32,30 @@ pub(super) fn survey<'a>(
     is_wanted: &(dyn Fn(&str) -> bool + Sync),
 ) -> Result<Vec<Stage<'a>>> {
     if let Some(rank) = options.rank {
-        let target = options.to_strategy.as_ref().map(strategy::open).transpose()?;
-        let needed = strategy::ranks_among(strategy, target.as_ref(), rank, |rank| ranks.is_present(rank))?;
-        in_parallel(stages, |&stage| probe(ranks, strategy, stage, &needed, is_wanted));
+        let target = options
+            .to_strategy
+            .as_ref()
+            .map(strategy::open)
+            .transpose()?;
+        let needed = strategy::ranks_among(strategy, target.as_ref(), rank, |rank| {
+            ranks.is_present(rank)
+        })?;
+        in_parallel(stages, |&stage| {
+            probe(ranks, strategy, stage, &needed, is_wanted)
+        });
         // Tensors that are not listed come from the lowest rank, which may have more of them.
-        let has_unlisted = |(_, file): (Rank, &RankFile)| file.names().any(|name| strategy.get(name).is_none());
+        let has_unlisted =
+            |(_, file): (Rank, &RankFile)| file.names().any(|name| strategy.get(name).is_none());
         if ranks.sound(0..Rank::MAX).any(has_unlisted) {
             ranks.open_many(&Vec::from_iter(ranks.all().first().copied()));
         }
     } else {
         ranks.open_many(&ranks.all());
     }
-    Ok(stages.iter().map(|&number| Stage::new(ranks, number, strategy.ranks_of(number))).collect())
+    Ok(stages
+        .iter()
+        .map(|&number| Stage::new(ranks, number, strategy.ranks_of(number)))
+        .collect())
 }
 
 fn probe(
@@ -57,23 +69,44 @@ fn probe(
     let mut order = ranks.present(range.clone());
     order.sort_by_key(|rank| !needed.contains(rank));
     let open_one = |among: &[Rank]| {
-        among.iter().find_map(|&rank| Some((rank, (!ranks.is_opened(rank)).then(|| ranks.open(rank))?.ok()??)))
+        among.iter().find_map(|&rank| {
+            Some((
+                rank,
+                (!ranks.is_opened(rank)).then(|| ranks.open(rank))?.ok()??,
+            ))
+        })
     };
-    let Some((rank, file)) = open_one(&order) else { return };
+    let Some((rank, file)) = open_one(&order) else {
+        return;
+    };
     ranks.open_many(&needed.range(range.clone()).copied().collect::<Vec<_>>());
     let unseen = || -> HashSet<&Layout> {
-        let is_unseen = |name: &str| is_wanted(name) && !ranks.sound(range.clone()).any(|(_, file)| file.has(name));
-        let listed = strategy.tensors().iter().filter_map(|listed| Some((&listed.name, &**listed.in_stage(stage)?)));
-        listed.filter(|(name, _)| is_unseen(name)).map(|(_, layout)| layout).collect()
+        let is_unseen = |name: &str| {
+            is_wanted(name) && !ranks.sound(range.clone()).any(|(_, file)| file.has(name))
+        };
+        let listed = strategy
+            .tensors()
+            .iter()
+            .filter_map(|listed| Some((&listed.name, &**listed.in_stage(stage)?)));
+        listed
+            .filter(|(name, _)| is_unseen(name))
+            .map(|(_, layout)| layout)
+            .collect()
     };
     let layouts = unseen();
     if layouts.is_empty() {
         return;
     }
     // They were never saved, or this file is cut short, or they were dealt to its replicas. A second file tells.
-    let replicas =
-        layouts.iter().flat_map(|layout| layout.holders(&layout.block_of(rank))).map(|local| range.start + local);
-    let replicas: Vec<Rank> = replicas.filter(|&other| other != rank).collect::<BTreeSet<_>>().into_iter().collect();
+    let replicas = layouts
+        .iter()
+        .flat_map(|layout| layout.holders(&layout.block_of(rank)))
+        .map(|local| range.start + local);
+    let replicas: Vec<Rank> = replicas
+        .filter(|&other| other != rank)
+        .collect::<BTreeSet<_>>()
+        .into_iter()
+        .collect();
     if open_one(&replicas).is_none() && ranks.sound(range.clone()).count() == 1 {
         open_one(&order);
     }
@@ -82,7 +115,9 @@ fn probe(
             strategy
                 .get(name)
                 .and_then(|listed| listed.in_stage(stage))
-                .is_some_and(|layout| theirs.has(name) && layout.block_of(rank) == layout.block_of(other))
+                .is_some_and(|layout| {
+                    theirs.has(name) && layout.block_of(rank) == layout.block_of(other)
+                })
         };
         other != rank && file.names().any(is_copy)
     };
@@ -90,7 +125,11 @@ fn probe(
         return;
     }
     ranks.open_many(&replicas);
-    if !unseen().is_empty() && replicas.iter().any(|&other| !matches!(ranks.open(other), Ok(Some(_)))) {
+    if !unseen().is_empty()
+        && replicas
+            .iter()
+            .any(|&other| !matches!(ranks.open(other), Ok(Some(_))))
+    {
         ranks.open_many(&order);
     }
 }
@@ -106,22 +145,45 @@ impl<'a> Stage<'a> {
                 });
             }
         }
-        let is_sparse = |(_, file): (Rank, &RankFile)| file.is_deduplicated || file.names().len() != names.len();
+        let is_sparse = |(_, file): (Rank, &RankFile)| {
+            file.is_deduplicated || file.names().len() != names.len()
+        };
         let why = match ranks.sound(range.clone()).next() {
             None => Some(format!("the strategy lists it in stage {number}")),
-            Some(_) => ranks.sound(range.clone()).any(is_sparse).then(|| "each rank saved only some tensors".into()),
+            Some(_) => ranks
+                .sound(range.clone())
+                .any(is_sparse)
+                .then(|| "each rank saved only some tensors".into()),
         };
         let doubt = why.and_then(|why| {
-            let absent: Vec<Rank> = range.clone().filter(|&rank| !ranks.is_present(rank)).collect();
-            let lack =
-                format!("{why}, and {} has no file of this save for rank {}", ranks.files.root, some_of(&absent));
-            ranks.faults(range.clone()).next().cloned().or((!absent.is_empty()).then_some(Error::incomplete(lack)))
+            let absent: Vec<Rank> = range
+                .clone()
+                .filter(|&rank| !ranks.is_present(rank))
+                .collect();
+            let lack = format!(
+                "{why}, and {} has no file of this save for rank {}",
+                ranks.files.root,
+                some_of(&absent)
+            );
+            ranks
+                .faults(range.clone())
+                .next()
+                .cloned()
+                .or((!absent.is_empty()).then_some(Error::incomplete(lack)))
         });
-        Self { number, ranks: range, names, first_holders, doubt }
+        Self {
+            number,
+            ranks: range,
+            names,
+            first_holders,
+            doubt,
+        }
     }
 
     /// Any rank's piece of `name`, for its dtype and shape.
     pub(super) fn some_piece(&self, name: &str) -> Result<Option<Tensor>> {
-        self.first_holders.get(name).map_or(Ok(None), |file| file.tensor(name))
+        self.first_holders
+            .get(name)
+            .map_or(Ok(None), |file| file.tensor(name))
     }
 }

@@ -15,10 +15,17 @@ pub(super) fn explain(checkpoint: &Checkpoint, run: &Opened, target: &Target, no
     }
     let mut change = format!("the job goes from {old} to {new} data-parallel ranks");
     if run.grid.mp() > 1 {
-        change += &format!(", so from {} to {} processes", run.grid.world_size(), target.grid.world_size());
+        change += &format!(
+            ", so from {} to {} processes",
+            run.grid.world_size(),
+            target.grid.world_size()
+        );
     }
     let extras = &checkpoint.extras;
-    let is_trainer = extras.side_files.iter().any(|file| file.path == TRAINER_STATE);
+    let is_trainer = extras
+        .side_files
+        .iter()
+        .any(|file| file.path == TRAINER_STATE);
     let is_lightning = extras.entry(LIGHTNING_VERSION).is_some();
     let settings = match (is_trainer, is_lightning) {
         (true, _) => ("per_device_train_batch_size", ACCUMULATION),
@@ -39,7 +46,12 @@ pub(super) fn explain(checkpoint: &Checkpoint, run: &Opened, target: &Target, no
     notes.warn(format!("{change}. {effect}"));
 }
 
-fn effect(before: Batch, after: Option<Batch>, ranks: u64, (micro_name, accumulation_name): (&str, &str)) -> String {
+fn effect(
+    before: Batch,
+    after: Option<Batch>,
+    ranks: u64,
+    (micro_name, accumulation_name): (&str, &str),
+) -> String {
     let global = before.global;
     let unchanged = after.map_or_else(
         || {
@@ -79,16 +91,23 @@ impl Batch {
         let (micro, accumulation) = (config.count(MICRO_BATCH), config.count(ACCUMULATION));
         let Some(global) = config.count(GLOBAL_BATCH).filter(|_| global_is_fixed) else {
             return Some(Self {
-                global: micro?.checked_mul(accumulation.unwrap_or(1))?.checked_mul(ranks)?,
+                global: micro?
+                    .checked_mul(accumulation.unwrap_or(1))?
+                    .checked_mul(ranks)?,
                 micro: micro?,
             });
         };
         let micro = micro.unwrap_or(global / ranks / accumulation.unwrap_or(1));
         let accumulation = accumulation.or_else(|| (global / ranks).checked_div(micro))?;
-        (micro.checked_mul(accumulation)?.checked_mul(ranks)? == global).then_some(Self { global, micro })
+        (micro.checked_mul(accumulation)?.checked_mul(ranks)? == global)
+            .then_some(Self { global, micro })
     }
 }
 
 fn greatest_common_divisor(a: u64, b: u64) -> u64 {
-    if b == 0 { a } else { greatest_common_divisor(b, a % b) }
+    if b == 0 {
+        a
+    } else {
+        greatest_common_divisor(b, a % b)
+    }
 }

@@ -8,7 +8,10 @@ use reslice_layout::flat::Partition;
 /// One kind of state, such as the masters, of a group or sub-group.
 pub(super) enum Flats {
     /// Stages 1 and 2: all ranks' tensors end to end.
-    Group { padded: Tensor, partition: Partition },
+    Group {
+        padded: Tensor,
+        partition: Partition,
+    },
     /// Stage 3.
     SubGroup(Arc<SubGroup>),
 }
@@ -31,19 +34,36 @@ impl Flats {
                 runs.push(Tensor::zeros(dtype, vec![gap])?);
             }
         }
-        let partition = Partition::of_group(runs.iter().map(Tensor::element_count).fold(0, u64::saturating_add), ranks);
-        let padding = partition.piece_len().saturating_mul(ranks.into()) - partition.element_count();
+        let partition = Partition::of_group(
+            runs.iter()
+                .map(Tensor::element_count)
+                .fold(0, u64::saturating_add),
+            ranks,
+        );
+        let padding =
+            partition.piece_len().saturating_mul(ranks.into()) - partition.element_count();
         runs.push(Tensor::zeros(dtype, vec![padding])?);
-        Ok(Self::Group { padded: Tensor::concat(runs, 0)?, partition })
+        Ok(Self::Group {
+            padded: Tensor::concat(runs, 0)?,
+            partition,
+        })
     }
 
     pub(super) fn sub_group(params: &[Tensor], ranks: Rank) -> Result<Self> {
         let dtype = common_dtype(params);
-        let mut sub_group = SubGroup { dtype, params: Vec::new(), ends: Vec::new() };
+        let mut sub_group = SubGroup {
+            dtype,
+            params: Vec::new(),
+            ends: Vec::new(),
+        };
         for param in params {
             let partition = Partition::of_parameter(param.element_count(), ranks);
-            sub_group.ends.push(sub_group.len().saturating_add(partition.piece_len()));
-            sub_group.params.push((param.cast(dtype)?.flatten()?, partition));
+            sub_group
+                .ends
+                .push(sub_group.len().saturating_add(partition.piece_len()));
+            sub_group
+                .params
+                .push((param.cast(dtype)?.flatten()?, partition));
         }
         Ok(Self::SubGroup(Arc::new(sub_group)))
     }
@@ -59,7 +79,10 @@ impl Flats {
             Self::SubGroup(sub_group) => Tensor::from_pieces(
                 sub_group.dtype,
                 vec![sub_group.len()],
-                OfRank { sub_group: sub_group.clone(), rank },
+                OfRank {
+                    sub_group: sub_group.clone(),
+                    rank,
+                },
             ),
         }
     }
@@ -68,7 +91,9 @@ impl Flats {
 /// Only an edit makes the dtypes of one group differ.
 fn common_dtype(params: &[Tensor]) -> DType {
     let first = params.first().map(Tensor::dtype);
-    first.filter(|&first| params.iter().all(|param| param.dtype() == first)).unwrap_or(DType::F32)
+    first
+        .filter(|&first| params.iter().all(|param| param.dtype() == first))
+        .unwrap_or(DType::F32)
 }
 
 impl SubGroup {
@@ -85,7 +110,11 @@ struct OfRank {
 
 impl Pieces for OfRank {
     fn within(&self, region: &Region) -> Result<Vec<Piece>> {
-        let SubGroup { dtype, params, ends } = &*self.sub_group;
+        let SubGroup {
+            dtype,
+            params,
+            ends,
+        } = &*self.sub_group;
         let wanted = region.first().cloned().unwrap_or_default();
         let first = ends.partition_point(|&end| end <= wanted.start);
         let mut pieces = Vec::new();
@@ -94,12 +123,23 @@ impl Pieces for OfRank {
             if start >= wanted.end {
                 break;
             }
-            let (held, padded) = (Region::from(vec![start..end - padding]), Region::from(vec![end - padding..end]));
+            let (held, padded) = (
+                Region::from(vec![start..end - padding]),
+                Region::from(vec![end - padding..end]),
+            );
             if held.overlaps(region) {
-                pieces.push(Piece { region: held, data: param.narrow(0, partition.held_by(self.rank))?, rank: None });
+                pieces.push(Piece {
+                    region: held,
+                    data: param.narrow(0, partition.held_by(self.rank))?,
+                    rank: None,
+                });
             }
             if padded.overlaps(region) {
-                pieces.push(Piece { region: padded, data: Tensor::zeros(*dtype, vec![padding])?, rank: None });
+                pieces.push(Piece {
+                    region: padded,
+                    data: Tensor::zeros(*dtype, vec![padding])?,
+                    rank: None,
+                });
             }
         }
         Ok(pieces)

@@ -26,22 +26,39 @@ pub(super) fn files(
     let mut root = model.root.with_entry("dp_world_size", target.grid.dp);
     let is_zero = param_shapes.is_some() || target.stage == 3;
     if let Some(shapes) = param_shapes {
-        root = root.with_entry("param_shapes", shapes).with_entry("ds_config", target.saved_config());
+        root = root
+            .with_entry("param_shapes", shapes)
+            .with_entry("ds_config", target.saved_config());
     }
-    let file = |name: Name, dp, segments| OutputFile::new(name.text(), segments).of_rank(target.grid.rank(mp, dp));
+    let file = |name: Name, dp, segments| {
+        OutputFile::new(name.text(), segments).of_rank(target.grid.rank(mp, dp))
+    };
     if run.is_pipeline() || run.has_experts() || !is_zero {
         return Ok(vec![file(Name::Model { mp }, 0, describe(&root)?)]);
     }
 
     let slots = &source.native.slots[mp as usize];
-    let module = Module { source, model, slots, tensor: &|name, tensor| source.held(name, tensor) };
+    let module = Module {
+        source,
+        model,
+        slots,
+        tensor: &|name, tensor| source.held(name, tensor),
+    };
     let frozen = module.frozen();
     root = root.with_entry("shared_params", module.shared_params()?);
     // Stage 1 keeps its frozen weights in `module` alone. An empty dict would tell the loader that there are none.
     let lists_frozen = target.stage > 1 && (!frozen.is_empty() || model.get(SHAPES).is_some());
     if lists_frozen || model.root.get(SHAPES).is_some() {
-        let shapes = Value::ordered_dict(frozen.iter().map(|(name, tensor)| (*name, size_value(tensor.shape()))));
-        let whole = Value::ordered_dict(frozen.iter().map(|(name, tensor)| (*name, tensor_value(tensor.clone()))));
+        let shapes = Value::ordered_dict(
+            frozen
+                .iter()
+                .map(|(name, tensor)| (*name, size_value(tensor.shape()))),
+        );
+        let whole = Value::ordered_dict(
+            frozen
+                .iter()
+                .map(|(name, tensor)| (*name, tensor_value(tensor.clone()))),
+        );
         root = root
             .with_entry(SHAPES, lists_frozen.then_some(shapes))
             .with_entry(FRAGMENTS, lists_frozen.then_some(whole));
@@ -56,14 +73,28 @@ pub(super) fn files(
 
     let fragments = Fragments::new(&frozen, target.grid.dp)?;
     let rank_file = |root: &Value, dp| {
-        describe(&if lists_frozen { root.with_entry(FRAGMENTS, fragments.of_rank(dp)?) } else { root.clone() })
+        describe(&if lists_frozen {
+            root.with_entry(FRAGMENTS, fragments.of_rank(dp)?)
+        } else {
+            root.clone()
+        })
     };
-    let first = rank_file(&root.with_entry("module", module.build(Params::Placeholders)?), 0)?;
+    let first = rank_file(
+        &root.with_entry("module", module.build(Params::Placeholders)?),
+        0,
+    )?;
     let mut files = vec![file(Name::RankModel { mp, dp: 0 }, 0, first)];
     let root = root.with_entry("module", module.build(Params::OnePlaceholder)?);
-    let common = frozen.is_empty().then(|| rank_file(&root, 0).map(shareable)).transpose()?;
+    let common = frozen
+        .is_empty()
+        .then(|| rank_file(&root, 0).map(shareable))
+        .transpose()?;
     for dp in 1..target.grid.dp {
-        files.push(file(Name::RankModel { mp, dp }, dp, common.clone().map_or_else(|| rank_file(&root, dp), Ok)?));
+        files.push(file(
+            Name::RankModel { mp, dp },
+            dp,
+            common.clone().map_or_else(|| rank_file(&root, dp), Ok)?,
+        ));
     }
     Ok(files)
 }
@@ -80,24 +111,37 @@ impl Fragments {
     fn new(frozen: &[(&str, Tensor)], ranks: Rank) -> Result<Self> {
         let (mut by_dtype, mut places): (Vec<(Vec<Tensor>, u64)>, _) = (Vec::new(), Vec::new());
         for (name, tensor) in frozen {
-            let index = by_dtype.iter().position(|(params, _)| params[0].dtype() == tensor.dtype());
+            let index = by_dtype
+                .iter()
+                .position(|(params, _)| params[0].dtype() == tensor.dtype());
             let index = index.unwrap_or_else(|| {
                 by_dtype.push(Default::default());
                 by_dtype.len() - 1
             });
             let (params, end) = &mut by_dtype[index];
             let start = *end;
-            *end = start.saturating_add(Partition::of_parameter(tensor.element_count(), ranks).piece_len());
+            *end = start
+                .saturating_add(Partition::of_parameter(tensor.element_count(), ranks).piece_len());
             places.push((Value::from(*name), index, start..*end));
             params.push(tensor.clone());
         }
-        let storages = by_dtype.iter().map(|(params, _)| Flats::sub_group(params, ranks)).collect::<Result<_>>()?;
+        let storages = by_dtype
+            .iter()
+            .map(|(params, _)| Flats::sub_group(params, ranks))
+            .collect::<Result<_>>()?;
         Ok(Self { storages, places })
     }
 
     fn of_rank(&self, dp: Rank) -> Result<Value> {
-        let storages = self.storages.iter().map(|flats| flats.of_rank(dp, true)).collect::<Result<Vec<_>>>()?;
-        let fragments = self.places.iter().map(|(name, index, run)| (name, run_value(&storages[*index], run.clone())));
+        let storages = self
+            .storages
+            .iter()
+            .map(|flats| flats.of_rank(dp, true))
+            .collect::<Result<Vec<_>>>()?;
+        let fragments = self
+            .places
+            .iter()
+            .map(|(name, index, run)| (name, run_value(&storages[*index], run.clone())));
         Ok(Value::ordered_dict(fragments))
     }
 }
@@ -142,11 +186,21 @@ impl Module<'_> {
             shared.extend((params == Params::OnePlaceholder).then(|| tensor.clone()));
             Ok(tensor)
         };
-        let values =
-            self.slots.iter().map(|slot| self.value(slot, params, &mut placeholder)).collect::<Result<Vec<_>>>()?;
+        let values = self
+            .slots
+            .iter()
+            .map(|slot| self.value(slot, params, &mut placeholder))
+            .collect::<Result<Vec<_>>>()?;
         let entry = |(slot, own): (&Slot, &Option<Value>)| {
-            let value = if let Origin::Alias(owner) = slot.origin { &values[owner] } else { own };
-            Some((Value::from(&slot.name), slot.saved.as_ref().and(value.clone())?))
+            let value = if let Origin::Alias(owner) = slot.origin {
+                &values[owner]
+            } else {
+                own
+            };
+            Some((
+                Value::from(&slot.name),
+                slot.saved.as_ref().and(value.clone())?,
+            ))
         };
         let container = self.model.get("module").unwrap_or_else(Value::empty_dict);
         Ok(container.with_entries(self.slots.iter().zip(&values).filter_map(entry)))
@@ -165,7 +219,9 @@ impl Module<'_> {
             Origin::NotATensor => return Ok(slot.saved.clone()),
             Origin::Buffer(tensor) => (self.tensor)(&slot.name, tensor),
             _ if params != Params::Whole => placeholder(working)?,
-            Origin::Excluded | Origin::Lost => return Ok(slot.saved.clone().filter(|_| !run.has_placeholders())),
+            Origin::Excluded | Origin::Lost => {
+                return Ok(slot.saved.clone().filter(|_| !run.has_placeholders()));
+            }
             Origin::Frozen(tensor) => (self.tensor)(&slot.name, tensor),
             Origin::Trained(master) => {
                 let now = (self.tensor)(&slot.name, master);
@@ -173,8 +229,11 @@ impl Module<'_> {
                     return Ok(Some(tensor_value(now)));
                 }
                 // The job's own working copy is half the bytes to read.
-                let is_current = now.same(master) && !run.has_placeholders() && !run.files.is_universal();
-                let saved = slot.saved_tensor().filter(|saved| is_current && saved.shape() == master.shape());
+                let is_current =
+                    now.same(master) && !run.has_placeholders() && !run.files.is_universal();
+                let saved = slot
+                    .saved_tensor()
+                    .filter(|saved| is_current && saved.shape() == master.shape());
                 saved.map_or_else(|| now.cast(working), Ok)?
             }
         };
@@ -182,19 +241,48 @@ impl Module<'_> {
     }
 
     fn frozen(&self) -> Vec<(&str, Tensor)> {
-        let frozen = self.slots.iter().filter(|slot| matches!(slot.origin, Origin::Frozen(_)));
-        frozen.filter_map(|slot| Some((slot.name.as_str(), (self.tensor)(&slot.name, slot.tensor()?)))).collect()
+        let frozen = self
+            .slots
+            .iter()
+            .filter(|slot| matches!(slot.origin, Origin::Frozen(_)));
+        frozen
+            .filter_map(|slot| {
+                Some((
+                    slot.name.as_str(),
+                    (self.tensor)(&slot.name, slot.tensor()?),
+                ))
+            })
+            .collect()
     }
 
     /// Every alias of a parameter, including those that the source showed only by a shared storage.
     pub(super) fn shared_params(&self) -> Result<Value> {
-        let excluded: HashSet<_> =
-            self.slots.iter().filter(|slot| matches!(slot.origin, Origin::Excluded)).map(|slot| &slot.name).collect();
-        let saved = self.source.native.run.first().model.named("shared_params")?;
-        let aliases = self.slots.iter().filter(|slot| matches!(slot.origin, Origin::Alias(_)));
+        let excluded: HashSet<_> = self
+            .slots
+            .iter()
+            .filter(|slot| matches!(slot.origin, Origin::Excluded))
+            .map(|slot| &slot.name)
+            .collect();
+        let saved = self
+            .source
+            .native
+            .run
+            .first()
+            .model
+            .named("shared_params")?;
+        let aliases = self
+            .slots
+            .iter()
+            .filter(|slot| matches!(slot.origin, Origin::Alias(_)));
         let aliases = (aliases.map(|slot| (slot, slot.owner(self.slots))))
             .filter(|(_, owner)| !matches!(owner.origin, Origin::Buffer(_)))
             .map(|(slot, owner)| (slot.name.clone(), Value::from(&owner.name)));
-        Ok(Value::dict(aliases.chain(saved.into_iter().filter(|(name, _)| excluded.contains(name)))))
+        Ok(Value::dict(
+            aliases.chain(
+                saved
+                    .into_iter()
+                    .filter(|(name, _)| excluded.contains(name)),
+            ),
+        ))
     }
 }

@@ -15,14 +15,26 @@ pub(super) fn carried(
     notes: &Notes,
 ) -> Result<Vec<OutputFile>> {
     let moved = |file: &SideFile| {
-        let inner = file.path.strip_prefix(old_tag).filter(|rest| rest.starts_with('/'));
+        let inner = file
+            .path
+            .strip_prefix(old_tag)
+            .filter(|rest| rest.starts_with('/'));
         let path = inner.map_or_else(|| file.path.clone(), |rest| format!("{tag}{rest}"));
-        SideFile { path, location: file.location.clone() }
+        SideFile {
+            path,
+            location: file.location.clone(),
+        }
     };
     let files: Vec<_> = checkpoint.extras.side_files.iter().map(moved).collect();
-    let Some((old, new)) = ranks else { return files.iter().map(carry).collect() };
+    let Some((old, new)) = ranks else {
+        return files.iter().map(carry).collect();
+    };
     let sorted = Sorted::of_ranks(&files, Some(old));
-    let mut described = sorted.shared.iter().map(|file| carry(file)).collect::<Result<Vec<_>>>()?;
+    let mut described = sorted
+        .shared
+        .iter()
+        .map(|file| carry(file))
+        .collect::<Result<Vec<_>>>()?;
     described.extend(sorted.describe_for(new, notes)?);
     Ok(described)
 }

@@ -32,24 +32,47 @@ impl<'a> Source<'a> {
                 "a job resumes from weights and optimizer state, so {format} needs --state all"
             )));
         }
-        let mut current: HashMap<_, _> =
-            checkpoint.entries.iter().map(|entry| (entry.name.as_str(), &entry.tensor)).collect();
+        let mut current: HashMap<_, _> = checkpoint
+            .entries
+            .iter()
+            .map(|entry| (entry.name.as_str(), &entry.tensor))
+            .collect();
         let mut edited = None;
         for entry in native.entries.iter().filter(|entry| is_needed(entry)) {
             let now = check_kept(entry, current.get(entry.name.as_str()).copied())?;
             edited = edited.or((!now.same(&entry.tensor)).then_some(entry.name.as_str()));
         }
-        let read: HashSet<_> = native.entries.iter().map(|entry| entry.name.as_str()).collect();
-        if let Some(new) = checkpoint.entries.iter().find(|entry| !read.contains(entry.name.as_str())) {
-            return Err(Error::invalid(format!("an edit has added {}, which the job has no place for", new.name)));
+        let read: HashSet<_> = native
+            .entries
+            .iter()
+            .map(|entry| entry.name.as_str())
+            .collect();
+        if let Some(new) = checkpoint
+            .entries
+            .iter()
+            .find(|entry| !read.contains(entry.name.as_str()))
+        {
+            return Err(Error::invalid(format!(
+                "an edit has added {}, which the job has no place for",
+                new.name
+            )));
         }
         // What could not be joined stays refused, also if it was left out: one rank's slice must not stand in for it.
         for entry in &native.entries {
             current.entry(&entry.name).or_insert(&entry.tensor);
         }
         let dtype = |slot: &'a Slot| Some((slot.name.as_str(), slot.saved_tensor()?.dtype()));
-        let working = native.slots.iter().map(|slots| slots.iter().filter_map(dtype).collect()).collect();
-        Ok(Self { native, current, edited, working })
+        let working = native
+            .slots
+            .iter()
+            .map(|slots| slots.iter().filter_map(dtype).collect())
+            .collect();
+        Ok(Self {
+            native,
+            current,
+            edited,
+            working,
+        })
     }
 
     /// The shards of such saves are cut anew as they lie, without passing through whole tensors.
@@ -65,7 +88,10 @@ impl<'a> Source<'a> {
 
     fn is_plain(&self) -> bool {
         let run = &self.native.run;
-        run.grid.mp() == 1 && !run.is_pipeline() && !run.has_experts() && run.first().optimizer.is_some()
+        run.grid.mp() == 1
+            && !run.is_pipeline()
+            && !run.has_experts()
+            && run.first().optimizer.is_some()
     }
 
     /// The whole tensor that was read as the entry `name`.
@@ -75,7 +101,11 @@ impl<'a> Source<'a> {
 
     /// What a shard holds of the entry `name`.
     pub(super) fn held(&self, name: &str, as_read: &Tensor) -> Tensor {
-        if self.is_plain() { self.whole(name, as_read) } else { as_read.clone() }
+        if self.is_plain() {
+            self.whole(name, as_read)
+        } else {
+            as_read.clone()
+        }
     }
 
     /// The master of the parameter `name`. A cast is meant for the weights, so the master stays as exact as it was.
@@ -86,14 +116,19 @@ impl<'a> Source<'a> {
     pub(super) fn working_dtype(&self, mp: u32, name: &str) -> DType {
         let run = &self.native.run;
         let saved = self.working[(mp % run.grid.tp) as usize].get(name).copied();
-        saved.or_else(|| run.config.precision()).unwrap_or(DType::F32)
+        saved
+            .or_else(|| run.config.precision())
+            .unwrap_or(DType::F32)
     }
 }
 
 /// What `tensor` was before it was cast.
 pub(super) fn without_cast(tensor: Tensor) -> Tensor {
     match tensor.op() {
-        Op::Map { input, op: ElementOp::Cast } => input.clone(),
+        Op::Map {
+            input,
+            op: ElementOp::Cast,
+        } => input.clone(),
         _ => tensor,
     }
 }
@@ -105,14 +140,18 @@ pub(super) fn state_name(name: &str, key: &str, tensor: &Tensor) -> String {
 
 /// The step is carried in its own type. What could not be joined is cut anew in its slices, or fails when it is read.
 fn is_needed(entry: &Entry) -> bool {
-    entry.tensor.refusal().is_none() && !matches!(&entry.role, Role::State { key, .. } if key == STEP)
+    entry.tensor.refusal().is_none()
+        && !matches!(&entry.role, Role::State { key, .. } if key == STEP)
 }
 
 fn check_kept<'a>(entry: &Entry, now: Option<&'a Tensor>) -> Result<&'a Tensor> {
     let (name, was) = (&entry.name, entry.tensor.shape());
     let fault = match now {
         Some(now) if now.shape() == was => return Ok(now),
-        Some(now) => format!("an edit has reshaped {name} from {was:?} to {:?}", now.shape()),
+        Some(now) => format!(
+            "an edit has reshaped {name} from {was:?} to {:?}",
+            now.shape()
+        ),
         None => format!("{name} was left out or renamed"),
     };
     Err(Error::invalid(format!(

@@ -24,7 +24,10 @@ pub(super) fn claim(store: &Hdfs, lock: &Path) -> Result<Claim> {
     let beat = async move {
         loop {
             tokio::time::sleep(HEARTBEAT).await;
-            let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
+            let now = SystemTime::UNIX_EPOCH
+                .elapsed()
+                .unwrap_or_default()
+                .as_millis() as u64;
             // All ones leaves the access time alone, which a cluster may refuse to set.
             let _ = client.set_times(&lock, now, u64::MAX).await;
         }
@@ -35,14 +38,23 @@ pub(super) fn claim(store: &Hdfs, lock: &Path) -> Result<Claim> {
 
 pub(super) fn is_abandoned(store: &Hdfs, lock: &Path) -> Result<bool> {
     let is_old = |time: SystemTime| time.elapsed().is_ok_and(|age| age > SILENCE);
-    let is_silent = |path| Ok(store.stat(path)?.is_none_or(|stat| stat.modified.is_some_and(is_old)));
+    let is_silent = |path| {
+        Ok(store
+            .stat(path)?
+            .is_none_or(|stat| stat.modified.is_some_and(is_old)))
+    };
     if is_silent(lock)? && is_silent(lock.parent().unwrap_or(lock))? {
         return Ok(true);
     }
     let file = Span::new(store.open(lock)?);
-    let owner = String::from_utf8(file.slice(0, file.len().min(OWNER_LIMIT))?.read_all()?).unwrap_or_default();
-    let process = owner.strip_prefix(&format!("{} ", machine())).and_then(|number| number.parse().ok());
-    let process = process.filter(|&number: &i32| number > 0).and_then(Pid::from_raw);
+    let owner = String::from_utf8(file.slice(0, file.len().min(OWNER_LIMIT))?.read_all()?)
+        .unwrap_or_default();
+    let process = owner
+        .strip_prefix(&format!("{} ", machine()))
+        .and_then(|number| number.parse().ok());
+    let process = process
+        .filter(|&number: &i32| number > 0)
+        .and_then(Pid::from_raw);
     Ok(process.is_some_and(|process| test_kill_process(process) == Err(rustix::io::Errno::SRCH)))
 }
 

@@ -34,17 +34,36 @@ pub(super) fn open(store: &Hdfs, path: &Path) -> Result<Arc<dyn Source>> {
     if reader.file_length() as u64 != stat.len {
         return Err(Error::Changed { path: url });
     }
-    Ok(Arc::new(Cached::new(HdfsFile { store: store.clone(), path: path.into(), url, stat, reader }, None, Vec::new())))
+    Ok(Arc::new(Cached::new(
+        HdfsFile {
+            store: store.clone(),
+            path: path.into(),
+            url,
+            stat,
+            reader,
+        },
+        None,
+        Vec::new(),
+    )))
 }
 
 impl HdfsFile {
     async fn fill(&self, offset: u64, mut buffer: &mut [u8]) -> hdfs_native::Result<()> {
-        let wrong_length = || HdfsError::DataTransferError("its blocks do not add up to its length".into());
-        let mut chunks = std::pin::pin!(self.reader.read_range_stream(offset as usize, buffer.len()));
+        let wrong_length =
+            || HdfsError::DataTransferError("its blocks do not add up to its length".into());
+        let mut chunks =
+            std::pin::pin!(self.reader.read_range_stream(offset as usize, buffer.len()));
         while let Some(chunk) = chunks.try_next().await? {
-            buffer.split_off_mut(..chunk.len()).ok_or_else(wrong_length)?.copy_from_slice(&chunk);
+            buffer
+                .split_off_mut(..chunk.len())
+                .ok_or_else(wrong_length)?
+                .copy_from_slice(&chunk);
         }
-        if buffer.is_empty() { Ok(()) } else { Err(wrong_length()) }
+        if buffer.is_empty() {
+            Ok(())
+        } else {
+            Err(wrong_length())
+        }
     }
 }
 
@@ -59,7 +78,10 @@ impl Source for HdfsFile {
 
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         let mut pauses = PAUSES.into_iter();
-        while let Err(error) = self.store.call("read", &self.path, self.fill(offset, buffer)) {
+        while let Err(error) = self
+            .store
+            .call("read", &self.path, self.fill(offset, buffer))
+        {
             self.check_unchanged()?;
             std::thread::sleep(Duration::from_millis(pauses.next().ok_or(error)?));
         }
@@ -70,7 +92,9 @@ impl Source for HdfsFile {
         if self.store.stat(&self.path)? == Some(self.stat) {
             Ok(())
         } else {
-            Err(Error::Changed { path: self.url.clone() })
+            Err(Error::Changed {
+                path: self.url.clone(),
+            })
         }
     }
 

@@ -31,16 +31,28 @@ pub(crate) fn locate(host: &str, path: &str) -> Result<Location> {
         builder = builder.with_config([(ATTEMPTS_SETTING, "2")]);
     }
     let client = runtime.wait(async { builder.build() }).map_err(|cause| {
-        refused(format!("{cause}; write hdfs://HOST:PORT/PATH, or set HADOOP_CONF_DIR to Hadoop's configuration"))
+        refused(format!(
+            "{cause}; write hdfs://HOST:PORT/PATH, or set HADOOP_CONF_DIR to Hadoop's configuration"
+        ))
     })?;
     let umask = umask::configured().map_err(refused)?;
-    let store = Hdfs { host: host.into(), umask, client, runtime, has_answered: Arc::default() };
+    let store = Hdfs {
+        host: host.into(),
+        umask,
+        client,
+        runtime,
+        has_answered: Arc::default(),
+    };
     Ok(Location::new(Arc::new(store), normalize(Path::new(path))))
 }
 
 fn builder_for(host: &str, runtime: &Runtime) -> ClientBuilder {
     let builder = ClientBuilder::new().with_io_runtime(runtime.0.clone());
-    if host.is_empty() { builder } else { builder.with_url(format!("hdfs://{host}")) }
+    if host.is_empty() {
+        builder
+    } else {
+        builder.with_url(format!("hdfs://{host}"))
+    }
 }
 
 #[derive(Clone)]
@@ -67,7 +79,10 @@ impl Hdfs {
         call: impl Future<Output = hdfs_native::Result<T>>,
     ) -> Result<T> {
         let result = self.runtime.wait(self.with_patience(path, call));
-        self.has_answered.fetch_or(!matches!(result, Err(HdfsError::IOError(_))), Ordering::Relaxed);
+        self.has_answered.fetch_or(
+            !matches!(result, Err(HdfsError::IOError(_))),
+            Ordering::Relaxed,
+        );
         result.map_err(|cause| explain(action, self.display(path), cause))
     }
 
@@ -85,17 +100,25 @@ fn explain(action: &'static str, url: String, cause: HdfsError) -> Error {
         HdfsError::AlreadyExists(_) => Error::Exists { path: url },
         HdfsError::IOError(cause) => failure(action, &url, format!("cannot reach HDFS: {cause}")),
         HdfsError::RPCError(class, trace) | HdfsError::FatalRPCError(class, trace) => {
-            let (class, message) =
-                (class.rsplit('.').next().unwrap_or_default(), trace.lines().next().unwrap_or_default());
+            let (class, message) = (
+                class.rsplit('.').next().unwrap_or_default(),
+                trace.lines().next().unwrap_or_default(),
+            );
             match class {
                 "FileNotFoundException" => Error::NotFound { path: url },
                 "FileAlreadyExistsException" => Error::Exists { path: url },
-                _ if action == "look at" && message.contains("not a directory") => Error::NotFound { path: url },
+                _ if action == "look at" && message.contains("not a directory") => {
+                    Error::NotFound { path: url }
+                }
                 "AccessControlException" => denial(action, &url, message.into()),
                 _ => failure(action, &url, format!("{message} ({class})")),
             }
         }
-        other => failure(action, &url, other.to_string().lines().next().unwrap_or_default()),
+        other => failure(
+            action,
+            &url,
+            other.to_string().lines().next().unwrap_or_default(),
+        ),
     }
 }
 
@@ -104,8 +127,14 @@ fn text(path: &Path) -> String {
 }
 
 fn stat_of(status: &FileStatus) -> Stat {
-    let modified = SystemTime::UNIX_EPOCH.checked_add(Duration::from_millis(status.modification_time));
-    Stat { is_folder: status.isdir, len: status.length as u64, modified, etag: None }
+    let modified =
+        SystemTime::UNIX_EPOCH.checked_add(Duration::from_millis(status.modification_time));
+    Stat {
+        is_folder: status.isdir,
+        len: status.length as u64,
+        modified,
+        etag: None,
+    }
 }
 
 impl Store for Hdfs {
@@ -121,10 +150,26 @@ impl Store for Hdfs {
         let folder = text(path);
         let found = self.call("list", path, self.client.list_status(&folder, false))?;
         if found.first().is_some_and(|status| status.path == folder) {
-            return Err(Error::refused(self.display(path), "it is a file, but a folder is needed"));
+            return Err(Error::refused(
+                self.display(path),
+                "it is a file, but a folder is needed",
+            ));
         }
-        let name = |status: &FileStatus| status.path.rsplit('/').next().unwrap_or_default().to_owned();
-        Ok(found.iter().map(|status| Entry { name: name(status), stat: stat_of(status) }).collect())
+        let name = |status: &FileStatus| {
+            status
+                .path
+                .rsplit('/')
+                .next()
+                .unwrap_or_default()
+                .to_owned()
+        };
+        Ok(found
+            .iter()
+            .map(|status| Entry {
+                name: name(status),
+                stat: stat_of(status),
+            })
+            .collect())
     }
 
     fn open(&self, path: &Path) -> Result<Arc<dyn Source>> {

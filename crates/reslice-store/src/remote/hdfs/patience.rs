@@ -17,11 +17,18 @@ const PATIENCE: Duration = Duration::from_secs(180);
 const FIRST_PATIENCE: Duration = Duration::from_secs(10);
 const PROBE_PATIENCE: Duration = Duration::from_secs(5);
 /// No pauses, and a turn for each name node: Hadoop advises five at most.
-const PROBE_SETTINGS: [(&str, &str); 2] = [(ATTEMPTS_SETTING, "4"), ("dfs.client.failover.sleep.max.millis", "0")];
+const PROBE_SETTINGS: [(&str, &str); 2] = [
+    (ATTEMPTS_SETTING, "4"),
+    ("dfs.client.failover.sleep.max.millis", "0"),
+];
 
 impl Hdfs {
     /// The result of a `call` about `path`, or why it gave none in time.
-    pub(super) async fn with_patience<T>(&self, path: &Path, call: impl Future<Output = Result<T>>) -> Result<T> {
+    pub(super) async fn with_patience<T>(
+        &self,
+        path: &Path,
+        call: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
         let mut call = pin!(call);
         if !self.has_answered.load(Ordering::Relaxed) {
             if let Ok(result) = timeout(FIRST_PATIENCE, &mut call).await {
@@ -38,7 +45,9 @@ impl Hdfs {
 
     /// Succeeds if a name node serves. The client keeps its failures to itself while it retries, so this asks anew.
     async fn probe(&self, path: &Path, waited: Duration) -> Result<()> {
-        let client = builder_for(&self.host, &self.runtime).with_config(PROBE_SETTINGS).build()?;
+        let client = builder_for(&self.host, &self.runtime)
+            .with_config(PROBE_SETTINGS)
+            .build()?;
         match timeout(PROBE_PATIENCE, client.get_file_info(&text(path))).await {
             Err(_) => Err(silence(waited)),
             Ok(Err(cause @ HdfsError::IOError(_))) => Err(cause),

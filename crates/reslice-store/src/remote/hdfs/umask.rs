@@ -11,13 +11,27 @@ const STRICTEST: u32 = 0o077;
 /// The umask in the configuration that the client reads.
 pub(super) fn configured() -> Result<u32, String> {
     let in_home = || env::var_os("HADOOP_HOME").map(|home| Path::new(&home).join("etc/hadoop"));
-    let Some(folder) = env::var_os("HADOOP_CONF_DIR").map(PathBuf::from).or_else(in_home) else { return Ok(DEFAULT) };
+    let Some(folder) = env::var_os("HADOOP_CONF_DIR")
+        .map(PathBuf::from)
+        .or_else(in_home)
+    else {
+        return Ok(DEFAULT);
+    };
     // The first of these overrides the second.
     for file in ["hdfs-site.xml", "core-site.xml"].map(|name| folder.join(name)) {
-        let Ok(xml) = fs::read_to_string(&file) else { continue };
-        let Ok(setting) = setting_in(&xml) else { return Ok(STRICTEST) };
+        let Ok(xml) = fs::read_to_string(&file) else {
+            continue;
+        };
+        let Ok(setting) = setting_in(&xml) else {
+            return Ok(STRICTEST);
+        };
         if let Some(text) = setting {
-            let problem = || format!("{SETTING} in {} is {text:?}; write it like 027", file.display());
+            let problem = || {
+                format!(
+                    "{SETTING} in {} is {text:?}; write it like 027",
+                    file.display()
+                )
+            };
             return parse(&text).ok_or_else(problem);
         }
     }
@@ -25,13 +39,18 @@ pub(super) fn configured() -> Result<u32, String> {
 }
 
 fn setting_in(xml: &str) -> Result<Option<String>, roxmltree::Error> {
-    let options = roxmltree::ParsingOptions { allow_dtd: true, ..Default::default() };
+    let options = roxmltree::ParsingOptions {
+        allow_dtd: true,
+        ..Default::default()
+    };
     let document = roxmltree::Document::parse_with_options(xml, options)?;
     let field = |property: &roxmltree::Node, name: &str| {
         let child = property.children().find(|child| child.has_tag_name(name))?;
         Some(child.text()?.trim().to_owned())
     };
-    let mut properties = document.descendants().filter(|node| node.has_tag_name("property"));
+    let mut properties = document
+        .descendants()
+        .filter(|node| node.has_tag_name("property"));
     let last = properties.rfind(|property| field(property, "name").as_deref() == Some(SETTING));
     Ok(last.and_then(|property| field(&property, "value")))
 }
@@ -42,9 +61,16 @@ fn parse(text: &str) -> Option<u32> {
         return (mask <= 0o1777).then_some(mask & 0o777);
     }
     let mut kept = 0;
-    for clause in text.split(',').map(str::trim).filter(|clause| !clause.is_empty()) {
+    for clause in text
+        .split(',')
+        .map(str::trim)
+        .filter(|clause| !clause.is_empty())
+    {
         let (people, rights) = clause.split_once(['=', '+', '-'])?;
-        let people = bits(people, &[('u', 0o700), ('g', 0o070), ('o', 0o007), ('a', 0o777)])?;
+        let people = bits(
+            people,
+            &[('u', 0o700), ('g', 0o070), ('o', 0o007), ('a', 0o777)],
+        )?;
         let people = if people == 0 { 0o777 } else { people };
         if !clause.contains('-') {
             kept |= people & bits(rights, &[('r', 0o444), ('w', 0o222), ('x', 0o111)])?;
@@ -54,8 +80,15 @@ fn parse(text: &str) -> Option<u32> {
 }
 
 fn bits(letters: &str, meanings: &[(char, u32)]) -> Option<u32> {
-    let meaning = |letter| meanings.iter().find(|(known, _)| *known == letter).map(|(_, bits)| *bits);
-    letters.chars().try_fold(0, |all, letter| Some(all | meaning(letter)?))
+    let meaning = |letter| {
+        meanings
+            .iter()
+            .find(|(known, _)| *known == letter)
+            .map(|(_, bits)| *bits)
+    };
+    letters
+        .chars()
+        .try_fold(0, |all, letter| Some(all | meaning(letter)?))
 }
 
 #[test]

@@ -42,7 +42,15 @@ impl From<object_store::Error> for Fault {
 impl Fault {
     /// The client library keeps the status and the body of an answer private, and shows them only as text.
     fn from_text(text: &str) -> Option<Self> {
-        let element = |name: &str| Some(text.split_once(&format!("<{name}>"))?.1.split_once('<')?.0.to_owned());
+        let element = |name: &str| {
+            Some(
+                text.split_once(&format!("<{name}>"))?
+                    .1
+                    .split_once('<')?
+                    .0
+                    .to_owned(),
+            )
+        };
         let status = match text.split_once("status code: ") {
             Some((_, rest)) => rest.get(..3)?.parse().ok()?,
             None if text.contains("redirect without LOCATION") => 301,
@@ -51,11 +59,19 @@ impl Fault {
             None => return None,
         };
         let message = element("Message").unwrap_or_default();
-        Some(Self::Answer { status, code: element("Code").unwrap_or_default(), message })
+        Some(Self::Answer {
+            status,
+            code: element("Code").unwrap_or_default(),
+            message,
+        })
     }
 
     pub(super) fn status(&self) -> Option<u16> {
-        if let Self::Answer { status, .. } = self { Some(*status) } else { None }
+        if let Self::Answer { status, .. } = self {
+            Some(*status)
+        } else {
+            None
+        }
     }
 
     /// Whether the object or upload is not there, though its bucket may be.
@@ -86,18 +102,37 @@ impl Fault {
             Self::NoCredentials => super::settings::NO_CREDENTIALS.into(),
             Self::Other(cause) => cause.clone(),
             Self::Answer { status: 301, .. } => REGION.into(),
-            Self::Answer { status, code, message } => match code.as_str() {
-                "NoSuchBucket" => format!("the bucket {bucket} does not exist at {}", settings.server()),
-                "InvalidAccessKeyId" => format!("the access key is unknown ({code}); check AWS_ACCESS_KEY_ID"),
-                "SignatureDoesNotMatch" => format!("the secret key is wrong ({code}); check AWS_SECRET_ACCESS_KEY"),
+            Self::Answer {
+                status,
+                code,
+                message,
+            } => match code.as_str() {
+                "NoSuchBucket" => format!(
+                    "the bucket {bucket} does not exist at {}",
+                    settings.server()
+                ),
+                "InvalidAccessKeyId" => {
+                    format!("the access key is unknown ({code}); check AWS_ACCESS_KEY_ID")
+                }
+                "SignatureDoesNotMatch" => {
+                    format!("the secret key is wrong ({code}); check AWS_SECRET_ACCESS_KEY")
+                }
                 "ExpiredToken" | "InvalidToken" => {
                     format!("the session is not valid ({code}); renew AWS_SESSION_TOKEN")
                 }
-                "AccessDenied" => format!("access is denied ({code}); check the key's permissions on the bucket"),
+                "AccessDenied" => {
+                    format!("access is denied ({code}); check the key's permissions on the bucket")
+                }
                 _ if message.contains("region") => format!("{REGION} ({message})"),
                 _ => format!("{} answered {status} {code} {message}", settings.server()),
             },
         };
-        settings.redact(line).trim_end().replace(char::is_control, " ").chars().take(MESSAGE_LIMIT).collect()
+        settings
+            .redact(line)
+            .trim_end()
+            .replace(char::is_control, " ")
+            .chars()
+            .take(MESSAGE_LIMIT)
+            .collect()
     }
 }

@@ -23,18 +23,36 @@ use super::runtime::Runtime;
 use super::{denial, failure, normalize};
 use crate::{Entry, Error, Location, Objects, Result, Source, Stat, Store, Upload, Writer};
 
-const FOLDER: Stat = Stat { is_folder: true, len: 0, modified: None, etag: None };
+const FOLDER: Stat = Stat {
+    is_folder: true,
+    len: 0,
+    modified: None,
+    etag: None,
+};
 
 pub(crate) fn locate(bucket: &str, path: &str) -> Result<Location> {
     let refused = |reason: String| Error::refused(format!("s3://{bucket}{path}"), reason);
-    if bucket.is_empty() || !bucket.chars().all(|letter| letter.is_ascii_alphanumeric() || "-._".contains(letter)) {
+    if bucket.is_empty()
+        || !bucket
+            .chars()
+            .all(|letter| letter.is_ascii_alphanumeric() || "-._".contains(letter))
+    {
         return Err(refused("it names no bucket; write s3://BUCKET/KEY".into()));
     }
     let settings = Settings::load(std::env::vars_os()).map_err(refused)?;
     let runtime = Runtime::shared().map_err(|cause| refused(cause.to_string()))?;
     let client = settings.client(bucket).map_err(refused)?;
-    let bucket = Bucket { name: bucket.into(), client, settings, runtime, has_answered: AtomicBool::new(false) };
-    Ok(Location::new(Arc::new(S3(Arc::new(bucket))), normalize(Path::new(path))))
+    let bucket = Bucket {
+        name: bucket.into(),
+        client,
+        settings,
+        runtime,
+        has_answered: AtomicBool::new(false),
+    };
+    Ok(Location::new(
+        Arc::new(S3(Arc::new(bucket))),
+        normalize(Path::new(path)),
+    ))
 }
 
 #[derive(Clone)]
@@ -65,31 +83,61 @@ impl Debug for S3 {
 
 impl S3 {
     fn key(&self, path: &Path) -> Result<Key> {
-        let key = normalize(path).to_str().and_then(|text| Key::parse(text).ok());
-        key.ok_or_else(|| Error::refused(self.display(path), "a key must be UTF-8 without control characters"))
+        let key = normalize(path)
+            .to_str()
+            .and_then(|text| Key::parse(text).ok());
+        key.ok_or_else(|| {
+            Error::refused(
+                self.display(path),
+                "a key must be UTF-8 without control characters",
+            )
+        })
     }
 
     fn error(&self, action: &'static str, url: &str, fault: &Fault) -> Error {
         let cause = fault.explain(&self.name, &self.settings);
-        if fault.is_denial() { denial(action, url, cause) } else { failure(action, url, cause) }
+        if fault.is_denial() {
+            denial(action, url, cause)
+        } else {
+            failure(action, url, cause)
+        }
     }
 
     async fn head(&self, key: &Key) -> Result<ObjectMeta, Fault> {
         self.request(|| self.client.head(key)).await
     }
 
-    async fn page(&self, folder: &Key, options: PaginatedListOptions) -> Result<PaginatedListResult, Fault> {
+    async fn page(
+        &self,
+        folder: &Key,
+        options: PaginatedListOptions,
+    ) -> Result<PaginatedListResult, Fault> {
         let prefix = (!folder.as_ref().is_empty()).then(|| format!("{folder}/"));
-        let options = PaginatedListOptions { delimiter: Some("/".into()), ..options };
-        self.request(|| self.client.list_paginated(prefix.as_deref(), options.clone())).await
+        let options = PaginatedListOptions {
+            delimiter: Some("/".into()),
+            ..options
+        };
+        self.request(|| {
+            self.client
+                .list_paginated(prefix.as_deref(), options.clone())
+        })
+        .await
     }
 
     /// A folder exists for as long as some key lies under it.
     async fn is_folder(&self, key: &Key) -> Result<bool, Fault> {
         let mut page_token = None;
         loop {
-            let page =
-                self.page(key, PaginatedListOptions { max_keys: Some(1), page_token, ..Default::default() }).await?;
+            let page = self
+                .page(
+                    key,
+                    PaginatedListOptions {
+                        max_keys: Some(1),
+                        page_token,
+                        ..Default::default()
+                    },
+                )
+                .await?;
             let is_empty = page.result.objects.is_empty() && page.result.common_prefixes.is_empty();
             // A page can be empty because it held only deleted versions.
             if !is_empty || page.page_token.is_none() {
@@ -117,8 +165,16 @@ impl S3 {
 
 fn stat_of(object: &ObjectMeta) -> Stat {
     // Some servers quote it in a header, and not in a listing.
-    let etag = object.e_tag.as_ref().map(|etag| crc32fast::hash(etag.trim_matches('"').as_bytes()));
-    Stat { is_folder: false, len: object.size, modified: Some(object.last_modified.into()), etag }
+    let etag = object
+        .e_tag
+        .as_ref()
+        .map(|etag| crc32fast::hash(etag.trim_matches('"').as_bytes()));
+    Stat {
+        is_folder: false,
+        len: object.size,
+        modified: Some(object.last_modified.into()),
+        etag,
+    }
 }
 
 impl Store for S3 {
@@ -136,10 +192,26 @@ impl Store for S3 {
         let (folder, url) = (self.key(path)?, self.display(path));
         let (mut found, mut page_token) = (std::collections::BTreeMap::new(), None);
         loop {
-            let page = self.runtime.wait(self.page(&folder, PaginatedListOptions { page_token, ..Default::default() }));
+            let page = self.runtime.wait(self.page(
+                &folder,
+                PaginatedListOptions {
+                    page_token,
+                    ..Default::default()
+                },
+            ));
             let page = page.map_err(|fault| self.error("list", &url, &fault))?;
-            found.extend(page.result.objects.iter().map(|object| (object.location.clone(), stat_of(object))));
-            found.extend(page.result.common_prefixes.into_iter().map(|prefix| (prefix, FOLDER)));
+            found.extend(
+                page.result
+                    .objects
+                    .iter()
+                    .map(|object| (object.location.clone(), stat_of(object))),
+            );
+            found.extend(
+                page.result
+                    .common_prefixes
+                    .into_iter()
+                    .map(|prefix| (prefix, FOLDER)),
+            );
             page_token = page.page_token;
             if page_token.is_none() {
                 break;
@@ -150,7 +222,15 @@ impl Store for S3 {
         }
         // Consoles make an empty folder as an object whose key ends in a slash.
         found.remove(&folder);
-        Ok(found.into_iter().filter_map(|(key, stat)| Some(Entry { name: key.filename()?.into(), stat })).collect())
+        Ok(found
+            .into_iter()
+            .filter_map(|(key, stat)| {
+                Some(Entry {
+                    name: key.filename()?.into(),
+                    stat,
+                })
+            })
+            .collect())
     }
 
     fn open(&self, path: &Path) -> Result<Arc<dyn Source>> {
@@ -178,7 +258,9 @@ impl Objects for S3 {
     fn delete(&self, path: &Path) -> Result<()> {
         let key = self.key(path)?;
         match self.runtime.wait(self.request(|| self.client.delete(&key))) {
-            Err(fault) if !fault.is_absent() => Err(self.error("remove", &self.display(path), &fault)),
+            Err(fault) if !fault.is_absent() => {
+                Err(self.error("remove", &self.display(path), &fault))
+            }
             _ => Ok(()),
         }
     }

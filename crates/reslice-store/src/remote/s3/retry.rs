@@ -31,7 +31,11 @@ impl Bucket {
     }
 
     /// The same, and with a `limit` for a request that takes long by its nature.
-    pub(super) async fn request_within<T, F>(&self, limit: Option<Duration>, send: impl Fn() -> F) -> Result<T, Fault>
+    pub(super) async fn request_within<T, F>(
+        &self,
+        limit: Option<Duration>,
+        send: impl Fn() -> F,
+    ) -> Result<T, Fault>
     where
         F: Future<Output = object_store::Result<T>>,
     {
@@ -49,9 +53,16 @@ impl Bucket {
         limit: Option<Duration>,
         future: impl Future<Output = object_store::Result<T>>,
     ) -> Result<T, Fault> {
-        let limit = limit.unwrap_or(if self.has_answered.load(Ordering::Relaxed) { PATIENCE } else { FIRST_SILENCE });
+        let limit = limit.unwrap_or(if self.has_answered.load(Ordering::Relaxed) {
+            PATIENCE
+        } else {
+            FIRST_SILENCE
+        });
         let silent = |_| Fault::Transport(format!("no answer in {} seconds", limit.as_secs()));
-        let result = tokio::time::timeout(limit, future).await.map_err(silent)?.map_err(Fault::from);
+        let result = tokio::time::timeout(limit, future)
+            .await
+            .map_err(silent)?
+            .map_err(Fault::from);
         if result.as_ref().err().is_none_or(|fault| !fault.may_pass()) {
             self.has_answered.store(true, Ordering::Relaxed);
         }
@@ -59,20 +70,33 @@ impl Bucket {
     }
 
     /// Waits before the next attempt, or gives `fault` back if there is to be none.
-    pub(super) async fn pause_after(&self, fault: Fault, backoff: &mut Backoff) -> Result<(), Fault> {
+    pub(super) async fn pause_after(
+        &self,
+        fault: Fault,
+        backoff: &mut Backoff,
+    ) -> Result<(), Fault> {
         if !fault.may_pass() {
             return Err(fault);
         }
         // A busy server that says so is there, even if this is its first answer.
-        let is_there = self.has_answered.load(Ordering::Relaxed) || matches!(fault.status(), Some(429 | 503));
+        let is_there =
+            self.has_answered.load(Ordering::Relaxed) || matches!(fault.status(), Some(429 | 503));
         let patience = if is_there { PATIENCE } else { FIRST_PATIENCE };
-        if backoff.first_failure.get_or_insert_with(Instant::now).elapsed() > patience {
+        if backoff
+            .first_failure
+            .get_or_insert_with(Instant::now)
+            .elapsed()
+            > patience
+        {
             // The requests that clean up after this one should not wait as long again.
             self.has_answered.store(false, Ordering::Relaxed);
             return Err(fault);
         }
         backoff.pause = (backoff.pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);
-        tracing::debug!("trying again: {}", fault.explain(&self.name, &self.settings));
+        tracing::debug!(
+            "trying again: {}",
+            fault.explain(&self.name, &self.settings)
+        );
         tokio::time::sleep(backoff.pause.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
         Ok(())
     }

@@ -8,7 +8,10 @@ use bytes::Bytes;
 use memmap2::MmapMut;
 use object_store::multipart::{MultipartStore, PartId};
 use object_store::path::Path as Key;
-use object_store::{Attribute, Attributes, GetOptions, MultipartId, ObjectStore, ObjectStoreExt, PutMultipartOptions};
+use object_store::{
+    Attribute, Attributes, GetOptions, MultipartId, ObjectStore, ObjectStoreExt,
+    PutMultipartOptions,
+};
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::task::{JoinError, JoinSet};
 
@@ -36,7 +39,10 @@ static WAITING: Semaphore = Semaphore::const_new(WAITING_BYTES as usize);
 const SLOW_REQUEST: Option<Duration> = Some(Duration::from_secs(600));
 
 fn part_len(object_len: u64) -> u64 {
-    object_len.div_ceil(MOST_PARTS).next_multiple_of(MIB).max(SMALLEST_PART)
+    object_len
+        .div_ceil(MOST_PARTS)
+        .next_multiple_of(MIB)
+        .max(SMALLEST_PART)
 }
 
 pub(super) fn files_at_once(largest: u64) -> usize {
@@ -70,12 +76,27 @@ impl ObjectUpload {
     pub(super) fn new(store: &S3, path: &Path, len: u64) -> Result<Self> {
         let (key, url) = (store.key(path)?, store.display(path));
         if part_len(len) > LARGEST_PART {
-            return Err(Error::refused(url, "it is too large for one object; set --max-shard-size"));
+            return Err(Error::refused(
+                url,
+                "it is too large for one object; set --max-shard-size",
+            ));
         }
         let pages = len.next_multiple_of(rustix::param::page_size() as u64);
-        let waiting = if len <= SMALL_OBJECT { WAITING.try_acquire_many(pages as u32).ok() } else { None };
+        let waiting = if len <= SMALL_OBJECT {
+            WAITING.try_acquire_many(pages as u32).ok()
+        } else {
+            None
+        };
         let token = format!("{:016x}-{}", fastrand::u64(..), std::process::id());
-        Ok(Self { store: store.clone(), key, url, len, token, waiting, state: Mutex::default() })
+        Ok(Self {
+            store: store.clone(),
+            key,
+            url,
+            len,
+            token,
+            waiting,
+            state: Mutex::default(),
+        })
     }
 
     fn failed(&self, fault: Fault) -> Error {
@@ -84,8 +105,17 @@ impl ObjectUpload {
 
     async fn begin(&self) -> Result<MultipartId, Fault> {
         let attributes = Attributes::from_iter([(token_attribute(), self.token.clone())]);
-        let options = PutMultipartOptions { attributes, ..Default::default() };
-        self.store.request(|| self.store.client.create_multipart_opts(&self.key, options.clone())).await
+        let options = PutMultipartOptions {
+            attributes,
+            ..Default::default()
+        };
+        self.store
+            .request(|| {
+                self.store
+                    .client
+                    .create_multipart_opts(&self.key, options.clone())
+            })
+            .await
     }
 
     async fn send(&self, state: &mut State, part: Bytes) -> Result<(), Fault> {
@@ -96,8 +126,14 @@ impl ObjectUpload {
             Some(id) => id.clone(),
             None => state.id.insert(self.begin().await?).clone(),
         };
-        let permit = SENDING.acquire_many((part.len() as u64).min(SENDING_BYTES) as u32).await;
-        let (store, key, index) = (self.store.clone(), self.key.clone(), state.sent.len() + state.sending.len());
+        let permit = SENDING
+            .acquire_many((part.len() as u64).min(SENDING_BYTES) as u32)
+            .await;
+        let (store, key, index) = (
+            self.store.clone(),
+            self.key.clone(),
+            state.sent.len() + state.sending.len(),
+        );
         state.sending.spawn(async move {
             let _permit = permit;
             let put = || store.client.put_part(&key, &id, index, part.clone().into());
@@ -107,12 +143,30 @@ impl ObjectUpload {
     }
 
     async fn complete(&self, id: &MultipartId, parts: Vec<PartId>) -> Result<(), Fault> {
-        let complete = || self.store.client.complete_multipart(&self.key, id, parts.clone());
-        let Err(fault) = self.store.request_within(SLOW_REQUEST, complete).await else { return Ok(()) };
-        let head = || self.store.client.get_opts(&self.key, GetOptions::new().with_head(true));
-        let found =
-            self.store.request(head).await.ok().and_then(|answer| answer.attributes.get(&token_attribute()).cloned());
-        if found.is_some_and(|token| token.as_ref() == self.token) { Ok(()) } else { Err(fault) }
+        let complete = || {
+            self.store
+                .client
+                .complete_multipart(&self.key, id, parts.clone())
+        };
+        let Err(fault) = self.store.request_within(SLOW_REQUEST, complete).await else {
+            return Ok(());
+        };
+        let head = || {
+            self.store
+                .client
+                .get_opts(&self.key, GetOptions::new().with_head(true))
+        };
+        let found = self
+            .store
+            .request(head)
+            .await
+            .ok()
+            .and_then(|answer| answer.attributes.get(&token_attribute()).cloned());
+        if found.is_some_and(|token| token.as_ref() == self.token) {
+            Ok(())
+        } else {
+            Err(fault)
+        }
     }
 }
 
@@ -121,8 +175,12 @@ fn token_attribute() -> Attribute {
 }
 
 impl State {
-    fn note(&mut self, outcome: Result<Result<(usize, PartId), Fault>, JoinError>) -> Result<(), Fault> {
-        self.sent.push(outcome.map_err(|cause| Fault::Other(cause.to_string()))??);
+    fn note(
+        &mut self,
+        outcome: Result<Result<(usize, PartId), Fault>, JoinError>,
+    ) -> Result<(), Fault> {
+        self.sent
+            .push(outcome.map_err(|cause| Fault::Other(cause.to_string()))??);
         Ok(())
     }
 }
@@ -131,7 +189,11 @@ impl Sink for ObjectUpload {
     fn write_at(&self, offset: u64, mut bytes: &[u8]) -> Result<()> {
         let state = &mut *lock(&self.state);
         if offset != state.written || bytes.len() as u64 > self.len - offset {
-            return Err(failure("write", &self.url, "an object takes its bytes in order, and no more than it has"));
+            return Err(failure(
+                "write",
+                &self.url,
+                "an object takes its bytes in order, and no more than it has",
+            ));
         }
         while !bytes.is_empty() {
             let within = state.written % part_len(self.len);
@@ -159,9 +221,14 @@ impl Sink for ObjectUpload {
         while let Some(outcome) = self.store.runtime.wait(state.sending.join_next()) {
             state.note(outcome).map_err(|fault| self.failed(fault))?;
         }
-        let has_all_parts = self.waiting.is_some() || state.sent.len() as u64 == self.len.div_ceil(part_len(self.len));
+        let has_all_parts = self.waiting.is_some()
+            || state.sent.len() as u64 == self.len.div_ceil(part_len(self.len));
         if state.written < self.len || !has_all_parts {
-            return Err(failure("write", &self.url, "some of its bytes were not written"));
+            return Err(failure(
+                "write",
+                &self.url,
+                "some of its bytes were not written",
+            ));
         }
         Ok(())
     }
@@ -173,13 +240,20 @@ impl Upload for ObjectUpload {
         if let Some(id) = &state.id {
             state.sent.sort_unstable_by_key(|(index, _)| *index);
             let parts = state.sent.iter().map(|(_, part)| part.clone()).collect();
-            store.runtime.wait(self.complete(id, parts)).map_err(|fault| self.failed(fault))?;
+            store
+                .runtime
+                .wait(self.complete(id, parts))
+                .map_err(|fault| self.failed(fault))?;
             state.id = None;
             return Ok(());
         }
         let bytes = Bytes::copy_from_slice(state.part.as_deref().unwrap_or_default());
         let put = store.request(|| store.client.put(&self.key, bytes.clone().into()));
-        store.runtime.wait(put).map(drop).map_err(|fault| self.failed(fault))
+        store
+            .runtime
+            .wait(put)
+            .map(drop)
+            .map_err(|fault| self.failed(fault))
     }
 }
 
@@ -188,7 +262,10 @@ impl Drop for ObjectUpload {
         let (store, state) = (&self.store, &mut *lock(&self.state));
         let Some(id) = &state.id else { return };
         store.runtime.wait(state.sending.shutdown());
-        match store.runtime.wait(store.request(|| store.client.abort_multipart(&self.key, id))) {
+        match store
+            .runtime
+            .wait(store.request(|| store.client.abort_multipart(&self.key, id)))
+        {
             Err(fault) if !fault.is_absent() => {
                 tracing::warn!("{}", store.error("abort the upload of", &self.url, &fault))
             }
@@ -203,9 +280,17 @@ mod tests {
 
     #[test]
     fn parts_keep_to_the_limits_of_s3_and_to_the_budget() {
-        for len in [1, SMALLEST_PART * MOST_PARTS, SMALLEST_PART * MOST_PARTS + 1, 140 << 30, 390 << 30, 5 << 40] {
+        for len in [
+            1,
+            SMALLEST_PART * MOST_PARTS,
+            SMALLEST_PART * MOST_PARTS + 1,
+            140 << 30,
+            390 << 30,
+            5 << 40,
+        ] {
             assert!(
-                (SMALLEST_PART..=LARGEST_PART).contains(&part_len(len)) && len.div_ceil(part_len(len)) <= MOST_PARTS
+                (SMALLEST_PART..=LARGEST_PART).contains(&part_len(len))
+                    && len.div_ceil(part_len(len)) <= MOST_PARTS
             );
             assert!(files_at_once(len) as u64 * part_len(len) <= FILLING_BYTES || len > 390 << 30);
         }
