@@ -77,7 +77,7 @@ impl Audit {
         checksums: impl Fn(&Location) -> Result<Vec<Checksum>> + Sync,
     ) -> Self {
         let mut audit = Self::default();
-        for found in crate::support::in_parallel(files, checksums) {
+        for found in crate::common::support::in_parallel(files, checksums) {
             match found {
                 Ok(checksums) => audit.checksums.extend(checksums),
                 Err(problem) => audit.problems.push(problem),

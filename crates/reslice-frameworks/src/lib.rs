@@ -6,26 +6,22 @@
 //! ```
 
 mod colossalai;
+mod common;
 mod dcp;
 mod file;
 mod framework;
 mod fsdp;
 mod hf;
-mod links;
 mod megatron;
 mod meta;
 pub mod mindspore;
 mod options;
 mod owned;
-mod per_rank;
-mod python_json;
-mod support;
-mod tensor_parallel;
 mod zero;
 
+pub use common::links::check_side_file_links;
 pub use framework::{Audit, Describe, Flag, Framework, Preset, Writer};
 pub use hf::check_rival_weights;
-pub use links::check_side_file_links;
 pub use megatron::MegatronOptions;
 pub use options::{PresetOptions, ReadOptions, WriteOptions};
 pub use owned::{CONFIG_FILES, is_checkpoint_file};

@@ -5,7 +5,8 @@ use std::sync::LazyLock;
 use regex::RegexSet;
 use reslice_discovery::Tracker;
 
-use crate::{frameworks, per_rank};
+use crate::common::per_rank;
+use crate::frameworks;
 
 /// The folders that one save spreads its files over. What lies in any other, such as `backup/`, is another checkpoint.
 const PARTS: &str = concat!(

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use reslice_core::{Error, Location, Result, Value};
 use reslice_discovery::{Folder, Save};
 
-use crate::tensor_parallel::{self, ABSENT_NAMED, Grid, RANK_LIMIT};
+use crate::common::tensor_parallel::{self, ABSENT_NAMED, Grid, RANK_LIMIT};
 
 pub(super) struct FileName<'a> {
     pub(super) epoch: u64,

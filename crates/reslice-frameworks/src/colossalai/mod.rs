@@ -10,8 +10,8 @@ use std::collections::{BTreeSet, HashMap};
 use reslice_core::{Checkpoint, Entry, Error, Location, Notes, Rank, Result, State, Value};
 use reslice_discovery::{Family, Folder, Found, Need, Save, Selection};
 
-use crate::support::in_parallel;
-use crate::tensor_parallel::{self, Grid, Optimizer};
+use crate::common::support::in_parallel;
+use crate::common::tensor_parallel::{self, Grid, Optimizer};
 use crate::{Audit, Framework, ReadOptions, Writer};
 use files::{Epoch, FileName};
 

@@ -6,7 +6,7 @@ use reslice_core::{Entry, Error, Tensor};
 use reslice_plan::edit::subject;
 use reslice_plan::rules::{Rules, StageNames};
 
-use crate::support::decimal;
+use crate::common::support::decimal;
 
 /// Makes each such tensor an error to select. `stages` has the names after the rules.
 ///

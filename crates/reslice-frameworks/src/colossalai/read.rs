@@ -10,7 +10,8 @@ use reslice_plan::rules::StageNames;
 use super::files::Epoch;
 use super::{NAME, Native, numbering, only_group};
 use crate::ReadOptions;
-use crate::tensor_parallel::{self as common, Loaded, Optimizer, model_size};
+use crate::common::model_size;
+use crate::common::tensor_parallel::{self as common, Loaded, Optimizer};
 
 const STAGE_ADVICE: &str = "If each stage numbers its layers from 0, give --rules a file with, for example,\n    \
                             [[layers]]\n    name = \"{n}.{rest}\"";

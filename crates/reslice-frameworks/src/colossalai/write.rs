@@ -7,7 +7,7 @@ use reslice_torch_zip::describe;
 
 use super::files::FileName;
 use super::{NAME, Native, only_group};
-use crate::tensor_parallel::{self as common, Grid, Param};
+use crate::common::tensor_parallel::{self as common, Grid, Param};
 use crate::{WriteOptions, Writer};
 
 pub(super) const WRITER: Writer = common::writer(NAME, convert, reshard);

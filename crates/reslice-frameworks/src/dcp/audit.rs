@@ -9,8 +9,8 @@ use super::index::{Index, Variant};
 use super::integrity;
 use super::metadata::{Content, Item};
 use super::survey::{Form, Part, Survey};
-use crate::per_rank::Sorted;
-use crate::support::in_parallel;
+use crate::common::per_rank::Sorted;
+use crate::common::support::in_parallel;
 use crate::{Audit, fsdp};
 
 /// The checksums of every part of a save, and of the side files that a job resumes from.

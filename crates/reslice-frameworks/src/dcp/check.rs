@@ -11,9 +11,9 @@ use super::metadata::{Content, Item};
 use super::names::{Names, text};
 use super::survey::{Form, Part, Rest, Survey};
 use super::{chunks, lost_shards, megatron};
+use crate::common::per_rank::{Sorted, missing_ranks};
+use crate::common::support::in_parallel;
 use crate::fsdp;
-use crate::per_rank::{Sorted, missing_ranks};
-use crate::support::in_parallel;
 
 /// Folders that a job makes before it writes into them.
 const FILLED_LATER: [&str; 2] = ["critic", "extra_state"];

@@ -7,8 +7,8 @@ use reslice_core::{DType, Error, Piece, Pieces, Rank, Region, Replicas, Result, 
 
 use super::data::{DataFiles, Expected};
 use super::metadata::{Chunked, Place};
-use crate::support::in_parallel;
-use crate::tensor_parallel::replicas::is_named_as_trained;
+use crate::common::replicas::is_named_as_trained;
+use crate::common::support::in_parallel;
 
 /// The tensor that `stored` describes. A fault is kept in it, to be met only if it is selected.
 pub(super) fn tensor(files: &Arc<DataFiles>, fqn: &str, stored: Chunked) -> Tensor {

@@ -11,7 +11,7 @@ use super::index::{Index, Variant};
 use super::megatron;
 use super::metadata::{Chunked, Content, Item};
 use super::names::{Names, text};
-use crate::support::{in_parallel, read_json};
+use crate::common::support::{in_parallel, read_json};
 
 /// All of Lightning's checkpoint but the model and the optimizers.
 pub(super) const LIGHTNING_FILE: &str = "meta.pt";

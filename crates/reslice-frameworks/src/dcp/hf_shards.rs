@@ -9,7 +9,7 @@ use reslice_discovery::Folder;
 
 use super::data::Blob;
 use super::metadata::{Chunked, Content, Encoding, Item, Metadata, Place};
-use crate::support::{decimal, in_parallel};
+use crate::common::support::{decimal, in_parallel};
 
 /// `shard-SSSSS-model-IIIII-of-NNNNN.safetensors`.
 pub(super) struct ShardName {

@@ -10,8 +10,8 @@ use super::data::DataFiles;
 use super::hf_shards::{self, ShardName};
 use super::megatron;
 use super::metadata::{Content, Item, Metadata};
-use crate::per_rank::missing_ranks;
-use crate::support::{decimal, in_parallel};
+use crate::common::per_rank::missing_ranks;
+use crate::common::support::{decimal, in_parallel};
 
 pub(super) const METADATA_FILE: &str = ".metadata";
 /// How many ranks' metadata is parsed at once.

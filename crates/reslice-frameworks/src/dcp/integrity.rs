@@ -7,7 +7,7 @@ use reslice_core::{Error, Location, OutputFile, Result, Segment};
 use serde::Deserialize;
 
 use crate::Audit;
-use crate::support::read_json;
+use crate::common::support::read_json;
 
 const FILE: &str = "integrity.json";
 const ALGORITHM: &str = "sha256";

@@ -8,7 +8,7 @@ use reslice_torch_zip::shape_of;
 
 use super::metadata::Metadata;
 use super::pickled::{Budget, field};
-use crate::support::{decimal, read_json};
+use crate::common::support::{decimal, read_json};
 
 pub(super) const BACKEND: &str = "torch_dist";
 

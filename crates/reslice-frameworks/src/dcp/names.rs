@@ -7,7 +7,7 @@ use reslice_core::{Entry, Key, Role, Tensor};
 
 use super::index::{Index, Variant};
 use super::megatron;
-use crate::support::decimal;
+use crate::common::support::decimal;
 
 /// Keys that a job nests its model under. Of two at one depth, the earlier wins.
 const WRAPPERS: [&str; 5] = [

@@ -12,7 +12,7 @@ use super::metadata::{Content, Item};
 use super::names::{Names, join};
 use super::survey::{Form, Part, Survey};
 use super::{bytecheckpoint, chunks, extras, hf_shards, lost_shards};
-use crate::tensor_parallel::model_size;
+use crate::common::model_size;
 use crate::{ReadOptions, fsdp};
 
 /// Reads a save of DCP folders or of rank files.

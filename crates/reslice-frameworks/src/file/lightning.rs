@@ -8,7 +8,7 @@ use reslice_discovery::{Folder, Found, Save, StepName};
 use reslice_torch_zip::tensor_value;
 
 use super::Contents;
-use crate::support::in_parallel;
+use crate::common::support::in_parallel;
 use crate::zero::ENGINE_KEYS;
 use crate::{WriteOptions, Writer};
 

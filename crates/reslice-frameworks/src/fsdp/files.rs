@@ -5,9 +5,9 @@ use reslice_discovery::{Folder, Need};
 use reslice_torch_zip::Archive;
 
 use super::holding::RankState;
+use crate::common::per_rank::missing_ranks;
+use crate::common::support::{decimal, in_parallel};
 use crate::dcp::Part;
-use crate::per_rank::missing_ranks;
-use crate::support::{decimal, in_parallel};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Kind {

@@ -9,8 +9,8 @@ use reslice_layout::placement::LocalShard;
 use super::files::{Kind, RankFiles};
 use super::holding::{Holding, RankState, Share};
 use super::shards::{self, Arrangement, Local, Origin};
-use crate::support::in_parallel;
-use crate::tensor_parallel::replicas::{any_of, is_named_as_trained};
+use crate::common::replicas::{any_of, is_named_as_trained};
+use crate::common::support::in_parallel;
 
 /// How many ranks' pickles are in memory at once.
 const BATCH: usize = 32;

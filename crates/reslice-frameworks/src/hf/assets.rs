@@ -9,9 +9,10 @@ use super::code::{Imports, named_modules};
 use super::config::Config;
 use super::peft::is_lora;
 use super::weights::Weights;
+use crate::WriteOptions;
+use crate::common::links;
+use crate::common::support::carry;
 use crate::file::Contents;
-use crate::support::carry;
-use crate::{WriteOptions, links};
 
 pub(super) const CONFIG: &str = "config.json";
 const TEMPLATES: &str = "additional_chat_templates";

@@ -22,7 +22,7 @@ impl Config {
 
     /// Fails unless Python would read `text` as an object.
     pub(super) fn parse(name: String, text: String) -> Result<Self> {
-        let json = Json::Object(crate::python_json::parse(&text, &name)?);
+        let json = Json::Object(crate::common::python_json::parse(&text, &name)?);
         Ok(Self { name, text, json })
     }
 

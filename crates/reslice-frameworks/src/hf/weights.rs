@@ -6,8 +6,8 @@ use reslice_core::{Checkpoint, DType, Entry, Error, Location, Notes, Result, Rol
 use reslice_discovery::{Folder, Save};
 use serde::Deserialize;
 
+use crate::common::support::{decimal, in_parallel, read_json};
 use crate::file::Contents;
-use crate::support::{decimal, in_parallel, read_json};
 
 /// The first of these that a folder has is its weights. Folders also hold stale shards, so none is ever globbed.
 pub(super) const WEIGHT_FILES: [&str; 7] = [

@@ -8,8 +8,8 @@ use reslice_core::{Error, Result};
 
 use super::args::Args;
 use super::names::Numbered;
-use crate::support::decimal;
-use crate::tensor_parallel::Param;
+use crate::common::support::decimal;
+use crate::common::tensor_parallel::Param;
 
 /// The sequential name of a grouped expert's tensor.
 pub(super) fn sequential_name(name: &str) -> Option<String> {

@@ -5,8 +5,8 @@ use reslice_discovery::Folder;
 
 use super::args::Args;
 use super::pipeline::CHUNK_LIMIT;
-use crate::support::decimal;
-use crate::tensor_parallel::{self as common, ABSENT_NAMED, Grid, RANK_LIMIT};
+use crate::common::support::decimal;
+use crate::common::tensor_parallel::{self as common, ABSENT_NAMED, Grid, RANK_LIMIT};
 
 pub(super) const MODEL_FILE: &str = "model_optim_rng.pt";
 /// Release 23.04's name, when the optimizer had a file of its own.

@@ -10,7 +10,7 @@ use super::args::{Args, Heads};
 use super::names::{EMBEDDING, ENGINE_NORMS, Numbered, OUTPUT};
 use super::to_hf::{IN_LAYERS, OUTSIDE_LAYERS};
 use crate::PresetOptions;
-use crate::tensor_parallel::config::{Config, belongs_to_model, no_name};
+use crate::common::tensor_parallel::config::{Config, belongs_to_model, no_name};
 
 const PRESET: &str = "hf-to-megatron";
 /// Others, such as Gemma, have the same names and compute something else.

@@ -7,7 +7,7 @@ use reslice_core::Value;
 
 use super::args::Args;
 use super::pipeline::Pipeline;
-use crate::tensor_parallel::Grid;
+use crate::common::tensor_parallel::Grid;
 
 /// Flags that take no value, and are named as their settings.
 const SWITCHES: [&str; 11] = [

@@ -22,8 +22,8 @@ mod write;
 use reslice_core::{Checkpoint, Entry, Error, Location, Notes, Rank, Result, State, Value};
 use reslice_discovery::{Family, Folder, Found, Need, Save, Selection};
 
-use crate::support::in_parallel;
-use crate::tensor_parallel::{self, Grid, Optimizer};
+use crate::common::support::in_parallel;
+use crate::common::tensor_parallel::{self, Grid, Optimizer};
 use crate::{Audit, Framework, Preset, ReadOptions, Writer};
 use files::Iteration;
 

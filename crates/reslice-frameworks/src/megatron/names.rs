@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use reslice_core::{Entry, Rank};
 use reslice_layout::cut::Cut;
 
-use crate::support::decimal;
+use crate::common::support::decimal;
 
 pub(super) const EMBEDDING: &str = "embedding.word_embeddings.weight";
 pub(super) const OUTPUT: &str = "output_layer.weight";

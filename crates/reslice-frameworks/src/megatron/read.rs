@@ -12,8 +12,8 @@ use super::names::{self, EMBEDDING, Gates, LEGACY_EMBEDDING, LEGACY_HEAD, Number
 use super::pipeline::Stages;
 use super::{NAME, Native, by_weight_decay, experts};
 use crate::ReadOptions;
-use crate::support::decimal;
-use crate::tensor_parallel::{self as common, Loaded, Optimizer};
+use crate::common::support::decimal;
+use crate::common::tensor_parallel::{self as common, Loaded, Optimizer};
 
 const STAGE_ADVICE: &str = "but Megatron keeps them equal; --stage S takes one stage's tensors";
 

@@ -28,15 +28,16 @@ pub(super) fn unstack(checkpoint: &mut Checkpoint) -> Result<()> {
     )?;
     if was_stacked {
         let entries = std::mem::take(&mut checkpoint.entries);
-        checkpoint.entries =
-            crate::tensor_parallel::sort_by_layer(entries, |name| match Numbered::layer(name) {
+        checkpoint.entries = crate::common::tensor_parallel::sort_by_layer(entries, |name| {
+            match Numbered::layer(name) {
                 Some(layer) => Some(layer.number + 1),
                 None => Some(if name.starts_with("embedding.") {
                     0
                 } else {
                     u64::MAX
                 }),
-            });
+            }
+        });
     }
     Ok(())
 }

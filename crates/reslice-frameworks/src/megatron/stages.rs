@@ -7,7 +7,7 @@ use reslice_core::{Error, Result};
 use super::args::Args;
 use super::names::{EMBEDDING, LEGACY_EMBEDDING, LEGACY_HEAD, Numbered, OUTPUT};
 use super::pipeline::Pipeline;
-use crate::tensor_parallel::Param;
+use crate::common::tensor_parallel::Param;
 
 /// The number of layers, each of which has tensors.
 pub(super) fn count_layers(params: &[Param], pp: u32, args: &Args) -> Result<u64> {

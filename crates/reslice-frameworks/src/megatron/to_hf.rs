@@ -8,7 +8,7 @@ use super::args::{Args, Heads};
 use super::names::{self, Gates, Numbered};
 use super::{NAME, config, stacked};
 use crate::PresetOptions;
-use crate::tensor_parallel::config::{Config, belongs_to_model, no_name, settle};
+use crate::common::tensor_parallel::config::{Config, belongs_to_model, no_name, settle};
 
 pub(super) const PRESET: &str = "megatron-to-hf";
 

@@ -14,8 +14,8 @@ use super::job_flags::Job;
 use super::names::{ENGINE_NORMS, Gates, Numbered};
 use super::pipeline::Pipeline;
 use super::{NAME, Native, by_weight_decay, completeness, experts, stacked, stages};
+use crate::common::tensor_parallel::{self as common, Grid, Param};
 use crate::dcp::is_torch_dist;
-use crate::tensor_parallel::{self as common, Grid, Param};
 use crate::{WriteOptions, Writer};
 
 /// The most rows that padding may add to a vocabulary.

@@ -4,9 +4,9 @@ use reslice_core::{Entry, Error, Location, Rank, Result, Tensor};
 use reslice_discovery::Folder;
 use reslice_layout::cut::Cut;
 
-use crate::support::{decimal, in_parallel};
-use crate::tensor_parallel::config::Config;
-use crate::tensor_parallel::{self as common, ABSENT_NAMED, Loaded, RANK_LIMIT};
+use crate::common::support::{decimal, in_parallel};
+use crate::common::tensor_parallel::config::Config;
+use crate::common::tensor_parallel::{self as common, ABSENT_NAMED, Loaded, RANK_LIMIT};
 
 pub(super) const PARAMS: &str = "params.json";
 

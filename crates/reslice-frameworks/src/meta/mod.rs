@@ -10,7 +10,7 @@ use reslice_core::{Checkpoint, Error, Location, Notes, Rank, Result, SideFile, S
 use reslice_discovery::{Family, Folder, Found, Need, Save, Selection};
 use reslice_layout::cut::Cut;
 
-use crate::tensor_parallel as common;
+use crate::common::tensor_parallel as common;
 use crate::{Audit, Framework, Preset, ReadOptions, Writer};
 use files::{Release, file_name, present_ranks, rank_of};
 

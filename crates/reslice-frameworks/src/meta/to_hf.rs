@@ -7,8 +7,8 @@ use serde_json::{Value as Json, json};
 use super::NAME;
 use super::files::{PARAMS, Shape};
 use crate::PresetOptions;
-use crate::support::decimal;
-use crate::tensor_parallel::config::{Config, belongs_to_model, no_name, settle};
+use crate::common::support::decimal;
+use crate::common::tensor_parallel::config::{Config, belongs_to_model, no_name, settle};
 
 pub(super) const PRESET: &str = "meta-to-hf";
 

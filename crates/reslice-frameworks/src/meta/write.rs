@@ -6,9 +6,9 @@ use reslice_torch_zip::describe;
 
 use super::files::{PARAMS, Shape, file_name};
 use super::{EMBEDDING, NAME, Native, cut, to_hf};
-use crate::support::carry;
-use crate::tensor_parallel::config::Config;
-use crate::tensor_parallel::{self as common, Grid};
+use crate::common::support::carry;
+use crate::common::tensor_parallel::config::Config;
+use crate::common::tensor_parallel::{self as common, Grid};
 use crate::{PresetOptions, WriteOptions, Writer};
 
 /// The vocabularies of Llama 1, Llama 2 and Code Llama, whose loader cuts the embedding by column.

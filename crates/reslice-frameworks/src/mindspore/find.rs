@@ -10,7 +10,7 @@ use reslice_mindspore_ckpt::Kind;
 use super::NAME;
 use super::contents::is_mindspores;
 use super::names::{FileName, Format, folder_rank, split_restart};
-use crate::support::in_parallel;
+use crate::common::support::in_parallel;
 
 /// How many files of a plain folder are looked into before it counts as another framework's.
 const SNIFF_LIMIT: usize = 8;

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use reslice_core::Rank;
 
-use crate::support::decimal;
+use crate::common::support::decimal;
 
 /// Stands for the rank in a file's stem.
 pub(super) const RANK: &str = "{rank}";

@@ -11,7 +11,7 @@ use reslice_layout::Holdings;
 use super::contents::Contents;
 use super::find::{Files, part_of};
 use super::roles::{may_differ_among_ranks, some_of};
-use crate::support::in_parallel;
+use crate::common::support::in_parallel;
 
 /// Counters that are equal on all ranks of one save.
 const CLOCKS: [&str; 3] = ["global_step", "step_num", "epoch_num"];

@@ -14,7 +14,8 @@ use super::ranks::{Held, RankFile, Ranks};
 use super::write::META;
 use super::{NAME, Native, by_strategy, roles, strategy};
 use crate::ReadOptions;
-use crate::tensor_parallel::{model_size, of_rank};
+use crate::common::model_size;
+use crate::common::tensor_parallel::of_rank;
 
 const EVERY_RANK: std::ops::Range<Rank> = 0..Rank::MAX;
 const ASK_FOR_STRATEGY: &str = "give the run's strategy with --strategy";

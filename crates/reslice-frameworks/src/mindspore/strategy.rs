@@ -12,7 +12,7 @@ use reslice_plan::Choice;
 use reslice_plan::rules::Rules;
 
 use super::roles::some_of;
-use crate::support::in_parallel;
+use crate::common::support::in_parallel;
 
 /// How many of a folder's strategy files are in memory at once.
 const BATCH: usize = 16;

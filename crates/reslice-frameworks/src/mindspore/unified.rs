@@ -14,7 +14,7 @@ use super::contents::Contents;
 use super::names::Format;
 use super::roles::{self, COUNTERS, GRADIENTS, some_of};
 use super::write::{Encoder, SAFETENSORS};
-use crate::support::{in_parallel, read_json};
+use crate::common::support::{in_parallel, read_json};
 use crate::{Audit, Flag, Framework, ReadOptions, WriteOptions, Writer};
 
 const NAME: &str = "mindspore-unified";

@@ -9,7 +9,7 @@ use super::files::{Files, Name, load};
 use super::groups::Param;
 use super::model_file::{ModelFile, named};
 use super::problems::{Checked, all};
-use crate::support::{decimal, in_parallel};
+use crate::common::support::{decimal, in_parallel};
 
 /// In a name, what comes before the expert's number.
 const MARKER: &str = ".deepspeed_experts.";

@@ -6,7 +6,7 @@ use reslice_core::{Error, Location, Rank, Result, Value};
 use reslice_discovery::Folder;
 use reslice_torch_zip::Archive;
 
-use crate::support::decimal;
+use crate::common::support::decimal;
 
 /// The folder that makes a tag a Universal checkpoint.
 pub(super) const UNIVERSAL_FOLDER: &str = "zero";

@@ -7,7 +7,7 @@ use reslice_discovery::{Folder, Found, Save, Selection, StepName, Tracker};
 
 use super::ZERO;
 use super::files::{Files, Name, load};
-use crate::support::{decimal, in_parallel};
+use crate::common::support::{decimal, in_parallel};
 
 pub(super) const LATEST: &str = Tracker::TAG_FILES[0];
 pub(super) const LATEST_UNIVERSAL: &str = Tracker::TAG_FILES[1];

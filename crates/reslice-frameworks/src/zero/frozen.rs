@@ -10,7 +10,7 @@ use reslice_torch_zip::tensor_of;
 use super::model_file::{Declared, ModelFile, declared};
 use super::pieces::joined;
 use super::problems::{Checked, all};
-use crate::support::in_parallel;
+use crate::common::support::in_parallel;
 
 pub(super) const SHAPES: &str = "frozen_param_shapes";
 pub(super) const FRAGMENTS: &str = "frozen_param_fragments";

@@ -7,7 +7,7 @@ use reslice_torch_zip::shape_of;
 
 use super::config::{Config, Release};
 use super::files::load;
-use crate::support::decimal;
+use crate::common::support::decimal;
 
 /// The most ranks that a save may have, or be cut for.
 pub(super) const RANK_LIMIT: Rank = 1 << 16;

@@ -12,7 +12,7 @@ use super::model_file::{ModelFile, mixed};
 use super::optimizer_file::{OptimizerFile, auto_ep};
 use super::problems::{Checked, Problems, all};
 use super::{frozen, pipeline, universal};
-use crate::support::in_parallel;
+use crate::common::support::in_parallel;
 
 /// A save whose files are all there, and fit together.
 pub(super) struct Opened {

@@ -9,7 +9,7 @@ use super::files::{Name, load};
 use super::model_file::named;
 use super::opened::Opened;
 use super::problems::{Checked, all};
-use crate::support::{decimal, in_parallel};
+use crate::common::support::{decimal, in_parallel};
 
 const TIED: &str = "tied_modules.";
 /// How many elements of a layer's tensor must equal a tied module's for the two to be one.

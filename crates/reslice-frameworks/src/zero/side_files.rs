@@ -6,8 +6,8 @@ use reslice_discovery::{Folder, Save, StepName};
 use super::files::{Name, UNIVERSAL_FOLDER};
 use super::find::{LATEST, LATEST_UNIVERSAL, UNIVERSAL_SUFFIX, is_tag, step_in};
 use super::opened::Opened;
+use crate::common::support::in_parallel;
 use crate::hf::{TRAINER_ARGUMENTS, TRAINER_STATE, check_progress};
-use crate::support::in_parallel;
 
 /// The files that belong to the save but are not DeepSpeed's, by their paths from its root.
 pub(super) fn of(run: &Opened, save: &Save) -> Result<Vec<SideFile>> {

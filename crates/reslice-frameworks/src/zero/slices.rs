@@ -8,7 +8,7 @@ use reslice_plan::rules::Rules;
 
 use super::affine;
 use super::opened::Opened;
-use crate::tensor_parallel::replicas::any_of;
+use crate::common::replicas::any_of;
 
 pub(super) const INFO: &str = "universal_checkpoint_info";
 /// The most patterns that are true regular expressions, each of which is tried on every name.

@@ -17,7 +17,7 @@ use super::opened::{Opened, Shard};
 use super::optimizer_file::{
     FlatState, Membership, STATE_DICT, STATE_LIMIT, STEP, Scalar, memberships, numbered_states,
 };
-use crate::support::in_parallel;
+use crate::common::support::in_parallel;
 
 pub(super) const OPTIMIZER_FILE: &str = "optimizer_state.pt";
 pub(super) const MASTER: &str = "fp32";

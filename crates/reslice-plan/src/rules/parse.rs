@@ -287,7 +287,9 @@ fn split(table: SplitTable, grid: Option<&[Rank]>) -> Result<Split> {
                 ndim: axes.len(),
             },
             None => {
-                return invalid("`axes` needs a line such as `grid = [2, 2]` before the first rule");
+                return invalid(
+                    "`axes` needs a line such as `grid = [2, 2]` before the first rule",
+                );
             }
         },
     };

@@ -11,7 +11,7 @@ use reslice_core::{Checkpoint, Error, Notes, Output, OutputFile, Rank, Result};
 use super::blueprint::{Blueprint, BytesItem};
 use super::integrity;
 use super::read::read_parts;
-use crate::per_rank::mentions_rank;
+use crate::common::per_rank::mentions_rank;
 use crate::{ReadOptions, WriteOptions};
 use folder::{Contents, Shares};
 

@@ -2,8 +2,8 @@
 
 use reslice_core::{Extras, Notes, OutputFile, Rank, Result, SideFile};
 
-use crate::per_rank::{Sorted, mentions_rank};
-use crate::support::{carry, read_json};
+use crate::common::per_rank::{Sorted, mentions_rank};
+use crate::common::support::{carry, read_json};
 
 /// Where verl records the number of ranks.
 const FSDP_CONFIG: &str = "fsdp_config.json";

@@ -7,7 +7,7 @@ use reslice_plan::edit::has_token_rows;
 
 use super::layers::layer_of;
 use super::{Model, some_of, text_section};
-use crate::support::decimal;
+use crate::common::support::decimal;
 
 /// What a model with a head commonly calls its base model, beside its own type. `from_pretrained` adds or removes it.
 const BASE_PREFIXES: [&str; 5] = ["model", "transformer", "backbone", "roberta", "deberta"];

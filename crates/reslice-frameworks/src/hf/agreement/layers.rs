@@ -9,7 +9,7 @@ use reslice_core::Result;
 use serde_json::Value as Json;
 
 use super::{Model, text_section};
-use crate::support::decimal;
+use crate::common::support::decimal;
 
 /// What models call a list of layers.
 const LISTS: [&str; 5] = ["layers", "layer", "h", "blocks", "block"];

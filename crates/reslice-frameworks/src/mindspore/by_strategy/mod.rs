@@ -16,7 +16,7 @@ use super::find::Files;
 use super::ranks::{Held, Ranks};
 use super::roles::{self, some_of};
 use crate::ReadOptions;
-use crate::tensor_parallel::replicas::is_named_as_trained;
+use crate::common::replicas::is_named_as_trained;
 
 const INTEGRATED: &str =
     "they were probably saved whole (integrated_save=True), and then --strategy must be left out";

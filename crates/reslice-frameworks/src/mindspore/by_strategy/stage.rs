@@ -7,10 +7,10 @@ use reslice_core::{Error, Rank, Result, Tensor};
 use reslice_layout::{Layout, Strategy};
 
 use crate::ReadOptions;
+use crate::common::support::in_parallel;
 use crate::mindspore::ranks::{RankFile, Ranks};
 use crate::mindspore::roles::some_of;
 use crate::mindspore::strategy;
-use crate::support::in_parallel;
 
 /// What the opened files of one stage show.
 pub(super) struct Stage<'a> {

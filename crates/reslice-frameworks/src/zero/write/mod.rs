@@ -18,7 +18,7 @@ use super::files::Name;
 use super::find::{LATEST, UNIVERSAL_SUFFIX};
 use super::{ZERO, opened::Shard};
 use crate::WriteOptions;
-use crate::support::carry;
+use crate::common::support::carry;
 use optimizer::NewOptimizer;
 use source::Source;
 use target::Target;

@@ -2,8 +2,8 @@
 
 use reslice_core::{Checkpoint, Notes, OutputFile, Rank, Result, SideFile};
 
-use crate::per_rank::Sorted;
-use crate::support::carry;
+use crate::common::per_rank::Sorted;
+use crate::common::support::carry;
 
 /// The checkpoint's side files. Those in the folder `old_tag` move to `tag`.
 ///

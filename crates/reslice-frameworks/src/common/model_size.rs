@@ -7,9 +7,9 @@ use reslice_core::{Allow, Checkpoint, Entry, Error, Notes, Result};
 use reslice_plan::edit::has_token_rows;
 use reslice_plan::rules::Rules;
 
-use super::config::Config;
+use super::tensor_parallel::config::Config;
 use crate::PresetOptions;
-use crate::support::decimal;
+use crate::common::support::decimal;
 
 /// In each list, the first key that the config has counts. ALBERT stores one layer for each of its groups.
 const LAYER_KEYS: [&str; 5] = [

@@ -4,7 +4,7 @@ use reslice_core::{Entry, Error, Location, Notes, Rank, Result, State, Tensor, V
 
 use super::optimizer::{Grouping, Optimizer, RankOptimizer};
 use crate::ReadOptions;
-use crate::support::in_parallel;
+use crate::common::support::in_parallel;
 
 /// One rank's tensors, under that rank's own names.
 pub(crate) struct Loaded {

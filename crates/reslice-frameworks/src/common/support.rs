@@ -13,7 +13,7 @@ pub(crate) fn decimal<T: std::str::FromStr>(text: &str) -> Option<T> {
 
 /// Reads a JSON file as editors save it, and as Python writes it.
 pub(crate) fn read_json<T: serde::de::DeserializeOwned>(file: &Location) -> Result<T> {
-    crate::python_json::parse(&file.read_text()?, file)
+    crate::common::python_json::parse(&file.read_text()?, file)
 }
 
 /// Describes an unchanged copy of `file`.

@@ -5,7 +5,7 @@ use reslice_plan::edit::has_token_rows;
 use serde_json::Value as Json;
 
 use crate::PresetOptions;
-use crate::support::read_json;
+use crate::common::support::read_json;
 
 /// A `config.json` or a `params.json`.
 #[derive(Clone)]

@@ -5,9 +5,7 @@ mod cutting;
 mod held;
 mod joining;
 mod loaded;
-pub(crate) mod model_size;
 mod optimizer;
-pub(crate) mod replicas;
 
 use reslice_core::{Entry, Error, Location, Result, Role, Value};
 use reslice_torch_zip::{Archive, named_tensors};

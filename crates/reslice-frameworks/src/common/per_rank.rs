@@ -5,7 +5,7 @@ use std::fmt::Display;
 
 use reslice_core::{Error, Location, Notes, OutputFile, Rank, Result, Segment, SideFile};
 
-use crate::support::decimal;
+use crate::common::support::decimal;
 
 /// What comes before and after the rank: VeOmni's and ByteCheckpoint's, Accelerate's, and the Hugging Face Trainer's.
 const PATTERNS: [(&str, &str); 3] = [

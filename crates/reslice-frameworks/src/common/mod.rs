@@ -1,0 +1,9 @@
+//! What several families share. Nothing here imports a family.
+
+pub(crate) mod links;
+pub(crate) mod model_size;
+pub(crate) mod per_rank;
+pub(crate) mod python_json;
+pub(crate) mod replicas;
+pub(crate) mod support;
+pub(crate) mod tensor_parallel;
