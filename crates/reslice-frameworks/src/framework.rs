@@ -1,6 +1,6 @@
 //! What each framework's module provides.
 
-use reslice_core::{Checkpoint, Checksum, Error, Location, Notes, Output, Result, State};
+use reslice_core::{Checkpoint, Checksum, Error, Location, Notes, Output, Result, Setting, State};
 use reslice_discovery::{Family, Folder, Save};
 
 use crate::{PresetOptions, ReadOptions, WriteOptions};
@@ -16,7 +16,7 @@ pub trait Framework: Family {
     /// The checksums that `save` records, for `verify`.
     fn audit(&self, save: &Save) -> Audit;
 
-    /// Regular expressions for the whole paths of a save's files, relative to an output folder: what `--force` may
+    /// Regular expressions for the whole paths of a save's files, relative to an output folder: what a forced write may
     /// delete. `{parts}` stands for the folders that one save spreads over, such as `actor/`.
     fn file_patterns(&self) -> &'static [&'static str] {
         &[]
@@ -27,23 +27,23 @@ pub trait Framework: Family {
         0
     }
 
-    /// The [name](Writer::name) of the writer that `reshard` uses for this save when there is no `--to`.
+    /// The [name](Writer::name) of the writer that `reshard` uses for this save when no format is given.
     fn reshards_to(&self, _save: &Save) -> Option<&'static str> {
         None
     }
 
-    /// Whether the weights that it reads are the optimizer's fp32 masters, which is what `zero-to-fp32` promises.
-    fn reads_fp32_masters(&self) -> bool {
-        false
+    /// Which of the settings that only some readers use have an effect on this one.
+    fn settings(&self) -> &'static [Setting] {
+        &[]
     }
 
-    /// Whether it heeds [`ReadOptions::strategy`].
-    fn takes_a_strategy(&self) -> bool {
-        false
+    /// The [names](Writer::name) of the formats that its saves go to where several share the target's extension.
+    fn preferred_formats(&self) -> &'static [&'static str] {
+        &[]
     }
 
-    /// The [name](Writer::name) of the writer that a target named `*.ckpt` means for its saves, if not Lightning's.
-    fn ckpt_format(&self) -> Option<&'static str> {
+    /// What `convert` writes for this save when it is given no target.
+    fn default_output(&self, _save: &Save) -> Option<DefaultOutput> {
         None
     }
 
@@ -56,6 +56,16 @@ pub trait Framework: Family {
     fn presets(&self) -> &'static [Preset] {
         &[]
     }
+}
+
+/// The output of a conversion that names none.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DefaultOutput {
+    /// The [name](Writer::name) of its format.
+    pub format: &'static str,
+    /// Where it goes.
+    pub target: Location,
 }
 
 /// What `verify` can check of a save beyond its completeness.
@@ -94,9 +104,9 @@ pub type Describe = fn(&Checkpoint, &WriteOptions, &Notes) -> Result<Output>;
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Writer {
-    /// What `--to` calls it. Two modules may use one name, if one has `convert` and the other `reshard`.
+    /// What the option `to` calls it. Two modules may use one name, if one has `convert` and the other `reshard`.
     pub name: &'static str,
-    /// The tensors that `convert` takes when there is no `--state`.
+    /// The tensors that `convert` takes when no state is given.
     pub default_state: State,
     /// For `convert`: whole tensors.
     pub convert: Option<Describe>,
@@ -104,9 +114,9 @@ pub struct Writer {
     pub reshard: Option<Describe>,
     /// If `convert` gives one file: the extensions of such files, the usual one first.
     pub extensions: &'static [&'static str],
-    /// The flags that have an effect on it.
-    pub heeds: &'static [Flag],
-    /// Whether it applies `--vocab-size` itself, so that no edit should.
+    /// Which of the settings that only some formats use have an effect on it.
+    pub settings: &'static [Setting],
+    /// Whether it applies [`WriteOptions::vocab_size`] itself, so that no edit should.
     pub pads_vocabulary: bool,
     /// Whether it wants Hugging Face's names, so that wrappers are dropped and the source's preset applied unasked.
     pub wants_hf_names: bool,
@@ -115,7 +125,7 @@ pub struct Writer {
 }
 
 impl Writer {
-    /// The start of a description: a folder format of the model that heeds no flag, and has no way to write yet.
+    /// The start of a description: a folder format of the model that uses no setting of its own, and has no way to write yet.
     pub(crate) const fn named(name: &'static str) -> Self {
         Self {
             name,
@@ -123,7 +133,7 @@ impl Writer {
             convert: None,
             reshard: None,
             extensions: &[],
-            heeds: &[],
+            settings: &[],
             pads_vocabulary: false,
             wants_hf_names: false,
             is_flat: false,
@@ -131,25 +141,13 @@ impl Writer {
     }
 }
 
-/// An option that only some output formats have a use for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Flag {
-    /// `--max-shard-size`.
-    MaxShardSize,
-    /// `--wrap`.
-    Wrap,
-    /// `--name`.
-    Name,
-}
-
 /// Built-in edits between one framework's names and another's.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Preset {
-    /// What `--rules` calls it.
+    /// What the option `rules` calls it.
     pub name: &'static str,
-    /// Whether `--to hf` applies it unasked to this checkpoint.
+    /// Whether the format `hf` applies it unasked to this checkpoint.
     pub implied_by_hf: fn(&Checkpoint) -> bool,
     /// The edits.
     pub apply: fn(Checkpoint, &PresetOptions, &Notes) -> Result<Checkpoint>,

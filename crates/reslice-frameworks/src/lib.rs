@@ -20,7 +20,7 @@ mod owned;
 mod zero;
 
 pub use common::links::check_side_file_links;
-pub use framework::{Audit, Describe, Flag, Framework, Preset, Writer};
+pub use framework::{Audit, DefaultOutput, Describe, Framework, Preset, Writer};
 pub use hf::check_rival_weights;
 pub use megatron::MegatronOptions;
 pub use options::{PresetOptions, ReadOptions, WriteOptions};

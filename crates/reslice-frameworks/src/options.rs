@@ -1,8 +1,7 @@
 //! What readers, writers and presets are told.
 
-use std::fmt::Display;
-
-use reslice_core::{Error, Location, Rank, Result, State};
+use reslice_core::{Error, Location, Message, Rank, Result, Setting, State, message};
+use reslice_discovery::Save;
 use reslice_plan::edit::Changes;
 use reslice_plan::rules::Rules;
 
@@ -18,19 +17,19 @@ pub struct ReadOptions {
     pub best_effort: bool,
     /// The rules file, for its `[[split]]` and `[[layers]]`.
     pub rules: Rules,
-    /// `--strategy`: a MindSpore strategy file, or a folder of them.
+    /// A MindSpore strategy file, or a folder of them.
     pub strategy: Option<Location>,
-    /// `--stage`: read only this pipeline stage.
+    /// Read only this pipeline stage.
     pub stage: Option<u32>,
-    /// `--source-file`: these ranks' files, in place of the save's own.
+    /// These ranks' files, in place of the save's own.
     pub source_files: Vec<(Rank, Location)>,
     /// Leave out frozen parameters, as DeepSpeed's script can.
     pub exclude_frozen: bool,
-    /// `--rank`: only what this destination rank needs will be read.
+    /// Only what this destination rank needs will be read.
     pub rank: Option<Rank>,
-    /// `--to-strategy`, which says what that is.
+    /// The destination's strategy, which says what that rank needs.
     pub to_strategy: Option<Location>,
-    /// `--per-file`: a rank's file is meant to be read alone.
+    /// A rank's file is meant to be read alone.
     pub per_file: bool,
 }
 
@@ -38,37 +37,39 @@ pub struct ReadOptions {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct WriteOptions {
-    /// `--max-shard-size`, in bytes. Each writer has its own default.
+    /// The save that was read, for the few writers that must open it again. `None` for tensors in memory.
+    pub source: Option<Save>,
+    /// The largest shard, in bytes. Each writer has its own default.
     pub max_shard_size: Option<u64>,
-    /// `--assets`: the folder with the model's config and tokenizer.
+    /// The folder with the model's config and tokenizer.
     pub assets: Option<Location>,
-    /// `--name`: the stem of each rank's file, which may hold `{rank}`.
+    /// The stem of each rank's file, which may hold `{rank}`.
     pub name: Option<String>,
-    /// `--wrap`: the keys that a DCP job nests its model under, outermost first.
+    /// The keys that a DCP job nests its model under, outermost first.
     pub wrap: Vec<String>,
     /// Shards are `pytorch_model*.bin`, not safetensors.
     pub bin_shards: bool,
     /// Only the weights and their index, under the names as they are: no assets, and no checks of names.
     pub weights_only: bool,
-    /// `--rank`. The caller keeps only that rank's files, so a writer may leave the others out.
+    /// The caller keeps only this rank's files, so a writer may leave the others out.
     pub rank: Option<Rank>,
-    /// `--stage`: the output holds only this source stage's tensors.
+    /// The output holds only this source stage's tensors.
     pub stage: Option<u32>,
-    /// `--to-strategy`.
+    /// The MindSpore strategy to cut the output by.
     pub to_strategy: Option<Location>,
-    /// `--world-size`.
+    /// The number of data-parallel ranks to write.
     pub world_size: Option<Rank>,
-    /// `--zero-stage`.
+    /// The ZeRO stage to write.
     pub zero_stage: Option<u8>,
-    /// `--ds-config`.
+    /// The DeepSpeed config of the job that will resume.
     pub ds_config: Option<Location>,
-    /// `--tp`.
+    /// The tensor-parallel size to write.
     pub tp: Option<u32>,
-    /// `--pp`.
+    /// The pipeline-parallel size to write.
     pub pp: Option<u32>,
-    /// The flags that only the `megatron` format has.
+    /// The settings that only the `megatron` format has.
     pub megatron: MegatronOptions,
-    /// `--vocab-size`.
+    /// The number of rows to trim or pad the vocabulary to.
     pub vocab_size: Option<u64>,
     /// The rules file, for its `[[split]]` and `[[layers]]`.
     pub rules: Rules,
@@ -76,30 +77,32 @@ pub struct WriteOptions {
     pub has_edits: bool,
     /// What those edits left out and reshaped.
     pub changes: Changes,
-    /// `--exclude-frozen`: the user asked for less than the whole model.
+    /// Frozen parameters were left out: the user asked for less than the whole model.
     pub exclude_frozen: bool,
-    /// The user did not give `--state`: another trainer's settings may be left out, with a warning.
+    /// The user chose no state: another trainer's settings may be left out, with a warning.
     pub best_effort: bool,
 }
 
 impl WriteOptions {
-    /// Fails if one of the flags in `foreign` was given. `why` follows "FLAG does not apply to".
-    pub(crate) fn refuse(&self, foreign: &[&str], why: impl Display) -> Result<()> {
-        let flags = [
-            ("--world-size", self.world_size.is_some()),
-            ("--zero-stage", self.zero_stage.is_some()),
-            ("--ds-config", self.ds_config.is_some()),
-            ("--tp", self.tp.is_some()),
-            ("--pp", self.pp.is_some()),
-            ("--to-strategy", self.to_strategy.is_some()),
-            ("--name", self.name.is_some()),
+    /// Fails if one of the layout settings in `foreign` was given. `why` follows "SETTING does not apply to".
+    pub(crate) fn refuse(&self, foreign: &[Setting], why: impl Into<Message>) -> Result<()> {
+        let layout = [
+            (Setting::WorldSize, self.world_size.is_some()),
+            (Setting::ZeroStage, self.zero_stage.is_some()),
+            (Setting::DsConfig, self.ds_config.is_some()),
+            (Setting::Tp, self.tp.is_some()),
+            (Setting::Pp, self.pp.is_some()),
+            (Setting::ToStrategy, self.to_strategy.is_some()),
+            (Setting::Name, self.name.is_some()),
         ];
-        let given = flags
-            .into_iter()
-            .find(|(flag, is_given)| *is_given && foreign.contains(flag));
-        given.map_or(Ok(()), |(flag, _)| {
-            Err(Error::invalid(format!("{flag} does not apply to {why}")))
-        })
+        for (setting, is_given) in layout {
+            if is_given && foreign.contains(&setting) {
+                let why: Message = why.into();
+                let fault = message!("{} does not apply to {}", setting, why);
+                return Err(Error::invalid(fault));
+            }
+        }
+        Ok(())
     }
 }
 
@@ -107,8 +110,8 @@ impl WriteOptions {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct PresetOptions {
-    /// `--assets`.
+    /// The folder with the model's config.
     pub assets: Option<Location>,
-    /// `--vocab-size`.
+    /// The number of rows to trim or pad the vocabulary to.
     pub vocab_size: Option<u64>,
 }

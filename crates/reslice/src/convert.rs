@@ -4,7 +4,7 @@ use reslice_core::{Checkpoint, Error, Location, Result};
 use reslice_discovery::Save;
 
 use crate::describe::{Described, Format, Verb, format_by_name};
-use crate::job::{Job, framework_of};
+use crate::job::Job;
 use crate::zero_to_fp32::default_target;
 use crate::{Options, Report};
 
@@ -104,8 +104,7 @@ fn described(
         (false, None, _) => {}
     }
     let described = job.describe(source, target, verb)?;
-    let has_default =
-        |save: &Save| framework_of(save).is_ok_and(|framework| framework.reads_fp32_masters());
+    let has_default = |save: &Save| save.family == "zero";
     let default = described
         .saves
         .first()

@@ -125,7 +125,8 @@ impl Job<'_> {
                 best_effort: false,
             },
         )?;
-        let options = self.write_options()?;
+        let mut options = self.write_options()?;
+        options.source = Some(save.clone());
         let described = self.describe_checkpoint(
             checkpoint,
             Format::named(format, verb)?,
@@ -248,19 +249,18 @@ impl Job<'_> {
 pub(crate) fn format_by_name(target: Option<&Location>, family: &str) -> &'static str {
     let framework = framework_named(family);
     let Some(target) = target else {
-        return if framework.is_some_and(Framework::reads_fp32_masters) {
-            "lightning"
-        } else {
-            "hf"
-        };
+        return if family == "zero" { "lightning" } else { "hf" };
     };
-    let (name, own) = (target.name(), framework.and_then(Framework::ckpt_format));
+    let (name, own) = (
+        target.name(),
+        framework.map_or(&[][..], Framework::preferred_formats),
+    );
     let fitting = writers()
         .filter(|writer| extension(&name).is_some_and(|it| writer.extensions.contains(&it)));
     // Of the formats that share an extension, the source's own wins, and else the last, which is the most general.
     fitting
         .map(|writer| writer.name)
-        .max_by_key(|&name| Some(name) == own)
+        .max_by_key(|name| own.contains(name))
         .unwrap_or("hf")
 }
 

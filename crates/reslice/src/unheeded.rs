@@ -1,8 +1,8 @@
 //! Options that mean nothing for this source or this output. Where they ask for other tensors that is an error.
 
-use reslice_core::{Error, Location, Output, Result};
+use reslice_core::{Error, Location, Output, Result, Setting};
 use reslice_discovery::Save;
-use reslice_frameworks::{Flag, Writer};
+use reslice_frameworks::Writer;
 
 use crate::job::{Job, framework_of};
 
@@ -30,7 +30,7 @@ impl Job<'_> {
                 "{flag} does not apply to {path}, which has no ranks"
             )));
         }
-        if options.strategy.is_some() && !framework.takes_a_strategy() {
+        if options.strategy.is_some() && !framework.settings().contains(&Setting::Strategy) {
             self.notes().warn(format!(
                 "--strategy has no effect on {path}, which is in the format {family}"
             ));
@@ -55,16 +55,16 @@ impl Job<'_> {
 
     pub(crate) fn warn_of_output_options(&self, writer: &Writer, output: &Output) {
         let (options, is_file) = (self.options, output.is_single_file());
-        let ignores = |flag| !writer.heeds.contains(&flag);
+        let ignores = |flag| !writer.settings.contains(&flag);
         let unheeded = [
             (
                 "--max-shard-size",
-                options.max_shard_size.is_some() && ignores(Flag::MaxShardSize),
+                options.max_shard_size.is_some() && ignores(Setting::MaxShardSize),
             ),
-            ("--wrap", !options.wrap.is_empty() && ignores(Flag::Wrap)),
+            ("--wrap", !options.wrap.is_empty() && ignores(Setting::Wrap)),
             (
                 "--name",
-                options.name.is_some() && (is_file || ignores(Flag::Name)),
+                options.name.is_some() && (is_file || ignores(Setting::Name)),
             ),
             // A preset reads the model's config.
             (

@@ -5,7 +5,7 @@ use reslice_discovery::Save;
 use reslice_frameworks::{WriteOptions, check_rival_weights, is_checkpoint_file};
 
 use crate::describe::{Described, Format, Verb};
-use crate::job::{Job, framework_of};
+use crate::job::Job;
 use crate::{Options, Report};
 
 /// Lightning's converter: a `.ckpt` with fp32 weights, by default `converted.ckpt` in the checkpoint's folder.
@@ -109,7 +109,7 @@ fn describe(
     adjust: impl FnOnce(&mut WriteOptions),
 ) -> Result<Described> {
     let save = job.finder().for_reading(source, State::Model)?.save;
-    if !framework_of(&save)?.reads_fp32_masters() {
+    if save.family != "zero" {
         return Err(Error::invalid(format!(
             "{} is a {} checkpoint, not DeepSpeed's; use convert",
             save.path, save.family

@@ -22,10 +22,10 @@ mod read;
 mod survey;
 mod write;
 
-use reslice_core::{Checkpoint, Error, Location, Notes, Rank, Result};
+use reslice_core::{Checkpoint, Error, Location, Notes, Rank, Result, Setting};
 use reslice_discovery::{Family, Folder, Found, Need, Save, Selection};
 
-use crate::{Audit, Flag, Framework, ReadOptions, Writer};
+use crate::{Audit, Framework, ReadOptions, Writer};
 pub(crate) use audit::audit;
 pub(crate) use blueprint::{Blueprint, FolderKeys};
 pub(crate) use check::check;
@@ -98,7 +98,7 @@ impl Framework for Dcp {
         const WRITER: Writer = Writer {
             convert: Some(write::convert),
             reshard: Some(write::reshard),
-            heeds: &[Flag::MaxShardSize, Flag::Wrap],
+            settings: &[Setting::MaxShardSize, Setting::Wrap],
             ..Writer::named(NAME)
         };
         &[WRITER]

@@ -2,17 +2,17 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use reslice_core::{Checkpoint, DType, Entry, Notes, Output, OutputFile, Result};
+use reslice_core::{Checkpoint, DType, Entry, Notes, Output, OutputFile, Result, Setting};
 
 use super::assets::{Assets, CONFIG};
 use super::config::{Config, with_dtype};
 use super::{agreement, names};
 use crate::file::{safetensors_segments, torch_segments};
-use crate::{Flag, WriteOptions, Writer};
+use crate::{WriteOptions, Writer};
 
 pub(super) const WRITER: Writer = Writer {
     convert: Some(describe),
-    heeds: &[Flag::MaxShardSize],
+    settings: &[Setting::MaxShardSize],
     wants_hf_names: true,
     ..Writer::named("hf")
 };

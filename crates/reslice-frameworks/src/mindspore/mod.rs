@@ -15,7 +15,7 @@ mod write;
 
 use std::collections::HashSet;
 
-use reslice_core::{Checkpoint, Error, Location, Notes, Rank, Result};
+use reslice_core::{Checkpoint, Error, Location, Notes, Rank, Result, Setting};
 use reslice_discovery::{Family, Folder, Found, Need, Save, Selection};
 
 use self::contents::Contents;
@@ -106,12 +106,12 @@ impl Framework for MindSpore {
         Some(write::SAFETENSORS.name)
     }
 
-    fn takes_a_strategy(&self) -> bool {
-        true
+    fn settings(&self) -> &'static [Setting] {
+        &[Setting::Strategy]
     }
 
-    fn ckpt_format(&self) -> Option<&'static str> {
-        Some(NAME)
+    fn preferred_formats(&self) -> &'static [&'static str] {
+        &[NAME]
     }
 
     fn writers(&self) -> &'static [Writer] {

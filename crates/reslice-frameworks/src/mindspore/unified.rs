@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use reslice_core::{
-    Checkpoint, Entry, Error, Location, Notes, Output, OutputFile, Result, State, Tensor,
+    Checkpoint, Entry, Error, Location, Notes, Output, OutputFile, Result, Setting, State, Tensor,
 };
 use reslice_discovery::{Family, Folder, Found, Need, Save, Selection};
 use serde_json::{Map, Value, json};
@@ -15,7 +15,7 @@ use super::names::Format;
 use super::roles::{self, COUNTERS, GRADIENTS, some_of};
 use super::write::{Encoder, SAFETENSORS};
 use crate::common::support::{in_parallel, read_json};
-use crate::{Audit, Flag, Framework, ReadOptions, WriteOptions, Writer};
+use crate::{Audit, Framework, ReadOptions, WriteOptions, Writer};
 
 const NAME: &str = "mindspore-unified";
 const MAP: &str = "param_name_map.json";
@@ -145,15 +145,15 @@ impl Framework for Unified {
         Some(SAFETENSORS.name)
     }
 
-    fn ckpt_format(&self) -> Option<&'static str> {
-        Some(super::NAME)
+    fn preferred_formats(&self) -> &'static [&'static str] {
+        &[super::NAME]
     }
 
     fn writers(&self) -> &'static [Writer] {
         const WRITER: Writer = Writer {
             default_state: State::All,
             convert: Some(describe),
-            heeds: &[Flag::MaxShardSize],
+            settings: &[Setting::MaxShardSize],
             is_flat: true,
             ..Writer::named(NAME)
         };

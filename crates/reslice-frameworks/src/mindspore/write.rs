@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, HashSet};
 
 use reslice_core::{
-    Allow, Checkpoint, Entry, Error, Notes, Output, OutputFile, Rank, Result, Role, Segment, Span,
-    Tensor,
+    Allow, Checkpoint, Entry, Error, Notes, Output, OutputFile, Rank, Result, Role, Segment,
+    Setting, Span, Tensor, message,
 };
 use reslice_layout::Strategy;
 use reslice_mindspore_ckpt::{Options, type_name};
@@ -13,7 +13,7 @@ use super::contents::{FORMAT, FORMAT_KEY, OWN_KEYS};
 use super::names::{Format, RANK, split_position};
 use super::roles::{self, some_of};
 use super::{NAME, Native, strategy};
-use crate::{Flag, WriteOptions, Writer};
+use crate::{WriteOptions, Writer};
 
 /// MindFormers' note, in each rank folder, of the file to resume from.
 pub(super) const META: &str = "meta.json";
@@ -22,7 +22,7 @@ const PIECE_LIMIT: u64 = 1 << 24;
 
 pub(super) const CKPT: Writer = Writer {
     extensions: &["ckpt"],
-    heeds: &[Flag::Name],
+    settings: &[Setting::Name],
     convert: Some(|checkpoint, _, _| {
         let tensors: Vec<_> = checkpoint
             .entries
@@ -41,7 +41,7 @@ pub(super) const CKPT: Writer = Writer {
 };
 
 pub(super) const SAFETENSORS: Writer = Writer {
-    heeds: &[Flag::Name],
+    settings: &[Setting::Name],
     reshard: Some(|checkpoint, options, notes| {
         rank_files(checkpoint, Format::Safetensors, options, notes)
     }),
@@ -201,10 +201,8 @@ fn rank_files(
 }
 
 fn refuse_other_layouts(options: &WriteOptions) -> Result<()> {
-    options.refuse(
-        &["--world-size", "--zero-stage", "--ds-config", "--tp", "--pp"],
-        "MindSpore ranks: they are cut by --to-strategy, and `reslice strategy make` writes a strategy for --tp and --pp",
-    )
+    options.refuse(&[Setting::WorldSize, Setting::ZeroStage, Setting::DsConfig, Setting::Tp, Setting::Pp],
+ message!("MindSpore ranks: they are cut by {}, and `reslice strategy make` writes a strategy for {} and {}", Setting::ToStrategy, Setting::Tp, Setting::Pp))
 }
 
 fn warn_of_losses(checkpoint: &Checkpoint, format: Format, notes: &Notes) {

@@ -29,7 +29,7 @@ use reslice_core::{Checkpoint, Error, Location, Notes, Rank, Result, State};
 use reslice_discovery::{Family, Folder, Found, Need, Save, Selection};
 use reslice_torch_zip::Archive;
 
-use crate::{Audit, Framework, ReadOptions, Writer};
+use crate::{Audit, DefaultOutput, Framework, ReadOptions, Writer};
 use opened::Opened;
 pub(crate) use read::ENGINE_KEYS;
 
@@ -118,8 +118,18 @@ impl Framework for Zero {
         Some(ZERO)
     }
 
-    fn reads_fp32_masters(&self) -> bool {
-        true
+    fn default_output(&self, save: &Save) -> Option<DefaultOutput> {
+        // Lightning's save is a folder that holds the tag `checkpoint`, and the file goes beside that tag.
+        let is_tag_folder = save.root.path() == save.path.path() && save.tag == "checkpoint";
+        let folder = if is_tag_folder {
+            save.root.parent()
+        } else {
+            save.root.clone()
+        };
+        Some(DefaultOutput {
+            format: "lightning",
+            target: folder.join("converted.ckpt"),
+        })
     }
 
     fn writers(&self) -> &'static [Writer] {

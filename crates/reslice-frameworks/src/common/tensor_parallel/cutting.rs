@@ -2,7 +2,9 @@
 
 use std::collections::HashMap;
 
-use reslice_core::{Checkpoint, Entry, Error, Notes, Rank, Result, Role, Tensor, Value};
+use reslice_core::{
+    Checkpoint, Entry, Error, Notes, Rank, Result, Role, Setting, Tensor, Value, message,
+};
 use reslice_layout::cut::Cut;
 use reslice_plan::edit::{check_readable, is_scalar_state, subject};
 use reslice_torch_zip::tensor_value;
@@ -28,12 +30,16 @@ impl Grid {
     ) -> Result<Self> {
         options.refuse(
             &[
-                "--world-size",
-                "--zero-stage",
-                "--ds-config",
-                "--to-strategy",
+                Setting::WorldSize,
+                Setting::ZeroStage,
+                Setting::DsConfig,
+                Setting::ToStrategy,
             ],
-            format_args!("{format} files; give --tp T and --pp P"),
+            message!(
+                "{format} files; give {} and {}",
+                Setting::Tp.to("T"),
+                Setting::Pp.to("P")
+            ),
         )?;
         if options.tp.or(options.pp).is_none() {
             return Err(Error::invalid(format!(

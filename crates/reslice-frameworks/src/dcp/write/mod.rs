@@ -6,7 +6,7 @@ mod keys;
 mod metadata;
 mod side_files;
 
-use reslice_core::{Checkpoint, Error, Notes, Output, OutputFile, Rank, Result};
+use reslice_core::{Checkpoint, Error, Notes, Output, OutputFile, Rank, Result, Setting, message};
 
 use super::blueprint::{Blueprint, BytesItem};
 use super::integrity;
@@ -99,14 +99,18 @@ pub(super) fn reshard(
 fn shares(options: &WriteOptions, ranks: Rank) -> Result<Shares> {
     options.refuse(
         &[
-            "--tp",
-            "--pp",
-            "--zero-stage",
-            "--ds-config",
-            "--to-strategy",
-            "--name",
+            Setting::Tp,
+            Setting::Pp,
+            Setting::ZeroStage,
+            Setting::DsConfig,
+            Setting::ToStrategy,
+            Setting::Name,
         ],
-        "DCP, which loads into any mesh; give --world-size N, or choose another format with --to",
+        message!(
+            "DCP, which loads into any mesh; give {}, or choose another format with {}",
+            Setting::WorldSize.to("N"),
+            Setting::To
+        ),
     )?;
     if !(1..=WORLD_SIZE_LIMIT).contains(&ranks) {
         return Err(Error::invalid(format!(

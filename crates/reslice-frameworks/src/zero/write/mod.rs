@@ -12,7 +12,7 @@ mod source;
 mod target;
 mod universal;
 
-use reslice_core::{Checkpoint, Notes, Output, OutputFile, Result, SideFile};
+use reslice_core::{Checkpoint, Notes, Output, OutputFile, Result, Setting, SideFile, message};
 
 use super::files::Name;
 use super::find::{LATEST, UNIVERSAL_SUFFIX};
@@ -101,11 +101,6 @@ fn shard_files(
 }
 
 fn refuse_foreign_options(options: &WriteOptions, format: &str) -> Result<()> {
-    options.refuse(
-        &["--tp", "--pp", "--to-strategy", "--name"],
-        format_args!(
-            "the format {format}: of a DeepSpeed save, only the number of data-parallel ranks (--world-size) and the \
-             stage (--zero-stage) can change"
-        ),
-    )
+    options.refuse(&[Setting::Tp, Setting::Pp, Setting::ToStrategy, Setting::Name],
+ message!("the format {format}: of a DeepSpeed save, only the number of data-parallel ranks ({}) and the stage ({}) can change", Setting::WorldSize, Setting::ZeroStage))
 }
