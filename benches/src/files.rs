@@ -14,7 +14,8 @@ use crate::model::{Shapes, noise};
 
 /// Runs each of `commands` on a safetensors file of these shapes, named `WHOLE` in them and removed afterwards.
 pub(crate) fn derive(shapes: &Shapes, dtype: DType, commands: &[&str]) -> Result<()> {
-    let (mut header, mut end) = (Map::new(), 0);
+    let mut header = Map::new();
+    let mut end = 0;
     for (name, shape) in shapes {
         let start = end;
         end += shape.iter().product::<u64>() * dtype.size();

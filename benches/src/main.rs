@@ -24,9 +24,8 @@ fn main() -> Result<()> {
         bail!("usage: make-input KIND SIZE")
     };
     let size: f64 = size.parse()?;
-    let (count, elements) = (size as u64, |dtype: DType| {
-        (size * f64::from(1 << 30)) as u64 / dtype.size()
-    });
+    let count = size as u64;
+    let elements = |dtype: DType| (size * f64::from(1 << 30)) as u64 / dtype.size();
     match kind.as_str() {
         "blob" => write_segments(
             "blob",
@@ -84,10 +83,8 @@ fn transposed(shapes: &Shapes) -> Result<()> {
         "cpu".into(),
         total.into(),
     ]));
-    let (mut entries, mut offset) = (
-        vec![("flat", tensor_value(noise(DType::F32, &[total])?))],
-        0u64,
-    );
+    let mut entries = vec![("flat", tensor_value(noise(DType::F32, &[total])?))];
+    let mut offset = 0u64;
     for (name, shape) in shapes {
         let tuple = |numbers: &[u64]| Value::tuple(numbers.iter().map(|&number| number.into()));
         let view = [

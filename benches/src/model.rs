@@ -25,7 +25,9 @@ pub(crate) fn llama(parameters: u64) -> Shapes {
         .into_iter()
         .find(|&width| layers(width) >= 8.0)
         .unwrap_or(256);
-    let (inner, keys, vocabulary) = (width * 7 / 2, width / 4, width * 8);
+    let inner = width * 7 / 2;
+    let keys = width / 4;
+    let vocabulary = width * 8;
     let layer = [
         ("input_layernorm", vec![width]),
         ("self_attn.q_proj", vec![width, width]),

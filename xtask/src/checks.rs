@@ -58,7 +58,8 @@ pub(crate) fn build_wheel(flags: &str) -> Result<PathBuf> {
 
 /// Installs a fresh wheel beside both frameworks, and gives the interpreter that runs pytest.
 pub(crate) fn install_wheel() -> Result<PathBuf> {
-    let (peers, wheel) = (Peers::locate()?, build_wheel("--profile dev")?);
+    let peers = Peers::locate()?;
+    let wheel = build_wheel("--profile dev")?;
     for python in [peers.torch()?, peers.mindspore()?] {
         succeed(command(python, "-m pip install --quiet --force-reinstall --no-deps").arg(&wheel))?;
     }

@@ -12,7 +12,8 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 pub(crate) fn run() -> Result<()> {
     let scratch = tempfile::tempdir()?;
-    let (scratch, url) = (scratch.path(), format!("file://{}", repository().display()));
+    let scratch = scratch.path();
+    let url = format!("file://{}", repository().display());
     let binaries = [
         cargo_install(
             &scratch.join("git"),
@@ -27,10 +28,8 @@ pub(crate) fn run() -> Result<()> {
     ];
     let mut merges = Vec::new();
     for (index, binary) in binaries.iter().enumerate() {
-        let (run, model) = (
-            repository().join("tests/corpus/zero/trainer-stage3-w2/input"),
-            scratch.join(format!("model{index}")),
-        );
+        let run = repository().join("tests/corpus/zero/trainer-stage3-w2/input");
+        let model = scratch.join(format!("model{index}"));
         succeed(
             command(binary, "convert")
                 .arg(run)
@@ -86,10 +85,8 @@ fn from_packages(root: &Path) -> Result<PathBuf> {
             );
         }
     }
-    let (config, package) = (
-        root.join("patches.toml"),
-        root.join(format!("reslice-cli-{VERSION}")),
-    );
+    let config = root.join("patches.toml");
+    let package = root.join(format!("reslice-cli-{VERSION}"));
     fs::write(&config, patches)?;
     cargo_install(
         root,

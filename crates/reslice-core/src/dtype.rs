@@ -62,7 +62,7 @@ impl DType {
         Self::ALL.iter().copied().find(|dtype| dtype.name() == name)
     }
 
-    /// Whether it is one of the four floats that `--dtype` casts. Narrower ones mean nothing without their scales.
+    /// Whether it is one of the four floats that can be cast. Narrower ones mean nothing without their scales.
     pub const fn is_wide_float(self) -> bool {
         matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64)
     }

@@ -41,7 +41,7 @@ pub struct OutputFile {
     pub path: String,
     /// Its content, in order.
     pub segments: Vec<Segment>,
-    /// The destination rank that it belongs to, if one: `--rank` picks by this.
+    /// The destination rank that it belongs to, if one: a job for one rank picks by this.
     pub rank: Option<Rank>,
     /// Whether it tells readers that the result is complete, and so must be written last.
     pub is_marker: bool,

@@ -82,7 +82,8 @@ impl Tensor {
             })
             .ok_or_else(outside)?;
         if bytes.saturating_sub(span.len()) > EXPANSION_LIMIT {
-            let (file, stored) = (span.name(), span.len());
+            let file = span.name();
+            let stored = span.len();
             let reason = format!(
                 "{file}: {stored} stored bytes expand to {bytes}, over {EXPANSION_LIMIT} more"
             );
@@ -194,7 +195,8 @@ impl Tensor {
                 self.shape()
             )));
         }
-        let (shape, start) = (region.shape(), region.start());
+        let shape = region.shape();
+        let start = region.start();
         if shape == self.shape() {
             return Ok(self.clone());
         }

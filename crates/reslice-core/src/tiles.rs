@@ -58,7 +58,8 @@ impl<T> Tiles<T> {
 
     /// The tiles that `region` touches.
     pub fn within(&self, region: &Region) -> Vec<&(Region, T)> {
-        let (mut found, mut nodes) = (Vec::new(), vec![&self.root]);
+        let mut found = Vec::new();
+        let mut nodes = vec![&self.root];
         while let Some(node) = nodes.pop() {
             match node {
                 Node::Leaf(run) => found.extend(
@@ -137,7 +138,8 @@ fn build<T>(tiles: &mut [(Region, T)], first: usize, depth: usize) -> Result<Nod
         for (index, (region, _)) in tiles.iter().enumerate() {
             match groups.last_mut() {
                 Some((range, run)) if region[dim].start < range.end => {
-                    (range.end, run.end) = (range.end.max(region[dim].end), index + 1);
+                    range.end = range.end.max(region[dim].end);
+                    run.end = index + 1;
                 }
                 _ => groups.push((region[dim].clone(), index..index + 1)),
             }

@@ -65,10 +65,8 @@ impl DType {
 
 /// A sign bit, then an exponent and a mantissa of these widths.
 fn small_float(bits: u8, exponent_bits: u32, mantissa_bits: u32, bias: i32) -> f64 {
-    let (exponent, mantissa) = (
-        i32::from(bits >> mantissa_bits) & ((1 << exponent_bits) - 1),
-        bits & ((1 << mantissa_bits) - 1),
-    );
+    let exponent = i32::from(bits >> mantissa_bits) & ((1 << exponent_bits) - 1);
+    let mantissa = bits & ((1 << mantissa_bits) - 1);
     let significand = f64::from(mantissa)
         + if exponent == 0 {
             0.0

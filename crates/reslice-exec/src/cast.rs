@@ -11,7 +11,9 @@ pub(crate) fn cast(from: DType, to: DType, source: &[u8], out: &mut [u8]) {
     if from == DType::F32 || to == DType::F32 {
         return cast_once(from, to, source, out);
     }
-    let (size, out_size, mut single) = (from.size() as usize, to.size() as usize, [0; 4 * CHUNK]);
+    let size = from.size() as usize;
+    let out_size = to.size() as usize;
+    let mut single = [0; 4 * CHUNK];
     for (source, out) in source
         .chunks(CHUNK * size)
         .zip(out.chunks_mut(CHUNK * out_size))
@@ -194,10 +196,8 @@ mod tests {
         let mut out = vec![0; source.len() * 4];
         cast(DType::F16, DType::F64, &source, &mut out);
         for (bits, double) in (1..=u16::MAX).zip(out.as_chunks().0) {
-            let (expected, found) = (
-                f16::from_bits(bits).to_f64_const(),
-                f64::from_le_bytes(*double),
-            );
+            let expected = f16::from_bits(bits).to_f64_const();
+            let found = f64::from_le_bytes(*double);
             assert!(
                 expected.to_bits() == found.to_bits() || (expected.is_nan() && found.is_nan()),
                 "{bits:#x}"

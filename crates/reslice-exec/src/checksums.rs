@@ -26,7 +26,8 @@ impl Checksums {
                 plan.file.path
             ))
         };
-        let (segments, mut ranges) = (&plan.file.segments, Vec::new());
+        let segments = &plan.file.segments;
+        let mut ranges = Vec::new();
         for (index, segment) in segments.iter().enumerate() {
             if let Segment::Crc32 { of, .. } = segment {
                 let summed = segments[..index].get(of.clone()).ok_or_else(unsound)?;

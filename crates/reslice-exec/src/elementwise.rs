@@ -21,13 +21,15 @@ pub(crate) fn transform(
     scratch: &mut [Vec<u8>; 2],
 ) -> bool {
     let mut overflowed = false;
-    let (size, out_size) = (copy.dtype.size(), copy.out_dtype().size());
+    let size = copy.dtype.size();
+    let out_size = copy.out_dtype().size();
     match (copy.steps.as_slice(), copy.extents.split_last()) {
         ([], _) => gather(&copy.extents, size, source, out),
         (&[step], Some((run, outer)))
             if (run.from, run.to) == (size, out_size) && run.len >= LEAST_RUN =>
         {
-            let (len, out_len) = ((run.len * size) as usize, (run.len * out_size) as usize);
+            let len = (run.len * size) as usize;
+            let out_len = (run.len * out_size) as usize;
             for_each_position(outer, &mut |from, to| {
                 overflowed |= apply(
                     step,
@@ -38,7 +40,9 @@ pub(crate) fn transform(
             });
         }
         (steps, _) => {
-            let ([current, next], count, mut dtype) = (scratch, copy.element_count(), copy.dtype);
+            let [current, next] = scratch;
+            let count = copy.element_count();
+            let mut dtype = copy.dtype;
             gather(
                 &packed(copy, size, |extent, to| Extent { to, ..extent }),
                 size,
@@ -68,7 +72,8 @@ pub(crate) fn transform(
 
 /// The copy's extents, with the strides of dense elements of `size` bytes put on one side.
 fn packed(copy: &StridedCopy, size: u64, put: fn(Extent, u64) -> Extent) -> SmallVec<[Extent; 3]> {
-    let (mut extents, mut stride) = (copy.extents.clone(), size);
+    let mut extents = copy.extents.clone();
+    let mut stride = size;
     for extent in extents.iter_mut().rev() {
         *extent = put(*extent, stride);
         stride *= extent.len;

@@ -65,8 +65,8 @@ pub struct Executor {
 impl Executor {
     /// Starts the threads.
     pub fn new(mut settings: Settings) -> Result<Self> {
-        (settings.threads, settings.block_size) =
-            (settings.threads.max(1), settings.block_size.max(1));
+        settings.threads = settings.threads.max(1);
+        settings.block_size = settings.block_size.max(1);
         let pool = rayon::ThreadPoolBuilder::new()
             .num_threads(settings.threads)
             .stack_size(8 << 20)
@@ -120,7 +120,8 @@ impl Executor {
         state: impl Fn() -> S + Sync,
         work: impl Fn(&mut S, T) -> Result<()> + Sync,
     ) -> Result<()> {
-        let (tasks, failed) = (Mutex::new(tasks.enumerate()), AtomicBool::new(false));
+        let tasks = Mutex::new(tasks.enumerate());
+        let failed = AtomicBool::new(false);
         let failures = self.pool.broadcast(|_| {
             let mut state = state();
             while !failed.load(Ordering::Relaxed) && !self.settings.stop.load(Ordering::Relaxed) {

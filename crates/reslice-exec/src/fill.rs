@@ -101,10 +101,8 @@ impl<'a> Filler<'a> {
         let per_part = (self.window / extent.from).clamp(1, extent.len - 1);
         for first in (0..extent.len).step_by(per_part as usize) {
             let mut part = copy.clone();
-            (part.offset, part.out) = (
-                copy.offset + first * extent.from,
-                copy.out + first * extent.to,
-            );
+            part.offset = copy.offset + first * extent.from;
+            part.out = copy.out + first * extent.to;
             part.extents[index].len = per_part.min(extent.len - first);
             part.extents.retain(|extent| extent.len > 1);
             self.cut(part, parts);
@@ -113,9 +111,11 @@ impl<'a> Filler<'a> {
 
     /// How many of the first `copies` are best served by one read, and the range of that read.
     fn neighbours(&self, copies: &[StridedCopy]) -> (usize, Range<u64>) {
-        let (costs, mut range) = (costs(&copies[0]), copies[0].source_range());
+        let costs = costs(&copies[0]);
+        let mut range = copies[0].source_range();
         let count = copies.array_windows().take_while(|[last, next]| {
-            let (last_range, next_range) = (last.source_range(), next.source_range());
+            let last_range = last.source_range();
+            let next_range = next.source_range();
             let is_near = next_range.start <= range.end + costs.gap
                 && length(&last_range).max(length(&next_range)) < costs.worth_a_read;
             let end = range.end.max(next_range.end);
@@ -134,7 +134,8 @@ impl<'a> Filler<'a> {
         range: Range<u64>,
         out: &mut [u8],
     ) -> Result<()> {
-        let (source, len) = (&copies[0].source, length(&range));
+        let source = &copies[0].source;
+        let len = length(&range);
         if copies.len() == 1 && copies[0].is_plain() {
             let bytes = &mut out[copies[0].out as usize..][..len as usize];
             source.read_at(range.start, bytes)?;
@@ -192,7 +193,9 @@ impl<'a> Filler<'a> {
     /// Reads only the rows of a sparse copy, and packs them.
     fn fill_by_rows(&mut self, copy: &StridedCopy, out: &mut [u8]) -> Result<()> {
         let row = row_len(copy).unwrap_or_else(|| length(&copy.source_range()));
-        let (mut packed, mut rows, mut len) = (copy.clone(), Vec::new(), row);
+        let mut packed = copy.clone();
+        let mut rows = Vec::new();
+        let mut len = row;
         for extent in packed
             .extents
             .iter_mut()
@@ -204,7 +207,8 @@ impl<'a> Filler<'a> {
             len *= extent.len;
         }
         rows.reverse();
-        let (bytes, mut result) = (room(&mut self.read, len), Ok(()));
+        let bytes = room(&mut self.read, len);
+        let mut result = Ok(());
         for_each_position(&rows, &mut |from, to| {
             if result.is_ok() {
                 let offset = copy.offset + from as u64;

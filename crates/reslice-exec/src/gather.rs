@@ -66,14 +66,14 @@ fn units<const N: usize>(extents: &[Extent], source: &[u8], out: &mut [u8]) {
 
 /// `rows` runs along the source and `columns` along the output.
 fn transpose<const N: usize>(rows: Extent, columns: Extent, source: &[u8], out: &mut [u8]) {
-    let (row_count, column_count) = (rows.len as usize, columns.len as usize);
-    let (out_stride, source_stride) = (rows.to as usize, columns.from as usize);
+    let row_count = rows.len as usize;
+    let column_count = columns.len as usize;
+    let out_stride = rows.to as usize;
+    let source_stride = columns.from as usize;
     for row in (0..row_count).step_by(TILE) {
         for column in (0..column_count).step_by(TILE) {
-            let (source, out) = (
-                &source[column * source_stride + row * N..],
-                &mut out[row * out_stride + column * N..],
-            );
+            let source = &source[column * source_stride + row * N..];
+            let out = &mut out[row * out_stride + column * N..];
             if row + TILE <= row_count
                 && column + TILE <= column_count
                 && vector::transpose_tile::<N>(source, source_stride, out, out_stride)
@@ -167,7 +167,8 @@ mod vector {
             });
         }
         for row in 0..8 {
-            let (a, b) = (rows[row % 4], rows[row % 4 + 4]);
+            let a = rows[row % 4];
+            let b = rows[row % 4 + 4];
             let vector = if row < 4 {
                 _mm256_permute2x128_si256::<0x20>(a, b)
             } else {

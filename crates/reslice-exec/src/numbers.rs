@@ -38,7 +38,9 @@ impl Default for Moments {
 impl Moments {
     /// Those of the elements in `bytes`.
     pub fn of(dtype: DType, bytes: &[u8]) -> Self {
-        let (mut all, mut singles, mut numbers) = (Self::default(), [0; 4 * CHUNK], Vec::new());
+        let mut all = Self::default();
+        let mut singles = [0; 4 * CHUNK];
+        let mut numbers = Vec::new();
         for chunk in bytes.chunks(CHUNK * dtype.size() as usize) {
             let quick = match dtype {
                 DType::F32 => of_finite_singles(chunk),
@@ -100,15 +102,15 @@ fn of_finite_singles(bytes: &[u8]) -> Option<Moments> {
 
     #[target_feature(enable = "avx2")]
     fn run(groups: &[[u8; 32]]) -> Moments {
-        let (mut min, mut max) = (
-            _mm256_set1_ps(f32::INFINITY),
-            _mm256_set1_ps(f32::NEG_INFINITY),
-        );
-        let (mut sums, mut squares) = ([_mm256_setzero_pd(); 2], [_mm256_setzero_pd(); 2]);
+        let mut min = _mm256_set1_ps(f32::INFINITY);
+        let mut max = _mm256_set1_ps(f32::NEG_INFINITY);
+        let mut sums = [_mm256_setzero_pd(); 2];
+        let mut squares = [_mm256_setzero_pd(); 2];
         for &group in groups {
             // SAFETY: any 32 bytes are a vector.
             let x = unsafe { transmute::<[u8; 32], __m256>(group) };
-            (min, max) = (_mm256_min_ps(min, x), _mm256_max_ps(max, x));
+            min = _mm256_min_ps(min, x);
+            max = _mm256_max_ps(max, x);
             for (half, x) in [_mm256_castps256_ps128(x), _mm256_extractf128_ps::<1>(x)]
                 .into_iter()
                 .enumerate()
@@ -158,7 +160,8 @@ mod tests {
     #[test]
     fn one_bad_number_among_thousands_is_counted_and_left_out_of_the_sums() {
         let mut values: Vec<f32> = (1..=5001).map(|x| x as f32).collect();
-        (values[2999], values[0]) = (f32::NAN, f32::NEG_INFINITY);
+        values[2999] = f32::NAN;
+        values[0] = f32::NEG_INFINITY;
         let moments = Moments::of(
             DType::F32,
             &values

@@ -26,7 +26,8 @@ impl Executor {
     pub fn write(&self, plan: &Plan, destination: &dyn Destination) -> Result<()> {
         let files_at_once = destination.files_at_once().clamp(1, FILES_AT_ONCE);
         let mut sizes = Sizes::of_block(self.settings.block_size);
-        (sizes.large_block, sizes.files_at_once) = (self.large_block(), files_at_once);
+        sizes.large_block = self.large_block();
+        sizes.files_at_once = files_at_once;
         // An upload holds buffers while it is open, and gains nothing from taking turns.
         sizes.lanes = if destination.in_order() {
             1
@@ -77,7 +78,7 @@ struct FileState {
     stage: Stage,
     written: u64,
     /// Checksum segments that were written before their value was known.
-    owed: Vec<usize>,
+    late_checksums: Vec<usize>,
 }
 
 #[derive(Default)]
@@ -167,11 +168,12 @@ impl<'a> Job<'a> {
     }
 
     fn put(&self, block: &Block, bytes: &mut [u8]) -> Result<()> {
-        let (file, checksums) = (&self.files[block.file], &self.checksums[block.file]);
+        let file = &self.files[block.file];
+        let checksums = &self.checksums[block.file];
         checksums.add(block.range.start, bytes);
         let sink = self.sink_in_turn(block)?;
-        // Where blocks go in order, every earlier one has been summed by now, so nothing is ever owed.
-        let mut owed = Vec::new();
+        // Where blocks go in order, every earlier one has been summed by now, so no checksum has to wait.
+        let mut late_checksums = Vec::new();
         for (index, _) in parts(file, &block.range)
             .filter(|&(index, _)| matches!(file.file.segments[index], Segment::Crc32 { .. }))
         {
@@ -179,19 +181,19 @@ impl<'a> Job<'a> {
                 Some(crc) => bytes[(file.offsets[index] - block.range.start) as usize..]
                     [..crc.len()]
                     .copy_from_slice(&crc),
-                None => owed.push(index),
+                None => late_checksums.push(index),
             }
         }
         if !bytes.is_empty() {
             sink.write_at(block.range.start, bytes)?;
         }
-        let owed_at_the_end = self.update(block.file, |state| {
+        let left_at_the_end = self.update(block.file, |state| {
             state.written += bytes.len() as u64;
-            state.owed.extend(owed);
-            (state.written == file.byte_len()).then(|| std::mem::take(&mut state.owed))
+            state.late_checksums.extend(late_checksums);
+            (state.written == file.byte_len()).then(|| std::mem::take(&mut state.late_checksums))
         });
-        if let Some(owed) = owed_at_the_end {
-            for index in owed {
+        if let Some(late_checksums) = left_at_the_end {
+            for index in late_checksums {
                 let unsummed = || {
                     Error::invalid(format!(
                         "a checksum of {:?} was never summed",

@@ -34,7 +34,8 @@ impl Draw {
             .collect();
         let mut axes: Vec<usize> = (0..matrix.len()).collect();
         random.shuffle(&mut axes);
-        let (mut map, mut replicas) = (vec![Vec::new(); ndim], 1);
+        let mut map = vec![Vec::new(); ndim];
+        let mut replicas = 1;
         for axis in axes {
             match map.get_mut(random.usize(..=ndim)) {
                 Some(cutting) => cutting.push(axis),
@@ -65,10 +66,8 @@ impl Draw {
             .rev()
             .filter(|axis| !self.map.concat().contains(axis))
             .collect();
-        let (mut cuts, shards) = (
-            self.map.iter().map(|axes| place(axes)).collect::<Vec<_>>(),
-            u64::from(self.shards),
-        );
+        let mut cuts = self.map.iter().map(|axes| place(axes)).collect::<Vec<_>>();
+        let shards = u64::from(self.shards);
         cuts[0] = (
             cuts[0].0 * shards + place(&free).0 % shards,
             cuts[0].1 * shards,
@@ -203,7 +202,8 @@ impl Destination for Memory {
 
 fn executor(threads: usize, block_size: u64) -> Executor {
     let mut settings = Settings::default();
-    (settings.threads, settings.block_size) = (threads, block_size);
+    settings.threads = threads;
+    settings.block_size = block_size;
     Executor::new(settings).unwrap()
 }
 
@@ -240,14 +240,16 @@ fn random_pairs_of_layouts_agree_with_the_model() {
     for seed in 0..150 {
         let mut random = Rng::with_seed(seed);
         let ndim = random.usize(1..=3);
-        let (from, to) = (Draw::new(&mut random, ndim), Draw::new(&mut random, ndim));
+        let from = Draw::new(&mut random, ndim);
+        let to = Draw::new(&mut random, ndim);
         let len =
             |(a, b): (&(u64, u64), (u64, u64))| least_common_multiple(a.1, b.1) * random.u64(1..=3);
         let shape: Vec<u64> = from.cuts(0).iter().zip(to.cuts(0)).map(len).collect();
         let dtype = random
             .choice([DType::U8, DType::BF16, DType::F32, DType::I64])
             .unwrap();
-        let (source, target) = (from.side(&shape), to.side(&shape));
+        let source = from.side(&shape);
+        let target = to.side(&shape);
         let case = format!("seed {seed}: {dtype} {shape:?} from {from:?} to {to:?}");
 
         // Some ranks are gone, but one of each block is left.
@@ -318,10 +320,8 @@ fn the_ranks_that_mindspore_asks_for_are_enough_and_no_more_are_needed() {
     let executor = executor(1, 16);
     for vector in vectors {
         let shape: Vec<u64> = from_value(vector["shape"].clone()).unwrap();
-        let (source, target) = (
-            side_of_vector(&vector["src"]),
-            side_of_vector(&vector["dst"]),
-        );
+        let source = side_of_vector(&vector["src"]);
+        let target = side_of_vector(&vector["dst"]);
         let lists: Vec<Vec<Rank>> = from_value(vector["rank_list_for_transform"].clone()).unwrap();
         let free = plan(
             &joined(&source, &shape, DType::I32, |_| true),

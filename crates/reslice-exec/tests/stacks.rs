@@ -76,8 +76,9 @@ impl Model {
 
     /// A view of a storage with its dimensions in any order, some far apart and some repeated.
     fn stored(random: &mut Rng, shape: &[u64], dtype: DType) -> Self {
-        let (mut dims, mut strides, mut reach) =
-            (Vec::from_iter(0..shape.len()), vec![0; shape.len()], 1);
+        let mut dims = Vec::from_iter(0..shape.len());
+        let mut strides = vec![0; shape.len()];
+        let mut reach = 1;
         random.shuffle(&mut dims);
         for (order, dim) in dims.into_iter().enumerate() {
             let gap = if order == 1 && reach < 20 && random.u8(..8) == 0 {
@@ -138,7 +139,8 @@ impl Model {
                 })
             }
             4..=6 => {
-                let (mut left, mut other) = (shape.iter().product::<u64>(), Vec::new());
+                let mut left = shape.iter().product::<u64>();
+                let mut other = Vec::new();
                 for _ in 0..random.u8(..3) {
                     other.push(
                         random
@@ -255,10 +257,8 @@ struct MemoryFile(Memory, String);
 
 impl Sink for MemoryFile {
     fn write_at(&self, offset: u64, bytes: &[u8]) -> reslice_store::Result<()> {
-        let (mut open, range) = (
-            self.0.open.lock().unwrap(),
-            offset as usize..offset as usize + bytes.len(),
-        );
+        let mut open = self.0.open.lock().unwrap();
+        let range = offset as usize..offset as usize + bytes.len();
         let file = open.get_mut(&self.1).unwrap();
         assert!(!self.0.in_order || range.start == file.len());
         file.resize(file.len().max(range.end), 0);
@@ -282,7 +282,8 @@ impl Sink for MemoryFile {
 
 fn executor(threads: usize, block_size: u64) -> Executor {
     let mut settings = Settings::default();
-    (settings.threads, settings.block_size) = (threads, block_size);
+    settings.threads = threads;
+    settings.block_size = block_size;
     Executor::new(settings).unwrap()
 }
 
@@ -300,7 +301,8 @@ fn random_stacks_give_the_elements_of_a_naive_model() {
     let executors = [executor(1, 1), executor(3, 7), executor(1, 1 << 20)];
     for seed in 0..1500 {
         let random = &mut Rng::with_seed(seed);
-        let (ndim, dtype) = (random.u32(..4), any_dtype(random));
+        let ndim = random.u32(..4);
+        let dtype = any_dtype(random);
         let shape: Vec<_> = (0..ndim)
             .map(|_| random.u64(1..if ndim == 3 { 6 } else { 20 }))
             .collect();
@@ -324,18 +326,18 @@ fn files_and_their_checksums_do_not_depend_on_the_schedule() {
         let models: Vec<_> = (0..4)
             .map(|_| Model::random(random, &[9, 12], DType::F32, 1))
             .collect();
-        let (mut files, mut expected) = (Vec::new(), Vec::new());
+        let mut files = Vec::new();
+        let mut expected = Vec::new();
         for rank in 0..6 {
-            let (mut file, mut bytes) = (OutputFile::new(rank.to_string(), Vec::new()), Vec::new());
+            let mut file = OutputFile::new(rank.to_string(), Vec::new());
+            let mut bytes = Vec::new();
             for _ in 0..random.u8(..5) {
                 let piece = models[random.usize(..4)].slice(&Region::from(vec![
                     0..9,
                     rank * 2..rank * 2 + random.u64(..3),
                 ]));
-                let (head, data) = (
-                    vec![7; random.usize(..4)],
-                    encode(&piece.values, DType::F32),
-                );
+                let head = vec![7; random.usize(..4)];
+                let data = encode(&piece.values, DType::F32);
                 bytes.extend([&head, &data, &crc32fast::hash(&data).to_be_bytes()[..]].concat());
                 let checksum = Segment::Crc32 {
                     of: 1..2,
@@ -443,11 +445,10 @@ fn copies_are_compared_before_a_cast_could_hide_their_difference() {
 #[test]
 fn tasks_in_a_row_go_to_different_files() {
     let file = |len: usize| OutputFile::literal(len.to_string(), vec![0; len]);
-    let (plan, mut sizes) = (
-        Plan::new([8, 16, 4].map(file).into(), &false.into()).unwrap(),
-        Sizes::of_block(4),
-    );
-    (sizes.files_at_once, sizes.lanes) = (3, 2);
+    let plan = Plan::new([8, 16, 4].map(file).into(), &false.into()).unwrap();
+    let mut sizes = Sizes::of_block(4);
+    sizes.files_at_once = 3;
+    sizes.lanes = 2;
     let files: Vec<_> = Schedule::new(&plan.files, sizes)
         .map(|blocks| blocks[0].file)
         .collect();

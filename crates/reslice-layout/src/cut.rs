@@ -237,7 +237,8 @@ impl Cut {
     fn block(&self, whole: &Tensor, rank: Rank) -> Result<Tensor> {
         let mut region = Region::whole(whole.shape());
         for (dim, axes) in &self.dims {
-            let (len, count) = (whole.len_of(*dim)?, u64::from(self.block_count(axes)));
+            let len = whole.len_of(*dim)?;
+            let count = u64::from(self.block_count(axes));
             if len % count != 0 {
                 return Err(Error::mismatch(format!(
                     "a length of {len} in dimension {dim} cannot be cut into {count} equal blocks for tp {}",
@@ -278,7 +279,8 @@ impl Cut {
 
 /// `tensor` cut along `dim` into lengths that have this ratio. `[16, 8]` means the same as `[2, 1]`.
 pub fn split_by_ratio(tensor: &Tensor, dim: usize, ratio: &[u64]) -> Result<Vec<Tensor>> {
-    let (len, terms) = (tensor.len_of(dim)?, lowest_terms(ratio));
+    let len = tensor.len_of(dim)?;
+    let terms = lowest_terms(ratio);
     let total = terms
         .iter()
         .try_fold(0u64, |total, &term| total.checked_add(term));

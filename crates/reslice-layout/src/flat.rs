@@ -90,12 +90,15 @@ pub fn sub_groups(piece_lens: &[u64], size: u64) -> Vec<Range<usize>> {
     if piece_lens.iter().copied().fold(0, u64::saturating_add) <= size {
         return vec![0..piece_lens.len()];
     }
-    let (mut closed, mut start, mut filled) = (Vec::new(), 0, 0u64);
+    let mut closed = Vec::new();
+    let mut start = 0;
+    let mut filled = 0u64;
     for (index, &len) in piece_lens.iter().enumerate() {
         filled = filled.saturating_add(len);
         if filled >= size || index + 1 == piece_lens.len() {
             closed.push(start..index + 1);
-            (start, filled) = (index + 1, 0);
+            start = index + 1;
+            filled = 0;
         }
     }
     closed

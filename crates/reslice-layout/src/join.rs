@@ -62,7 +62,8 @@ impl Layout {
         holdings: impl Holdings + 'static,
     ) -> Result<Tensor> {
         self.check(&shape)?;
-        let (layout, holdings) = (self.clone(), Box::new(holdings));
+        let layout = self.clone();
+        let holdings = Box::new(holdings);
         let joined = Joined(Arc::new(Spread {
             layout,
             first_rank,

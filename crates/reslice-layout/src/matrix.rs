@@ -87,7 +87,8 @@ impl Layout {
                 "a device matrix or tensor map may have at most {AXIS_LIMIT} entries"
             )));
         }
-        let (mut axes, mut stride) = (Vec::new(), 1 as Rank);
+        let mut axes = Vec::new();
+        let mut stride = 1 as Rank;
         for &size in device_matrix.iter().rev() {
             axes.push(Some(Axis { size, stride }));
             stride = stride
@@ -113,7 +114,8 @@ impl Layout {
             .map(|numbers| numbers.iter().map(&mut take).collect())
             .collect::<Result<_>>()?;
         let free = axes.into_iter().rev().flatten().collect();
-        let (device_matrix, tensor_map) = (device_matrix.to_vec(), tensor_map.to_vec());
+        let device_matrix = device_matrix.to_vec();
+        let tensor_map = tensor_map.to_vec();
         Ok(Self {
             device_matrix,
             tensor_map,
@@ -262,7 +264,8 @@ impl Layout {
 
     /// The blocks of which `rank` needs a part, to have what `other` gives it.
     pub fn blocks_for(&self, other: &Self, rank: Rank) -> Vec<Vec<u64>> {
-        let (theirs, block) = (other.grid(), other.block_of(rank));
+        let theirs = other.grid();
+        let block = other.block_of(rank);
         let even = self.rows == Rows::Even && other.rows == Rows::Even;
         let touched = |(dim, ours): (usize, u64)| match (block.get(dim), theirs.get(dim)) {
             (Some(index), Some(&theirs)) if even || dim > 0 => {

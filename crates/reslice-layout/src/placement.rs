@@ -265,9 +265,11 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(4);
         for _ in 0..2000 {
             let len = random.u64(0..60);
-            let (mut mesh, mut list) = (Vec::new(), (0..len).collect::<Vec<_>>());
+            let mut mesh = Vec::new();
+            let mut list = (0..len).collect::<Vec<_>>();
             for _ in 0..random.u8(0..4) {
-                let (sections, size) = (random.u64(1..5), random.u64(1..5));
+                let sections = random.u64(1..5);
+                let size = random.u64(1..5);
                 let coordinate = random.u64(0..size);
                 mesh.push((
                     if sections == 1 {

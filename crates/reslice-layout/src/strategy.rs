@@ -100,7 +100,8 @@ impl Strategy {
             mut layout,
             shape,
         } = listing;
-        let (ranks, width) = (layout.ranks(), self.width);
+        let ranks = layout.ranks();
+        let width = self.width;
         if stage >= RANK_LIMIT / width {
             return Err(Error::limit(format!(
                 "stage {stage} of {width} ranks is over the limit of {RANK_LIMIT} ranks"
@@ -171,10 +172,8 @@ impl Strategy {
         if self.stages.contains(&stage) {
             return Ok(stage);
         }
-        let (first, last) = (
-            self.stages.first().map_or(0, |first| first * self.width),
-            self.world_size() - 1,
-        );
+        let first = self.stages.first().map_or(0, |first| first * self.width);
+        let last = self.world_size() - 1;
         let gap = if (first..last).contains(&rank) {
             format!(", without stage {stage}")
         } else {
@@ -200,7 +199,8 @@ impl Strategy {
     pub fn holders_for(&self, target: Option<&Self>, rank: Rank) -> Result<Vec<Vec<Rank>>> {
         let target_stage = target.map(|target| target.stage_of(rank)).transpose()?;
         let whole = Layout::new(&[], &[])?;
-        let (mut seen, mut holders) = (HashSet::new(), BTreeSet::new());
+        let mut seen = HashSet::new();
+        let mut holders = BTreeSet::new();
         for listed in &self.tensors {
             let wanted = match target
                 .and_then(|target| target.get(&listed.name))

@@ -58,10 +58,8 @@ fn every_vector_confirmed_by_mindspore_holds() {
     for vector in vectors {
         let shape: Vec<u64> = from_value(vector["shape"].clone()).unwrap();
         for side in [&vector["src"], &vector["dst"]] {
-            let (layout, held) = (
-                layout(side),
-                from_value::<Vec<Vec<u64>>>(side["elements"].clone()).unwrap(),
-            );
+            let layout = layout(side);
+            let held = from_value::<Vec<Vec<u64>>>(side["elements"].clone()).unwrap();
             assert_eq!(layout.ranks() as usize, held.len());
             for (rank, expected) in (0..).zip(&held) {
                 let region = layout.region_of(rank, &shape).unwrap();
@@ -84,7 +82,8 @@ fn every_vector_confirmed_by_mindspore_holds() {
                 assert_eq!(side["opt_step"], layout.optimizer_step());
             }
         }
-        let (source, target) = (layout(&vector["src"]), layout(&vector["dst"]));
+        let source = layout(&vector["src"]);
+        let target = layout(&vector["dst"]);
         for rank in 0..target.ranks() {
             let wanted = target.region_of(rank, &shape).unwrap();
             let overlapping = (0..source.ranks())

@@ -1,7 +1,7 @@
 //! Describes a new `.ckpt`.
 
 use prost::encoding::{WireType, encode_key, encode_varint};
-use reslice_core::{CrcEncoding, Error, Result, Segment, Tensor};
+use reslice_core::{CrcEncoding, Error, Result, Segment, Setting, Tensor, message};
 
 use crate::index::TRAILER_MARK;
 use crate::types;
@@ -39,8 +39,9 @@ pub fn describe<'a>(
     for (name, tensor) in tensors {
         let dtype = tensor.dtype();
         let type_name = types::type_name(dtype).ok_or_else(|| {
-            Error::unsupported(format!(
-                "a MindSpore .ckpt cannot hold {dtype}; leave it out with --exclude"
+            Error::unsupported(message!(
+                "a MindSpore .ckpt cannot hold {dtype}; leave it out with {}",
+                Setting::Exclude
             ))
             .in_tensor(name)
         })?;
@@ -100,7 +101,9 @@ fn head(name: &str, dims: &[u64], type_name: &str, content_len: u64) -> Vec<u8> 
         encode_varint(start.len() as u64 + rest, bytes);
         bytes.extend_from_slice(start);
     };
-    let (mut tensor, mut value, mut record) = (Vec::new(), Vec::new(), Vec::new());
+    let mut tensor = Vec::new();
+    let mut value = Vec::new();
+    let mut record = Vec::new();
     for &len in dims {
         encode_key(1, WireType::Varint, &mut tensor);
         encode_varint(len, &mut tensor);

@@ -4,7 +4,9 @@ use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::Arc;
 
-use reslice_core::{Checksum, Covered, DType, Error, Result, Span, Tensor, element_count};
+use reslice_core::{
+    Checksum, Covered, DType, Error, Result, Setting, Span, Tensor, element_count, message,
+};
 
 use crate::wire::{Cursor, Field};
 use crate::{Kind, types};
@@ -54,7 +56,9 @@ impl Index {
             file,
             Kind::of_head(cursor.peek(file.len().min(Kind::HEAD_LEN))?),
         )?;
-        let (mut index, mut records, mut count) = (Self::default(), Vec::<Record>::new(), 0);
+        let mut index = Self::default();
+        let mut records = Vec::<Record>::new();
+        let mut count = 0;
         let mut tables = Vec::new();
         while cursor.at < file.len() {
             let start = cursor.at;
@@ -142,8 +146,9 @@ fn check_kind(file: &Span, kind: Kind) -> Result<()> {
         Kind::Encrypted(cipher) => Error::unsupported(format!(
             "{name} is encrypted with {cipher}; load it in MindSpore with its key, and save it without one"
         )),
-        Kind::Strategy => Error::invalid(format!(
-            "{name} is a MindSpore strategy and holds no tensors; pass it as --strategy, or to `strategy show`"
+        Kind::Strategy => Error::invalid(message!(
+            "{name} is a MindSpore strategy and holds no tensors; pass it as {}, or to `strategy show`",
+            Setting::Strategy
         )),
         Kind::Empty => Error::damaged(name, "it is empty"),
         Kind::Safetensors | Kind::Other => {
@@ -285,10 +290,11 @@ impl Record {
                 true => "a hash table (MapParameter)".into(),
                 false => format!("of the unknown type {:?}", self.type_name),
             };
-            let why = format!(
-                "{} in {} is {what}; leave it out with --exclude",
-                self.name,
-                file.name()
+            let why = message!(
+                "{} in {} is {what}; leave it out with {}",
+                &self.name,
+                file.name(),
+                Setting::Exclude
             );
             return Ok(Tensor::refused(
                 DType::U8,

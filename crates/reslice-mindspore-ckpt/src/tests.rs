@@ -121,10 +121,8 @@ fn the_trailer_does_not_sum_hash_tables() {
 
 #[test]
 fn damage_is_named() {
-    let (a, b) = (
-        value("a", &[2], "Int8", &[1, 2]),
-        value("b", &[], "Int8", &[1]),
-    );
+    let a = value("a", &[2], "Int8", &[1, 2]);
+    let b = value("b", &[], "Int8", &[1]);
     let whole = encode(vec![a.clone()]);
     for (file, words) in [
         (whole[..whole.len() - 1].to_vec(), "cut short in tensor a"),

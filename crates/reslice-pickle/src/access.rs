@@ -216,7 +216,8 @@ impl Value {
 
     /// This value and every value that it leads to, once each. `None`, booleans and numbers are left out.
     pub fn reachable(&self) -> impl Iterator<Item = Value> {
-        let (mut pending, mut seen) = (vec![Ref::Value(self)], HashSet::new());
+        let mut pending = vec![Ref::Value(self)];
+        let mut seen = HashSet::new();
         std::iter::from_fn(move || {
             loop {
                 let node = pending.pop()?;

@@ -112,7 +112,8 @@ impl Value {
     /// A copy of a mapping with one entry replaced where it stands, or added at the end.
     #[must_use]
     pub fn with_entry(&self, key: impl Into<Value>, value: impl Into<Value>) -> Value {
-        let (key, value) = (key.into(), value.into());
+        let key = key.into();
+        let value = value.into();
         let mut entries = self.entries().unwrap_or_default();
         match entries.iter_mut().find(|(old, _)| *old == key) {
             Some(entry) => entry.1 = value,

@@ -61,7 +61,8 @@ impl<'a> Comparison<'a> {
             (View::Persistent(a), View::Persistent(b)) => self.queue(a, b),
             (View::Opaque(a), View::Opaque(b)) => Arc::ptr_eq(a, b),
             (View::Call(a), View::Call(b)) => {
-                let (mut left, mut right) = (a.parts(), b.parts());
+                let mut left = a.parts();
+                let mut right = b.parts();
                 // No items and an empty batch of items pickle alike.
                 for items in left[4..].iter_mut().chain(&mut right[4..]) {
                     items.take_if(|items| items.children().len() == 0);

@@ -122,7 +122,8 @@ impl Writer {
             Some(replacement) if self.plain(&replacement) => return Ok(()),
             Some(replacement) => {
                 let (own_slot, is_unseen) = self.slot(&replacement);
-                (slot, is_new) = (own_slot, is_unseen || is_new);
+                slot = own_slot;
+                is_new = is_unseen || is_new;
                 replacement
             }
             None => value,
@@ -350,7 +351,8 @@ impl Writer {
         insertions.extend(gets.iter().map(|(place, slot)| (*place, true, key(*slot))));
         insertions.sort_by_key(|(place, is_get, _)| (*place, *is_get));
 
-        let (mut out, mut copied) = (Vec::with_capacity(plain.len() + 5 * insertions.len()), 0);
+        let mut out = Vec::with_capacity(plain.len() + 5 * insertions.len());
+        let mut copied = 0;
         for (place, is_get, key) in insertions {
             out.extend(&plain[copied..place as usize]);
             copied = place as usize;

@@ -85,7 +85,8 @@ impl Choice {
                 .iter()
                 .for_each(|&rank| groups_of.entry(rank).or_default().push(index));
         }
-        let (mut served, mut preferred) = (vec![false; groups.len()], BTreeSet::new());
+        let mut served = vec![false; groups.len()];
+        let mut preferred = BTreeSet::new();
         for (index, group) in groups.iter().enumerate() {
             if served[index] {
                 continue;

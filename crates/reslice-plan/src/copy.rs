@@ -137,11 +137,9 @@ impl StridedCopy {
 
     /// Takes in `next`, if both are runs and it starts where this ends.
     pub(crate) fn absorb(&mut self, next: &Self) -> bool {
-        let (count, from, to) = (
-            self.element_count(),
-            self.dtype.size(),
-            self.out_dtype().size(),
-        );
+        let count = self.element_count();
+        let from = self.dtype.size();
+        let to = self.out_dtype().size();
         let follows = (self.offset + count * from, self.out + count * to)
             == (next.offset, next.out)
             && (self.source_id(), self.dtype, self.rank, &self.steps)

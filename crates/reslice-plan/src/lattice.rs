@@ -148,13 +148,15 @@ impl Lattice {
             .longest_step(within_row)
             .filter(|_| column + reach >= row)
         else {
-            (self.start[dim - 1], self.start[dim]) = (self.start[dim] / row, column);
+            self.start[dim - 1] = self.start[dim] / row;
+            self.start[dim] = column;
             for run in self
                 .runs
                 .iter_mut()
                 .filter(|run| run.dim == dim && run.step.is_multiple_of(row))
             {
-                (run.dim, run.step) = (dim - 1, run.step / row);
+                run.dim = dim - 1;
+                run.step = run.step / row;
             }
             return self.carry(shape, dim - 1, emit);
         };
@@ -238,7 +240,8 @@ impl Lattice {
 
     /// Only these positions of run `index`.
     fn part(&self, index: usize, positions: Range<u64>) -> Self {
-        let (mut part, run) = (self.clone(), self.runs[index]);
+        let mut part = self.clone();
+        let run = self.runs[index];
         part.start[run.dim] += positions.start * run.step;
         part.out += positions.start * run.out_step;
         part.runs[index].len = positions.end - positions.start;

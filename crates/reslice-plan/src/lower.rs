@@ -164,7 +164,8 @@ impl<'a> Lowering<'a> {
         wanted: &Lattice,
         rank: Option<Rank>,
     ) -> Result<()> {
-        let (hull, mut covered) = (wanted.hull(), 0);
+        let hull = wanted.hull();
+        let mut covered = 0;
         for piece in pieces.within(&hull)? {
             if !piece.region.fits(tensor.shape()) {
                 return Err(Error::mismatch(format!(

@@ -20,7 +20,8 @@ pub fn shares(sizes: &[u64], workers: usize) -> Vec<usize> {
     for index in largest_first {
         if let Some(mut lightest) = loads.peek_mut() {
             let Reverse((load, worker)) = &mut *lightest;
-            (*load, owners[index]) = (load.saturating_add(sizes[index]), *worker);
+            *load = load.saturating_add(sizes[index]);
+            owners[index] = *worker;
         }
     }
     owners

@@ -51,7 +51,8 @@ impl Links {
     }
 
     fn join(&mut self, a: Place, b: Place) {
-        let (a, b) = (self.root(a), self.root(b));
+        let a = self.root(a);
+        let b = self.root(b);
         self.0.insert(b, a);
     }
 

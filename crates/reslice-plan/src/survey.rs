@@ -138,12 +138,16 @@ impl Plan {
             .map(|taken| (taken.id(), taken))
             .collect();
         let mut due = Vec::new();
-        let (mut batches, mut files, mut bytes, mut open_until) = (Vec::new(), Vec::new(), 0, 0);
+        let mut batches = Vec::new();
+        let mut files = Vec::new();
+        let mut bytes = 0;
+        let mut open_until = 0;
         for (index, file) in self.files.into_iter().enumerate() {
             for taken in &file.taken {
                 due.extend(unclaimed.remove(&taken.id()));
             }
-            (bytes, open_until) = (bytes + file.byte_len(), open_until.max(last_sibling[index]));
+            bytes = bytes + file.byte_len();
+            open_until = open_until.max(last_sibling[index]);
             files.push(file);
             if index + 1 == last_sibling.len() || (bytes >= least_bytes && index == open_until) {
                 batches.push(Self {

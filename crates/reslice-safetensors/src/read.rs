@@ -68,9 +68,11 @@ impl Header {
             .map_or(0, |(_, info)| info.data_offsets.1 as u64)
             .saturating_add(data_start);
         span.slice(0, needed)?;
-        let (mut tensors, mut filled) = (Vec::with_capacity(infos.len()), 0);
+        let mut tensors = Vec::with_capacity(infos.len());
+        let mut filled = 0;
         for (name, info) in infos {
-            let (begin, end) = (info.data_offsets.0 as u64, info.data_offsets.1 as u64);
+            let begin = info.data_offsets.0 as u64;
+            let end = info.data_offsets.1 as u64;
             if begin != filled || end < begin {
                 return Err(damaged(format!(
                     "the tensor {name} lies at {begin}..{end}, but must start at {filled}"
@@ -117,7 +119,8 @@ fn read_json(span: &Span) -> Result<Vec<u8>> {
         return Err(Error::limit(format!("{}: {reason}", span.name())));
     }
     span.slice(8, length)?;
-    let (have, want) = (head.len(), 8 + length as usize);
+    let have = head.len();
+    let want = 8 + length as usize;
     head.resize(want, 0);
     if want > have {
         span.read_at(have as u64, &mut head[have..])?;

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashSet};
 
-use reslice_core::{DType, Error, Result, Segment, Tensor};
+use reslice_core::{DType, Error, Result, Segment, Setting, Tensor, message};
 use safetensors::tensor::TensorInfo;
 use serde::ser::{Serialize, SerializeMap, Serializer};
 
@@ -31,7 +31,8 @@ pub fn describe<N: Into<String>>(
             .collect(),
         infos: vec![],
     };
-    let (mut names, mut offset) = (HashSet::with_capacity(tensors.len()), 0);
+    let mut names = HashSet::with_capacity(tensors.len());
+    let mut offset = 0;
     for (name, tensor) in &tensors {
         if name == METADATA_KEY || !names.insert(name) {
             return Err(Error::invalid(format!(
@@ -65,9 +66,11 @@ fn info(tensor: &Tensor, begin: usize) -> Result<TensorInfo> {
         return Err(why.clone());
     }
     let lacking = || {
-        format!(
-            "safetensors has no dtype for {}; use --to torch, or --exclude it",
-            tensor.dtype()
+        message!(
+            "safetensors has no dtype for {}; use {}, or leave it out with {}",
+            tensor.dtype().name(),
+            Setting::To.to("torch"),
+            Setting::Exclude
         )
     };
     let dtype = dtype::to_stored(tensor.dtype()).ok_or_else(|| Error::unsupported(lacking()))?;
@@ -102,9 +105,11 @@ impl Json<'_> {
         header.resize(header.len().next_multiple_of(8), b' ');
         let length = header.len() as u64 - 8;
         if length > MAX_HEADER_BYTES {
-            return Err(Error::limit(format!(
+            return Err(Error::limit(message!(
                 "the safetensors header would have {length} bytes, over the limit of {MAX_HEADER_BYTES}; \
-                 use --to hf with a smaller --max-shard-size"
+                 use {} with a smaller {}",
+                Setting::To.to("hf"),
+                Setting::MaxShardSize
             )));
         }
         header[..8].copy_from_slice(&length.to_le_bytes());

@@ -138,10 +138,8 @@ impl Location {
 
     /// Every file under this folder, named by its relative path.
     pub fn walk(&self) -> Result<Vec<Entry>> {
-        let (mut files, mut folders) = (
-            Vec::new(),
-            vec![(String::new(), vec![self.canonical().path])],
-        );
+        let mut files = Vec::new();
+        let mut folders = vec![(String::new(), vec![self.canonical().path])];
         while !folders.is_empty() {
             let level = std::mem::take(&mut folders);
             let listings = parallel::map(&level, |(prefix, _)| self.join(prefix).list())?;
@@ -193,19 +191,16 @@ impl Location {
                 format!("a text file may have at most {TEXT_LIMIT} bytes"),
             ));
         }
-        let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-            let (pairs, odd) = rest.as_chunks::<2>();
-            char::decode_utf16(pairs.iter().copied().map(unit))
-                .collect::<Result<_, _>>()
-                .ok()
-                .filter(|_| odd.is_empty())
-        };
-        let text = match span.read_all()?.as_slice() {
-            [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
-            [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
-            [0xEF, 0xBB, 0xBF, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
-        };
-        text.ok_or_else(|| Error::refused(self, "it is not UTF-8 text; save it as UTF-8"))
+        let bytes = span.read_all()?;
+        // A byte order mark overrules the encoding that is named here.
+        let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+        if is_malformed {
+            return Err(Error::refused(
+                self,
+                "it is not UTF-8 text; save it as UTF-8",
+            ));
+        }
+        Ok(text.into_owned())
     }
 
     /// The first failure of the disk or the network since the last call, here or at a location that came from this one.

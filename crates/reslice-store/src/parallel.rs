@@ -10,7 +10,8 @@ const THREADS: usize = 16;
 
 /// Calls `work` on each item, and begins no more after a failure.
 pub(crate) fn each<T: Sync>(items: &[T], work: impl Fn(&T) -> Result<()> + Sync) -> Result<()> {
-    let (next, failure) = (AtomicUsize::new(0), OnceLock::new());
+    let next = AtomicUsize::new(0);
+    let failure = OnceLock::new();
     let drain = || {
         while failure.get().is_none()
             && let Some(item) = items.get(next.fetch_add(1, Ordering::Relaxed))

@@ -69,7 +69,8 @@ impl Privacy {
         let mut for_group = READ | WRITE;
         let mut for_others = READ | WRITE;
         for limit in &self.limits {
-            let (group_bits, other_bits) = (limit.mode >> 3 & 7, limit.mode & 7);
+            let group_bits = limit.mode >> 3 & 7;
+            let other_bits = limit.mode & 7;
             if limit.group == group {
                 for_group &= group_bits;
                 for_others &= other_bits;

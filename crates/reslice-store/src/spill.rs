@@ -58,7 +58,8 @@ impl Spilled {
     fn append(&mut self, mut decoded: impl Read, mut paid_for: u64) -> io::Result<()> {
         let mut chunk = Vec::with_capacity(CHUNK as usize);
         while decoded.by_ref().take(CHUNK).read_to_end(&mut chunk)? > 0 {
-            let (offset, len) = (self.start + self.len, chunk.len() as u64);
+            let offset = self.start + self.len;
+            let len = chunk.len() as u64;
             self.len += len;
             if chunk.iter().any(|&byte| byte != 0) {
                 self.take_room(len.saturating_sub(paid_for))?;

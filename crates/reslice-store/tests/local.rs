@@ -79,7 +79,8 @@ fn a_file_that_is_written_cut_or_replaced_has_changed() {
 fn a_mapped_file_that_shrinks_is_an_error_and_no_crash() {
     guard_mappings();
     let folder = tempfile::tempdir().unwrap();
-    let (path, bytes) = (folder.path().join("file"), pattern(1 << 20));
+    let path = folder.path().join("file");
+    let bytes = pattern(1 << 20);
     let span = make(&path, &bytes);
     let modified = fs::metadata(&path).unwrap().modified().unwrap();
     assert!(span.source().lend(1, 1 << 20).is_none(), "past the end");

@@ -170,7 +170,8 @@ fn any_range_of_a_large_file_is_read(root: &Location) -> Result<()> {
     let mut random = fastrand::Rng::with_seed(2);
     // One is exactly a part of an upload, and the other has a short last part.
     for len in [5 << 20, (11 << 20) + 17] {
-        let (file, bytes) = (root.join(format!("deep/er/{len}")), noise(len));
+        let file = root.join(format!("deep/er/{len}"));
+        let bytes = noise(len);
         write(&file, Layout::File, false, &[("", &bytes)])?;
         let span = file.open()?;
         assert!(span.read_all()? == bytes);
@@ -347,14 +348,12 @@ fn paths_that_leave_the_target_are_refused(root: &Location) -> Result<()> {
 }
 
 fn an_unfinished_output_is_not_committed(root: &Location) -> Result<()> {
-    let (out, options) = (
-        root.join("out"),
-        StagingOptions {
-            force: false,
-            sync: false,
-            is_replaceable: |_| false,
-        },
-    );
+    let out = root.join("out");
+    let options = StagingOptions {
+        force: false,
+        sync: false,
+        is_replaceable: |_| false,
+    };
     let staging = Staging::begin(&out, Layout::File, &[(String::new(), 4)], options)?;
     staging.create("", 4)?.write_at(0, b"ab")?;
     assert!(staging.commit(&[]).is_err());
@@ -363,17 +362,16 @@ fn an_unfinished_output_is_not_committed(root: &Location) -> Result<()> {
 }
 
 fn workers_add_to_a_shared_folder(root: &Location) -> Result<()> {
-    let (out, files) = (
-        root.join("out"),
-        [
-            ("r/0.bin", "0"),
-            ("r/1.bin", "1"),
-            ("r/2.bin", "2"),
-            ("index", "all"),
-        ],
-    );
+    let out = root.join("out");
+    let files = [
+        ("r/0.bin", "0"),
+        ("r/1.bin", "1"),
+        ("r/2.bin", "2"),
+        ("index", "all"),
+    ];
     let stagings = std::thread::scope(|scope| {
-        let (out, index) = (&out, files[3]);
+        let out = &out;
+        let index = files[3];
         let begin =
             |file| scope.spawn(move || stage(out, Layout::SharedFolder, false, &[file, index]));
         [files[0], files[1], files[2]]
@@ -388,11 +386,9 @@ fn workers_add_to_a_shared_folder(root: &Location) -> Result<()> {
 }
 
 fn the_second_of_two_runs_is_refused_or_replaces_all(root: &Location) -> Result<()> {
-    let (out, first, last) = (
-        root.join("out"),
-        [("a.bin", "1"), ("b.bin", "1")],
-        [("a.bin", "3"), ("c.bin", "3")],
-    );
+    let out = root.join("out");
+    let first = [("a.bin", "1"), ("b.bin", "1")];
+    let last = [("a.bin", "3"), ("c.bin", "3")];
     let winner = stage(&out, Layout::Folder, false, &first)?;
     let loser = stage(&out, Layout::Folder, false, &[("a.bin", "2")])?;
     let forced = stage(&out, Layout::Folder, true, &last)?;

@@ -150,7 +150,9 @@ fn survey(root: &Value) -> Option<Vec<Node>> {
     let mut nodes = vec![node(root.clone())];
     let mut indices = HashMap::from_iter([(root.identity(), 0)]);
     let mut parents = vec![Vec::new()];
-    let (mut at, mut scanned, mut links) = (0, 0, 0);
+    let mut at = 0;
+    let mut scanned = 0;
+    let mut links = 0;
     while at < nodes.len() {
         let children = if nodes[at].tensor.is_some() {
             Vec::new()

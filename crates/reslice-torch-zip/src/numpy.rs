@@ -1,6 +1,6 @@
 //! numpy arrays, whose bytes lie in the pickle itself.
 
-use reslice_core::{DType, ElementOp, Error, Result, Span, Tensor, Value};
+use reslice_core::{DType, ElementOp, Error, Result, Setting, Span, Tensor, Value, message};
 
 use crate::tensor::file_of;
 use crate::values::shape_of;
@@ -29,10 +29,13 @@ pub(crate) fn array(value: &Value) -> Option<Tensor> {
     let code = code
         .as_str()
         .filter(|code| code.len() < 8 && code.starts_with(['f', 'i', 'u', 'b']))?;
-    let (file, shape) = (file_of(value), shape_of(&shape)?);
+    let file = file_of(value);
+    let shape = shape_of(&shape)?;
     let Some(element) = element_type(code) else {
-        let why =
-            format!("{file}: numpy's dtype {code} is not supported; leave it out with --exclude");
+        let why = message!(
+            "{file}: numpy's dtype {code} is not supported; leave it out with {}",
+            Setting::Exclude
+        );
         return Some(Tensor::refused(DType::U8, shape, Error::unsupported(why)));
     };
     let is_big_endian = dtype

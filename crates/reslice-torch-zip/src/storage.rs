@@ -111,10 +111,8 @@ impl Storages {
     pub(crate) fn tensor(&self, view: View) -> Result<Tensor> {
         let bytes = self.bytes(&view.storage)?;
         // As plain numbers, since a file may have a hundred thousand views.
-        let (source, bits) = (
-            Arc::as_ptr(bytes.source()).addr() as u64,
-            u64::from(view.conj) * 2 + u64::from(view.neg),
-        );
+        let source = Arc::as_ptr(bytes.source()).addr() as u64;
+        let bits = u64::from(view.conj) * 2 + u64::from(view.neg);
         let place = [
             source,
             bytes.start(),

@@ -1,6 +1,6 @@
 //! The calls by which torch's pickles rebuild tensors.
 
-use reslice_core::{DType, Error, Result, Tensor, Value};
+use reslice_core::{DType, Error, Result, Setting, Tensor, Value, message};
 
 use crate::numpy;
 use crate::storage::{StorageId, Storages};
@@ -255,9 +255,10 @@ impl Rebuild {
     }
 
     fn unsupported(&self, why: &str) -> Error {
-        Error::unsupported(format!(
-            "{}: {why}; leave it out with --exclude",
-            file_of(&self.call)
+        Error::unsupported(message!(
+            "{}: {why}; leave it out with {}",
+            file_of(&self.call),
+            Setting::Exclude
         ))
     }
 

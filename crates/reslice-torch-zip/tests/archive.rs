@@ -104,7 +104,8 @@ fn opening_reads_the_ends_and_a_record_its_header_once() {
 
 #[test]
 fn an_archive_among_others_is_read_alone() {
-    let (first, second) = (written(&counting(5)), written(&counting(7)));
+    let first = written(&counting(5));
+    let second = written(&counting(7));
     let file = Span::chain(vec![first.clone(), second.clone(), first.clone()]);
     let root = Archive::open(file.slice(first.len(), second.len()).unwrap())
         .unwrap()

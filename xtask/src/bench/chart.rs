@@ -25,7 +25,8 @@ pub(super) fn draw(rows: &[Row]) -> String {
             .iter()
             .flat_map(|(_, pair)| *pair)
             .fold(1.0, f64::max);
-    let (width, height) = (LEFT + BARS + 50.0, TOP + ROW * ratios.len() as f64 + 10.0);
+    let width = LEFT + BARS + 50.0;
+    let height = TOP + ROW * ratios.len() as f64 + 10.0;
     let text = |x: f64, y: f64, anchor: &str, words: &str| {
         format!(r#"<text x="{x:.0}" y="{y:.0}" text-anchor="{anchor}">{words}</text>"#)
     };

@@ -238,10 +238,8 @@ impl Bed {
 
     /// The framework's own tool, by the time that it reports: without Python's start-up and imports.
     fn peer(&self, python: &Path, job: &str) -> Result<Usage> {
-        let (script, times) = (
-            crate::shell::repository().join("benches/peers.py"),
-            self.path("peer-seconds"),
-        );
+        let script = crate::shell::repository().join("benches/peers.py");
+        let times = self.path("peer-seconds");
         fs::write(&times, "")?;
         let run = || {
             let mut peer = command(python, "");

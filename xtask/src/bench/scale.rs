@@ -55,10 +55,8 @@ pub(super) fn run(bed: &mut Bed) -> Result<()> {
             .zip(measure(large)?)
             .zip(commands)
         {
-            let (verb, growth) = (
-                arguments.split(' ').next().unwrap_or_default(),
-                usage.seconds / small.seconds,
-            );
+            let verb = arguments.split(' ').next().unwrap_or_default();
+            let growth = usage.seconds / small.seconds;
             println!(
                 "| {input} {large} | {verb} | {:.2} | {growth:.1} | {} |",
                 usage.seconds, usage.peak_mib

@@ -21,7 +21,8 @@ pub(super) fn run(bed: &mut Bed, gib: f64) -> Result<()> {
         let reslice = || command(&bed.binary, &format!("{ARGUMENTS} {flag}"));
         // The source itself, since another file of that size would push it out of the page cache.
         let (ours, cp) = bed.against_cp(reslice, "src/pytorch_model.bin")?;
-        let (seconds, mib) = (ours.seconds, ours.peak_mib);
+        let seconds = ours.seconds;
+        let mib = ours.peak_mib;
         println!(
             "| {gib} | {seconds:.2} | {:.2} | {:.2} | {mib} |",
             seconds / gib,

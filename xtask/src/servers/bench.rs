@@ -20,10 +20,8 @@ const BUDGET_MIB: u64 = 256;
 
 /// Prints the figures, and fails if an output is wrong or a bound on bytes or memory is missed.
 pub(crate) fn bench(reslice: &Path, zero_run: &Path) -> Result<()> {
-    let (minio, scratch) = (
-        Minio::start()?,
-        tempfile::tempdir_in(zero_run.parent().context("the run has no parent")?)?,
-    );
+    let minio = Minio::start()?;
+    let scratch = tempfile::tempdir_in(zero_run.parent().context("the run has no parent")?)?;
     let proxy = Proxy::start(minio.address(), DELAY, DROP_EVERY)?;
     let run = |arguments: &[&str]| {
         let mut command = Command::new(std::path::absolute(reslice)?);
@@ -40,10 +38,8 @@ pub(crate) fn bench(reslice: &Path, zero_run: &Path) -> Result<()> {
         zero_run,
         "run",
     )?;
-    let (source, upload) = (
-        format!("s3://{BUCKET}/run"),
-        format!("s3://{BUCKET}/merged/model.safetensors"),
-    );
+    let source = format!("s3://{BUCKET}/run");
+    let upload = format!("s3://{BUCKET}/merged/model.safetensors");
 
     let copy_seconds = copy_folder(
         &minio,

@@ -23,7 +23,8 @@ pub(crate) struct Minio {
 impl Minio {
     pub(crate) fn start() -> Result<Self> {
         let mut command = Command::new(install("minio", &["minio-server"], "bin/minio")?);
-        let (folder, [address]) = (tempfile::tempdir()?, free_addresses()?);
+        let folder = tempfile::tempdir()?;
+        let [address] = free_addresses()?;
         let data = folder.path().join("data");
         std::fs::create_dir_all(data.join(BUCKET))?;
         command
@@ -79,7 +80,8 @@ impl Minio {
 }
 
 fn is_healthy(address: SocketAddr) -> io::Result<bool> {
-    let (mut stream, mut answer) = (TcpStream::connect(address)?, String::new());
+    let mut stream = TcpStream::connect(address)?;
+    let mut answer = String::new();
     write!(
         stream,
         "GET /minio/health/cluster HTTP/1.0\r\nHost: {address}\r\n\r\n"

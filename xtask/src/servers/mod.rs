@@ -35,7 +35,8 @@ pub(crate) fn hold(command: &[OsString]) -> Result<()> {
 }
 
 fn with_both(command: &mut Command) -> Result<()> {
-    let (minio, hdfs) = (Minio::start()?, Hdfs::start()?);
+    let minio = Minio::start()?;
+    let hdfs = Hdfs::start()?;
     let flaky = Proxy::start(minio.address(), std::time::Duration::ZERO, 7)?;
     minio
         .configure(command)

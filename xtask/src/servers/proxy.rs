@@ -111,7 +111,8 @@ impl<'a> Connection<'a> {
     }
 
     fn pass_requests(&self) -> io::Result<()> {
-        let (shared, mut buffer) = (self.shared, vec![0; BUFFER_LEN]);
+        let shared = self.shared;
+        let mut buffer = vec![0; BUFFER_LEN];
         while let len @ 1.. = (&self.client).read(&mut buffer)? {
             if self.is_answered.swap(false, SeqCst) {
                 let number = shared.requests.fetch_add(1, SeqCst) + 1;

@@ -103,7 +103,8 @@ impl StrategyFile {
             let (stage, name) = split_stage(&item.name)
                 .filter(|_| is_merged)
                 .unwrap_or((own_stage, &item.name));
-            (item.stage, item.name) = (stage, name.to_owned());
+            item.stage = stage;
+            item.name = name.to_owned();
         }
         Self {
             name: name.into(),
@@ -118,7 +119,8 @@ impl StrategyFile {
         let mut items = Vec::new();
         for listed in strategy.tensors() {
             items.extend(listed.layouts.iter().map(|(stage, layout)| {
-                let (name, shape) = (listed.name.clone(), listed.shape.clone());
+                let name = listed.name.clone();
+                let shape = listed.shape.clone();
                 Item {
                     stage: *stage,
                     name,
@@ -252,10 +254,12 @@ fn split_stage(name: &str) -> Option<(u32, &str)> {
 fn decode(name: &str, bytes: &[u8]) -> Result<(Vec<ParallelStrategyItem>, Vec<Item>)> {
     // An item of two bytes decodes to a hundred times that, so count them first.
     let span = Span::memory(name, bytes.to_vec());
-    let (mut cursor, mut count) = (Cursor::new(&span), 0);
+    let mut cursor = Cursor::new(&span);
+    let mut count = 0;
     while cursor.at < span.len() {
         if let (_, Field::BytesUntil(end)) = cursor.field(u64::MAX)? {
-            (cursor.at, count) = (end, count + 1);
+            cursor.at = end;
+            count += 1;
         }
     }
     if cursor.at > span.len() {

@@ -261,7 +261,8 @@ fn settle_repeated_keys(arena: &Arena, entries: &mut [Id]) -> usize {
     let mut many = HashMap::new();
     let mut kept = 0;
     for index in 0..entries.len() / 2 {
-        let (id, value) = (entries[2 * index], entries[2 * index + 1]);
+        let id = entries[2 * index];
+        let value = entries[2 * index + 1];
         let key = key(arena, id);
         let place = if entries.len() <= 2 * SCANNED {
             few[kept] = key;

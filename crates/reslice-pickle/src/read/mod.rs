@@ -193,7 +193,8 @@ impl<'a> Machine<'a> {
             }
             GLOBAL => self.global_lines(),
             STACK_GLOBAL => {
-                let (name, module) = (self.pop()?, self.pop()?);
+                let name = self.pop()?;
+                let module = self.pop()?;
                 self.graph.global(module, name)
             }
             REDUCE | NEWOBJ | NEWOBJ_EX | INST | OBJ => self.call(opcode),
@@ -287,7 +288,8 @@ impl<'a> Machine<'a> {
     }
 
     fn global_lines(&mut self) -> Step<Id> {
-        let (module, name) = (self.text_line()?, self.text_line()?);
+        let module = self.text_line()?;
+        let name = self.text_line()?;
         self.graph.global(module, name)
     }
 

@@ -58,7 +58,8 @@ pub(super) fn quoted(line: &[u8]) -> Step<Vec<u8>> {
     let ([b'\'', inner @ .., b'\''] | [b'"', inner @ .., b'"']) = line else {
         return Err(BAD_STRING);
     };
-    let (mut rest, mut bytes) = (inner, Vec::new());
+    let mut rest = inner;
+    let mut bytes = Vec::new();
     while let Some(&byte) = rest.split_off_first() {
         bytes.push(match byte {
             b'\\' => match *rest.split_off_first().ok_or(BAD_STRING)? {

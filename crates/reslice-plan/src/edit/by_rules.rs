@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use reslice_core::{Checkpoint, Entry, Error, Notes, Result, Role, Tensor};
+use reslice_core::{Checkpoint, Entry, Error, Notes, Result, Role, Setting, Tensor, message};
 
 use super::groups::{GroupNumbers, Successors, forget};
 use super::names::rename_by_pattern;
@@ -268,9 +268,14 @@ pub(super) fn check_same_shape(state: &Entry, weight: &Entry) -> Result<()> {
     if state.tensor.shape() == weight.tensor.shape() {
         return Ok(());
     }
-    Err(Error::unsupported(format!(
-        "{} is {}, so it cannot be edited like {}, which is {}; leave it out with --exclude or --state model",
+    let fault = format!(
+        "{} is {}, so it cannot be edited like {}, which is {}",
         state.name, state.tensor, weight.name, weight.tensor
+    );
+    Err(Error::unsupported(message!(
+        "{fault}; leave it out with {} or {}",
+        Setting::Exclude,
+        Setting::State.to("model")
     )))
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use reslice_core::{Checkpoint, DType, Entry, Error, Notes, Result, State};
+use reslice_core::{Checkpoint, DType, Entry, Error, Notes, Result, Setting, State, message};
 
 use super::{Globs, Ties, is_scalar_state};
 
@@ -16,9 +16,11 @@ pub fn cast(checkpoint: &mut Checkpoint, dtype: DType, keep: &Globs, notes: &Not
     for (weight, scale) in scaled_weights(&checkpoint.entries) {
         if !kept[weight] && !kept[scale] && is_narrow_float(&checkpoint.entries[weight]) {
             let [weight, scale] = [weight, scale].map(|index| &checkpoint.entries[index].name);
-            return Err(Error::unsupported(format!(
+            return Err(Error::unsupported(message!(
                 "{weight} is quantized, with its scales in {scale}, and reslice cannot dequantise it to {dtype}; \
-                 leave out --dtype, or keep such tensors with --keep-dtype"
+                 leave out {}, or keep such tensors with {}",
+                Setting::Dtype,
+                Setting::KeepDtype
             )));
         }
         kept[scale] = true;

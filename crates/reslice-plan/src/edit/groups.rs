@@ -16,7 +16,8 @@ pub(super) struct Successors {
 impl Successors {
     /// `new` comes from `old`, and perhaps from others too.
     pub(super) fn add(&mut self, old: &Entry, new: &Entry) {
-        let (old, new) = (subject(old), subject(new));
+        let old = subject(old);
+        let new = subject(new);
         if self.known.insert((old.into(), new.into())) {
             self.by_name.entry(old.into()).or_default().push(new.into());
         }

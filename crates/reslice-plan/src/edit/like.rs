@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 
-use reslice_core::{Checkpoint, Entry, Error, Region, Result, Role, Tensor};
+use reslice_core::{Checkpoint, Entry, Error, Region, Result, Role, Setting, Tensor, message};
 
 use super::by_rules::check_same_shape;
 use super::groups::forget;
@@ -92,7 +92,8 @@ pub fn fit(checkpoint: &mut Checkpoint, template: &Checkpoint) -> Result<Fit> {
             Some(source) => with_prefix_of(source.clone(), wanted),
             None => named_like(wanted, source.tensor.clone()),
         };
-        let (have, want) = (source.tensor.shape(), wanted.tensor.shape());
+        let have = source.tensor.shape();
+        let want = wanted.tensor.shape();
         let line = || format!("{}: {have:?} to {want:?}", wanted.name);
         if have.len() == want.len() {
             fit.cropped.extend(
@@ -204,8 +205,10 @@ fn overlay(source: &Tensor, ground: &Tensor) -> Result<Tensor> {
         .slice(&block)?
         .cast(ground.dtype())
         .map_err(|error| {
-            Error::unsupported(format!(
-                "{error}, the template's dtype; leave it out with --exclude to keep the template's"
+            Error::unsupported(message!(
+                "{}, the template's dtype; leave it out with {} to keep the template's",
+                error,
+                Setting::Exclude
             ))
         })?;
     for (dim, &len) in ground.shape().iter().enumerate().rev() {

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use std::fmt;
 
 use regex::Regex;
-use reslice_core::{Checkpoint, Entry, Error, Location, Notes, Result, Value};
+use reslice_core::{Checkpoint, Entry, Error, Location, Notes, Result, Setting, Value, message};
 use serde::de::{Deserializer, MapAccess, Visitor};
 
 use super::groups::Successors;
@@ -94,7 +94,7 @@ pub fn strip_prefix(checkpoint: &mut Checkpoint, prefix: &str, notes: &Notes) {
     if !rename_by_pattern(checkpoint, |name| {
         name.strip_prefix(prefix).map(str::to_owned)
     }) {
-        Unmatched::new(notes).warn("--strip-prefix", prefix, names(checkpoint));
+        Unmatched::new(notes).warn(Setting::StripPrefix, prefix, names(checkpoint));
     }
 }
 
@@ -122,7 +122,7 @@ fn names(checkpoint: &Checkpoint) -> impl Iterator<Item = &str> {
     checkpoint.entries.iter().map(|entry| entry.name.as_str())
 }
 
-/// One `--rename`: every match of a regular expression is replaced.
+/// One rename: every match of a regular expression is replaced.
 #[derive(Clone, Debug)]
 pub struct Substitution {
     regex: Regex,
@@ -132,7 +132,7 @@ pub struct Substitution {
 impl Substitution {
     /// Parses `REGEX=REPLACEMENT`. Groups are `$1`, `\1` or `${name}`, and `\=` is an `=` within the expression.
     pub fn parse(text: &str) -> Result<Self> {
-        let bad = |why: String| Error::invalid(format!("--rename '{text}': {why}"));
+        let bad = |why: String| Error::invalid(message!("{} '{text}': {why}", Setting::Rename));
         let split = text
             .match_indices('=')
             .map(|(at, _)| at)
@@ -176,7 +176,7 @@ impl Substitution {
                 .is_match(name)
                 .then(|| regex.replace_all(name, replacement).into())
         }) {
-            Unmatched::new(notes).warn("--rename", regex.as_str(), names(checkpoint));
+            Unmatched::new(notes).warn(Setting::Rename, regex.as_str(), names(checkpoint));
         }
     }
 }
@@ -196,7 +196,7 @@ impl NameMap {
 
     /// Parses the text of such a file, which errors call `file`.
     pub fn parse(text: &str, file: &str) -> Result<Self> {
-        let mut json = serde_json::Deserializer::from_str(text.trim_start_matches('\u{feff}'));
+        let mut json = serde_json::Deserializer::from_str(text);
         let names = json
             .deserialize_map(Pairs)
             .and_then(|names| json.end().map(|()| names))

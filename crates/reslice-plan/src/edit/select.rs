@@ -1,7 +1,7 @@
 //! Choosing tensors by globs.
 
 use globset::{GlobBuilder, GlobMatcher};
-use reslice_core::{Checkpoint, Entry, Error, Notes, Result};
+use reslice_core::{Checkpoint, Entry, Error, Message, Notes, Result, message};
 
 use super::groups::forget;
 use super::naming::Naming;
@@ -10,25 +10,25 @@ use super::{Unmatched, subject};
 /// The globs of one option. `*` crosses dots. A glob for a weight also matches its optimizer state.
 #[derive(Clone, Debug, Default)]
 pub struct Globs {
-    option: &'static str,
+    option: Message,
     globs: Vec<GlobMatcher>,
 }
 
 impl Globs {
-    /// Compiles the globs that were given to `option`, such as `--include`.
-    pub fn new(option: &'static str, globs: &[String]) -> Result<Self> {
+    /// Compiles the globs that were given to `option`, which messages name.
+    pub fn new(option: impl Into<Message>, globs: &[String]) -> Result<Self> {
+        let option = option.into();
         let compile = |text: &String| match GlobBuilder::new(text).literal_separator(false).build()
         {
             Ok(glob) => Ok(glob.compile_matcher()),
-            Err(error) => Err(Error::invalid(format!(
-                "{option} \"{text}\" is no glob: {}",
-                error.kind()
+            Err(error) => Err(Error::invalid(message!(
+                "{} \"{text}\" is no glob: {}",
+                &option,
+                error.kind().to_string()
             ))),
         };
-        Ok(Self {
-            option,
-            globs: globs.iter().map(compile).collect::<Result<_>>()?,
-        })
+        let globs = globs.iter().map(compile).collect::<Result<_>>()?;
+        Ok(Self { option, globs })
     }
 
     /// Whether there are none.
@@ -38,7 +38,8 @@ impl Globs {
 
     /// For each entry, whether any glob matches it. Warns about globs that match none.
     pub(super) fn matches(&self, entries: &[Entry], notes: &Notes) -> Vec<bool> {
-        let (mut matched, mut unmatched) = (vec![false; entries.len()], Unmatched::new(notes));
+        let mut matched = vec![false; entries.len()];
+        let mut unmatched = Unmatched::new(notes);
         for glob in &self.globs {
             // A name that is pasted in may hold brackets.
             let is_match = |name: &str| name == glob.glob().glob() || glob.is_match(name);
@@ -49,12 +50,13 @@ impl Globs {
                 if is_own_match
                     || (entry.prefix.is_some() && is_match(&Naming::Path.subject(entry)))
                 {
-                    (*matched, is_used) = (true, true);
+                    *matched = true;
+                    is_used = true;
                 }
             }
             if !is_used {
                 unmatched.warn(
-                    self.option,
+                    &self.option,
                     glob.glob().glob(),
                     entries.iter().map(|entry| entry.name.as_str()),
                 );

@@ -1,6 +1,6 @@
 //! Warnings about patterns that match nothing.
 
-use reslice_core::Notes;
+use reslice_core::{Message, Notes, message};
 
 /// How many warnings of one edit get a suggestion, since each looks at every name.
 const SUGGESTION_LIMIT: usize = 8;
@@ -32,7 +32,7 @@ impl<'a> Unmatched<'a> {
     /// `origin` is the option or the rule that gave `pattern`.
     pub(crate) fn warn<'n>(
         &mut self,
-        origin: &str,
+        origin: impl Into<Message>,
         pattern: &str,
         names: impl IntoIterator<Item = &'n str>,
     ) {
@@ -55,8 +55,9 @@ impl<'a> Unmatched<'a> {
         } else {
             ""
         };
-        self.notes.warn(format!(
-            "{origin} \"{pattern}\" matches no tensor{hint}{cause}"
+        self.notes.warn(message!(
+            "{} \"{pattern}\" matches no tensor{hint}{cause}",
+            origin
         ));
     }
 }

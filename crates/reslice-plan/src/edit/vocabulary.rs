@@ -1,6 +1,6 @@
 //! The rows that pad a vocabulary.
 
-use reslice_core::{Checkpoint, Error, Result};
+use reslice_core::{Checkpoint, Error, Result, Setting, message};
 
 use super::{Ties, check_readable, is_scalar_state, subject};
 
@@ -41,7 +41,8 @@ pub fn has_token_rows(name: &str) -> bool {
 
 /// Keeps the first `size` rows of the embedding and the output layer, and says whether there are any such tensors.
 pub fn crop_vocabulary(checkpoint: &mut Checkpoint, size: u64) -> Result<bool> {
-    let (mut ties, mut found) = (Ties::new(), false);
+    let mut ties = Ties::new();
+    let mut found = false;
     for entry in checkpoint
         .entries
         .iter_mut()
@@ -58,9 +59,11 @@ pub fn crop_vocabulary(checkpoint: &mut Checkpoint, size: u64) -> Result<bool> {
             .len_of(dim)
             .map_err(|error| error.in_tensor(&entry.name))?;
         if size == 0 || size > rows {
-            return Err(Error::invalid(format!(
-                "--vocab-size is {size}, but {} has {rows} rows; it only removes padding, and --like can add rows",
-                entry.name
+            return Err(Error::invalid(message!(
+                "{} is {size}, but {} has {rows} rows; it only removes padding, and {} can add rows",
+                Setting::VocabSize,
+                &entry.name,
+                Setting::Like
             )));
         }
         entry.tensor = ties.once(std::slice::from_ref(&entry.tensor), || {

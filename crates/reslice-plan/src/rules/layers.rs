@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use reslice_core::{Error, Result};
+use reslice_core::{Error, Result, Setting, message};
 
 use super::{Fields, Located, Pattern, Rules};
 
@@ -136,9 +136,10 @@ impl Rules {
             }
         }
         if stages > 1 && totals.iter().all(|(total, _)| *total == 0) {
-            return Err(Error::invalid(format!(
-                "no rule says which tensors are the layers to spread over {stages} stages. Give --rules a file \
-                 with, for example,\n    [[layers]]\n    name = \"layers.{{n}}.{{rest}}\""
+            return Err(Error::invalid(message!(
+                "no rule says which tensors are the layers to spread over {stages} stages. Give {} a file \
+                 with, for example,\n    [[layers]]\n    name = \"layers.{{n}}.{{rest}}\"",
+                Setting::Rules
             )));
         }
         let runs = self
@@ -150,10 +151,8 @@ impl Rules {
         let runs = runs.collect::<Result<Vec<_>>>()?;
         let place = |index: usize, fields: Fields, layer: u64| {
             let run = runs[index].partition_point(|run| run.end <= layer);
-            let (chunk, local) = (
-                (run as u32 / stages).to_string(),
-                (layer - runs[index][run].start).to_string(),
-            );
+            let chunk = (run as u32 / stages).to_string();
+            let local = (layer - runs[index][run].start).to_string();
             let name = self.0.layers[index]
                 .rule
                 .local
@@ -272,7 +271,8 @@ fn starts(
             }
             next = counts[..index].iter().sum();
         }
-        (*run, next) = (next, next + length);
+        *run = next;
+        next = next + length;
     }
     Ok(runs)
 }
@@ -284,14 +284,12 @@ fn runs(
     stages: u32,
     chunks: u32,
 ) -> Result<Vec<Range<u64>>> {
-    let (stages, chunks) = (
-        u64::from(stages),
-        if rule.local.has("chunk") {
-            u64::from(chunks)
-        } else {
-            1
-        },
-    );
+    let stages = u64::from(stages);
+    let chunks = if rule.local.has("chunk") {
+        u64::from(chunks)
+    } else {
+        1
+    };
     let fits = |counts: &&Vec<u64>| {
         counts.len() as u64 == stages * chunks && counts.iter().sum::<u64>() >= total
     };
@@ -312,7 +310,8 @@ fn runs(
             )));
         }
         None => {
-            let (each, spare) = (total / chunks / stages, total / chunks % stages);
+            let each = total / chunks / stages;
+            let spare = total / chunks % stages;
             (0..stages * chunks)
                 .map(|run| each + u64::from(run % stages >= stages - spare))
                 .collect()

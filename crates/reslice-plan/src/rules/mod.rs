@@ -16,7 +16,7 @@ mod pattern;
 
 use std::sync::Arc;
 
-use reslice_core::{Complaint, Error, Location, Notes, Rank, Result, Tensor};
+use reslice_core::{Complaint, Error, Location, Notes, Rank, Result, Setting, Tensor, message};
 use reslice_layout::cut::Cut;
 
 use crate::edit::Unmatched;
@@ -137,22 +137,22 @@ impl Rules {
 
     /// The same, with a framework's own cut for when no rule matches.
     pub fn join_or(&self, name: &str, pieces: &[Tensor], built_in: Option<Cut>) -> Result<Tensor> {
-        let (ranks, ndim) = (pieces.len() as Rank, pieces.first().map_or(0, Tensor::ndim));
+        let ranks = pieces.len() as Rank;
+        let ndim = pieces.first().map_or(0, Tensor::ndim);
         let known = self.cut(name, ndim, ranks)?.or(built_in);
         let complaint = || {
             let rule = format!("[[split]]\n    name = {name:?}");
             match &known {
-                Some(cut) => format!(
-                    "the ranks' copies of {name} differ. To take the first copy, give --rules a file whose first \
-                     rule for it has\n    {rule}\n    ranks = {:?}{}",
-                    cut.first_holders(),
+                Some(cut) => message!(
+                    "the ranks' copies of {name} differ. To take the first copy, give {} a file whose first \
+                     rule for it has\n    {rule}\n    ranks = {}{}", Setting::Rules, format!("{:?}", cut.first_holders()),
                     if cut.dims().is_empty() { "" } else { "\n  beside its `axes`" }
                 )
                 .into(),
-                None => Complaint::unknown_cut(format!(
-                    "the ranks' copies of {name} differ, and nothing says how they fit together. Give --rules a file \
+                None => Complaint::unknown_cut(message!(
+                    "the ranks' copies of {name} differ, and nothing says how they fit together. Give {} a file \
                      with\n    {rule}\n    dim = D\n  where D is the dimension that is cut, or with `ranks = [0]` \
-                     in place of `dim` to take the first copy"
+                     in place of `dim` to take the first copy", Setting::Rules
                 )),
             }
         };

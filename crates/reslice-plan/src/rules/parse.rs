@@ -100,10 +100,7 @@ pub(super) fn tables(text: &str, file: &str) -> Result<Tables> {
             "{file}: a rules file may have at most {SIZE_LIMIT} bytes"
         )));
     }
-    let text = text
-        .trim_start_matches('\u{feff}')
-        .replace("\r\n", "\n")
-        .replace('\r', "\n");
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
     let source = Source {
         file,
         text: &text,
@@ -304,7 +301,8 @@ fn split(table: SplitTable, grid: Option<&[Rank]>) -> Result<Split> {
 }
 
 fn unstack(table: UnstackTable) -> Result<Unstack> {
-    let (from, to) = (pattern(&table.from, &[])?, Pattern::new(&table.to)?);
+    let from = pattern(&table.from, &[])?;
+    let to = Pattern::new(&table.to)?;
     let Some(index) = to
         .fields()
         .find(|field| !from.has(field) && !field.starts_with('*'))

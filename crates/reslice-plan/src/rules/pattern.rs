@@ -58,7 +58,9 @@ impl Pattern {
             )));
         }
         let bad = |why: &str| Error::invalid(format!("the pattern {text:?} {why}"));
-        let (mut tokens, mut rest, mut stars) = (Vec::new(), text, 0);
+        let mut tokens = Vec::new();
+        let mut rest = text;
+        let mut stars = 0;
         while !rest.is_empty() {
             if let Some(after) = rest.strip_prefix('*') {
                 stars += 1;
@@ -114,7 +116,8 @@ impl Pattern {
         let mut rest = match_run(runs.next()?, name, &mut fields)?;
         for token in &self.tokens {
             let Token::Text(field) = token else { continue };
-            let (run, is_last) = (runs.next()?, runs.peek().is_none());
+            let run = runs.next()?;
+            let is_last = runs.peek().is_none();
             let known = fields.0.len();
             let starts = rest
                 .char_indices()
@@ -198,7 +201,8 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(5);
         let mut matched = 0;
         for _ in 0..300 {
-            let (mut text, mut expression) = (String::new(), String::new());
+            let mut text = String::new();
+            let mut expression = String::new();
             for index in 0..random.usize(1..6) {
                 let (own, theirs) = match random.usize(..5) {
                     0 => ("*".to_owned(), "(.*?)"),
@@ -210,10 +214,8 @@ mod tests {
                 text += &own;
                 expression += theirs;
             }
-            let (pattern, regex) = (
-                Pattern::new(&text).unwrap(),
-                regex::Regex::new(&format!("^{expression}$")).unwrap(),
-            );
+            let pattern = Pattern::new(&text).unwrap();
+            let regex = regex::Regex::new(&format!("^{expression}$")).unwrap();
             for _ in 0..20 {
                 let name: String = (0..random.usize(..7))
                     .map(|_| ['a', '.', 'é'][random.usize(..3)])

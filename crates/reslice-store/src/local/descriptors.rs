@@ -42,7 +42,8 @@ impl Slot {
 fn admit(slot: &Arc<Slot>) -> Vec<Arc<File>> {
     let capacity = system::descriptor_share();
     let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
-    let (mut closing, mut chances) = (Vec::new(), open.len());
+    let mut closing = Vec::new();
+    let mut chances = open.len();
     while open.len() >= capacity {
         let Some(oldest) = open.pop_front().and_then(|oldest| oldest.upgrade()) else {
             continue;

@@ -88,10 +88,8 @@ impl Drop for Window {
 fn pack(address: usize, len: usize) -> Option<u64> {
     let page = rustix::param::page_size();
     let start = address / page * page;
-    let (first, count) = (
-        (start / UNIT) as u64,
-        (address + len - start).div_ceil(UNIT) as u64,
-    );
+    let first = (start / UNIT) as u64;
+    let count = (address + len - start).div_ceil(UNIT) as u64;
     (first >> (64 - LEN_BITS) == 0 && count >> LEN_BITS == 0).then_some(first << LEN_BITS | count)
 }
 

@@ -51,7 +51,8 @@ pub(super) fn copy(from: &Path, to: &Path) -> io::Result<()> {
 }
 
 pub(super) fn inherit_group(from: &Path, folder: &Path) -> io::Result<()> {
-    let (old, new) = (fs::metadata(from)?, fs::metadata(folder)?);
+    let old = fs::metadata(from)?;
+    let new = fs::metadata(folder)?;
     let passes_it_on = old.is_file() || old.mode() & SET_GROUP_ID != 0;
     if !passes_it_on || old.gid() == new.gid() {
         return Ok(());

@@ -24,7 +24,8 @@ impl Manifest {
         all: &[(String, u64)],
         options: StagingOptions,
     ) -> Result<Self> {
-        let (mut files, mut folders) = (BTreeMap::new(), BTreeSet::new());
+        let mut files = BTreeMap::new();
+        let mut folders = BTreeSet::new();
         if layout == Layout::File && !matches!(all, [(path, _)] if path.is_empty()) {
             return Err(Error::refused(
                 target,

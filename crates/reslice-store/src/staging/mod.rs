@@ -111,10 +111,8 @@ impl Staging {
     ///
     /// In a shared folder a marker replaces one that appeared meanwhile, since several workers may write it.
     pub fn commit(self, markers: &[&str]) -> Result<()> {
-        let (finished, expected) = (
-            self.finished.load(Ordering::Acquire),
-            self.manifest.files.len(),
-        );
+        let finished = self.finished.load(Ordering::Acquire);
+        let expected = self.manifest.files.len();
         if finished != expected {
             return Err(Error::refused(
                 &self.manifest.target,

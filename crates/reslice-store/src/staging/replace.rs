@@ -98,7 +98,8 @@ pub(super) fn commit(
 
 /// Gives each kept file a second name in the new folder, so that it is never absent. `false` if that cannot be done.
 fn link_kept(work: &Work, manifest: &Manifest, target: &Path, former: &Former) -> Result<bool> {
-    let (store, new) = (&*work.store, work.join(NEW));
+    let store = &*work.store;
+    let new = work.join(NEW);
     former
         .kept_folders
         .iter()
@@ -127,7 +128,8 @@ fn unlink_kept(work: &Work, linked: &[PathBuf]) -> Result<()> {
 }
 
 fn swap(work: &Work, manifest: &Manifest, target: &Path) -> Result<()> {
-    let (store, new) = (&*work.store, work.join(NEW));
+    let store = &*work.store;
+    let new = work.join(NEW);
     let former = match store.rename(&new, target, Rename::Exchange) {
         Err(error) if error.is(ErrorKind::Unsupported) => {
             store.rename(target, &work.join(FORMER), Rename::NoReplace)?;

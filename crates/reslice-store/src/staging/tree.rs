@@ -18,7 +18,8 @@ pub(super) struct Tree {
 
 impl Tree {
     pub(super) fn read(store: &dyn Folders, root: &Path) -> Result<Self> {
-        let (mut tree, mut pending) = (Self::default(), vec![PathBuf::new()]);
+        let mut tree = Self::default();
+        let mut pending = vec![PathBuf::new()];
         while let Some(folder) = pending.pop() {
             let is_root = folder.as_os_str().is_empty();
             let children = match store.children(&under(root, &folder)) {
@@ -76,7 +77,8 @@ pub(super) fn create_folders(
 
 /// Moves the file at `path` from one tree to the same place in another. It replaces nothing.
 pub(super) fn move_file(store: &dyn Folders, from: &Path, to: &Path, path: &Path) -> Result<()> {
-    let (from, to) = (from.join(path), to.join(path));
+    let from = from.join(path);
+    let to = to.join(path);
     match (store.rename(&from, &to, Rename::NoReplace), to.parent()) {
         (Err(Error::NotFound { .. }), Some(parent)) => {
             create_folders(store, parent, &mut Vec::new())?;

@@ -106,7 +106,8 @@ impl Work {
 
     /// Waits until no other run commits to the target, by taking a name that only one work folder can have.
     pub(super) fn take_turn(&mut self) -> Result<()> {
-        let (home, turn) = (self.home().to_owned(), self.turn());
+        let home = self.home().to_owned();
+        let turn = self.turn();
         let start = Instant::now();
         loop {
             match self.move_to(&turn) {

@@ -27,19 +27,23 @@ pub(super) fn open(window: &Window) -> Result<Archive> {
         used: 0,
         storages: &storages,
     };
-    let (_magic, version) = (pickles.next()?, pickles.next()?);
+    let _magic = pickles.next()?;
+    let version = pickles.next()?;
     if version.as_i64() != Some(VERSION) {
         return Err(Error::damaged(
             file,
             format!("its format version is {version:?}, not {VERSION}"),
         ));
     }
-    let (_system, root, keys) = (pickles.next()?, pickles.next()?, pickles.next()?);
+    let _system = pickles.next()?;
+    let root = pickles.next()?;
+    let keys = pickles.next()?;
 
     // The file does not say how wide a storage's elements are. The references to it do.
     let ids = root.reachable().filter_map(|value| StorageId::of(&value));
     let ids: HashMap<Box<str>, StorageId> = ids.map(|id| (id.key.clone(), id)).collect();
-    let (mut records, mut offset) = (HashMap::default(), pickles.used as u64);
+    let mut records = HashMap::default();
+    let mut offset = pickles.used as u64;
     for key in keys
         .items()
         .ok_or_else(|| Error::damaged(file, "its list of storages is missing"))?

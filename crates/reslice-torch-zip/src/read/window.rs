@@ -51,7 +51,8 @@ impl Window {
 
     /// The bytes, if they are in memory.
     pub(super) fn held(&self, offset: u64, len: u64) -> Option<&[u8]> {
-        let (offset, len) = (usize::try_from(offset).ok()?, usize::try_from(len).ok()?);
+        let offset = usize::try_from(offset).ok()?;
+        let len = usize::try_from(len).ok()?;
         let in_tail = || {
             self.tail
                 .get(offset.checked_sub(self.tail_start() as usize)?..)?

@@ -63,11 +63,10 @@ pub(super) fn open(window: &mut Window) -> Result<Archive> {
         })?
         .to_owned();
 
-    let (mut records, mut checksums) = (
-        HashMap::with_capacity(entries.len()),
-        Vec::with_capacity(entries.len()),
-    );
-    let (mut pickle, mut big_endian) = (Default::default(), false);
+    let mut records = HashMap::with_capacity(entries.len());
+    let mut checksums = Vec::with_capacity(entries.len());
+    let mut pickle = Default::default();
+    let mut big_endian = false;
     for entry in entries {
         let Some(name) = entry.name.strip_prefix(&top) else {
             continue;
@@ -155,8 +154,9 @@ fn directory(window: &mut Window) -> Result<(Vec<Entry>, u64)> {
                 "{file}: the record {name} {reason}"
             )));
         }
-        let (offset, stored_len, len) =
-            (entry.header_start(), entry.compressed_size(), entry.size());
+        let offset = entry.header_start();
+        let stored_len = entry.compressed_size();
+        let len = entry.size();
         if if is_deflated {
             len / MAX_DEFLATE_RATIO > stored_len
         } else {

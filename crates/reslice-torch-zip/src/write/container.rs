@@ -97,11 +97,13 @@ impl Zip {
     }
 
     pub(super) fn finish(mut self) -> Vec<Segment> {
-        let (records, start) = (std::mem::take(&mut self.records), self.len);
+        let records = std::mem::take(&mut self.records);
+        let start = self.len;
         records
             .iter()
             .for_each(|record| self.central_header(record));
-        let (count, end) = (records.len() as u64, self.len);
+        let count = records.len() as u64;
+        let end = self.len;
         let size = end - start;
         if count >= 0xffff || end >= OVERFLOW {
             self.bytes(b"PK\x06\x06");
@@ -136,7 +138,8 @@ impl Zip {
     /// field's own 4 make 50, so it holds 14 more.
     fn local_header(&mut self, record: &Record) {
         let is_large = record.len >= OVERFLOW;
-        let (name_len, zip64_len) = (record.name.len() as u64, if is_large { 20 } else { 0 });
+        let name_len = record.name.len() as u64;
+        let zip64_len = if is_large { 20 } else { 0 };
         let unpadded = self.len + 30 + name_len + zip64_len + 4;
         let padding = unpadded.next_multiple_of(ALIGNMENT) - unpadded;
         let (crc, len) = match record.crc {
@@ -173,10 +176,8 @@ impl Zip {
             .filter(|value| *value >= OVERFLOW);
         let wide: Vec<_> = wide.map(|value| (value, 8)).collect();
         let wide_len = 8 * wide.len() as u64;
-        let (len, extra_len) = (
-            record.len.min(OVERFLOW),
-            if wide.is_empty() { 0 } else { 4 + wide_len },
-        );
+        let len = record.len.min(OVERFLOW);
+        let extra_len = if wide.is_empty() { 0 } else { 4 + wide_len };
         self.bytes(b"PK\x01\x02");
         self.fields(&[
             (record.version(), 2),

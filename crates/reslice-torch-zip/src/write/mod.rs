@@ -132,10 +132,8 @@ impl Writer {
             }
         };
         let storage = self.store(tensor, class, count);
-        let (shape, strides) = (
-            tuple_value(tensor.shape()),
-            tuple_value(&row_major_strides(tensor.shape())),
-        );
+        let shape = tuple_value(tensor.shape());
+        let strides = tuple_value(&row_major_strides(tensor.shape()));
         let hooks = Value::reduce(Value::new_global("collections", "OrderedDict"), []);
         let args = [
             storage,

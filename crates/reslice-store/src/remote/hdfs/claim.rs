@@ -20,7 +20,9 @@ pub(super) fn claim(store: &Hdfs, lock: &Path) -> Result<Claim> {
     let sink = store.create(lock, owner.len() as u64, false)?;
     sink.write_at(0, owner.as_bytes())?;
     sink.finish()?;
-    let (client, lock, mut heartbeat) = (store.client.clone(), text(lock), JoinSet::<()>::new());
+    let client = store.client.clone();
+    let lock = text(lock);
+    let mut heartbeat = JoinSet::<()>::new();
     let beat = async move {
         loop {
             tokio::time::sleep(HEARTBEAT).await;

@@ -100,10 +100,8 @@ fn explain(action: &'static str, url: String, cause: HdfsError) -> Error {
         HdfsError::AlreadyExists(_) => Error::Exists { path: url },
         HdfsError::IOError(cause) => failure(action, &url, format!("cannot reach HDFS: {cause}")),
         HdfsError::RPCError(class, trace) | HdfsError::FatalRPCError(class, trace) => {
-            let (class, message) = (
-                class.rsplit('.').next().unwrap_or_default(),
-                trace.lines().next().unwrap_or_default(),
-            );
+            let class = class.rsplit('.').next().unwrap_or_default();
+            let message = trace.lines().next().unwrap_or_default();
             match class {
                 "FileNotFoundException" => Error::NotFound { path: url },
                 "FileAlreadyExistsException" => Error::Exists { path: url },

@@ -189,8 +189,10 @@ impl Store for S3 {
     }
 
     fn list(&self, path: &Path) -> Result<Vec<Entry>> {
-        let (folder, url) = (self.key(path)?, self.display(path));
-        let (mut found, mut page_token) = (std::collections::BTreeMap::new(), None);
+        let folder = self.key(path)?;
+        let url = self.display(path);
+        let mut found = std::collections::BTreeMap::new();
+        let mut page_token = None;
         loop {
             let page = self.runtime.wait(self.page(
                 &folder,

@@ -26,7 +26,8 @@ struct Object {
 }
 
 pub(super) fn open(store: &S3, path: &Path) -> Result<Arc<dyn Source>> {
-    let (key, url) = (store.key(path)?, store.display(path));
+    let key = store.key(path)?;
+    let url = store.display(path);
     if key.as_ref().is_empty() {
         return Err(Error::refused(url, "it is a bucket, but a file is needed"));
     }
@@ -75,7 +76,8 @@ async fn fetch_head(store: &S3, key: &Key) -> Result<(ObjectMeta, Vec<u8>), Faul
 impl Object {
     /// Fills `buffer`. After a break it asks only for what is still missing.
     async fn fill(&self, offset: u64, buffer: &mut [u8]) -> Result<(), Fault> {
-        let (mut filled, mut backoff) = (0, Backoff::default());
+        let mut filled = 0;
+        let mut backoff = Backoff::default();
         while filled < buffer.len() {
             let before = filled;
             if let Err(fault) = self.receive(offset, buffer, &mut filled).await {

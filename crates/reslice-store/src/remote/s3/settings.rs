@@ -242,7 +242,8 @@ impl Settings {
 
 /// The settings under `[name]` or `[profile name]`.
 fn section(text: &str, name: &str) -> Values {
-    let (mut values, mut is_inside) = (Values::new(), false);
+    let mut values = Values::new();
+    let mut is_inside = false;
     for line in text
         .lines()
         .map(str::trim)

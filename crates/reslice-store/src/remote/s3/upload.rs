@@ -74,11 +74,12 @@ struct State {
 
 impl ObjectUpload {
     pub(super) fn new(store: &S3, path: &Path, len: u64) -> Result<Self> {
-        let (key, url) = (store.key(path)?, store.display(path));
+        let key = store.key(path)?;
+        let url = store.display(path);
         if part_len(len) > LARGEST_PART {
             return Err(Error::refused(
                 url,
-                "it is too large for one object; set --max-shard-size",
+                "it is too large for one object; write smaller shards",
             ));
         }
         let pages = len.next_multiple_of(rustix::param::page_size() as u64);
@@ -129,11 +130,9 @@ impl ObjectUpload {
         let permit = SENDING
             .acquire_many((part.len() as u64).min(SENDING_BYTES) as u32)
             .await;
-        let (store, key, index) = (
-            self.store.clone(),
-            self.key.clone(),
-            state.sent.len() + state.sending.len(),
-        );
+        let store = self.store.clone();
+        let key = self.key.clone();
+        let index = state.sent.len() + state.sending.len();
         state.sending.spawn(async move {
             let _permit = permit;
             let put = || store.client.put_part(&key, &id, index, part.clone().into());
@@ -203,7 +202,8 @@ impl Sink for ObjectUpload {
             let room = &mut part[within as usize..];
             let (head, rest) = bytes.split_at(room.len().min(bytes.len()));
             room[..head.len()].copy_from_slice(head);
-            (state.written, bytes) = (state.written + head.len() as u64, rest);
+            state.written += head.len() as u64;
+            bytes = rest;
             if head.len() < room.len() || self.waiting.is_some() {
                 state.part = Some(part);
             } else {
@@ -236,7 +236,8 @@ impl Sink for ObjectUpload {
 
 impl Upload for ObjectUpload {
     fn publish(&self) -> Result<()> {
-        let (store, state) = (&self.store, &mut *lock(&self.state));
+        let store = &self.store;
+        let state = &mut *lock(&self.state);
         if let Some(id) = &state.id {
             state.sent.sort_unstable_by_key(|(index, _)| *index);
             let parts = state.sent.iter().map(|(_, part)| part.clone()).collect();
@@ -259,7 +260,8 @@ impl Upload for ObjectUpload {
 
 impl Drop for ObjectUpload {
     fn drop(&mut self) {
-        let (store, state) = (&self.store, &mut *lock(&self.state));
+        let store = &self.store;
+        let state = &mut *lock(&self.state);
         let Some(id) = &state.id else { return };
         store.runtime.wait(state.sending.shutdown());
         match store
