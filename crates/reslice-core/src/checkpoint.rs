@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 use std::sync::Arc;
 
-use crate::{Error, Location, Parameter, Rank, Result, Tensor, Training, Value};
+use crate::{Error, Location, Nesting, Parameter, Rank, Result, Tensor, Training, Value};
 
 /// What a reader makes of a save, what edits change, and what a writer describes files for.
 #[derive(Clone, Debug, Default)]
@@ -191,6 +191,8 @@ pub struct Extras {
     pub step: Option<u64>,
     /// The state of the run.
     pub training: Training,
+    /// How the job's state was nested, if the save is a table of keys.
+    pub nesting: Option<Arc<Nesting>>,
     /// How many ranks saved it.
     pub world_size: Option<Rank>,
     /// How it is cut, in a few words for `inspect`: `stage 3`, `tp 2 x pp 4`.

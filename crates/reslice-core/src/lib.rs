@@ -18,6 +18,7 @@ mod dtype;
 mod error;
 mod loss;
 mod message;
+mod nesting;
 mod notes;
 mod op;
 mod output;
@@ -34,6 +35,9 @@ pub use dtype::DType;
 pub use error::{Error, Optional, Result};
 pub use loss::{Loss, LossKind};
 pub use message::{Message, MessageBuilder, Spelling};
+pub use nesting::{
+    KeyStyle, KeyedFolder, KeyedValue, Nesting, OptimizerKeys, SavedValue, StoredKey, ValueContent,
+};
 pub use notes::Notes;
 pub use op::{Complaint, ElementOp, Op, Piece, Pieces, Rank, Replicas, Stored};
 pub use output::{CrcEncoding, Output, OutputFile, Segment};

@@ -41,9 +41,10 @@ impl Training {
         for optimizer in &mut self.optimizers {
             let mut placed = HashSet::new();
             for group in &mut optimizer.groups {
-                for member in std::mem::take(&mut group.members) {
+                let before = std::mem::take(&mut group.members);
+                for member in &before {
                     let Some(names) = member.name().and_then(|name| successors.get(name)) else {
-                        group.members.push(member);
+                        group.members.push(member.clone());
                         continue;
                     };
                     for name in names.iter().filter(|name| placed.insert(*name)) {
@@ -53,6 +54,9 @@ impl Training {
                             ..member.clone()
                         });
                     }
+                }
+                if group.members != before {
+                    group.renew_param_names();
                 }
             }
         }
@@ -116,6 +120,25 @@ impl Group {
     pub fn setting(&self, key: &str) -> Option<&Value> {
         let found = self.settings.iter().find(|(name, _)| name == key);
         found.map(|(_, value)| value)
+    }
+
+    /// An optimizer that was given `named_parameters()` lists the names among a group's settings (torch 2.13,
+    /// `optim/optimizer.py`).
+    fn renew_param_names(&mut self) {
+        let names = self
+            .members
+            .iter()
+            .map(|member| member.name().map(Value::from));
+        let Some(names) = names.collect::<Option<Vec<_>>>() else {
+            return;
+        };
+        let setting = self
+            .settings
+            .iter_mut()
+            .find(|(key, _)| key == "param_names");
+        if let Some((_, value)) = setting {
+            *value = Value::list(names);
+        }
     }
 
     /// The learning rate of the next step.
