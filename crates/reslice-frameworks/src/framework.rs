@@ -122,6 +122,8 @@ pub struct Writer {
     pub wants_hf_names: bool,
     /// Whether it has one flat list of tensors, and so takes their [flat names](reslice_core::Entry::flat_name).
     pub is_flat: bool,
+    /// Whether it saves a master beside each trained weight, so that a cast is meant for the working copy alone.
+    pub keeps_masters: bool,
 }
 
 impl Writer {
@@ -137,6 +139,7 @@ impl Writer {
             pads_vocabulary: false,
             wants_hf_names: false,
             is_flat: false,
+            keeps_masters: false,
         }
     }
 }

@@ -162,7 +162,11 @@ impl Edits {
             changes.reshaped.extend(fit.names().map(String::from));
         }
         if let Some(dtype) = self.dtype.filter(|_| self.may_cast(&checkpoint)) {
-            edit::cast(&mut checkpoint, dtype, &self.keep_dtype, notes)?;
+            if writer.is_some_and(|writer| writer.keeps_masters) {
+                edit::cast_working_copies(&mut checkpoint, dtype, &self.keep_dtype, notes)?;
+            } else {
+                edit::cast(&mut checkpoint, dtype, &self.keep_dtype, notes)?;
+            }
         }
         if has_cuts {
             // A cut may be meant for the reader or for the writer.

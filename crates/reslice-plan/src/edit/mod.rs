@@ -30,7 +30,7 @@ use std::collections::HashMap;
 use reslice_core::{Entry, Result, Role, Tensor};
 
 pub use by_rules::apply_rules;
-pub use dtype::cast;
+pub use dtype::{cast, cast_working_copies};
 pub use like::{Fit, fit};
 pub use names::{NameMap, Substitution, drop_wrappers, rename_with, strip_prefix};
 pub use select::{Globs, select};
