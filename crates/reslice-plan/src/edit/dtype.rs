@@ -2,7 +2,9 @@
 
 use std::collections::HashMap;
 
-use reslice_core::{Checkpoint, DType, Entry, Error, Notes, Result, Setting, State, message};
+use reslice_core::{
+    Checkpoint, DType, Entry, Error, Notes, Parameter, Result, Role, Setting, State, message,
+};
 
 use super::{Globs, Ties, is_scalar_state};
 
@@ -12,6 +14,27 @@ use super::{Globs, Ties, is_scalar_state};
 /// An optimizer's step counter stays as it is, since bfloat16 cannot count past 256. So do the scales of a weight that
 /// is quantized to integers. A model in FP8 or MXFP4 is refused, since its weights would not become `dtype`.
 pub fn cast(checkpoint: &mut Checkpoint, dtype: DType, keep: &Globs, notes: &Notes) -> Result<()> {
+    cast_entries(checkpoint, dtype, keep, false, notes)
+}
+
+/// [`cast`] for an output that saves masters: a weight that may be trained keeps its tensor, and gets `dtype` as its
+/// [working dtype](Parameter::working).
+pub fn cast_working_copies(
+    checkpoint: &mut Checkpoint,
+    dtype: DType,
+    keep: &Globs,
+    notes: &Notes,
+) -> Result<()> {
+    cast_entries(checkpoint, dtype, keep, true, notes)
+}
+
+fn cast_entries(
+    checkpoint: &mut Checkpoint,
+    dtype: DType,
+    keep: &Globs,
+    keeps_masters: bool,
+    notes: &Notes,
+) -> Result<()> {
     let mut kept = keep.matches(&checkpoint.entries, notes);
     for (weight, scale) in scaled_weights(&checkpoint.entries) {
         if !kept[weight] && !kept[scale] && is_narrow_float(&checkpoint.entries[weight]) {
@@ -38,6 +61,15 @@ pub fn cast(checkpoint: &mut Checkpoint, dtype: DType, keep: &Globs, notes: &Not
             || is_counter(entry)
             || !entry.tensor.dtype().is_wide_float()
         {
+            continue;
+        }
+        let is_frozen = entry.parameter.is_some_and(|parameter| parameter.frozen);
+        if keeps_masters && entry.role == Role::Weight && !is_frozen {
+            entry.parameter = Some(Parameter {
+                working: dtype,
+                frozen: false,
+                has_master: true,
+            });
             continue;
         }
         let tensor = ties.once(std::slice::from_ref(&entry.tensor), || {
