@@ -11,4 +11,7 @@
 //! # Ok::<(), &str>(())
 //! ```
 
+pub mod colossalai;
+pub mod megatron;
+pub mod mindspore;
 pub mod torch;

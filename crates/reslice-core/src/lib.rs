@@ -48,6 +48,6 @@ pub use setting::{Hint, Setting};
 pub use tensor::Tensor;
 pub use tiles::Tiles;
 pub use training::{
-    Batch, Grid, Group, LossScale, Member, MemberId, Optimizer, OptimizerKind, Parameter, Progress,
-    Remainder, Scheduler, SchedulerKind, Training,
+    Batch, Grid, Group, LossScale, Member, MemberId, Optimizer, OptimizerKind, Parameter,
+    Placement, Progress, Remainder, Scheduler, SchedulerKind, Training,
 };

@@ -271,6 +271,26 @@ pub struct Grid {
     pub pp: Rank,
     /// Expert-parallel ranks.
     pub ep: Rank,
+    /// How the ranks' files hold the model, for a save with a file of pieces for each of these ranks.
+    pub placement: Option<Placement>,
+}
+
+/// Where a job with a file for each tensor- and pipeline-parallel rank keeps the parts of its model.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Placement {
+    /// The virtual stages of each rank, if the save tells.
+    pub virtual_stages: Option<u32>,
+    /// The layers in each virtual stage of each rank, in the model's order, for a model with one stack of layers.
+    pub stage_sizes: Option<Vec<u64>>,
+    /// The weights that the first of several stages holds, where the family has no rule for that.
+    pub in_first_stage: HashSet<String>,
+    /// The same for the last stage. A tied embedding is in both.
+    pub in_last_stage: HashSet<String>,
+    /// The dimension along which the token embedding is cut, where the family has no rule for that.
+    pub embedding_dim: Option<usize>,
+    /// Whether a rank's experts are one module, and not a module each.
+    pub has_grouped_experts: bool,
 }
 
 impl Default for Grid {
@@ -280,6 +300,7 @@ impl Default for Grid {
             tp: 1,
             pp: 1,
             ep: 1,
+            placement: None,
         }
     }
 }
