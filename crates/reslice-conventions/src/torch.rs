@@ -3,9 +3,14 @@
 //! An optimizer's is `{state: {ID: {step, exp_avg, ..}}, param_groups: [{lr, .., params: [ID]}]}`. `Optimizer.state_dict`
 //! makes each ID a number, and `torch.distributed.checkpoint.state_dict.get_state_dict` a name (torch 2.13).
 
+use std::collections::{HashMap, HashSet};
+
 use reslice_core::{
-    Group, LossScale, Member, MemberId, Optimizer, OptimizerKind, Scheduler, SchedulerKind, Value,
+    Group, Key, LossScale, Member, MemberId, Optimizer, OptimizerKind, Scheduler, SchedulerKind,
+    Value,
 };
+
+use crate::state::one_or_list;
 
 /// The key of an optimizer's state for each parameter.
 pub const STATE: &str = "state";
@@ -13,6 +18,91 @@ pub const STATE: &str = "state";
 pub const PARAM_GROUPS: &str = "param_groups";
 /// The key of a group's parameters.
 pub const PARAMS: &str = "params";
+/// The key of their names, which a group has if the job gave the optimizer `named_parameters()`.
+pub const PARAM_NAMES: &str = "param_names";
+/// The key of the number of updates, in a parameter's state.
+pub const STEP: &str = "step";
+
+/// Whether `value` is an optimizer's state dict.
+pub fn is_state_dict(value: &Value) -> bool {
+    // Such a dict has a few keys, so a long mapping is not scanned.
+    let is_short = value.entry_count().is_some_and(|count| count <= 16);
+    is_short && value.get(STATE).is_some() && value.get(PARAM_GROUPS).is_some()
+}
+
+/// The optimizers' state dicts in `root`, each with its path: `root` itself, or its values and the items of its lists.
+pub fn find_state_dicts(root: &Value) -> Vec<(Vec<Key>, Value)> {
+    if is_state_dict(root) {
+        return vec![(Vec::new(), root.clone())];
+    }
+    let mut found = Vec::new();
+    // Many keys may share one long list.
+    let mut seen = HashSet::new();
+    for (key, value) in named_entries(root) {
+        if is_state_dict(&value) {
+            found.push((vec![Key::Name(key)], value));
+        } else if value.item_count().is_some() && seen.insert(value.identity()) {
+            for (index, item) in (0..).zip(one_or_list(&value)) {
+                if is_state_dict(&item) {
+                    found.push((vec![Key::Name(key.clone()), Key::Index(index)], item));
+                }
+            }
+        }
+    }
+    found
+}
+
+/// The entries of a dict whose keys are strings that could name a setting.
+pub fn named_entries(dict: &Value) -> Vec<(String, Value)> {
+    // One shared string could be the key of any number of entries.
+    const MAX_KEY_BYTES: usize = 1024;
+    let mut named = Vec::new();
+    for (key, value) in dict.entries().unwrap_or_default() {
+        if let Some(key) = key.as_str().filter(|key| key.len() <= MAX_KEY_BYTES) {
+            named.push((key.to_owned(), value));
+        }
+    }
+    named
+}
+
+/// Puts names in place of the members' positions, if each group has [`PARAM_NAMES`]. Returns each position's name.
+pub fn name_members(optimizer: &mut Optimizer) -> HashMap<i64, String> {
+    let Some(names) = names_by_position(optimizer) else {
+        return HashMap::new();
+    };
+    for group in &mut optimizer.groups {
+        for member in &mut group.members {
+            if let MemberId::Position(position) = member.id
+                && let Some(name) = names.get(&position)
+            {
+                member.id = MemberId::Name(name.clone());
+            }
+        }
+    }
+    names
+}
+
+fn names_by_position(optimizer: &Optimizer) -> Option<HashMap<i64, String>> {
+    let mut names = HashMap::new();
+    for group in optimizer.groups.iter().filter(|it| !it.members.is_empty()) {
+        let listed = group.setting(PARAM_NAMES)?.items()?;
+        if listed.len() != group.members.len() {
+            return None;
+        }
+        for (member, name) in group.members.iter().zip(listed) {
+            let MemberId::Position(position) = member.id else {
+                return None;
+            };
+            names.insert(position, name.as_str()?.to_owned());
+        }
+    }
+    // Groups that were filled from two submodules can both have a `weight`.
+    let distinct: HashSet<&String> = names.values().collect();
+    if distinct.len() != names.len() {
+        return None;
+    }
+    Some(names)
+}
 
 /// The optimizer that has these `param_groups`, if they are a list of dicts.
 pub fn read_optimizer(param_groups: &Value) -> Option<Optimizer> {
@@ -55,7 +145,7 @@ pub fn read_group(saved: &Value) -> Option<Group> {
         }
     }
     // Apex's and Transformer Engine's optimizers count here, and not for each parameter.
-    group.step = group.setting("step").and_then(Value::as_u64);
+    group.step = group.setting(STEP).and_then(Value::as_u64);
     Some(group)
 }
 

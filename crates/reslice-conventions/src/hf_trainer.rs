@@ -1,0 +1,46 @@
+//! Hugging Face's Trainer (`trainer.py` and `trainer_utils.py`, transformers 5.27).
+//!
+//! A save is `checkpoint-STEP/`: the model as `save_pretrained` writes it, and a file for each other part of the run.
+//! Under FSDP, [Accelerate](crate::accelerate) saves the model and the optimizer, and under DeepSpeed its engine does.
+
+use reslice_core::LossKind;
+
+use crate::{Convention, KnownFile, Saves};
+
+/// The step, the epoch and the log, as JSON. Trainer writes it last.
+pub const TRAINER_STATE: &str = "trainer_state.json";
+/// The key of the step in [`TRAINER_STATE`].
+pub const STEP_KEY: &str = "global_step";
+/// The key of the epochs done in [`TRAINER_STATE`]: a number with a fraction.
+pub const EPOCH_KEY: &str = "epoch";
+/// The key of the tokens seen in [`TRAINER_STATE`]. It stays 0 unless the job asks for the count.
+pub const TOKENS_KEY: &str = "num_input_tokens_seen";
+/// The pickled `TrainingArguments`, which the final weights have beside them too.
+pub const TRAINER_ARGUMENTS: &str = "training_args.bin";
+/// The optimizer's state dict.
+pub const OPTIMIZER_FILE: &str = "optimizer.pt";
+/// The scheduler's state dict.
+pub const SCHEDULER_FILE: &str = "scheduler.pt";
+/// What the name of a save has before its step.
+pub const SAVE_PREFIX: &str = "checkpoint-";
+
+/// Trainer's names.
+pub static CONVENTION: Convention = Convention {
+    files: &[
+        KnownFile::torch(OPTIMIZER_FILE, &[LossKind::Optimizer, LossKind::Groups]),
+        KnownFile::torch(SCHEDULER_FILE, &[LossKind::Scheduler]),
+        KnownFile::torch("scaler.pt", &[LossKind::LossScale]),
+        KnownFile::torch(TRAINER_ARGUMENTS, &[LossKind::Files]),
+        KnownFile::json(TRAINER_STATE, &[LossKind::Step]),
+        KnownFile {
+            name_if_alone: Some("rng_state.pth"),
+            ..KnownFile::torch("rng_state_{rank}.pth", &[LossKind::RandomState])
+        },
+    ],
+    in_every_save: &["rng_state", "scheduler", "trainer_state"],
+    saves: Saves {
+        prefixes: &[SAVE_PREFIX],
+        ..Saves::NONE
+    },
+    ..Convention::named("Trainer")
+};

@@ -1,0 +1,80 @@
+//! PyTorch Lightning (`pytorch/trainer/connectors/checkpoint_connector.py`, lightning 2.6).
+//!
+//! A save is one `torch.save` file. With a sharded strategy it is a DCP folder of the same name, which has the model
+//! and the optimizers, with the rest of the dict in [`META_FILE`].
+
+use reslice_core::{LossKind, Scheduler, SchedulerKind, Value};
+
+use crate::{Convention, Keys, KnownFile, Saves, StepName, decimal};
+
+/// The key of Lightning's version, which marks a dict as Lightning's.
+pub const VERSION_KEY: &str = "pytorch-lightning_version";
+/// The key of the model's state dict.
+pub const MODEL_KEY: &str = "state_dict";
+/// The key of the list of the optimizers' state dicts.
+pub const OPTIMIZERS_KEY: &str = "optimizer_states";
+/// The key of the list of the schedulers' state dicts. A job resumes only if it is there.
+pub const SCHEDULERS_KEY: &str = "lr_schedulers";
+/// The key of the step. Lightning only reports it, and resumes from [`LOOPS_KEY`].
+pub const STEP_KEY: &str = "global_step";
+/// The key of the loops' counters: the step, and the position in the data.
+pub const LOOPS_KEY: &str = "loops";
+/// What Lightning 1 puts before each weight's name under DeepSpeed.
+pub const DEEPSPEED_PREFIX: &str = "_forward_module.";
+/// All of a sharded save but the model and the optimizers (`fabric/utilities/load.py`).
+pub const META_FILE: &str = "meta.pt";
+/// How the name of a save ends, file or folder.
+pub const EXTENSION: &str = ".ckpt";
+
+/// Lightning's names.
+pub static CONVENTION: Convention = Convention {
+    keys: Keys {
+        model: &[MODEL_KEY],
+        optimizer: &[OPTIMIZERS_KEY],
+        step: &[STEP_KEY],
+        scheduler: &[SCHEDULERS_KEY],
+        // The class of the precision plugin, and the key of old releases.
+        loss_scale: &[
+            "MixedPrecision",
+            "MixedPrecisionPlugin",
+            "FSDPPrecision",
+            "native_amp_scaling_state",
+        ],
+        data_position: &[LOOPS_KEY],
+        ..Keys::NONE
+    },
+    files: &[KnownFile::torch(
+        META_FILE,
+        &[LossKind::Step, LossKind::Scheduler, LossKind::DataPosition],
+    )
+    .generic()],
+    in_every_save: &[META_FILE],
+    saves: Saves {
+        parse: Some(parse_save_name),
+        parents: &["checkpoints"],
+        ..Saves::NONE
+    },
+    ..Convention::named("Lightning")
+};
+
+/// What a name from `ModelCheckpoint` says: `epoch=1-step=4.ckpt`, or `last.ckpt`.
+pub fn parse_save_name(name: &str) -> Option<StepName> {
+    let stem = name.strip_suffix(EXTENSION)?;
+    // Lightning adds `-v1` rather than overwrite, and users add metrics: `epoch=1-step=4-loss=0.3`.
+    let mut fields = stem.split('-');
+    if let Some(step) = fields.find_map(|field| decimal(field.strip_prefix("step=")?)) {
+        return Some(StepName::Numbered(step));
+    }
+    let is_lightnings = stem == "last" || stem.starts_with("last-v") || stem.contains("epoch=");
+    is_lightnings.then_some(StepName::Unnumbered)
+}
+
+/// The value of [`SCHEDULERS_KEY`], if each scheduler is one of torch's.
+pub fn write_schedulers(schedulers: &[Scheduler]) -> Option<Value> {
+    let is_torchs = |scheduler: &Scheduler| scheduler.kind == SchedulerKind::Torch;
+    if !schedulers.iter().all(is_torchs) {
+        return None;
+    }
+    let states = schedulers.iter().map(|scheduler| scheduler.state.clone());
+    Some(Value::list(states))
+}
