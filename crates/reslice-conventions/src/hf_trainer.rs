@@ -3,7 +3,7 @@
 //! A save is `checkpoint-STEP/`: the model as `save_pretrained` writes it, and a file for each other part of the run.
 //! Under FSDP, [Accelerate](crate::accelerate) saves the model and the optimizer, and under DeepSpeed its engine does.
 
-use reslice_core::LossKind;
+use reslice_core::{LossKind, Progress};
 
 use crate::{Convention, KnownFile, Saves};
 
@@ -15,6 +15,8 @@ pub const STEP_KEY: &str = "global_step";
 pub const EPOCH_KEY: &str = "epoch";
 /// The key of the tokens seen in [`TRAINER_STATE`]. It stays 0 unless the job asks for the count.
 pub const TOKENS_KEY: &str = "num_input_tokens_seen";
+/// The keys that [`read_progress`] looks at.
+pub const COUNTERS: [&str; 3] = [STEP_KEY, EPOCH_KEY, TOKENS_KEY];
 /// The pickled `TrainingArguments`, which the final weights have beside them too.
 pub const TRAINER_ARGUMENTS: &str = "training_args.bin";
 /// The optimizer's state dict.
@@ -44,3 +46,17 @@ pub static CONVENTION: Convention = Convention {
     },
     ..Convention::named("Trainer")
 };
+
+/// The counters among these top-level keys of [`TRAINER_STATE`], each with the JSON text of its value.
+pub fn read_progress(values: &[(&str, &str)]) -> Progress {
+    let mut progress = Progress::default();
+    for &(key, text) in values {
+        match key {
+            STEP_KEY => progress.step = text.parse().ok(),
+            EPOCH_KEY => progress.epoch = text.parse().ok().map(|epochs: f64| epochs as u64),
+            TOKENS_KEY => progress.tokens = text.parse().ok().filter(|tokens| *tokens > 0),
+            _ => {}
+        }
+    }
+    progress
+}

@@ -103,6 +103,15 @@ impl Names {
         }
     }
 
+    /// Whether an optimizer's state dict lies under `key`.
+    pub fn is_optimizers_key(&self, key: &str) -> bool {
+        match &self.optimizers {
+            Optimizers::UnderKey | Optimizers::Bare => is_optimizer_key(key),
+            Optimizers::Pickled(keys) => keys.contains(key) || starts_like_optimizer_key(key),
+            Optimizers::BarePickled => starts_like_optimizer_key(key),
+        }
+    }
+
     /// The name and the role of the tensor at `path`. One that is not named within the model or an optimizer is called
     /// `whole_name`, which spells the whole path.
     pub fn label(&self, whole_name: &str, path: &[Key]) -> (String, Role) {
@@ -113,10 +122,7 @@ impl Names {
                 Some(depth) => return state_label(&path[depth..]),
                 None => false,
             },
-            Optimizers::Pickled(keys) => path
-                .iter()
-                .map(text)
-                .any(|key| keys.contains(key) || starts_like_optimizer_key(key)),
+            Optimizers::Pickled(_) => path.iter().any(|key| self.is_optimizers_key(text(key))),
             Optimizers::BarePickled => true,
         };
         if is_wrapped {

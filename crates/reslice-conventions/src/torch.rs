@@ -30,20 +30,42 @@ pub fn is_state_dict(value: &Value) -> bool {
     is_short && value.get(STATE).is_some() && value.get(PARAM_GROUPS).is_some()
 }
 
+/// The optimizer of a state dict, without its state. Its members are as the groups list them.
+pub fn read_state_dict(state_dict: &Value) -> Option<Optimizer> {
+    // A few bytes of pickle can list one long group any number of times.
+    const MAX_ITEMS: usize = 1 << 22;
+    let groups = state_dict.get(PARAM_GROUPS)?;
+    let mut items = 0;
+    for group in groups.items()? {
+        items += group.entry_count()?;
+        items += group
+            .get(PARAMS)
+            .and_then(|it| it.item_count())
+            .unwrap_or(0);
+        if items > MAX_ITEMS {
+            return None;
+        }
+    }
+    read_optimizer(&groups)
+}
+
 /// The optimizers' state dicts in `root`, each with its path: `root` itself, or its values and the items of its lists.
 pub fn find_state_dicts(root: &Value) -> Vec<(Vec<Key>, Value)> {
     if is_state_dict(root) {
         return vec![(Vec::new(), root.clone())];
     }
     let mut found = Vec::new();
-    // Many keys may share one long list.
+    // Many keys may share one value.
     let mut seen = HashSet::new();
     for (key, value) in named_entries(root) {
+        if !seen.insert(value.identity()) {
+            continue;
+        }
         if is_state_dict(&value) {
             found.push((vec![Key::Name(key)], value));
-        } else if value.item_count().is_some() && seen.insert(value.identity()) {
+        } else if value.item_count().is_some() {
             for (index, item) in (0..).zip(one_or_list(&value)) {
-                if is_state_dict(&item) {
+                if is_state_dict(&item) && seen.insert(item.identity()) {
                     found.push((vec![Key::Name(key.clone()), Key::Index(index)], item));
                 }
             }

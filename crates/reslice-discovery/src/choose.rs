@@ -1,6 +1,6 @@
 //! Picks one save of a run.
 
-use reslice_core::{Error, Location, Result, State};
+use reslice_core::{Error, Location, Message, Optional, Result, Setting, State, message};
 
 use crate::{Candidate, Finder, Need, Run, Save, Tracker};
 
@@ -30,8 +30,8 @@ impl Finder<'_> {
         if let Some(index) = self.asked_for(&run)? {
             return self.chosen(&run, index, None);
         }
-        if let Some(Tracker { file, tag }) =
-            run.tracker.as_ref().filter(|_| self.selection.only_tracked)
+        if self.selection.only_tracked
+            && let Some(Tracker { file, tag }) = &run.tracker
         {
             let absent =
                 || Error::incomplete(format!("{file} names the save {tag:?}, which is not there"));
@@ -71,110 +71,118 @@ impl Finder<'_> {
         }
     }
 
+    /// Whether `candidate` has what is needed. A failure of the store does not tell, and is an error.
+    pub(crate) fn is_complete(&self, candidate: &Candidate, need: Need) -> Result<bool> {
+        let Err(problems) = self.complete(candidate, need) else {
+            return Ok(true);
+        };
+        fail_on_outage(&problems)?;
+        Ok(false)
+    }
+
     fn is_selective(&self) -> bool {
         self.selection.step.is_some() || self.selection.tag.is_some()
     }
 
-    /// The index of the candidate that `--step` or `--tag` names.
+    /// The index of the candidate that the selection's step or tag names.
     pub(crate) fn asked_for(&self, run: &Run) -> Result<Option<usize>> {
         if !self.is_selective() {
             return Ok(None);
         }
-        let (step, tag) = (self.selection.step, self.selection.tag.as_ref());
-        let by_name = |c: &Candidate| {
-            step.is_none_or(|step| c.step == Some(step)) && tag.is_none_or(|tag| &c.tag == tag)
+        let by_name = |candidate: &Candidate| self.is_selected(candidate.step, &[&candidate.tag]);
+        if let Some(index) = run.candidates.iter().position(by_name) {
+            return Ok(Some(index));
+        }
+        for (index, candidate) in run.candidates.iter().enumerate() {
+            let may_hold_it = candidate.step.is_none() || run.candidates.len() == 1;
+            if may_hold_it && self.holds_selected(candidate)? {
+                return Ok(Some(index));
+            }
+        }
+        Err(self.none_selected(run))
+    }
+
+    fn is_selected(&self, step: Option<u64>, tags: &[&String]) -> bool {
+        let selection = &self.selection;
+        let has_step = selection.step.is_none() || selection.step == step;
+        has_step && selection.tag.as_ref().is_none_or(|tag| tags.contains(&tag))
+    }
+
+    fn holds_selected(&self, candidate: &Candidate) -> Result<bool> {
+        let Some(save) = self.open(candidate).optional()? else {
+            return Ok(false);
         };
-        let by_contents = |c: &Candidate| {
-            let may_be = |save: Save| {
-                step.is_none_or(|step| self.step_of(&save) == Some(step))
-                    && tag.is_none_or(|tag| [&c.tag, &save.tag].contains(&tag))
-            };
-            (c.step.is_none() || run.candidates.len() == 1) && self.open(c).is_ok_and(may_be)
+        let step = match self.selection.step {
+            Some(_) => self.step_of(&save)?,
+            None => None,
         };
-        let found = run
-            .candidates
-            .iter()
-            .position(by_name)
-            .or_else(|| run.candidates.iter().position(by_contents));
-        found.map(Some).ok_or_else(|| {
-            let wanted = [
-                step.map(|step| format!("step {step}")),
-                tag.map(|tag| format!("the tag {tag}")),
-            ];
-            let wanted = wanted
-                .into_iter()
-                .flatten()
-                .collect::<Vec<_>>()
-                .join(" and ");
-            let tags: Vec<_> = run
-                .candidates
-                .iter()
-                .take(LISTED)
-                .map(|candidate| candidate.tag.as_str())
-                .collect();
-            let more = if run.candidates.len() > LISTED {
-                " and older ones"
-            } else {
-                ""
-            };
-            Error::incomplete(format!(
-                "{} has no save with {wanted}; it has {}{more}",
-                run.path,
-                tags.join(", ")
-            ))
-        })
+        Ok(self.is_selected(step, &[&candidate.tag, &save.tag]))
+    }
+
+    fn none_selected(&self, run: &Run) -> Error {
+        let mut wanted = Vec::new();
+        if let Some(step) = self.selection.step {
+            wanted.push(format!("step {step}"));
+        }
+        if let Some(tag) = &self.selection.tag {
+            wanted.push(format!("the tag {tag}"));
+        }
+        let wanted = wanted.join(" and ");
+        let newest = run.candidates.iter().take(LISTED);
+        let tags: Vec<_> = newest.map(|candidate| candidate.tag.as_str()).collect();
+        let mut tags = tags.join(", ");
+        if run.candidates.len() > LISTED {
+            tags += " and older ones";
+        }
+        Error::incomplete(format!(
+            "{} has no save with {wanted}; it has {tags}",
+            run.path
+        ))
     }
 
     /// The tracked save if it is complete, and else the newest that is.
     pub(crate) fn first_complete(
         &self,
         run: &Run,
-        judge: impl Fn(usize) -> Result<Save, Vec<Error>>,
+        check: impl Fn(usize) -> Result<Save, Vec<Error>>,
     ) -> Result<Chosen> {
-        let (tracked, mut passed_over) = (run.tracked(), Vec::new());
-        for index in tracked
-            .into_iter()
-            .chain((0..run.candidates.len()).filter(|&index| Some(index) != tracked))
-        {
-            match judge(index) {
+        let tracked = run.tracked();
+        let others = (0..run.candidates.len()).filter(|&index| Some(index) != tracked);
+        let mut passed_over = Vec::new();
+        for index in tracked.into_iter().chain(others) {
+            match check(index) {
                 Ok(save) => {
-                    passed_over
-                        .iter()
-                        .for_each(|reason| self.notes.warn(format!("passed over {reason}")));
+                    for reason in passed_over {
+                        self.notes.warn(message!("passed over {}", reason));
+                    }
                     self.warn_of_tracker(run, index);
                     return self.chosen(run, index, Some(save));
                 }
                 Err(problems) => {
                     // A save that cannot be looked at may be sound, and an older one would lose its work.
-                    if let Some(unreachable) =
-                        problems.iter().find(|problem| problem.is_transient())
-                    {
+                    if let Some(unreachable) = problems.iter().find(|it| it.is_transient()) {
                         return Err(unreachable.clone());
                     }
-                    passed_over.push(format!(
-                        "{}: {}",
-                        run.candidates[index].path,
-                        summary(&problems)
-                    ));
+                    passed_over.push(summary(&run.candidates[index], &problems));
                 }
             }
         }
-        let more = if passed_over.len() > LISTED {
-            "\n  and older ones"
-        } else {
-            ""
-        };
-        passed_over.truncate(LISTED);
-        Err(Error::incomplete(format!(
-            "{} has no complete save:\n  {}{more}",
-            run.path,
-            passed_over.join("\n  ")
+        if passed_over.len() > LISTED {
+            passed_over.truncate(LISTED);
+            passed_over.push("and older ones".into());
+        }
+        let reasons = Message::join(passed_over, "\n  ");
+        Err(Error::incomplete(message!(
+            "{} has no complete save:\n  {}",
+            &run.path,
+            reasons
         )))
     }
 
     fn warn_of_tracker(&self, run: &Run, chosen: usize) {
         let Some(tracker) = &run.tracker else { return };
-        let (file, taken) = (&tracker.file, &run.candidates[chosen].tag);
+        let file = &tracker.file;
+        let taken = &run.candidates[chosen].tag;
         match run.tracked() {
             None if tracker.tag.is_empty() => {
                 self.notes.warn(format!("{file} is empty; taking {taken}"))
@@ -197,18 +205,20 @@ impl Finder<'_> {
 
     pub(crate) fn chosen(&self, run: &Run, index: usize, save: Option<Save>) -> Result<Chosen> {
         let candidate = run.candidates[index].clone();
-        let save = save.map_or_else(|| self.open(&candidate), Ok)?;
+        let save = match save {
+            Some(save) => save,
+            None => self.open(&candidate)?,
+        };
         // Families without suffixes take no notice of one.
         if let Some(suffix) = &self.selection.suffix
-            && !save
-                .files
-                .iter()
-                .chain([&save.path])
-                .any(|file| file.name().contains(suffix))
+            && !has_suffix(&save, suffix)
         {
-            return Err(Error::invalid(format!(
-                "--suffix {suffix} does not pick {}; use --step or --tag",
-                save.path
+            return Err(Error::invalid(message!(
+                "{} does not pick {}; use {} or {}",
+                Setting::Suffix.to(suffix),
+                &save.path,
+                Setting::Step,
+                Setting::Tag
             )));
         }
         tracing::debug!(path = %save.path, family = save.family, step = save.step, "chose a save");
@@ -221,10 +231,28 @@ impl Finder<'_> {
     }
 }
 
-pub(crate) fn summary(problems: &[Error]) -> String {
+fn has_suffix(save: &Save, suffix: &str) -> bool {
+    let mut paths = save.files.iter().chain([&save.path]);
+    paths.any(|path| path.name().contains(suffix))
+}
+
+/// Fails if one of `problems` is the store's and not the save's.
+pub(crate) fn fail_on_outage(problems: &[Error]) -> Result<()> {
+    for problem in problems {
+        Err::<(), _>(problem.clone()).optional()?;
+    }
+    Ok(())
+}
+
+/// What is wrong with `candidate`, in one line.
+pub(crate) fn summary(candidate: &Candidate, problems: &[Error]) -> Message {
+    let path = &candidate.path;
     match problems {
-        [] => String::new(),
-        [only] => only.to_string(),
-        [first, rest @ ..] => format!("{first} (and {} more)", rest.len()),
+        [] => path.into(),
+        [only] => message!("{path}: {}", only),
+        [first, rest @ ..] => {
+            let count = rest.len();
+            message!("{path}: {} (and {count} more)", first)
+        }
     }
 }

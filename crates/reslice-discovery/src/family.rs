@@ -35,7 +35,7 @@ pub trait Family: Send + Sync {
         Ok(None)
     }
 
-    /// What that rank resumes from, for `latest --rank`: its own file, in families whose loaders take one.
+    /// What that rank resumes from: its own file, in families whose loaders take one.
     fn rank_path(&self, save: &Save, _rank: Rank) -> Result<Location> {
         Ok(save.path.clone())
     }
@@ -74,10 +74,15 @@ impl Folder {
 
     /// Lists the folder of this name within it, if there is one.
     pub fn subfolder(&self, name: &str) -> Result<Option<Self>> {
-        let present = self.entry(name).is_some_and(|entry| entry.stat.is_folder);
-        present
-            .then(|| Self::list(&self.location.join(name)))
-            .transpose()
+        if !self.has_folder(name) {
+            return Ok(None);
+        }
+        Self::list(&self.location.join(name)).map(Some)
+    }
+
+    /// Whether it holds a folder of this name.
+    pub fn has_folder(&self, name: &str) -> bool {
+        self.entry(name).is_some_and(|entry| entry.stat.is_folder)
     }
 
     /// The names of its files.
@@ -116,9 +121,9 @@ pub struct Save {
     pub path: Location,
     /// The folder in which the family found it. For ZeRO, the one that holds `latest`.
     pub root: Location,
-    /// What `--tag` matches: the folder's name, `11_2`, `epoch3`.
+    /// What [`Selection::tag`] matches: the folder's name, `11_2`, `epoch3`.
     pub tag: String,
-    /// What `--step` matches. If the family leaves it out, the name of an enclosing step folder gives it.
+    /// What [`Selection::step`] matches. If the family leaves it out, the name of an enclosing step folder gives it.
     pub step: Option<u64>,
     /// The epoch and the step within it, where names give those. No one number then tells it from every other save.
     pub position: Option<(u64, u64)>,
@@ -133,7 +138,8 @@ pub struct Save {
 impl Save {
     /// A save at `path`, found in `root`, whose tag is the last part of `path`.
     pub fn new(family: &'static str, root: &Location, path: Location) -> Self {
-        let (root, tag) = (root.clone(), path.name());
+        let root = root.clone();
+        let tag = path.name();
         Self {
             family,
             path,
@@ -175,11 +181,11 @@ impl From<Save> for Found {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Selection {
-    /// `--step`.
+    /// The save of this step.
     pub step: Option<u64>,
-    /// `--tag`.
+    /// The save with this [tag](Save::tag).
     pub tag: Option<String>,
-    /// `--suffix`: plain text, which the family matches.
+    /// Plain text, which the family matches against its files' names.
     pub suffix: Option<String>,
     /// Where there is a tracker, the save that it names and no other.
     pub only_tracked: bool,

@@ -1,6 +1,6 @@
 //! What a search is made with.
 
-use reslice_core::{Error, Notes, Result};
+use reslice_core::{Error, Location, Notes, Result};
 
 use crate::{Family, Folder, Found, Save, Selection};
 
@@ -13,11 +13,13 @@ pub struct Finder<'a> {
 }
 
 /// What only reading a save can tell. Asked only where names do not settle it.
+///
+/// A save that cannot be read gives `None`. Only a failure of the store is an error.
 pub trait Contents: Sync {
     /// The step that the save records.
-    fn step(&self, save: &Save) -> Option<u64>;
+    fn step(&self, save: &Save) -> Result<Option<u64>>;
     /// Whether it holds optimizer state, if that can be told.
-    fn has_optimizer(&self, save: &Save) -> Option<bool>;
+    fn has_optimizer(&self, save: &Save) -> Result<Option<bool>>;
 }
 
 impl<'a> Finder<'a> {
@@ -52,14 +54,32 @@ impl<'a> Finder<'a> {
 
     /// What the first family to see a sign of itself finds in `folder`.
     pub(crate) fn offer(&self, folder: &Folder) -> Result<Option<Found>> {
-        self.families
-            .iter()
-            .find_map(|family| family.find(folder, &self.selection).transpose())
-            .transpose()
+        for family in &self.families {
+            if let Some(found) = family.find(folder, &self.selection)? {
+                return Ok(Some(found));
+            }
+        }
+        Ok(None)
+    }
+
+    /// The save that `file` stands for, in the first family that takes it.
+    pub(crate) fn offer_file(&self, file: &Location) -> Result<Save> {
+        for family in &self.families {
+            if let Some(save) = family.find_by_file(file)? {
+                return Ok(save);
+            }
+        }
+        Err(Error::damaged(
+            file,
+            "it is no checkpoint in a known format",
+        ))
     }
 
     /// The step of `save`, by its name or else by its contents.
-    pub(crate) fn step_of(&self, save: &Save) -> Option<u64> {
-        save.step.or_else(|| self.contents?.step(save))
+    pub(crate) fn step_of(&self, save: &Save) -> Result<Option<u64>> {
+        match (save.step, self.contents) {
+            (None, Some(contents)) => contents.step(save),
+            (step, _) => Ok(step),
+        }
     }
 }

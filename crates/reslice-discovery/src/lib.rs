@@ -32,15 +32,15 @@
 mod choose;
 mod family;
 mod finder;
+mod list;
 mod resume;
 mod run;
-mod steps;
 mod tracker;
 
 pub use choose::Chosen;
 pub use family::{Family, Folder, Found, Need, Save, Selection};
 pub use finder::{Contents, Finder};
+pub use reslice_conventions::StepName;
 pub use resume::{Demands, Status};
 pub use run::{Candidate, Run};
-pub use steps::StepName;
 pub use tracker::Tracker;

@@ -1,30 +1,17 @@
 //! Whether a job can resume from a save, which asks more than reading its weights does.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use globset::{Glob, GlobMatcher};
-use reslice_core::{Error, Location, Result};
+use reslice_conventions::all;
+use reslice_core::{Error, Location, Message, Optional, Result, Setting, message};
 use reslice_store::Entry;
 
-use crate::choose::summary;
+use crate::choose::{fail_on_outage, summary};
 use crate::{Candidate, Chosen, Finder, Need, Run, Save};
 
-/// Folders of a step that each hold a model of their own.
-const ROLES: &[&str] = &["actor", "critic", "policy", "ref", "reward"];
-/// How the names of optimizer and progress files, or of their folders, begin.
-const PARTS: &[&str] = &[
-    "common.pt",
-    "data.pt",
-    "dataloader",
-    "extra_state",
-    "global_step",
-    "meta.pt",
-    "random_states",
-    "rng_state",
-    "sampler",
-    "scheduler",
-    "trainer_state",
-];
+/// What every trainer has in the names of its optimizer's files, or of their folders.
 const OPTIMIZER: &str = "optim";
 /// How many unfinished saves in a row are looked past for one to compare with.
 const OLDER_TRIED: usize = 4;
@@ -56,37 +43,44 @@ pub struct Status {
 impl Finder<'_> {
     /// The save under `root` that a job should resume from.
     pub fn for_resuming(&self, root: &Location, demands: &Demands) -> Result<Chosen> {
-        let (run, required) = (self.list(root, true)?, compile(&demands.require)?);
-        let judge = |index| self.resumable(&run, index, demands, &required);
+        let run = self.list(root, true)?;
+        let required = compile(&demands.require)?;
+        let check = |index| self.resumable(&run, index, demands, &required);
         let Some(index) = self.asked_for(&run)? else {
-            return self.first_complete(&run, judge);
+            return self.first_complete(&run, check);
         };
-        let incomplete = |problems: Vec<_>| {
-            Error::incomplete(format!(
-                "{}: {}",
-                run.candidates[index].path,
-                summary(&problems)
-            ))
-        };
-        self.chosen(&run, index, Some(judge(index).map_err(incomplete)?))
+        match check(index) {
+            Ok(save) => self.chosen(&run, index, Some(save)),
+            Err(problems) => {
+                fail_on_outage(&problems)?;
+                Err(Error::incomplete(summary(
+                    &run.candidates[index],
+                    &problems,
+                )))
+            }
+        }
     }
 
     /// The condition of every save under `root`, newest first.
     pub fn statuses(&self, root: &Location, demands: &Demands) -> Result<Vec<Status>> {
-        let (run, required) = (self.list(root, true)?, compile(&demands.require)?);
-        let status = |(index, candidate): (usize, &Candidate)| {
+        let run = self.list(root, true)?;
+        let required = compile(&demands.require)?;
+        let tracked = run.tracked();
+        let mut statuses = Vec::new();
+        for (index, candidate) in run.candidates.iter().enumerate() {
             let (save, problems) = match self.resumable(&run, index, demands, &required) {
                 Ok(save) => (Some(save), Vec::new()),
-                Err(problems) => (self.open(candidate).ok(), problems),
+                Err(problems) => (self.open(candidate).optional()?, problems),
             };
-            Status {
+            fail_on_outage(&problems)?;
+            statuses.push(Status {
                 candidate: candidate.clone(),
                 save,
                 problems,
-                is_tracked: run.tracked() == Some(index),
-            }
-        };
-        Ok(run.candidates.iter().enumerate().map(status).collect())
+                is_tracked: tracked == Some(index),
+            });
+        }
+        Ok(statuses)
     }
 
     fn resumable(
@@ -97,127 +91,152 @@ impl Finder<'_> {
         required: &[GlobMatcher],
     ) -> Result<Save, Vec<Error>> {
         let candidate = &run.candidates[index];
-        let is_trusted =
-            demands.trust_tracker && run.tracked() == Some(index) && self.open(candidate).is_err();
-        let save = if is_trusted {
+        let is_trusted = demands.trust_tracker && run.tracked() == Some(index);
+        let save = if is_trusted
+            && self
+                .is_unknown(candidate)
+                .map_err(|problem| vec![problem])?
+        {
             Save::new("unknown", &candidate.root, candidate.path.clone()).at_step(candidate.step)
         } else {
             self.complete(candidate, Need::Resume)?
         };
-        match self.lacks(&save, candidate, &run.candidates[index + 1..], required) {
+        match self.absent_parts(&save, candidate, &run.candidates[index + 1..], required) {
             Ok(problems) if problems.is_empty() => Ok(save),
             Ok(problems) => Err(problems.into_iter().map(Error::incomplete).collect()),
             Err(problem) => Err(vec![problem]),
         }
     }
 
+    fn is_unknown(&self, candidate: &Candidate) -> Result<bool> {
+        Ok(self.open(candidate).optional()?.is_none())
+    }
+
     /// What is absent altogether, and so leaves no sign in the save itself.
-    fn lacks(
+    fn absent_parts(
         &self,
         save: &Save,
         candidate: &Candidate,
         older: &[Candidate],
         required: &[GlobMatcher],
-    ) -> Result<Vec<String>> {
-        let (files, mut problems) = (candidate.files()?, Vec::new());
+    ) -> Result<Vec<Message>> {
+        let files = candidate.files()?;
+        let mut problems = Vec::new();
         if files.is_empty() {
             problems.push("it is empty".into());
         }
-        let paths = || {
-            files
-                .iter()
-                .flat_map(|file| std::path::Path::new(&file.name).ancestors())
-        };
-        for glob in required
-            .iter()
-            .filter(|glob| !paths().any(|path| glob.is_match(path)))
-        {
-            problems.push(format!("nothing in it matches --require {}", glob.glob()));
+        for glob in required.iter().filter(|glob| !matches_any(glob, &files)) {
+            problems.push(message!(
+                "nothing in it matches {}",
+                Setting::Require.to(glob.glob())
+            ));
         }
-        let Some((older, their_files)) = self.yardstick(older, files.len()) else {
+        let Some((older, older_files)) = self.save_to_compare(older, files.len())? else {
             return Ok(problems);
         };
-        let (own, theirs) = (parts(&files), parts(&their_files));
-        for (_, file) in theirs.iter().filter(|(part, _)| !own.contains_key(part)) {
-            problems.push(format!(
-                "it has nothing like {file}, which {} has",
-                older.tag
-            ));
+        let tag = &older.tag;
+        let own_parts = parts(&files);
+        let older_parts = parts(&older_files);
+        for (part, file) in &older_parts {
+            if !own_parts.contains_key(part) {
+                problems.push(message!("it has nothing like {file}, which {tag} has"));
+            }
         }
-        if let Some(contents) = self.contents
-            && !own
-                .keys()
-                .chain(theirs.keys())
-                .any(|&(_, part)| part == OPTIMIZER)
-            && contents.has_optimizer(save) == Some(false)
-            && self
-                .open(older)
-                .is_ok_and(|older| contents.has_optimizer(&older) == Some(true))
-        {
-            problems.push(format!(
-                "it has no optimizer state, which {} has",
-                older.tag
-            ));
+        let mut all_parts = own_parts.keys().chain(older_parts.keys());
+        let names_show_optimizer = all_parts.any(|part| part.kind == Some(OPTIMIZER));
+        if !names_show_optimizer && self.lacks_optimizer_of(save, older)? {
+            problems.push(message!("it has no optimizer state, which {tag} has"));
         }
         Ok(problems)
     }
 
+    fn lacks_optimizer_of(&self, save: &Save, older: &Candidate) -> Result<bool> {
+        let Some(contents) = self.contents else {
+            return Ok(false);
+        };
+        if contents.has_optimizer(save)? != Some(false) {
+            return Ok(false);
+        }
+        match self.open(older).optional()? {
+            Some(older) => Ok(contents.has_optimizer(&older)? == Some(true)),
+            None => Ok(false),
+        }
+    }
+
     /// The older save to hold one of `file_count` files against, and its files. What a crash left would ask too little.
-    fn yardstick<'a>(
+    fn save_to_compare<'a>(
         &self,
         older: &'a [Candidate],
         file_count: usize,
-    ) -> Option<(&'a Candidate, Vec<Entry>)> {
-        // The trainer may be deleting an older save at this very moment.
-        let mut listed = older
-            .iter()
-            .take(OLDER_TRIED)
-            .map(|older| (older, older.files().unwrap_or_default()));
-        let is_fit = |(older, files): &(&Candidate, Vec<Entry>)| {
-            files.len() >= file_count || self.complete(older, Need::Resume).is_ok()
-        };
-        let next = listed.next()?;
-        Some(if is_fit(&next) {
-            next
-        } else {
-            listed.find(is_fit).unwrap_or(next)
-        })
+    ) -> Result<Option<(&'a Candidate, Vec<Entry>)>> {
+        let mut nearest = None;
+        for candidate in older.iter().take(OLDER_TRIED) {
+            // The trainer may be deleting an older save at this very moment.
+            let files = candidate.files().optional()?.unwrap_or_default();
+            if files.len() >= file_count || self.is_complete(candidate, Need::Resume)? {
+                return Ok(Some((candidate, files)));
+            }
+            nearest.get_or_insert((candidate, files));
+        }
+        Ok(nearest)
     }
 }
 
 fn compile(globs: &[String]) -> Result<Vec<GlobMatcher>> {
-    let one = |glob: &String| {
-        Glob::new(glob).map_err(|cause| Error::invalid(format!("--require {glob}: {cause}")))
+    let matcher = |glob: &String| match Glob::new(glob) {
+        Ok(glob) => Ok(glob.compile_matcher()),
+        Err(cause) => Err(Error::invalid(message!(
+            "{}: {cause}",
+            Setting::Require.to(glob)
+        ))),
     };
-    globs
-        .iter()
-        .map(|glob| Ok(one(glob)?.compile_matcher()))
-        .collect()
+    globs.iter().map(matcher).collect()
 }
 
-/// The (role, kind) of each thing that a resumed job needs, with a file that shows it. Ranks and steps play no part.
-fn parts(files: &[Entry]) -> BTreeMap<(&'static str, &'static str), String> {
+/// Whether `glob` matches one of `files`, or a folder on the way to one.
+fn matches_any(glob: &GlobMatcher, files: &[Entry]) -> bool {
+    let mut paths = files
+        .iter()
+        .flat_map(|file| Path::new(&file.name).ancestors());
+    paths.any(|path| glob.is_match(path))
+}
+
+/// A thing that a resumed job needs. Ranks and steps play no part in it.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Part {
+    /// The folder of one of several models, such as `critic`.
+    role: Option<&'static str>,
+    /// How the names of its files begin. `None` for the role's folder itself.
+    kind: Option<&'static str>,
+}
+
+/// The parts that `files` have, each with a file that shows it.
+fn parts(files: &[Entry]) -> BTreeMap<Part, &str> {
     let mut parts = BTreeMap::new();
     for file in files.iter().filter(|file| file.stat.len > 0) {
-        let role = ROLES.iter().find(|role| {
-            file.name
-                .strip_prefix(**role)
-                .is_some_and(|rest| rest.starts_with('/'))
-        });
-        let kind_of = |name: &str| {
-            let progress = PARTS.iter().copied().find(|part| name.starts_with(part));
-            progress.or(name.contains(OPTIMIZER).then_some(OPTIMIZER))
-        };
-        let kinds = file
-            .name
-            .split('/')
-            .filter_map(kind_of)
-            .chain(role.map(|_| ""));
-        for kind in kinds {
-            parts
-                .entry((role.copied().unwrap_or(""), kind))
-                .or_insert_with(|| file.name.clone());
+        let path = file.name.as_str();
+        let role = role_of(path);
+        if role.is_some() {
+            parts.entry(Part { role, kind: None }).or_insert(path);
+        }
+        for kind in path.split('/').map(kind_of).filter(Option::is_some) {
+            parts.entry(Part { role, kind }).or_insert(path);
         }
     }
     parts
+}
+
+fn role_of(path: &str) -> Option<&'static str> {
+    let (top, _) = path.split_once('/')?;
+    let trained = all(|trainer| trainer.folders.roles);
+    let frozen = all(|trainer| trainer.folders.frozen_roles);
+    trained.chain(frozen).find(|role| *role == top)
+}
+
+fn kind_of(name: &str) -> Option<&'static str> {
+    let known = all(|trainer| trainer.in_every_save).find(|start| name.starts_with(start));
+    if known.is_none() && name.contains(OPTIMIZER) {
+        return Some(OPTIMIZER);
+    }
+    known
 }

@@ -22,6 +22,12 @@ pub trait Framework: Family {
         &[]
     }
 
+    /// Whether `file` has only a part of the model of one of this family's saves, as a shard or one rank's file has.
+    /// Asked when no family took the file for a whole save, so that it is about to be read alone.
+    fn is_piece_of_save(&self, _file: &Location) -> Result<bool> {
+        Ok(false)
+    }
+
     /// How many saves have files right in `folder`, if a search would not list them all.
     fn saves_among(&self, _folder: &Folder) -> usize {
         0

@@ -145,7 +145,7 @@ impl Job<'_> {
 
     /// What `reshard` takes of a save that is no job's ranks: its weights, unless that would drop an optimizer.
     fn state_without_ranks(&self, save: &Save) -> Result<State> {
-        if self.has_optimizer(save) == Some(true) {
+        if self.has_optimizer(save)? == Some(true) {
             return Err(Error::invalid(format!(
                 "{} holds an optimizer but no job's ranks; give --state model to write the weights alone, or \
                  --state all to carry the optimizer if the format has a place for it",

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use reslice_core::{Error, Location, Notes, Result, State};
+use reslice_core::{Error, Location, Notes, Optional, Result, State};
 use reslice_discovery::{Candidate, Contents, Folder, Save, Selection, StepName, Tracker};
 use reslice_frameworks::{CONFIG_FILES, frameworks, is_checkpoint_file};
 use reslice_plan::Plan;
@@ -159,8 +159,11 @@ impl Job<'_> {
         let saves: Vec<_> = saves
             .filter(|save| save.step.is_some() || save.position().is_some())
             .collect();
-        let recorded = || self.step(&force.then(|| finder.for_examining(target).ok())??.save);
-        if let Some([theirs, ours]) = later_step(&saves, recorded, described) {
+        let mut recorded = None;
+        if force && let Some(chosen) = finder.for_examining(target).optional()? {
+            recorded = self.step(&chosen.save)?;
+        }
+        if let Some([theirs, ours]) = later_step(&saves, || recorded, described) {
             return Err(Error::invalid(format!(
                 "{target} holds step {theirs}, which is later than step {ours}; choose another place"
             )));

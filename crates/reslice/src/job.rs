@@ -1,6 +1,6 @@
 //! What every call needs: threads, the edits, and a way from a path to a checkpoint.
 
-use reslice_core::{Checkpoint, Error, Location, Notes, Result, State};
+use reslice_core::{Checkpoint, Error, Location, Notes, Optional, Result, State};
 use reslice_discovery::{Contents, Family, Finder, Save, Selection};
 use reslice_exec::{Executor, Settings};
 use reslice_frameworks::{Framework, ReadOptions, Writer, frameworks};
@@ -180,18 +180,14 @@ impl<'a> Job<'a> {
 }
 
 impl Contents for Job<'_> {
-    fn step(&self, save: &Save) -> Option<u64> {
-        self.peek(save, State::Model).ok()?.extras.step
+    fn step(&self, save: &Save) -> Result<Option<u64>> {
+        let checkpoint = self.peek(save, State::Model).optional()?;
+        Ok(checkpoint.and_then(|checkpoint| checkpoint.extras.step))
     }
 
-    fn has_optimizer(&self, save: &Save) -> Option<bool> {
-        Some(
-            self.peek(save, State::All)
-                .ok()?
-                .entries
-                .iter()
-                .any(|entry| entry.role.is_optimizer()),
-        )
+    fn has_optimizer(&self, save: &Save) -> Result<Option<bool>> {
+        let checkpoint = self.peek(save, State::All).optional()?;
+        Ok(checkpoint.map(|it| it.entries.iter().any(|entry| entry.role.is_optimizer())))
     }
 }
 

@@ -77,7 +77,10 @@ pub fn latest(root: &Location, options: &Options) -> Result<Latest> {
                 .to_string(),
             root: candidate.root.to_string(),
             tag: candidate.tag,
-            step: save.step.or_else(|| job.step(&save)),
+            step: match save.step {
+                Some(step) => Some(step),
+                None => job.step(&save)?,
+            },
             format: save.family,
             warnings: job.notes().warnings(),
         })
@@ -93,7 +96,10 @@ pub fn saves(root: &Location, options: &Options) -> Result<Vec<SaveInfo>> {
             let save = status.save.as_ref();
             saves.push(SaveInfo {
                 path: status.candidate.path.to_string(),
-                step: status.candidate.step.or_else(|| job.step(save?)),
+                step: match (status.candidate.step, save) {
+                    (None, Some(save)) => job.step(save)?,
+                    (step, _) => step,
+                },
                 format: save.map(|save| save.family),
                 bytes: status
                     .candidate

@@ -256,7 +256,10 @@ impl Watcher<'_> {
                     .map_or(Ok(Err(incomplete)), Err);
             }
         };
-        let step = save.step.or_else(|| job.step(&save));
+        let step = match save.step {
+            Some(step) => Some(step),
+            None => job.step(&save)?,
+        };
         if step
             .is_some_and(|step| !step.is_multiple_of(self.options.every.map_or(1, NonZeroU64::get)))
         {

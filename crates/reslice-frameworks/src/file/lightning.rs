@@ -7,7 +7,7 @@ use reslice_core::{Checkpoint, Error, Key, Notes, Output, Result, Value};
 use reslice_discovery::{Folder, Found, Save, StepName};
 use reslice_torch_zip::tensor_value;
 
-use super::Contents;
+use crate::common::contents::Contents;
 use crate::common::support::in_parallel;
 use crate::zero::ENGINE_KEYS;
 use crate::{WriteOptions, Writer};

@@ -1,17 +1,15 @@
 //! One `torch.save` or safetensors file, told apart by content; and a folder of Lightning's files.
 
-mod contents;
 mod lightning;
-mod roles;
+
 mod write;
 
 use reslice_core::{Checkpoint, Error, Location, Notes, Result, State};
 use reslice_discovery::{Family, Folder, Found, Need, Save, Selection};
 
+use crate::common::contents::{self, Contents};
 use crate::{Audit, Framework, ReadOptions, Writer};
-pub(crate) use contents::Contents;
-pub(crate) use lightning::VERSION_KEY as LIGHTNING_VERSION;
-pub(crate) use write::{safetensors_segments, torch_segments};
+pub(crate) use reslice_conventions::lightning::VERSION_KEY as LIGHTNING_VERSION;
 
 pub(crate) const FRAMEWORKS: &[&dyn Framework] = &[&File::Safetensors, &File::Torch];
 
@@ -60,7 +58,7 @@ impl Framework for File {
                 .entries
                 .retain(|entry| !entry.name.ends_with("_extra_state"));
         }
-        if is_megatrons || crate::meta::has_siblings(&save.path)? || crate::hf::is_shard(&name) {
+        if is_megatrons || crate::meta::has_siblings(&save.path)? || is_piece(&save.path)? {
             notes.warn(format!(
                 "{} is one piece of a save, and is read alone; give the save's folder for all",
                 save.path
@@ -79,4 +77,14 @@ impl Framework for File {
             Self::Torch => &[write::TORCH, lightning::WRITER],
         }
     }
+}
+
+/// Whether some family saves `file` together with others that hold the rest of the model.
+fn is_piece(file: &Location) -> Result<bool> {
+    for framework in crate::frameworks() {
+        if framework.is_piece_of_save(file)? {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }

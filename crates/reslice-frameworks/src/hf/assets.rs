@@ -10,9 +10,9 @@ use super::config::Config;
 use super::peft::is_lora;
 use super::weights::Weights;
 use crate::WriteOptions;
+use crate::common::contents::Contents;
 use crate::common::links;
 use crate::common::support::carry;
-use crate::file::Contents;
 
 pub(super) const CONFIG: &str = "config.json";
 const TEMPLATES: &str = "additional_chat_templates";

@@ -7,29 +7,29 @@ use reslice_discovery::{Folder, Found, Save, Tracker};
 
 use super::weights::{WEIGHT_FILES, is_index, is_shard};
 use super::{NAME, trainer};
+use crate::common::trainer_files;
 
 pub(super) fn find(folder: &Folder) -> Result<Option<Found>> {
-    if let Some(save) = save_in(folder, &folder.location) {
+    if let Some(save) = save_in(folder, &folder.location)? {
         return Ok(Some(save.into()));
     }
-    let snapshots = if folder.entry("blobs").is_some() {
-        folder.subfolder("snapshots")?
-    } else {
-        None
-    };
-    snapshots.map_or(Ok(None), |snapshots| {
-        find_in_hub_cache(&folder.location, &snapshots)
-    })
+    if folder.entry("blobs").is_some()
+        && let Some(snapshots) = folder.subfolder("snapshots")?
+    {
+        return find_in_hub_cache(&folder.location, &snapshots);
+    }
+    Ok(None)
 }
 
 /// A model's snapshots, newest first, of which `refs/main` names one.
 fn find_in_hub_cache(model: &Location, snapshots: &Folder) -> Result<Option<Found>> {
     let mut saves = Vec::new();
     for name in snapshots.folders() {
-        saves.extend(save_in(
-            &Folder::list(&snapshots.location.join(name))?,
-            &snapshots.location,
-        ));
+        let snapshot = Folder::list(&snapshots.location.join(name))?;
+        saves.extend(save_in(&snapshot, &snapshots.location)?);
+    }
+    if saves.is_empty() {
+        return Ok(None);
     }
     saves.sort_by_key(|save| Reverse(save.modified));
     let file = model.join("refs/main");
@@ -41,32 +41,34 @@ fn find_in_hub_cache(model: &Location, snapshots: &Folder) -> Result<Option<Foun
     } else {
         None
     };
-    Ok((!saves.is_empty()).then_some(Found { saves, tracker }))
+    Ok(Some(Found { saves, tracker }))
 }
 
 /// A weights file or an index stands for its folder, but is read in place of the weights that the folder would give.
 pub(super) fn find_by_file(file: &Location) -> Option<Save> {
     let name = file.name();
-    (WEIGHT_FILES.contains(&name.as_str()) || is_index(&name)).then(|| {
-        let mut save = Save::new(NAME, &file.parent(), file.parent());
-        save.files = vec![file.clone()];
-        save
-    })
+    if !WEIGHT_FILES.contains(&name.as_str()) && !is_index(&name) {
+        return None;
+    }
+    let mut save = Save::new(NAME, &file.parent(), file.parent());
+    save.files = vec![file.clone()];
+    Some(save)
 }
 
 /// The save that `folder` is, also if only what is written beside the weights shows that it was meant as one.
-fn save_in(folder: &Folder, root: &Location) -> Option<Save> {
+fn save_in(folder: &Folder, root: &Location) -> Result<Option<Save>> {
     let is_sign = |name: &str| {
         WEIGHT_FILES.contains(&name) || is_shard(name) || trainer::SIGNS.contains(&name)
     };
-    folder.files().any(is_sign).then(|| {
-        let mut save = Save::new(NAME, root, folder.location.clone());
-        save.step = trainer::recorded_step(folder).ok().flatten();
-        save.modified = folder
-            .entries
-            .iter()
-            .filter_map(|entry| entry.stat.modified)
-            .max();
-        save
-    })
+    if !folder.files().any(is_sign) {
+        return Ok(None);
+    }
+    let mut save = Save::new(NAME, root, folder.location.clone());
+    save.step = trainer_files::recorded_step(folder)?;
+    save.modified = folder
+        .entries
+        .iter()
+        .filter_map(|entry| entry.stat.modified)
+        .max();
+    Ok(Some(save))
 }

@@ -12,15 +12,16 @@ mod trainer;
 mod weights;
 mod write;
 
-use reslice_core::{Checkpoint, Error, Location, Notes, Result, State};
+use reslice_core::{Checkpoint, Error, Location, Notes, Result};
 use reslice_discovery::{Family, Folder, Found, Need, Save, Selection};
 
-use crate::file::Contents;
+use crate::common::contents::Contents;
+use crate::common::trainer_files;
+pub(crate) use crate::common::trainer_files::check_progress;
 use crate::{Audit, Framework, ReadOptions, Writer};
+pub(crate) use reslice_conventions::hf_trainer::{TRAINER_ARGUMENTS, TRAINER_STATE};
 pub use rivals::check_rival_weights;
-pub(crate) use trainer::{TRAINER_ARGUMENTS, TRAINER_STATE, check_progress};
 use weights::Weights;
-pub(crate) use weights::is_shard;
 
 pub(crate) const FRAMEWORKS: &[&dyn Framework] = &[&Hf];
 
@@ -46,9 +47,13 @@ impl Family for Hf {
             Ok(folder) => folder,
             Err(problem) => return vec![problem],
         };
-        let mut problems = Weights::of(save, &folder)
-            .map_or_else(|problem| vec![problem], |weights| weights.check());
-        problems.extend(trainer::check(&folder, need, save.files.is_empty()));
+        let mut problems = match Weights::of(save, &folder) {
+            Ok(weights) => weights.check(),
+            Err(problem) => vec![problem],
+        };
+        if is_whole_folder(save) {
+            problems.extend(trainer::check(&folder, need));
+        }
         problems
     }
 }
@@ -65,35 +70,35 @@ impl Framework for Hf {
     fn read(&self, save: &Save, options: &ReadOptions, notes: &Notes) -> Result<Checkpoint> {
         let folder = Folder::list(&save.path)?;
         let mut checkpoint = Weights::of(save, &folder)?.read(options.state, notes)?;
-        // A file that the user named is read alone.
-        if save.files.is_empty() {
-            if options.state != State::Model {
-                trainer::add_optimizer(&folder, &mut checkpoint)?;
-            }
-            checkpoint.extras.side_files = trainer::side_files(&folder);
+        if is_whole_folder(save) {
+            trainer::add_run(&folder, options.state, &mut checkpoint)?;
         }
-        checkpoint.extras.format = NAME;
+        let extras = &mut checkpoint.extras;
+        extras.format = NAME;
+        extras.asset_folders = vec![save.path.clone()];
+
+        let recorded = trainer_files::read_progress(&folder)?;
         // An export may lie in another step's folder, whose name then says nothing of it.
         let is_nested = save
             .step_folder
             .as_ref()
             .is_some_and(|step| step.path() != save.path.path());
-        let named = save.step.filter(|_| !is_nested);
-        checkpoint.extras.step = named
-            .or_else(|| trainer::step(&folder))
-            .or(save.step)
-            .or(checkpoint.extras.step);
-        checkpoint.extras.asset_folders = vec![save.path.clone()];
+        let step = if is_nested {
+            recorded.step.or(save.step)
+        } else {
+            save.step.or(recorded.step)
+        };
+        extras.step = step.or(extras.step);
+        if recorded.step.is_some() {
+            extras.training.progress = recorded;
+        } else {
+            extras.training.progress.step = extras.step;
+        }
         Ok(checkpoint)
     }
 
     fn audit(&self, save: &Save) -> Audit {
-        let files = Folder::list(&save.path).and_then(|folder| {
-            let mut files = Weights::of(save, &folder)?.files();
-            files.extend(trainer::torch_files(&folder).filter(|_| save.files.is_empty()));
-            Ok(files)
-        });
-        match files {
+        match files_of(save) {
             Ok(files) => Audit::of_files(&files, Contents::checksums),
             Err(problem) => Audit {
                 problems: vec![problem],
@@ -102,7 +107,26 @@ impl Framework for Hf {
         }
     }
 
+    fn is_piece_of_save(&self, file: &Location) -> Result<bool> {
+        Ok(weights::is_shard(&file.name()))
+    }
+
     fn writers(&self) -> &'static [Writer] {
         &[write::WRITER, peft::WRITER]
     }
+}
+
+/// False if the user named one file, which is then read alone.
+fn is_whole_folder(save: &Save) -> bool {
+    save.files.is_empty()
+}
+
+/// The files of `save` that hold tensors or pickles.
+fn files_of(save: &Save) -> Result<Vec<Location>> {
+    let folder = Folder::list(&save.path)?;
+    let mut files = Weights::of(save, &folder)?.files();
+    if is_whole_folder(save) {
+        files.extend(trainer_files::torch_files(&folder));
+    }
+    Ok(files)
 }

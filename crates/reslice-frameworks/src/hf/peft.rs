@@ -9,7 +9,7 @@ use reslice_core::{Checkpoint, Entry, Error, Notes, Output, OutputFile, Result};
 
 use super::assets::Assets;
 use super::names;
-use crate::file::safetensors_segments;
+use crate::common::segments::safetensors_segments;
 use crate::{WriteOptions, Writer};
 
 pub(super) const WRITER: Writer = Writer {

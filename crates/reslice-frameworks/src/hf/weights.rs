@@ -6,8 +6,8 @@ use reslice_core::{Checkpoint, DType, Entry, Error, Location, Notes, Result, Rol
 use reslice_discovery::{Folder, Save};
 use serde::Deserialize;
 
+use crate::common::contents::Contents;
 use crate::common::support::{decimal, in_parallel, read_json};
-use crate::file::Contents;
 
 /// The first of these that a folder has is its weights. Folders also hold stale shards, so none is ever globbed.
 pub(super) const WEIGHT_FILES: [&str; 7] = [
@@ -25,7 +25,7 @@ pub(super) fn is_index(name: &str) -> bool {
 }
 
 /// Such as `model-00001-of-00004.safetensors`.
-pub(crate) fn is_shard(name: &str) -> bool {
+pub(super) fn is_shard(name: &str) -> bool {
     let numbers = [("model-", ".safetensors"), ("pytorch_model-", ".bin")]
         .iter()
         .find_map(|(stem, extension)| {

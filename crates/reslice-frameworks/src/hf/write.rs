@@ -7,7 +7,7 @@ use reslice_core::{Checkpoint, DType, Entry, Notes, Output, OutputFile, Result, 
 use super::assets::{Assets, CONFIG};
 use super::config::{Config, with_dtype};
 use super::{agreement, names};
-use crate::file::{safetensors_segments, torch_segments};
+use crate::common::segments::{safetensors_segments, torch_segments};
 use crate::{WriteOptions, Writer};
 
 pub(super) const WRITER: Writer = Writer {

@@ -1,10 +1,10 @@
-//! An open file of either kind.
+//! An open file of tensors: `torch.save`'s or safetensors, told apart by content.
 
 use reslice_core::{Checkpoint, Checksum, Error, Location, Result, Span, State};
 use reslice_safetensors::Header;
 use reslice_torch_zip::{Archive, SNIFF_BYTES, is_torch, named_tensors};
 
-use super::roles;
+use super::state_dict;
 
 pub(crate) enum Contents {
     Safetensors(Header),
@@ -38,8 +38,8 @@ impl Contents {
     /// The tensors that `state` asks for, and the file's other entries.
     pub(crate) fn into_checkpoint(self, state: State) -> Result<Checkpoint> {
         let checkpoint = match self {
-            Self::Safetensors(header) => roles::of_header(header, state),
-            Self::Torch(archive) => roles::of_graph(&archive.root(), state)?,
+            Self::Safetensors(header) => state_dict::of_safetensors(header, state),
+            Self::Torch(archive) => state_dict::of_torch(&archive.root(), state)?,
         };
         checkpoint.check_names()?;
         Ok(checkpoint)
@@ -47,27 +47,25 @@ impl Contents {
 
     /// The damage that the headers of `file` show.
     pub(crate) fn check(file: &Location) -> Vec<Error> {
-        let tensors = Self::open(file).and_then(|contents| match contents {
-            Self::Safetensors(_) => Ok(Vec::new()),
-            Self::Torch(archive) => named_tensors(&archive.root()),
-        });
-        let is_damage =
-            |why: &&Error| !matches!(why.root_cause(), Error::Unsupported(_) | Error::Limit(_));
-        match tensors {
-            Ok(tensors) => (tensors.iter())
-                .filter_map(|named| {
-                    Some(
-                        named
-                            .tensor
-                            .refusal()
-                            .filter(is_damage)?
-                            .clone()
-                            .in_tensor(&named.name()),
-                    )
-                })
-                .collect(),
+        match Self::open(file).and_then(|contents| contents.damaged_tensors()) {
+            Ok(problems) => problems,
             Err(problem) => vec![problem],
         }
+    }
+
+    fn damaged_tensors(&self) -> Result<Vec<Error>> {
+        let Self::Torch(archive) = self else {
+            return Ok(Vec::new());
+        };
+        let mut problems = Vec::new();
+        for named in named_tensors(&archive.root())? {
+            if let Some(why) = named.tensor.refusal()
+                && !matches!(why.root_cause(), Error::Unsupported(_) | Error::Limit(_))
+            {
+                problems.push(why.clone().in_tensor(&named.name()));
+            }
+        }
+        Ok(problems)
     }
 
     pub(crate) fn checksums(file: &Location) -> Result<Vec<Checksum>> {
@@ -77,22 +75,21 @@ impl Contents {
         })
     }
 
-    /// The training step that a torch file records at its top.
+    /// The training step that a torch file records.
     pub(crate) fn step(&self) -> Option<u64> {
-        if let Self::Torch(archive) = self {
-            roles::step(&archive.root())
-        } else {
-            None
+        match self {
+            Self::Safetensors(_) => None,
+            Self::Torch(archive) => reslice_conventions::read_progress(&archive.root()).step,
         }
     }
 }
 
-pub(super) fn is_safetensors(file: &Location) -> Result<bool> {
-    Ok(reslice_safetensors::is_safetensors(&head(&file.open()?)?))
+pub(crate) fn is_safetensors(file: &Location) -> Result<bool> {
+    let head = head(&file.open()?)?;
+    Ok(reslice_safetensors::is_safetensors(&head))
 }
 
 fn head(span: &Span) -> Result<Vec<u8>> {
-    Ok(span
-        .slice(0, span.len().min(SNIFF_BYTES as u64))?
-        .read_all()?)
+    let len = span.len().min(SNIFF_BYTES as u64);
+    Ok(span.slice(0, len)?.read_all()?)
 }

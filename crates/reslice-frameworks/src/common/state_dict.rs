@@ -1,0 +1,132 @@
+//! The checkpoint that one file holds: its tensors with their names and roles, and the run.
+
+use std::collections::HashSet;
+
+use reslice_conventions::{Names, names, read_training, torch};
+use reslice_core::{Checkpoint, Entry, Key, Result, Role, State, Value};
+use reslice_safetensors::Header;
+use reslice_torch_zip::{NamedTensor, named_tensors};
+
+use super::torch_optimizer::SavedOptimizer;
+
+/// A safetensors file is all model, unless its optimizer state is asked for: that is what starts with `optimizer.`.
+pub(super) fn of_safetensors(header: Header, state: State) -> Checkpoint {
+    let tensors = &header.tensors;
+    let names: HashSet<&str> = tensors.iter().map(|(name, _)| name.as_str()).collect();
+    let mut checkpoint = Checkpoint::default();
+    for (name, tensor) in tensors {
+        let role = match state {
+            State::Model => Role::Weight,
+            _ => role_of_flat_name(name, &names),
+        };
+        if state.wants(&role) {
+            checkpoint
+                .entries
+                .push(Entry::new(name, tensor.clone(), role));
+        }
+    }
+    checkpoint.extras.metadata = header.metadata;
+    checkpoint
+}
+
+fn role_of_flat_name(name: &str, names: &HashSet<&str>) -> Role {
+    let Some(rest) = name.strip_prefix("optimizer.") else {
+        return Role::Weight;
+    };
+    match rest.rsplit_once('.') {
+        Some((of, key)) if names.contains(of) => Role::State {
+            of: of.into(),
+            key: key.into(),
+        },
+        _ => Role::Optimizer,
+    }
+}
+
+/// `{"model": {"w": ..}, "optimizer": {"state": {0: {"step": ..}}}}` gives the weight `w`, and beside it whole paths:
+/// `optimizer.state.0.step`. With no key around the model, a caller who asks for the model gets everything.
+pub(super) fn of_torch(root: &Value, state: State) -> Result<Checkpoint> {
+    let tensors = named_tensors(root)?;
+    let names = Names::of_pickled(root, tensors.iter().map(|named| named.path.as_slice()));
+    let mut optimizers = Vec::new();
+    if state != State::Model {
+        for (path, state_dict) in torch::find_state_dicts(root) {
+            if !is_within_model(&path, &names) {
+                optimizers.extend(SavedOptimizer::read(path, &state_dict)?);
+            }
+        }
+    }
+
+    let mut checkpoint = Checkpoint::default();
+    let prefix = match state {
+        State::Model => None,
+        _ => names.prefix(),
+    };
+    for named in tensors {
+        let mut entry = entry_of(named, &names, &optimizers, state);
+        if matches!(entry.role, Role::Weight | Role::Buffer | Role::State { .. }) {
+            entry.prefix = prefix.clone();
+        }
+        if state.wants(&entry.role) {
+            checkpoint.entries.push(entry);
+        }
+    }
+
+    let extras = &mut checkpoint.extras;
+    extras.entries = other_values(root, &names, state);
+    extras.training = read_training(root);
+    extras.training.optimizers = optimizers.into_iter().map(|it| it.optimizer).collect();
+    extras.step = extras.training.progress.step;
+    Ok(checkpoint)
+}
+
+fn is_within_model(path: &[Key], names: &Names) -> bool {
+    !names.wrapper().is_empty() && path.starts_with(names.wrapper())
+}
+
+fn entry_of(
+    named: NamedTensor,
+    names: &Names,
+    optimizers: &[SavedOptimizer],
+    state: State,
+) -> Entry {
+    let whole_name = if named.path.is_empty() {
+        "tensor".into()
+    } else {
+        named.name()
+    };
+    let mut path = named.path;
+    let (name, mut role) = names.label(&whole_name, &path);
+    if state == State::Model && names.wrapper().is_empty() {
+        role = Role::Weight;
+    }
+    if role == Role::Weight && named.is_buffer {
+        role = Role::Buffer;
+    }
+    if role == Role::Optimizer {
+        role = optimizers
+            .iter()
+            .find_map(|it| it.role_of(&path))
+            .unwrap_or(role);
+    }
+    if state == State::Model && role.is_model() {
+        path.drain(..names.wrapper().len());
+    }
+    let mut entry = Entry::new(name, named.tensor, role);
+    if path.len() > 1 {
+        entry.path = Some(path);
+    }
+    entry
+}
+
+/// The top-level values beside the model. A dict with no key around the model has none.
+fn other_values(root: &Value, names: &Names, state: State) -> Vec<(String, Value)> {
+    let Some(model_key) = names.wrapper().first() else {
+        return Vec::new();
+    };
+    let mut values = torch::named_entries(root);
+    values.retain(|(key, _)| key != names::text(model_key));
+    if state == State::Model {
+        values.retain(|(key, _)| !names.is_optimizers_key(key));
+    }
+    values
+}
