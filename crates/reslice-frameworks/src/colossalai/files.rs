@@ -2,14 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use reslice_core::{Error, Location, Result, Value};
+use reslice_core::{Error, Location, Optional, Result, Value};
 use reslice_discovery::{Folder, Save};
 
-use crate::common::tensor_parallel::{self, ABSENT_NAMED, Grid, RANK_LIMIT};
+use crate::common::tensor_parallel::{self, ABSENT_FILES_SHOWN, ParallelSizes, RANK_LIMIT};
 
 pub(super) struct FileName<'a> {
     pub(super) epoch: u64,
-    pub(super) column: u32,
+    pub(super) tp_rank: u32,
     pub(super) stage: u32,
     pub(super) suffix: &'a str,
 }
@@ -17,12 +17,12 @@ pub(super) struct FileName<'a> {
 impl<'a> FileName<'a> {
     pub(super) fn parse(name: &'a str) -> Option<Self> {
         let (epoch, rest) = leading_number(name.strip_suffix(".pt")?.strip_prefix("epoch")?)?;
-        let (column, rest) = leading_number(rest.strip_prefix("-tp")?)?;
+        let (tp_rank, rest) = leading_number(rest.strip_prefix("-tp")?)?;
         let (stage, suffix) = leading_number(rest.strip_prefix("-pp")?)?;
         let small = |number: u64| (number < RANK_LIMIT).then_some(number as u32);
         Some(Self {
             epoch,
-            column: small(column)?,
+            tp_rank: small(tp_rank)?,
             stage: small(stage)?,
             suffix,
         })
@@ -33,7 +33,7 @@ impl<'a> FileName<'a> {
         let plain = format!("{}.pt", name.strip_suffix(".pt")?.strip_suffix(suffix)?);
         let FileName {
             epoch,
-            column,
+            tp_rank,
             stage,
             suffix: "",
         } = FileName::parse(&plain)?
@@ -42,7 +42,7 @@ impl<'a> FileName<'a> {
         };
         Some(Self {
             epoch,
-            column,
+            tp_rank,
             stage,
             suffix,
         })
@@ -54,7 +54,7 @@ impl std::fmt::Display for FileName<'_> {
         write!(
             f,
             "epoch{}-tp{}-pp{}{}.pt",
-            self.epoch, self.column, self.stage, self.suffix
+            self.epoch, self.tp_rank, self.stage, self.suffix
         )
     }
 }
@@ -88,7 +88,7 @@ impl Epoch {
             epochs
                 .entry(name.epoch)
                 .or_default()
-                .insert((name.stage, name.column));
+                .insert((name.stage, name.tp_rank));
         }
         let epoch = |(number, present)| Self {
             folder: folder.location.clone(),
@@ -124,16 +124,16 @@ impl Epoch {
         save.files = self
             .present
             .iter()
-            .map(|&(stage, column)| self.file(column, stage))
+            .map(|&(stage, tp_rank)| self.file(tp_rank, stage))
             .collect();
         save
     }
 
-    pub(super) fn file(&self, column: u32, stage: u32) -> Location {
+    pub(super) fn file(&self, tp_rank: u32, stage: u32) -> Location {
         self.folder.join(
             FileName {
                 epoch: self.number,
-                column,
+                tp_rank,
                 stage,
                 suffix: &self.suffix,
             }
@@ -142,42 +142,43 @@ impl Epoch {
     }
 
     /// The smallest rectangle that holds the ranks that are there.
-    pub(super) fn grid(&self) -> Grid {
-        let widen = |grid: Grid, &(stage, column): &(u32, u32)| Grid {
-            tp: grid.tp.max(column + 1),
+    pub(super) fn grid(&self) -> ParallelSizes {
+        let widen = |grid: ParallelSizes, &(stage, tp_rank): &(u32, u32)| ParallelSizes {
+            tp: grid.tp.max(tp_rank + 1),
             pp: grid.pp.max(stage + 1),
         };
-        self.present.iter().fold(Grid::ONE, widen)
+        self.present.iter().fold(ParallelSizes::ONE, widen)
     }
 
     /// No file records the layout, so the loss of all the highest ranks shows only against another epoch: the nearest
     /// that has more ranks, if its first rank has the same tensors.
-    pub(super) fn absent_files(&self, others: &[Self]) -> Vec<Error> {
+    pub(super) fn absent_files(&self, others: &[Self]) -> Result<Vec<Error>> {
         let has_more = |other: &&Self| {
             self.present.len() < other.present.len() && self.present.is_subset(&other.present)
         };
-        let is_same_job = |other: &&Self| {
-            self.first_shapes()
-                .is_some_and(|shapes| Some(shapes) == other.first_shapes())
-        };
+
         let nearest = others
             .iter()
             .filter(has_more)
             .min_by_key(|other| (other.number.abs_diff(self.number), other.number));
-        let (grid, evidence) = match nearest.filter(is_same_job) {
-            Some(other) => (other.grid(), format!("epoch {}", other.number)),
-            None => (self.grid(), "the other files".into()),
-        };
+        let mut grid = self.grid();
+        let mut evidence = "the other files".to_owned();
+        if let Some(other) = nearest
+            && self.is_same_job(other)?
+        {
+            grid = other.grid();
+            evidence = format!("epoch {}", other.number);
+        }
         let absent = grid
             .places()
-            .filter(|&(column, stage)| !self.present.contains(&(stage, column)));
-        let problem = |(column, stage)| {
+            .filter(|&(tp_rank, stage)| !self.present.contains(&(stage, tp_rank)));
+        let problem = |(tp_rank, stage)| {
             Error::incomplete(format!(
                 "{} is missing; by {evidence} the job had {grid}",
-                self.file(column, stage)
+                self.file(tp_rank, stage)
             ))
         };
-        absent.take(ABSENT_NAMED).map(problem).collect()
+        Ok(absent.take(ABSENT_FILES_SHOWN).map(problem).collect())
     }
 
     /// The content of one of its files, which has a model and is of this epoch.
@@ -194,14 +195,19 @@ impl Epoch {
         }
     }
 
-    fn first_shapes(&self) -> Option<Vec<(String, Vec<u64>)>> {
-        let weights =
-            tensor_parallel::weights(&self.open(&self.file(0, 0)).ok()?.get("model")?, "").ok()?;
-        Some(
-            weights
-                .into_iter()
-                .map(|entry| (entry.name, entry.tensor.shape().to_vec()))
-                .collect(),
-        )
+    fn is_same_job(&self, other: &Self) -> Result<bool> {
+        let Some(shapes) = self.first_shapes().optional()? else {
+            return Ok(false);
+        };
+        Ok(other.first_shapes().optional()? == Some(shapes))
+    }
+
+    fn first_shapes(&self) -> Result<Vec<(String, Vec<u64>)>> {
+        let root = self.open(&self.file(0, 0))?;
+        let weights = tensor_parallel::weights(&root.get("model").unwrap_or_default(), "")?;
+        let shapes = weights
+            .into_iter()
+            .map(|entry| (entry.name, entry.tensor.shape().to_vec()));
+        Ok(shapes.collect())
     }
 }

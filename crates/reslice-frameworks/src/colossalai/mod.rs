@@ -5,37 +5,24 @@ mod numbering;
 mod read;
 mod write;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashSet};
 
-use reslice_core::{Checkpoint, Entry, Error, Location, Notes, Rank, Result, State, Value};
+use reslice_core::{Checkpoint, Error, Location, Notes, Rank, Result, Setting, State, message};
 use reslice_discovery::{Family, Folder, Found, Need, Save, Selection};
 
 use crate::common::support::in_parallel;
-use crate::common::tensor_parallel::{self, Grid, Optimizer};
+use crate::common::tensor_parallel;
 use crate::{Audit, Framework, ReadOptions, Writer};
 use files::{Epoch, FileName};
 
 pub(crate) const FRAMEWORKS: &[&dyn Framework] = &[&ColossalAi];
-const NAME: &str = "colossalai";
+const NAME: &str = reslice_conventions::colossalai::NAME;
+/// The remainder's key for the text that ends each file's stem.
+const SUFFIX: &str = "suffix";
+/// The remainder's key for the paths of the model's modules, which show layers without tensors.
+const MODULES: &str = "modules";
 
 struct ColossalAi;
-
-/// What the writer needs of a save that was read.
-struct Native {
-    grid: Grid,
-    suffix: String,
-    chunks: u32,
-    /// The paths of the model's modules, which show layers without tensors.
-    modules: Vec<String>,
-    /// The first and the last stage that held each tensor.
-    stages: HashMap<String, (u32, u32)>,
-    optimizer: Option<Optimizer>,
-}
-
-/// Numbers follow the state dict only if there is one group.
-fn only_group(groups: &[Value], _: &Entry) -> Option<usize> {
-    (groups.len() == 1).then_some(0)
-}
 
 impl Family for ColossalAi {
     fn name(&self) -> &'static str {
@@ -54,12 +41,11 @@ impl Family for ColossalAi {
         let suffix = selection.suffix.as_deref().unwrap_or_default();
         let saves: Vec<_> = Epoch::all(folder, suffix).iter().map(Epoch::save).collect();
         if saves.is_empty() {
-            let (folder, present) = (
-                &folder.location,
-                suffixes.iter().take(10).collect::<Vec<_>>(),
-            );
-            return Err(Error::no_save(format!(
-                "{folder} holds no save with the suffix {suffix:?}; give --suffix with one of {present:?}"
+            let folder = &folder.location;
+            let present = suffixes.iter().take(10).collect::<Vec<_>>();
+            return Err(Error::no_save(message!(
+                "{folder} holds no save with the suffix {suffix:?}; give {} with one of {present:?}",
+                Setting::Suffix
             )));
         }
         Ok(Some(Found {
@@ -77,7 +63,9 @@ impl Family for ColossalAi {
             Ok(found) => found,
             Err(problem) => return vec![problem],
         };
-        let mut problems = epoch.absent_files(&others);
+        let mut problems = epoch
+            .absent_files(&others)
+            .unwrap_or_else(|problem| vec![problem]);
         let has_optimizer = |file: &Location| {
             Ok(epoch
                 .open(file)?
@@ -130,7 +118,7 @@ impl Framework for ColossalAi {
             .files()
             .filter_map(FileName::parse)
             .map(|name| (name.epoch, name.suffix));
-        saves.collect::<std::collections::HashSet<_>>().len()
+        saves.collect::<HashSet<_>>().len()
     }
 
     fn read(&self, save: &Save, options: &ReadOptions, notes: &Notes) -> Result<Checkpoint> {

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use reslice_core::{Entry, Error, Tensor};
+use reslice_core::{Entry, Error, Setting, Tensor, message};
 use reslice_plan::edit::subject;
 use reslice_plan::rules::{Rules, StageNames};
 
@@ -49,9 +49,10 @@ pub(super) fn refuse_local_numbers(entries: &mut [Entry], stages: &[StageNames],
     }
     for entry in entries {
         if let Some((stage, stack)) = misnumbered.get(subject(entry)) {
-            let why = format!(
-                "stage {stage} uses the layer numbers of an earlier stage again; give --rules a file with a \
-                 [[layers]] rule, such as name = \"{stack}{{n}}.{{rest}}\""
+            let why = message!(
+                "stage {stage} uses the layer numbers of an earlier stage again; give {} a file with a \
+                 [[layers]] rule, such as name = \"{stack}{{n}}.{{rest}}\"",
+                Setting::Rules
             );
             entry.tensor = Tensor::refused(
                 entry.tensor.dtype(),

@@ -1,124 +1,127 @@
 //! Merging the files of one epoch by the user's rules.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 
-use reslice_core::{Checkpoint, Complaint, Error, Notes, Result, Value};
+use reslice_conventions::colossalai::{self, MODEL, OPTIMIZER};
+use reslice_core::{
+    Checkpoint, Complaint, Error, Extras, Notes, Placement, Result, Setting, Value, message,
+};
 use reslice_discovery::Save;
 use reslice_plan::rules::StageNames;
 
 use super::files::Epoch;
-use super::{NAME, Native, numbering, only_group};
+use super::{MODULES, NAME, SUFFIX, numbering};
 use crate::ReadOptions;
 use crate::common::model_size;
-use crate::common::tensor_parallel::{self as common, Loaded, Optimizer};
-
-const STAGE_ADVICE: &str = "If each stage numbers its layers from 0, give --rules a file with, for example,\n    \
-                            [[layers]]\n    name = \"{n}.{rest}\"";
+use crate::common::tensor_parallel::{self, RankFile};
 
 pub(super) fn read(save: &Save, options: &ReadOptions, notes: &Notes) -> Result<Checkpoint> {
     let (epoch, others) = Epoch::of(save)?;
-    common::first_problem(epoch.absent_files(&others))?;
-    let (grid, rules) = (epoch.grid(), &options.rules);
-    common::check_read_options(options, grid.pp)?;
+    tensor_parallel::first_problem(epoch.absent_files(&others)?)?;
+    let grid = epoch.grid();
+    let rules = &options.rules;
+    tensor_parallel::check_read_options(options, grid.pp)?;
     check_grid(&epoch, options)?;
 
-    let load = |&(column, stage): &(u32, u32)| {
-        let file = epoch.file(column, stage);
-        let root = epoch.open(&file)?;
-        let weights = common::weights(&common::mapping(&root, "model", &file)?, "")?;
-        Loaded::new(&file, grid.rank(column, stage), weights).with_root(
-            root,
-            options.state,
-            only_group,
-        )
-    };
-    let mut ranks = common::load_groups(&grid.places().collect::<Vec<_>>(), grid.tp, load)?;
+    let mut ranks = open_ranks(&epoch, options)?;
     let local: Vec<_> = ranks.chunks(grid.tp as usize).map(stage_names).collect();
     let merged = rules.merge_layers(&local)?;
-    let chunks = local.iter().try_fold(1, |most, names| {
-        Ok::<_, Error>(rules.chunk_count(&names.tensors)?.max(most))
-    })?;
-    common::settle_optimizers(&mut ranks, options, notes)?;
+    let mut chunks = 1;
+    for names in &local {
+        chunks = rules.chunk_count(&names.tensors)?.max(chunks);
+    }
+    tensor_parallel::check_optimizers(&mut ranks, options, notes)?;
 
-    let (mut entries, mut optimizers, mut stages) = (Vec::new(), Vec::new(), HashMap::new());
-    for (stage, (group, (local, merged))) in (0..).zip(
-        ranks
-            .chunks(grid.tp as usize)
-            .zip(local.iter().zip(&merged)),
-    ) {
+    let mut entries = Vec::new();
+    let mut optimizers = Vec::new();
+    for (index, group) in ranks.chunks(grid.tp as usize).enumerate() {
+        let stage = index as u32;
         if options.stage.is_some_and(|wanted| wanted != stage) {
             continue;
         }
-        let names: HashMap<_, _> = local
-            .tensors
-            .iter()
-            .map(String::as_str)
-            .zip(&merged.tensors)
-            .collect();
-        let global = move |name: &str| {
+        let local_names = local[index].tensors.iter().map(String::as_str);
+        let names: HashMap<_, _> = local_names.zip(&merged[index].tensors).collect();
+        let global = |name: &str| {
             names
                 .get(name)
                 .map_or(name, |global| global.as_str())
                 .to_owned()
         };
-        entries.extend(
-            common::join_ranks(group, rules, &global, |_, _| None)
-                .into_iter()
-                .map(|it| (stage, it)),
-        );
-        optimizers.extend(
-            group[0]
-                .optimizer()
-                .map(|optimizer| (optimizer.clone(), global)),
-        );
-        merged
-            .tensors
-            .iter()
-            .for_each(|name| stages.entry(name.clone()).or_insert((stage, stage)).1 = stage);
+        let joined = tensor_parallel::join_ranks(group, rules, global, |_, _| None);
+        entries.extend(joined.into_iter().map(|entry| (stage, entry)));
+        if let Some(optimizer) = group[0].optimizer() {
+            optimizers.push(tensor_parallel::with_global_names(optimizer, global));
+        }
     }
-    let advice = Complaint::unknown_cut(format!(
-        "and nothing says how they fit together. {STAGE_ADVICE}"
+    let advice = Complaint::unknown_cut(message!(
+        "and nothing says how they fit together. If each stage numbers its layers from 0, give {} a file with, for \
+         example,\n    [[layers]]\n    name = \"{{n}}.{{rest}}\"",
+        Setting::Rules
     ));
-    let mut checkpoint = Checkpoint {
-        entries: common::join_stages(entries, &advice),
-        ..Checkpoint::default()
-    };
+    let mut entries = tensor_parallel::join_stages(entries, &advice);
     if options.stage.is_none() {
-        numbering::refuse_local_numbers(&mut checkpoint.entries, &merged, rules);
+        numbering::refuse_local_numbers(&mut entries, &merged, rules);
     }
     if chunks > 1 {
-        checkpoint.entries = common::sort_by_layer(checkpoint.entries, |name| rules.layer_of(name));
+        entries = tensor_parallel::sort_by_layer(entries, |name| rules.layer_of(name));
     }
+
+    let root = &ranks[0].root;
+    let mut extras = extras(&epoch, root, &merged, chunks);
+    extras.asset_folders = vec![save.root.clone()];
+    let mut checkpoint = Checkpoint { entries, extras };
+    let saved_optimizer = root.get(OPTIMIZER).unwrap_or_default();
+    tensor_parallel::record_optimizer(&mut checkpoint, NAME, optimizers, &saved_optimizer)?;
     checkpoint
         .entries
         .retain(|entry| options.state.wants(&entry.role));
-
-    let (extras, optimizer) = (&mut checkpoint.extras, Optimizer::join(optimizers));
-    (extras.format, extras.step) = (NAME, Some(epoch.number));
-    (extras.world_size, extras.layout) = (Some(ranks.len() as u32), Some(grid.to_string()));
-    extras.entries =
-        common::other_entries(&ranks[0].root, |key| matches!(key, "model" | "optimizer"));
-    extras.entries.extend(
-        optimizer
-            .as_ref()
-            .map(|optimizer| ("param_groups".into(), optimizer.param_groups())),
-    );
-    extras.asset_folders = vec![save.root.clone()];
-    let modules = merged.into_iter().flat_map(|names| names.modules).collect();
-    extras.native = Some(Arc::new(Native {
-        grid,
-        suffix: epoch.suffix,
-        chunks,
-        modules,
-        stages,
-        optimizer,
-    }));
     if options.stage.is_none() {
         model_size::check(&checkpoint, notes)?;
     }
     model_size::check_width(&checkpoint, rules, grid.tp, notes)?;
     Ok(checkpoint)
+}
+
+fn open_ranks(epoch: &Epoch, options: &ReadOptions) -> Result<Vec<RankFile>> {
+    let grid = epoch.grid();
+    let places: Vec<_> = grid.places().collect();
+    tensor_parallel::load_groups(&places, grid.tp, |&(tp_rank, stage)| {
+        let file = epoch.file(tp_rank, stage);
+        let root = epoch.open(&file)?;
+        let model = tensor_parallel::mapping(&root, MODEL, &file)?;
+        let weights = tensor_parallel::weights(&model, "")?;
+        let rank = RankFile::new(&file, grid.rank(tp_rank, stage), weights);
+        rank.with_root(root, options.state, colossalai::group_of)
+    })
+}
+
+/// All but the optimizer. `root` is the first rank's file, and `stages` has each stage's names after the rules.
+fn extras(epoch: &Epoch, root: &Value, stages: &[StageNames], chunks: u32) -> Extras {
+    let grid = epoch.grid();
+    let mut extras = Extras::default();
+    extras.format = NAME;
+    extras.step = Some(epoch.number);
+    extras.world_size = Some(grid.tp * grid.pp);
+    extras.layout = Some(grid.to_string());
+    extras.entries = tensor_parallel::top_level_entries(root);
+    extras
+        .entries
+        .retain(|(key, _)| key != MODEL && key != OPTIMIZER);
+
+    let modules = stages.iter().flat_map(|names| &names.modules);
+    let inert = vec![
+        (SUFFIX.into(), Value::from(&epoch.suffix)),
+        (MODULES.into(), Value::list(modules.map(Value::from))),
+    ];
+    extras.training = colossalai::read_training(&extras.entries, inert);
+    let mut placement = Placement::default();
+    placement.virtual_stages = Some(chunks);
+    if let [first, .., last] = stages {
+        placement.in_first_stage = first.tensors.iter().cloned().collect();
+        placement.in_last_stage = last.tensors.iter().cloned().collect();
+    }
+    grid.record(&mut extras.training, placement);
+    extras
 }
 
 fn check_grid(epoch: &Epoch, options: &ReadOptions) -> Result<()> {
@@ -135,10 +138,10 @@ fn check_grid(epoch: &Epoch, options: &ReadOptions) -> Result<()> {
     }
 }
 
-fn stage_names(group: &[Loaded]) -> StageNames {
+fn stage_names(group: &[RankFile]) -> StageNames {
     let mut tensors: Vec<_> = group
         .iter()
-        .flat_map(Loaded::weights)
+        .flat_map(RankFile::weights)
         .map(|entry| &entry.name)
         .collect();
     tensors.sort_unstable();

@@ -148,10 +148,11 @@ fn lacking_layers(weights: &[&Entry], config: &Config) -> Option<String> {
         .iter()
         .filter_map(|entry| entry.name.split('.').find_map(decimal::<u64>))
         .max()?;
-    (last < stated - 1).then(|| {
-        format!(
-            "the layers end at number {last}, but {} gives {key} as {stated}",
-            config.file
-        )
-    })
+    if last >= stated - 1 {
+        return None;
+    }
+    Some(format!(
+        "the layers end at number {last}, but {} gives {key} as {stated}",
+        config.file
+    ))
 }

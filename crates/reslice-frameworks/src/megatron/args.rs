@@ -1,5 +1,6 @@
 //! The job's arguments, as a save records them.
 
+use reslice_conventions::megatron::{ARGS, NAME};
 use reslice_core::{DType, Error, Extras, Result, Value};
 
 /// An `argparse.Namespace`, or nothing. Old saves lack some settings.
@@ -44,8 +45,10 @@ impl Args {
         ))
     }
 
+    /// Those of a Megatron save; or else those that a preset made, or that a single file holds.
     pub(super) fn of(extras: &Extras) -> Self {
-        Self(extras.entry("args").cloned().unwrap_or_default())
+        let saved = extras.training.remainder.get(NAME, ARGS);
+        Self(saved.or(extras.entry(ARGS)).cloned().unwrap_or_default())
     }
 
     pub(super) fn is_known(&self) -> bool {
@@ -128,9 +131,10 @@ impl Args {
         let Some(queries) = self.count("num_attention_heads") else {
             return Ok(None);
         };
-        let groups = self
-            .count("num_query_groups")
-            .filter(|_| self.is_on("group_query_attention"));
+        let mut groups = None;
+        if self.is_on("group_query_attention") {
+            groups = self.count("num_query_groups");
+        }
         let size = self
             .count("kv_channels")
             .or_else(|| self.count("hidden_size")?.checked_div(queries));

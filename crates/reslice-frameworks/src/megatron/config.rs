@@ -61,10 +61,9 @@ pub(super) fn derive(args: &Args, checkpoint: &Checkpoint) -> Result<Json, Strin
     });
     let (class, own) = architecture(args, checkpoint)?;
     config["architectures"] = json!([format!("{class}ForCausalLM")]);
-    own.as_object()
-        .into_iter()
-        .flatten()
-        .for_each(|(key, value)| config[key] = value.clone());
+    for (key, value) in own.as_object().into_iter().flatten() {
+        config[key] = value.clone();
+    }
     Ok(config)
 }
 
@@ -87,9 +86,10 @@ fn check(args: &Args) -> Result<(), String> {
             .find(is_not_one))
         .or(is("moe_router_load_balancing_type", "sinkhorn")
             .then_some("moe_router_load_balancing_type"));
-    odd.map_or(Ok(()), |name| {
-        Err(format!("no known architecture has the model's {name}"))
-    })
+    match odd {
+        Some(name) => Err(format!("no known architecture has the model's {name}")),
+        None => Ok(()),
+    }
 }
 
 fn rope_scaling(args: &Args) -> Result<Json, String> {
@@ -125,14 +125,10 @@ fn architecture(args: &Args, checkpoint: &Checkpoint) -> Result<(&'static str, J
     };
     let has_mlp_bias = ["gate_proj.bias", "w1.bias"].into_iter().any(has);
     let biases = [has("q_proj.bias"), has("o_proj.bias"), has_mlp_bias];
-    let (has_qk_norms, experts) = (
-        args.is_on("qk_layernorm") || has("q_norm.weight"),
-        args.count("num_experts"),
-    );
-    let (top_k, is_pre_softmax) = (
-        args.count("moe_router_topk").unwrap_or(2),
-        args.is_on("moe_router_pre_softmax"),
-    );
+    let has_qk_norms = args.is_on("qk_layernorm") || has("q_norm.weight");
+    let experts = args.count("num_experts");
+    let top_k = args.count("moe_router_topk").unwrap_or(2);
+    let is_pre_softmax = args.is_on("moe_router_pre_softmax");
     let expert_size = args
         .count("moe_ffn_hidden_size")
         .or(args.count("ffn_hidden_size"));

@@ -1,10 +1,10 @@
 //! The two ways in which a rank's file names its experts.
 //!
-//! Sequential experts are `experts.local_experts.3.linear_fc1.weight`. With `--moe-grouped-gemm` and Transformer Engine
+//! Sequential experts are `experts.local_experts.3.linear_fc1.weight`. With `moe_grouped_gemm` and Transformer Engine
 //! the same tensor is `experts.linear_fc1.weight3` (`TEGroupedMLP` in megatron-core 0.19's `moe/experts.py`). A
 //! checkpoint that was read always has the sequential names.
 
-use reslice_core::{Error, Result};
+use reslice_core::{Error, Result, Setting, message};
 
 use super::args::Args;
 use super::names::Numbered;
@@ -26,7 +26,7 @@ pub(super) fn sequential_name(name: &str) -> Option<String> {
     ))
 }
 
-/// Whether one tensor holds several experts: `weight1` before release 0.17, or `--moe-single-grouped-weight`.
+/// Whether one tensor holds several experts: `weight1` before release 0.17, or under `moe_single_grouped_weight`.
 pub(super) fn is_packed(name: &str) -> bool {
     let packed = [
         "weight1",
@@ -50,19 +50,21 @@ pub(super) fn are_grouped(
         .text("transformer_impl")
         .is_some_and(|it| it == "local");
     if chosen == Some(true) && is_local {
-        return Err(Error::invalid(
-            "--moe-grouped-gemm needs Transformer Engine, but the model has the names of --transformer-impl local",
-        ));
+        return Err(Error::invalid(message!(
+            "{} needs Transformer Engine, but the model has the names of --transformer-impl local",
+            Setting::MoeGroupedGemm
+        )));
     }
     if let Some(are_grouped) = chosen.or(in_files) {
         return Ok(are_grouped);
     }
     if args.is_on("moe_grouped_gemm") && (is_local || args.is_on("moe_use_legacy_grouped_gemm")) {
-        return Err(Error::unsupported(
-            "the source's job had --moe-grouped-gemm without Transformer Engine's experts. Before release 0.17 such a \
-             job wants them packed in weight1 and weight2, which reslice does not write; choose the new job's experts \
-             with --moe-grouped-gemm=false or --moe-grouped-gemm",
-        ));
+        return Err(Error::unsupported(message!(
+            "the source's job had grouped experts without Transformer Engine's. Before release 0.17 such a job wants \
+             them packed in weight1 and weight2, which reslice does not write; choose the new job's experts with {} or {}",
+            Setting::MoeGroupedGemm.to(false),
+            Setting::MoeGroupedGemm
+        )));
     }
     Ok(args.is_on("moe_grouped_gemm"))
 }
@@ -80,7 +82,10 @@ pub(super) fn arrange(params: &mut [Param], are_grouped: bool) {
             Some((are_grouped && is_second, expert.number, is_second))
         });
     }
-    for param in params.iter_mut().filter(|_| are_grouped) {
+    if !are_grouped {
+        return;
+    }
+    for param in params {
         if let Some(Numbered {
             before,
             number,
@@ -113,7 +118,7 @@ mod tests {
             are_grouped(None, None, &job("local"))
                 .unwrap_err()
                 .to_string()
-                .contains("--moe-grouped-gemm=false")
+                .contains("moe_grouped_gemm = false")
         );
         assert!(!are_grouped(Some(false), None, &job("local")).unwrap());
     }

@@ -1,12 +1,12 @@
 //! The folders of one iteration, and whether they are all there.
 
-use reslice_core::{Error, Location, Rank, Result, Value};
+use reslice_core::{Error, Location, Optional, Rank, Result, Value};
 use reslice_discovery::Folder;
 
 use super::args::Args;
 use super::pipeline::CHUNK_LIMIT;
 use crate::common::support::decimal;
-use crate::common::tensor_parallel::{self as common, ABSENT_NAMED, Grid, RANK_LIMIT};
+use crate::common::tensor_parallel::{self, ABSENT_FILES_SHOWN, ParallelSizes, RANK_LIMIT};
 
 pub(super) const MODEL_FILE: &str = "model_optim_rng.pt";
 /// Release 23.04's name, when the optimizer had a file of its own.
@@ -19,13 +19,13 @@ pub(crate) fn is_rank_file(name: &str) -> bool {
 /// A rank, by its place in each kind of parallelism.
 #[derive(Clone, Copy)]
 pub(super) struct Place {
-    pub(super) column: u32,
+    pub(super) tp_rank: u32,
     pub(super) stage: u32,
     pub(super) expert: u32,
 }
 
 impl Place {
-    pub(super) fn folder(self, grid: Grid, ep: u32) -> String {
+    pub(super) fn folder(self, grid: ParallelSizes, ep: u32) -> String {
         let part = |size: u32, index: u32| {
             if size > 1 {
                 format!("_{index:03}")
@@ -35,7 +35,7 @@ impl Place {
         };
         format!(
             "mp_rank_{:02}{}{}",
-            self.column,
+            self.tp_rank,
             part(grid.pp, self.stage),
             part(ep, self.expert)
         )
@@ -64,7 +64,7 @@ pub(super) struct Iteration {
     /// The lowest rank's file that opens, and its content.
     first: (Location, Value),
     pub(super) args: Args,
-    pub(super) grid: Grid,
+    pub(super) grid: ParallelSizes,
     /// The expert-parallel size.
     pub(super) ep: u32,
 }
@@ -72,15 +72,7 @@ pub(super) struct Iteration {
 impl Iteration {
     pub(super) fn open(location: &Location) -> Result<Self> {
         let folder = Folder::list(location)?;
-        let mut attempts = folder
-            .folders()
-            .filter(|name| rank_numbers(name).is_some())
-            .map(|it| open(location, it));
-        let lowest = attempts
-            .next()
-            .ok_or_else(|| Error::incomplete(format!("{location} has no mp_rank folder")))?;
-        let first = lowest.or_else(|problem| attempts.find_map(Result::ok).ok_or(problem))?;
-        drop(attempts);
+        let first = open_lowest(&folder)?;
         let args = Args(first.1.get("args").unwrap_or_default());
         let [tp, pp, ep] = sizes_in(&args).unwrap_or_else(|| sizes_by_names(&folder));
         if !(1..=RANK_LIMIT).contains(&tp.saturating_mul(pp).saturating_mul(ep)) {
@@ -94,7 +86,7 @@ impl Iteration {
             folder,
             first,
             args,
-            grid: Grid {
+            grid: ParallelSizes {
                 tp: tp as u32,
                 pp: pp as u32,
             },
@@ -104,16 +96,17 @@ impl Iteration {
 
     /// Tensor-parallel ranks are the fastest, and stages the slowest.
     pub(super) fn places(&self) -> impl Iterator<Item = Place> {
-        let (tp, ep) = (self.grid.tp, self.ep);
+        let tp = self.grid.tp;
+        let ep = self.ep;
         (0..self.world_size()).map(move |rank| Place {
-            column: rank % tp,
+            tp_rank: rank % tp,
             expert: rank / tp % ep,
             stage: rank / tp / ep,
         })
     }
 
     pub(super) fn rank(&self, place: Place) -> Rank {
-        (place.stage * self.ep + place.expert) * self.grid.tp + place.column
+        (place.stage * self.ep + place.expert) * self.grid.tp + place.tp_rank
     }
 
     pub(super) fn world_size(&self) -> Rank {
@@ -155,41 +148,37 @@ impl Iteration {
         };
         self.places()
             .filter(|place| !self.has(*place))
-            .take(ABSENT_NAMED)
+            .take(ABSENT_FILES_SHOWN)
             .map(problem)
             .collect()
     }
 
     /// A rank's file and its content, which has a model and is of this iteration and layout.
     pub(super) fn open_rank(&self, place: Place) -> Result<(Location, Value)> {
-        let (name, (first_file, first)) = (place.folder(self.grid, self.ep), &self.first);
+        let name = place.folder(self.grid, self.ep);
+        let (first_file, first) = &self.first;
         let is_first = first_file.parent().name() == name;
         let (file, root) = if is_first {
             self.first.clone()
         } else {
             open(&self.folder.location, &name)?
         };
-        common::mapping(
-            &root,
-            if root.get("model0").is_some() {
-                "model0"
-            } else {
-                "model"
-            },
-            &file,
-        )?;
+        let model_key = if root.get("model0").is_some() {
+            "model0"
+        } else {
+            "model"
+        };
+        tensor_parallel::mapping(&root, model_key, &file)?;
         let by_folder = self
             .folder
             .location
             .name()
             .strip_prefix("iter_")
             .and_then(decimal::<u64>);
-        let (found, expected) = (
-            root.get("iteration"),
-            by_folder
-                .map(Value::from)
-                .or_else(|| first.get("iteration")),
-        );
+        let found = root.get("iteration");
+        let expected = by_folder
+            .map(Value::from)
+            .or_else(|| first.get("iteration"));
         if found != expected {
             let [found, expected] = [found, expected].map(Option::unwrap_or_default);
             let like = if by_folder.is_some() {
@@ -210,12 +199,34 @@ impl Iteration {
     }
 }
 
+/// The lowest rank's file that opens. If none does, the fault is the lowest rank's.
+fn open_lowest(iteration: &Folder) -> Result<(Location, Value)> {
+    let location = &iteration.location;
+    let mut first_fault = None;
+    for name in iteration
+        .folders()
+        .filter(|name| rank_numbers(name).is_some())
+    {
+        let opened = open(location, name);
+        if let Err(fault) = &opened {
+            first_fault.get_or_insert_with(|| fault.clone());
+        }
+        if let Some(file) = opened.optional()? {
+            return Ok(file);
+        }
+    }
+    Err(first_fault
+        .unwrap_or_else(|| Error::incomplete(format!("{location} has no mp_rank folder"))))
+}
+
 fn open(iteration: &Location, rank_folder: &str) -> Result<(Location, Value)> {
     let [usual, old] =
         [MODEL_FILE, OLD_MODEL_FILE].map(|name| iteration.join(rank_folder).join(name));
-    match common::open(&usual) {
+    match tensor_parallel::open(&usual) {
         Ok(root) => Ok((usual, root)),
-        Err(_) if !usual.is_file()? && old.is_file()? => common::open(&old).map(|root| (old, root)),
+        Err(_) if !usual.is_file()? && old.is_file()? => {
+            tensor_parallel::open(&old).map(|root| (old, root))
+        }
         Err(problem) => Err(problem),
     }
 }
@@ -237,10 +248,9 @@ fn sizes_in(args: &Args) -> Option<[u64; 3]> {
 fn sizes_by_names(folder: &Folder) -> [u64; 3] {
     let mut sizes = [1; 3];
     for numbers in folder.folders().filter_map(rank_numbers) {
-        sizes
-            .iter_mut()
-            .zip(numbers)
-            .for_each(|(size, number)| *size = (u64::from(number) + 1).max(*size));
+        for (size, number) in sizes.iter_mut().zip(numbers) {
+            *size = (u64::from(number) + 1).max(*size);
+        }
     }
     sizes
 }
@@ -254,5 +264,5 @@ pub(super) fn check_distributed_optimizer(file: &Location, root: &Value) -> Resu
     if inner.is_some_and(|inner| inner.get("state").is_some()) {
         return Ok(());
     }
-    common::open(&file.parent().join("distrib_optim.pt")).map(drop)
+    tensor_parallel::open(&file.parent().join("distrib_optim.pt")).map(drop)
 }

@@ -1,11 +1,15 @@
 //! The presets `hf-to-megatron` and `hf-to-megatron-local`.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
-use reslice_core::{Allow, Checkpoint, DType, Entry, Error, Notes, Result, Tensor, Value};
+use reslice_core::{
+    Allow, Checkpoint, DType, Entry, Error, Notes, Remainder, Result, Setting, Tensor, Value,
+    message,
+};
 use reslice_plan::edit::{self, is_scalar_state, subject};
 use reslice_plan::rules::Rules;
 
+use super::NAME;
 use super::args::{Args, Heads};
 use super::names::{EMBEDDING, ENGINE_NORMS, Numbered, OUTPUT};
 use super::to_hf::{IN_LAYERS, OUTSIDE_LAYERS};
@@ -40,8 +44,9 @@ fn apply(
     notes: &Notes,
 ) -> Result<Checkpoint> {
     let config = Config::find("config.json", &checkpoint, options)?.ok_or_else(|| {
-        Error::invalid(format!(
-            "{PRESET} needs the model's config.json; give its folder with --assets"
+        Error::invalid(message!(
+            "{PRESET} needs the model's config.json; give its folder with {}",
+            Setting::Assets
         ))
     })?;
     let model_type = config
@@ -87,6 +92,10 @@ fn apply(
     if args.is_tied() {
         fold_tied_head(&mut checkpoint, &config)?;
     }
+    // The model is no longer the one that an earlier Megatron job described.
+    if checkpoint.extras.training.remainder.of(NAME).is_some() {
+        checkpoint.extras.training.remainder = Remainder::default();
+    }
     checkpoint.extras.entries.retain(|(key, _)| key != "args");
     checkpoint.extras.entries.push(("args".into(), args.0));
     Ok(checkpoint)
@@ -104,7 +113,9 @@ fn check_rows(checkpoint: &Checkpoint, heads: Heads, config: &Config) -> Result<
             _ => continue,
         };
         if entry.tensor.shape().first() != Some(&(count * heads.size)) {
-            let (name, file, size) = (&entry.name, &config.file, heads.size);
+            let name = &entry.name;
+            let file = &config.file;
+            let size = heads.size;
             return Err(Error::mismatch(format!(
                 "{name} is {}, but {file} has {count} heads of {size}",
                 entry.tensor
@@ -198,7 +209,9 @@ fn add_absent_biases(checkpoint: &mut Checkpoint) -> Result<()> {
             .map(|module| format!("{module}.bias"))
             .filter(|name| !present.contains(name));
         let mut bias = None;
-        if let Some(name) = absent.filter(|_| entry.role.is_model()) {
+        if let Some(name) = absent
+            && entry.role.is_model()
+        {
             let zeros = Tensor::zeros(entry.tensor.dtype(), vec![entry.tensor.len_of(0)?])?;
             bias = Some(Entry::new(name, zeros, entry.role.clone()));
         }
@@ -228,6 +241,8 @@ fn fold_tied_head(checkpoint: &mut Checkpoint, config: &Config) -> Result<()> {
         embedding.tensor = Tensor::matching(vec![embedding.tensor.clone(), head], complaint)?;
     }
     checkpoint.entries.retain(|entry| subject(entry) != OUTPUT);
+    let successors = HashMap::from([(OUTPUT.to_owned(), Vec::new())]);
+    checkpoint.extras.training.follow(&successors);
     Ok(())
 }
 
@@ -385,7 +400,10 @@ fn set_window(args: &mut Args, config: &Config) -> Result<()> {
         .and_then(|it| it.as_str())
         .unwrap_or_default();
     let is_used = !model_type.starts_with("qwen") || config.is_on("use_sliding_window");
-    let Some(window) = config.count("sliding_window").filter(|_| is_used) else {
+    if !is_used {
+        return Ok(());
+    }
+    let Some(window) = config.count("sliding_window") else {
         return Ok(());
     };
     if matches!(model_type, "qwen2" | "qwen3") {

@@ -7,7 +7,7 @@ use reslice_core::Value;
 
 use super::args::Args;
 use super::pipeline::Pipeline;
-use crate::common::tensor_parallel::Grid;
+use crate::common::tensor_parallel::ParallelSizes;
 
 /// Flags that take no value, and are named as their settings.
 const SWITCHES: [&str; 11] = [
@@ -49,7 +49,7 @@ const LATENT_ATTENTION: [&str; 9] = [
 
 /// What the writer decided.
 pub(super) struct Job<'a> {
-    pub(super) grid: Grid,
+    pub(super) grid: ParallelSizes,
     pub(super) pipeline: &'a Pipeline,
     /// Whether the experts are grouped, if there are any.
     pub(super) grouped_experts: Option<bool>,
@@ -122,13 +122,18 @@ impl Job<'_> {
     }
 }
 
+/// Megatron's flag for the setting `name`.
+pub(super) fn flag(name: &str) -> String {
+    format!("--{}", name.replace('_', "-"))
+}
+
 #[derive(Default)]
 struct Flags(Vec<String>);
 
 impl Flags {
     fn switch(&mut self, name: &str, is_on: bool) {
         if is_on {
-            self.0.push(format!("--{}", name.replace('_', "-")));
+            self.0.push(flag(name));
         }
     }
 
@@ -167,11 +172,10 @@ impl Flags {
         if args.text("softmax_type").is_some_and(|it| it != "vanilla") {
             self.copy("softmax_type", args);
         }
-        for name in LATENT_ATTENTION
-            .into_iter()
-            .filter(|_| args.is_on("multi_latent_attention"))
-        {
-            self.copy(name, args);
+        if args.is_on("multi_latent_attention") {
+            for name in LATENT_ATTENTION {
+                self.copy(name, args);
+            }
         }
     }
 }

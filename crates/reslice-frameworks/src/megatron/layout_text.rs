@@ -1,4 +1,4 @@
-//! The text of `--pipeline-model-parallel-layout`, as in megatron-core 0.19's `pipeline_parallel_layer_layout.py`.
+//! The text of `pipeline_model_parallel_layout`, as in megatron-core 0.19's `pipeline_parallel_layer_layout.py`.
 //!
 //! `E` is the embedding, `t` a layer, `m` a layer of multi-token prediction and `L` the loss, and `|` ends a chunk.
 //! `x*3` and `(xy)*3` repeat, and commas mean nothing: `Et|(tt|)*2,t*3L` has chunks of 1, 2, 2 and 3 layers.

@@ -1,4 +1,4 @@
-//! Megatron-LM's `--ckpt-format torch`: `mp_rank_TT[_PPP][_EEE]/model_optim_rng.pt` in an iteration's folder.
+//! Megatron-LM's format `torch`:  `mp_rank_TT[_PPP][_EEE]/model_optim_rng.pt` in an iteration's folder.
 //!
 //! The presets here also serve `torch_dist`, which the `dcp` family reads.
 
@@ -11,19 +11,21 @@ mod from_hf;
 mod job_flags;
 mod layout_text;
 mod names;
+mod numbering;
 mod options;
 mod pipeline;
 mod read;
 mod stacked;
 mod stages;
 mod to_hf;
+mod vocabulary;
 mod write;
 
-use reslice_core::{Checkpoint, Entry, Error, Location, Notes, Rank, Result, State, Value};
+use reslice_core::{Checkpoint, Error, Location, Notes, Rank, Result, State};
 use reslice_discovery::{Family, Folder, Found, Need, Save, Selection};
 
 use crate::common::support::in_parallel;
-use crate::common::tensor_parallel::{self, Grid, Optimizer};
+use crate::common::tensor_parallel;
 use crate::{Audit, Framework, Preset, ReadOptions, Writer};
 use files::Iteration;
 
@@ -31,45 +33,9 @@ pub(crate) use files::is_rank_file;
 pub use options::MegatronOptions;
 
 pub(crate) const FRAMEWORKS: &[&dyn Framework] = &[&Megatron];
-const NAME: &str = "megatron";
-/// Two groups hold parameters, and a few may be empty. Each is looked at for every tensor.
-const GROUP_LIMIT: usize = 64;
+const NAME: &str = reslice_conventions::megatron::NAME;
 
 struct Megatron;
-
-/// What the writer needs of a save that was read.
-struct Native {
-    grid: Grid,
-    /// `None` for a model with several stacks of layers.
-    stages: Option<pipeline::Stages>,
-    has_grouped_experts: bool,
-    is_release: bool,
-    optimizer: Option<Optimizer>,
-}
-
-/// Megatron puts biases and 1-D tensors in the group without weight decay, and all else in the other.
-fn by_weight_decay(groups: &[Value], weight: &Entry) -> Option<usize> {
-    if groups.len() > GROUP_LIMIT {
-        return None;
-    }
-    let is_decayed = weight.tensor.ndim() != 1 && !weight.name.ends_with(".bias");
-    let fits = |group: &Value| {
-        let has_params = group
-            .get("params")
-            .and_then(|params| params.item_count())
-            .is_some_and(|count| count > 0);
-        has_params
-            && group
-                .get("wd_mult")
-                .and_then(|it| it.as_f64())
-                .is_some_and(|it| (it != 0.0) == is_decayed)
-    };
-    let mut fitting = groups.iter().enumerate().filter(|(_, group)| fits(group));
-    fitting
-        .next()
-        .filter(|_| fitting.next().is_none())
-        .map(|(index, _)| index)
-}
 
 impl Family for Megatron {
     fn name(&self) -> &'static str {

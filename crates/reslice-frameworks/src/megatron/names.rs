@@ -135,7 +135,8 @@ impl Gates {
     /// How Megatron cuts the tensor `name` over `tp` ranks, if it is one that is known.
     pub(super) fn cut(&self, name: &str, tp: Rank) -> Option<Cut> {
         let mut parts = name.rsplit('.');
-        let (leaf, module) = (parts.next()?, parts.next()?);
+        let leaf = parts.next()?;
+        let module = parts.next()?;
         let is_row_parallel = matches!(module, "linear_proj" | "linear_fc2" | "dense_4h_to_h")
             || (module == "dense"
                 && parts

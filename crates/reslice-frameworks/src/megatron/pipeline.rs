@@ -7,9 +7,10 @@
 //! A *chunk* is one virtual stage of one rank. Chunks are listed in the model's order: the first of every stage, then
 //! the second of every stage, and so on.
 
-use reslice_core::{Error, Result, Value};
+use reslice_core::{Error, Result, Setting, Value, message};
 
 use super::args::Args;
+use super::job_flags::flag;
 use super::layout_text;
 use crate::MegatronOptions;
 
@@ -59,7 +60,7 @@ impl Pipeline {
         // One stage can hold its layers in only one way, so the source's settings have no say.
         if chosen != Split::default() || pp == 1 {
             return Self::by(chosen, layers, pp)
-                .map_err(|why| Error::invalid(format!("--pp {pp}: {why}")));
+                .map_err(|why| Error::invalid(message!("{}: {why}", Setting::Pp.to(pp))));
         }
         let kept = Split::of_args(args);
         let by_pattern = stages_of_hybrid_pattern(args);
@@ -77,7 +78,7 @@ impl Pipeline {
             ));
         }
         Self::by(kept.clone(), layers, pp).map_err(|why| match kept.flags().join(" ") {
-            flags if flags.is_empty() => Error::invalid(format!("--pp {pp}: {why}")),
+            flags if flags.is_empty() => Error::invalid(message!("{}: {why}", Setting::Pp.to(pp))),
             flags => cannot_keep(&flags, &why, pp),
         })
     }
@@ -171,9 +172,12 @@ impl Pipeline {
 }
 
 fn cannot_keep(what: &str, why: &str, pp: u32) -> Error {
-    Error::invalid(format!(
-        "the source's job had {what}, which --pp {pp} cannot keep: {why}. Give the new job's pipeline flags, such as \
-         --pipeline-model-parallel-layout, or --num-virtual-stages-per-pipeline-rank 1 for equal stages"
+    Error::invalid(message!(
+        "the source's job had {what}, which {} cannot keep: {why}. Give the new job's pipeline flags, such as {}, or {} \
+         for equal stages",
+        Setting::Pp.to(pp),
+        Setting::PipelineModelParallelLayout,
+        Setting::NumVirtualStagesPerPipelineRank.to(1)
     ))
 }
 
@@ -211,8 +215,10 @@ impl Split {
         let layout = args.text("pipeline_model_parallel_layout");
         let layers_per_chunk = args.count("num_layers_per_virtual_pipeline_stage");
         // Megatron works this one out from the others, so it counts only where it stands alone.
-        let derived = args.count("virtual_pipeline_model_parallel_size");
-        let derived = derived.filter(|_| layout.is_none() && layers_per_chunk.is_none());
+        let derived = match (&layout, layers_per_chunk) {
+            (None, None) => args.count("virtual_pipeline_model_parallel_size"),
+            _ => None,
+        };
         Self {
             layers_per_chunk,
             chunks_per_rank: args
@@ -237,33 +243,32 @@ impl Split {
     }
 
     fn flags(&self) -> Vec<String> {
-        let mut flags = Vec::new();
-        for (flag, count) in [
+        let counts = [
             (
-                "--num-layers-per-virtual-pipeline-stage",
+                "num_layers_per_virtual_pipeline_stage",
                 self.layers_per_chunk,
             ),
             (
-                "--num-virtual-stages-per-pipeline-rank",
+                "num_virtual_stages_per_pipeline_rank",
                 self.chunks_per_rank.filter(|&count| count > 1),
             ),
-            ("--decoder-first-pipeline-num-layers", self.first_stage),
-            ("--decoder-last-pipeline-num-layers", self.last_stage),
-        ] {
-            flags.extend(
-                count
-                    .into_iter()
-                    .flat_map(|count| [flag.to_owned(), count.to_string()]),
-            );
+            ("decoder_first_pipeline_num_layers", self.first_stage),
+            ("decoder_last_pipeline_num_layers", self.last_stage),
+        ];
+        let mut flags = Vec::new();
+        for (name, count) in counts {
+            if let Some(count) = count {
+                flags.extend([flag(name), count.to_string()]);
+            }
         }
         if self.counts_embedding {
-            flags.push("--account-for-embedding-in-pipeline-split".into());
+            flags.push(flag("account_for_embedding_in_pipeline_split"));
         }
         if self.counts_loss {
-            flags.push("--account-for-loss-in-pipeline-split".into());
+            flags.push(flag("account_for_loss_in_pipeline_split"));
         }
         if let Some(layout) = &self.layout {
-            flags.extend(["--pipeline-model-parallel-layout".into(), layout.clone()]);
+            flags.extend([flag("pipeline_model_parallel_layout"), layout.clone()]);
         }
         flags
     }

@@ -16,9 +16,10 @@ pub(super) fn unstack(checkpoint: &mut Checkpoint) -> Result<()> {
         .retain(|entry| !is_extra_state(subject(entry)));
     // Layers that differ from each other are saved one by one, with their numbers.
     let was_stacked = edit::rename_with(checkpoint, |name| {
-        let rest = name
-            .strip_prefix("decoder.layers.")
-            .filter(|_| Numbered::layer(name).is_none())?;
+        if Numbered::layer(name).is_some() {
+            return None;
+        }
+        let rest = name.strip_prefix("decoder.layers.")?;
         Some(format!("stacked.{rest}"))
     });
     edit::apply_rules(

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use reslice_core::{Error, Result};
+use reslice_core::{Error, Result, Setting, message};
 
 use super::args::Args;
 use super::names::{EMBEDDING, LEGACY_EMBEDDING, LEGACY_HEAD, Numbered, OUTPUT};
@@ -36,9 +36,10 @@ pub(super) fn count_layers(params: &[Param], pp: u32, args: &Args) -> Result<u64
         )));
     }
     if pp > 1 && !is_one_stack {
-        return Err(Error::unsupported(
-            "a model with several stacks of layers can only be written with --pp 1",
-        ));
+        return Err(Error::unsupported(message!(
+            "a model with several stacks of layers can only be written with {}",
+            Setting::Pp.to(1)
+        )));
     }
     Ok(count)
 }
@@ -68,7 +69,7 @@ pub(super) fn share_out(params: Vec<Param>, pipeline: &Pipeline, args: &Args) ->
                 ..param
             });
         } else if param.local.split('.').any(|part| part == "embedding") {
-            if let Some(head) = head_of(&param.local).filter(|_| needs_tied_copy) {
+            if needs_tied_copy && let Some(head) = head_of(&param.local) {
                 tied_copy = Some(Param {
                     local: head.into(),
                     ..param.clone()

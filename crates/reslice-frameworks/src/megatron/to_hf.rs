@@ -1,6 +1,6 @@
 //! The preset `megatron-to-hf`.
 
-use reslice_core::{Checkpoint, Entry, Error, Notes, Result};
+use reslice_core::{Checkpoint, Entry, Error, Notes, Result, Setting, message};
 use reslice_plan::edit::{self, is_scalar_state, subject};
 use reslice_plan::rules::Rules;
 
@@ -8,7 +8,7 @@ use super::args::{Args, Heads};
 use super::names::{self, Gates, Numbered};
 use super::{NAME, config, stacked};
 use crate::PresetOptions;
-use crate::common::tensor_parallel::config::{Config, belongs_to_model, no_name, settle};
+use crate::common::tensor_parallel::config::{Config, belongs_to_model, derive_if_absent, no_name};
 
 pub(super) const PRESET: &str = "megatron-to-hf";
 
@@ -39,12 +39,11 @@ const REFUSED: [&str; 4] = [
 
 pub(super) fn is_implied(checkpoint: &Checkpoint) -> bool {
     let extras = &checkpoint.extras;
-    let is_megatrons = extras.format == NAME
-        || crate::dcp::is_torch_dist(extras)
+    let is_megatrons = extras.training.remainder.of(NAME).is_some()
         || Args::of(extras)
             .count("tensor_model_parallel_size")
             .is_some();
-    let is_native = |name: &str| {
+    let has_megatron_name = |name: &str| {
         let stems = [
             "decoder.layers.",
             "decoder.final_layernorm.",
@@ -58,7 +57,7 @@ pub(super) fn is_implied(checkpoint: &Checkpoint) -> bool {
         && checkpoint
             .entries
             .iter()
-            .any(|entry| is_native(subject(entry)))
+            .any(|entry| has_megatron_name(subject(entry)))
 }
 
 pub(super) fn apply(
@@ -66,10 +65,8 @@ pub(super) fn apply(
     options: &PresetOptions,
     notes: &Notes,
 ) -> Result<Checkpoint> {
-    let (args, present) = (
-        Args::of(&checkpoint.extras),
-        Config::find("config.json", &checkpoint, options)?,
-    );
+    let args = Args::of(&checkpoint.extras);
+    let present = Config::find("config.json", &checkpoint, options)?;
     if let Some(setting) = REFUSED.into_iter().find(|name| args.is_on(name)) {
         return Err(Error::unsupported(format!(
             "{PRESET} cannot convert a model with {setting}: its values would mean something else to Hugging Face"
@@ -104,7 +101,7 @@ pub(super) fn apply(
     }
     edit::rename_with(&mut checkpoint, |name| hf_name(name, has_qk_norms));
     edit::apply_rules(&mut checkpoint, &unfusing(heads)?, &Notes::default())?;
-    settle(
+    derive_if_absent(
         &mut checkpoint,
         present.as_ref(),
         |checkpoint| config::derive(&args, checkpoint),
@@ -131,14 +128,16 @@ fn heads(args: &Args, config: Option<&Config>) -> Result<Option<Heads>> {
 
 fn check_rows(fused: &Entry, heads: Option<Heads>) -> Result<()> {
     let Some(heads) = heads else {
-        return Err(Error::invalid(format!(
-            "{PRESET} needs the head counts to unfuse {}, and the source has no `args`; give --assets a folder with \
+        return Err(Error::invalid(message!(
+            "{PRESET} needs the head counts to unfuse {}, and the source has no `args`; give {} a folder with \
              the model's config.json",
-            fused.name
+            &fused.name,
+            Setting::Assets
         )));
     };
     if fused.tensor.shape().first() != Some(&heads.fused_rows()) {
-        let (name, rows) = (&fused.name, heads.fused_rows());
+        let name = &fused.name;
+        let rows = heads.fused_rows();
         return Err(Error::mismatch(format!(
             "{name} is {}, but the model's heads take {rows} rows",
             fused.tensor
@@ -159,14 +158,12 @@ fn hf_name(name: &str, has_qk_norms: bool) -> Option<String> {
     else {
         return Some(format!("{}.{leaf}", look_up(&OUTSIDE_LAYERS, module)?));
     };
-    let (module, block) = (
-        layer.rest.rsplit_once('.')?.0,
-        if has_qk_norms {
-            "mlp"
-        } else {
-            "block_sparse_moe"
-        },
-    );
+    let module = layer.rest.rsplit_once('.')?.0;
+    let block = if has_qk_norms {
+        "mlp"
+    } else {
+        "block_sparse_moe"
+    };
     let module = match Numbered::expert(module)
         .filter(|expert| expert.before == "mlp.experts.local_experts.")
     {

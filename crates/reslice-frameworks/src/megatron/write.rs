@@ -2,57 +2,59 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use reslice_core::{Checkpoint, Entry, Error, Notes, Output, OutputFile, Result, Tensor, Value};
+use reslice_conventions::megatron;
+use reslice_core::{
+    Checkpoint, Error, Loss, LossKind, Notes, Output, OutputFile, Placement, Rank, Result, Setting,
+    Tensor, Training, Value, message,
+};
 use reslice_discovery::Tracker;
 use reslice_layout::cut::Cut;
-use reslice_plan::edit::{self, has_token_rows, is_scalar_state, subject};
+use reslice_plan::edit::{self, subject};
 use reslice_torch_zip::describe;
 
 use super::args::Args;
 use super::files::{MODEL_FILE, Place};
 use super::job_flags::Job;
 use super::names::{ENGINE_NORMS, Gates, Numbered};
-use super::pipeline::Pipeline;
-use super::{NAME, Native, by_weight_decay, completeness, experts, stacked, stages};
-use crate::common::tensor_parallel::{self as common, Grid, Param};
-use crate::dcp::is_torch_dist;
+use super::pipeline::{Pipeline, Stages};
+use super::{NAME, completeness, experts, stacked, stages, vocabulary};
+use crate::common::tensor_parallel::{self, OptimizerWriter, ParallelSizes, Param, own_placement};
 use crate::{WriteOptions, Writer};
-
-/// The most rows that padding may add to a vocabulary.
-const PADDING_LIMIT: u64 = 1 << 16;
 
 pub(super) const WRITER: Writer = Writer {
     pads_vocabulary: true,
-    ..common::writer(NAME, convert, reshard)
+    ..tensor_parallel::writer(NAME, convert, reshard)
 };
 
 fn convert(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> Result<Output> {
-    write(checkpoint.clone(), Grid::ONE, options, notes)
+    write(checkpoint.clone(), ParallelSizes::ONE, options, notes)
 }
 
 fn reshard(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> Result<Output> {
-    let source = checkpoint
-        .extras
-        .native::<Native>()
-        .map(|native| native.grid);
-    write(
-        checkpoint.clone(),
-        Grid::asked(options, source, NAME)?,
-        options,
-        notes,
-    )
+    let training = &checkpoint.extras.training;
+    let grid = ParallelSizes::requested(options, training, NAME)?;
+    if !is_megatrons(training) {
+        let reason = "Megatron takes only the weights of another trainer's run, as a `release`";
+        tensor_parallel::lose_run(checkpoint, &[megatron::ARGS], reason, notes);
+    }
+    write(checkpoint.clone(), grid, options, notes)
+}
+
+/// Whether Megatron saved the source, as rank files or as `torch_dist`.
+fn is_megatrons(training: &Training) -> bool {
+    training.remainder.of(NAME).is_some()
 }
 
 fn write(
     mut checkpoint: Checkpoint,
-    grid: Grid,
+    grid: ParallelSizes,
     options: &WriteOptions,
     notes: &Notes,
 ) -> Result<Output> {
     let mut args = Args::of(&checkpoint.extras);
     prepare_names(&mut checkpoint, &args)?;
     check_heads(&args, grid)?;
-    // `--dtype` may have cast the weights since the arguments were made.
+    // An edit may have cast the weights since the arguments were made.
     if let Some(matrix) = checkpoint
         .entries
         .iter()
@@ -62,40 +64,42 @@ fn write(
     {
         args.set_dtype(matrix.tensor.dtype());
     }
-    let vocabulary_rows = pad_vocabulary(&mut checkpoint, &args, grid, options)?;
-    let (extras, native) = (&checkpoint.extras, checkpoint.extras.native::<Native>());
-    let gates = Gates::new(&checkpoint.entries, str::to_owned, args.is_gated());
-    // A tensor that was read from several ranks without a cut is known to be a copy.
-    let may_copy = grid.tp == 1 || native.is_some_and(|native| native.grid.tp > 1);
-    let cut_of = |name: &str, tensor: &Tensor| {
-        let cut = options
-            .rules
-            .cut_for_writing(name, tensor.ndim(), grid.tp)?
-            .or_else(|| gates.cut(name, grid.tp));
-        cut.or(may_copy.then(|| Cut::whole(grid.tp)))
-            .ok_or_else(|| common::unknown_cut(name))
-    };
-    let mut params = common::params(&checkpoint, options, notes, cut_of)?;
-    let optimizer = native.and_then(|native| native.optimizer.as_ref());
-    common::check_state_has_a_place(&params, optimizer, options, notes)?;
+    let vocabulary_rows = vocabulary::pad(&mut checkpoint, &args, grid, options)?;
+    let training = &checkpoint.extras.training;
+    let placement = own_placement(training, NAME);
+
+    let mut params = params(&checkpoint, &args, grid, options)?;
+    let optimizer = OptimizerWriter::new(training, NAME, &params, megatron::group_of)?;
     let layers = stages::count_layers(&params, grid.pp, &args)?;
     // What Megatron itself saved is whole, whatever kind of model it is.
-    if options.has_edits || !(native.is_some() || is_torch_dist(extras)) {
+    if options.has_edits || !is_megatrons(training) {
         completeness::check(&checkpoint, &args, notes)?;
     }
-    let source_stages = native.and_then(|native| native.stages.as_ref());
-    let pipeline = Pipeline::new(layers, grid.pp, &options.megatron, &args, source_stages)?;
-    let grouped_experts = arrange_experts(&mut params, options, native, &args)?;
+    let source_stages = source_stages(training);
+    let pipeline = Pipeline::new(
+        layers,
+        grid.pp,
+        &options.megatron,
+        &args,
+        source_stages.as_ref(),
+    )?;
+    let grouped_experts = arrange_experts(&mut params, options, placement, &args)?;
     let has_engine_names = params
         .iter()
         .any(|param| param.local.contains(".layer_norm_"));
     let chunks = stages::share_out(params, &pipeline, &args);
 
     // Megatron takes `release` for weights to start from, and loads no optimizer from it.
-    let is_resumable = native.map_or(is_torch_dist(extras), |native| !native.is_release);
-    let step = extras.step.filter(|&step| is_resumable && step > 0);
+    let step = training
+        .progress
+        .step
+        .filter(|&step| is_megatrons(training) && step > 0);
     if step.is_some() {
-        notes.warn("random states belong to the old ranks, and are not carried");
+        let loss = Loss::new(
+            LossKind::RandomState,
+            "random states belong to the old ranks",
+        );
+        notes.lose(loss.of([megatron::RANDOM_STATE]));
     }
     let job = Job {
         grid,
@@ -107,83 +111,104 @@ fn write(
         has_optimizer: optimizer.is_some(),
     };
     job.record(&mut args);
-    let job_flags = job.flags(&args);
-    let mut shared: Vec<(String, Value)> = args
-        .is_known()
-        .then(|| ("args".into(), args.0))
-        .into_iter()
-        .collect();
-    let iteration = extras
-        .step
-        .filter(|_| native.is_some())
-        .or(step)
-        .unwrap_or(0);
-    shared.extend([
-        ("checkpoint_version".into(), 3.0.into()),
-        ("iteration".into(), iteration.into()),
-    ]);
-    let is_written = |key: &str| {
-        matches!(
-            key,
-            "args" | "checkpoint_version" | "iteration" | "param_groups"
-        )
-    };
-    shared.extend(
-        extras
-            .entries
-            .iter()
-            .filter(|(key, _)| native.is_some() && !is_written(key))
-            .cloned(),
-    );
+    // The files of a `release` keep the iteration that they had.
+    let saved_iteration = training
+        .remainder
+        .get(NAME, megatron::ITERATION)
+        .and_then(Value::as_u64);
+    let iteration = step.or(saved_iteration).unwrap_or(0);
+    let shared = megatron::write_training(training, args.0.clone(), iteration);
 
-    let folder = step.map_or("release".into(), |step| format!("iter_{step:07}"));
+    let (folder, tracked) = match step {
+        Some(step) => (format!("iter_{step:07}"), step.to_string()),
+        None => ("release".into(), "release".into()),
+    };
     let mut output = Output::default();
-    for (column, stage) in grid.places() {
+    for (tp_rank, stage) in grid.places() {
         let own_chunks: Vec<_> = chunks
             .iter()
             .skip(stage as usize)
             .step_by(grid.pp as usize)
             .collect();
         let mut root = shared.clone();
-        for (number, chunk) in own_chunks.iter().enumerate() {
-            let key = if own_chunks.len() == 1 {
-                "model".into()
-            } else {
-                format!("model{number}")
-            };
-            root.push((key, state_dict(common::model_of_rank(chunk, column)?)));
-        }
-        if let Some(optimizer) = optimizer {
-            let params: Vec<Param> = own_chunks.into_iter().flatten().cloned().collect();
-            root.push((
-                "optimizer".into(),
-                optimizer.of_rank(&params, column, by_weight_decay)?,
-            ));
-        }
-        let path = format!(
-            "{folder}/{}/{MODEL_FILE}",
-            Place {
-                column,
-                stage,
-                expert: 0
-            }
-            .folder(grid, 1)
-        );
-        output.files.push(
-            OutputFile::new(path, describe(&Value::dict(root))?).of_rank(grid.rank(column, stage)),
-        );
+        root.extend(entries_of_rank(&own_chunks, optimizer.as_ref(), tp_rank)?);
+        let place = Place {
+            tp_rank,
+            stage,
+            expert: 0,
+        };
+        let path = format!("{folder}/{}/{MODEL_FILE}", place.folder(grid, 1));
+        let file = OutputFile::new(path, describe(&Value::dict(root))?);
+        output.files.push(file.of_rank(grid.rank(tp_rank, stage)));
     }
-    let tracker = step.map_or(folder, |step| step.to_string());
-    let mut tracker = OutputFile::literal(Tracker::STEP_FILE, tracker).marker();
-    tracker.job_flags = job_flags;
+    let mut tracker = OutputFile::literal(Tracker::STEP_FILE, tracked).marker();
+    tracker.job_flags = job.flags(&args);
     output.files.push(tracker);
     Ok(output)
+}
+
+/// The model's tensors, each with its cut.
+fn params(
+    checkpoint: &Checkpoint,
+    args: &Args,
+    grid: ParallelSizes,
+    options: &WriteOptions,
+) -> Result<Vec<Param>> {
+    let gates = Gates::new(&checkpoint.entries, str::to_owned, args.is_gated());
+    // A tensor that was read from several ranks without a cut is known to be a copy.
+    let source = ParallelSizes::of_source(&checkpoint.extras.training, NAME);
+    let may_copy = grid.tp == 1 || source.tp > 1;
+    tensor_parallel::params(checkpoint, options, |name: &str, tensor: &Tensor| {
+        let by_rule = options
+            .rules
+            .cut_for_writing(name, tensor.ndim(), grid.tp)?;
+        match by_rule.or_else(|| gates.cut(name, grid.tp)) {
+            Some(cut) => Ok(cut),
+            None if may_copy => Ok(Cut::whole(grid.tp)),
+            None => Err(tensor_parallel::unknown_cut(name)),
+        }
+    })
+}
+
+/// The stages that the source's rank files show.
+fn source_stages(training: &Training) -> Option<Stages> {
+    let sizes = own_placement(training, NAME)?.stage_sizes.clone()?;
+    let pp = ParallelSizes::of_source(training, NAME).pp;
+    Some(Stages { pp, sizes })
+}
+
+/// The model and the optimizer of the tensor-parallel rank `tp_rank` of a stage that holds `chunks`.
+fn entries_of_rank(
+    chunks: &[&Vec<Param>],
+    optimizer: Option<&OptimizerWriter>,
+    tp_rank: Rank,
+) -> Result<Vec<(String, Value)>> {
+    let mut entries = Vec::new();
+    for (number, chunk) in chunks.iter().enumerate() {
+        let key = if chunks.len() == 1 {
+            "model".into()
+        } else {
+            format!("model{number}")
+        };
+        let tensors = tensor_parallel::model_of_rank(chunk, tp_rank)?;
+        entries.push((key, state_dict(tensors)));
+    }
+    if let Some(optimizer) = optimizer {
+        let params: Vec<Param> = chunks.iter().copied().flatten().cloned().collect();
+        entries.push((
+            megatron::OPTIMIZER.into(),
+            optimizer.of_rank(&params, tp_rank)?,
+        ));
+    }
+    Ok(entries)
 }
 
 /// Megatron's loader passes over names that it does not know, so they are checked here.
 fn prepare_names(checkpoint: &mut Checkpoint, args: &Args) -> Result<()> {
     stacked::unstack(checkpoint)?;
-    if is_torch_dist(&checkpoint.extras) {
+    let training = &checkpoint.extras.training;
+    let is_torch_dist = is_megatrons(training) && own_placement(training, NAME).is_none();
+    if is_torch_dist {
         // `torch_dist` has Transformer Engine's names for every model, also before experts, where no model does.
         let is_local = args
             .text("transformer_impl")
@@ -206,10 +231,11 @@ fn prepare_names(checkpoint: &mut Checkpoint, args: &Args) -> Result<()> {
         .iter()
         .any(|entry| Numbered::layer(subject(entry)).is_some())
     {
-        return Err(Error::invalid(
+        return Err(Error::invalid(message!(
             "the tensors do not have Megatron's names, such as decoder.layers.0.mlp.linear_fc1.weight; for a Hugging \
-             Face model give --rules hf-to-megatron, or hf-to-megatron-local without Transformer Engine",
-        ));
+             Face model give {}, or hf-to-megatron-local without Transformer Engine",
+            Setting::Rules.to("hf-to-megatron")
+        )));
     }
     Ok(())
 }
@@ -218,7 +244,7 @@ fn prepare_names(checkpoint: &mut Checkpoint, args: &Args) -> Result<()> {
 fn arrange_experts(
     params: &mut [Param],
     options: &WriteOptions,
-    native: Option<&Native>,
+    source: Option<&Placement>,
     args: &Args,
 ) -> Result<Option<bool>> {
     if !params
@@ -227,74 +253,28 @@ fn arrange_experts(
     {
         return Ok(None);
     }
-    let in_files = native.map(|native| native.has_grouped_experts);
+    let in_files = source.map(|source| source.has_grouped_experts);
     let are_grouped = experts::are_grouped(options.megatron.moe_grouped_gemm, in_files, args)?;
     experts::arrange(params, are_grouped);
     Ok(Some(are_grouped))
 }
 
 /// Without `args` the heads are not known, and it is the job that refuses a size which does not divide them.
-fn check_heads(args: &Args, grid: Grid) -> Result<()> {
+fn check_heads(args: &Args, grid: ParallelSizes) -> Result<()> {
     let tp = u64::from(grid.tp);
     match args.heads()? {
         Some(heads)
             if heads.queries % tp != 0 || (heads.groups % tp != 0 && tp % heads.groups != 0) =>
         {
-            let (queries, groups) = (heads.queries, heads.groups);
-            Err(Error::invalid(format!(
-                "--tp {tp} does not divide {queries} heads in {groups} query groups"
+            let queries = heads.queries;
+            let groups = heads.groups;
+            Err(Error::invalid(message!(
+                "{} does not divide {queries} heads in {groups} query groups",
+                Setting::Tp.to(tp)
             )))
         }
         _ => Ok(()),
     }
-}
-
-/// Megatron pads the vocabulary to a multiple of `make_vocab_size_divisible_by` * tp: 61 tokens take 64 rows with
-/// 8 * 2, and 72 with 8 * 3. Gives the number of rows, if there is an embedding.
-fn pad_vocabulary(
-    checkpoint: &mut Checkpoint,
-    args: &Args,
-    grid: Grid,
-    options: &WriteOptions,
-) -> Result<Option<u64>> {
-    let is_by_token = |entry: &Entry| has_token_rows(subject(entry)) && !is_scalar_state(entry);
-    let Some(first) = checkpoint.entries.iter().find(|entry| is_by_token(entry)) else {
-        return Ok(None);
-    };
-    edit::check_readable(first)?;
-    let rows = first
-        .tensor
-        .len_of(0)
-        .map_err(|error| error.in_tensor(&first.name))?;
-    let size = options.vocab_size.unwrap_or(rows);
-    let multiple = args
-        .count("make_vocab_size_divisible_by")
-        .map_or(1, |it| it.saturating_mul(grid.tp.into()));
-    let padded = size
-        .checked_next_multiple_of(multiple)
-        .filter(|&padded| padded > 0 && padded <= rows.saturating_add(PADDING_LIMIT));
-    let Some(padded) = padded.filter(|_| size <= rows) else {
-        let name = &first.name;
-        return Err(Error::invalid(format!(
-            "{name} has {rows} rows, not {size} tokens in a multiple of {multiple}"
-        )));
-    };
-    for entry in checkpoint
-        .entries
-        .iter_mut()
-        .filter(|entry| is_by_token(entry))
-    {
-        entry.tensor =
-            with_rows(&entry.tensor, padded).map_err(|error| error.in_tensor(&entry.name))?;
-    }
-    Ok(Some(padded))
-}
-
-fn with_rows(tensor: &Tensor, rows: u64) -> Result<Tensor> {
-    let kept = tensor.narrow(0, 0..tensor.len_of(0)?.min(rows))?;
-    let mut shape = kept.shape().to_vec();
-    shape[0] = rows - shape[0];
-    Tensor::concat(vec![kept, Tensor::zeros(tensor.dtype(), shape)?], 0)
 }
 
 /// Megatron Core's is flat. A legacy model's is nested, down to the modules that load their own parts.

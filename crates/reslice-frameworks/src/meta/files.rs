@@ -1,12 +1,12 @@
 //! The files of one release, and whether they are all there.
 
-use reslice_core::{Entry, Error, Location, Rank, Result, Tensor};
+use reslice_core::{Error, Location, Rank, Result, Tensor};
 use reslice_discovery::Folder;
 use reslice_layout::cut::Cut;
 
 use crate::common::support::{decimal, in_parallel};
 use crate::common::tensor_parallel::config::Config;
-use crate::common::tensor_parallel::{self as common, ABSENT_NAMED, Loaded, RANK_LIMIT};
+use crate::common::tensor_parallel::{self, ABSENT_FILES_SHOWN, RANK_LIMIT, RankFile};
 
 pub(super) const PARAMS: &str = "params.json";
 
@@ -41,7 +41,8 @@ pub(super) struct Shape {
 
 impl Shape {
     pub(super) fn of(params: &Config) -> Result<Self> {
-        let (dim, heads) = (params.required("dim")?, params.required("n_heads")?);
+        let dim = params.required("dim")?;
+        let heads = params.required("n_heads")?;
         let kv_heads = params.count("n_kv_heads").unwrap_or(heads);
         Ok(Self {
             dim,
@@ -68,7 +69,7 @@ impl Shape {
 pub(super) struct Release {
     pub(super) folder: Folder,
     pub(super) shape: Shape,
-    pub(super) ranks: Vec<Loaded>,
+    pub(super) ranks: Vec<RankFile>,
 }
 
 impl Release {
@@ -81,38 +82,39 @@ impl Release {
         let present = present_ranks(&folder);
         let load = |&rank: &Rank| {
             let file = location.join(file_name(rank));
-            Ok(Loaded::new(
+            Ok(RankFile::new(
                 &file,
                 rank,
-                common::weights(&common::open(&file)?, "")?,
+                tensor_parallel::weights(&tensor_parallel::open(&file)?, "")?,
             ))
         };
-        let (mut ranks, mut problems) = (Vec::new(), Vec::new());
+        let mut ranks = Vec::new();
+        let mut problems = Vec::new();
         for loaded in in_parallel(&present, load) {
-            loaded.map_or_else(|problem| problems.push(problem), |rank| ranks.push(rank));
+            match loaded {
+                Ok(rank) => ranks.push(rank),
+                Err(problem) => problems.push(problem),
+            }
         }
         // No file records the number of ranks, but each holds its share of the columns of `wo`.
-        let width = |entry: &Entry| {
-            entry
-                .name
-                .ends_with(".wo.weight")
-                .then(|| entry.tensor.shape().get(1).copied())?
-        };
-        let by_width = ranks
-            .first()
-            .and_then(|rank| rank.weights().iter().find_map(width));
+        let weights = ranks.first().map(RankFile::weights).unwrap_or_default();
+        let wo = weights
+            .iter()
+            .find(|entry| entry.name.ends_with(".wo.weight"));
+        let by_width = wo.and_then(|wo| wo.tensor.shape().get(1).copied());
         let by_names = present.last().map_or(1, |&last| u64::from(last) + 1);
         let columns = shape.heads * shape.head_size;
         let tp = by_width.map_or(by_names, |width| columns.checked_div(width).unwrap_or(0));
         if tp < by_names || tp > RANK_LIMIT || by_width.is_some_and(|width| width * tp != columns) {
-            let (params, width) = (location.join(PARAMS), by_width.unwrap_or(0));
+            let params = location.join(PARAMS);
+            let width = by_width.unwrap_or(0);
             return Err(vec![Error::mismatch(format!(
                 "{params} gives `wo` {columns} columns, but there are files for {by_names} ranks with {width} each"
             ))]);
         }
         let absent = (0..tp as Rank)
             .filter(|rank| present.binary_search(rank).is_err())
-            .take(ABSENT_NAMED);
+            .take(ABSENT_FILES_SHOWN);
         problems.extend(absent.map(|rank| {
             Error::incomplete(format!(
                 "{} is missing; the model has {tp} ranks",

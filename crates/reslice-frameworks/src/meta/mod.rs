@@ -4,13 +4,13 @@ mod files;
 mod to_hf;
 mod write;
 
-use std::sync::Arc;
-
-use reslice_core::{Checkpoint, Error, Location, Notes, Rank, Result, SideFile, State, Tensor};
+use reslice_core::{
+    Checkpoint, Error, Location, Notes, Placement, Rank, Remainder, Result, SideFile, State, Tensor,
+};
 use reslice_discovery::{Family, Folder, Found, Need, Save, Selection};
 use reslice_layout::cut::Cut;
 
-use crate::common::tensor_parallel as common;
+use crate::common::tensor_parallel::{self, ParallelSizes};
 use crate::{Audit, Framework, Preset, ReadOptions, Writer};
 use files::{Release, file_name, present_ranks, rank_of};
 
@@ -21,13 +21,6 @@ const NAME: &str = "meta";
 const EMBEDDING: &str = "tok_embeddings.weight";
 
 struct Meta;
-
-/// What the writer needs of a save that was read.
-struct Native {
-    tp: Rank,
-    /// Llama 3 cuts the embedding by token, and earlier models by column. One rank shows neither.
-    embedding_dim: Option<usize>,
-}
 
 impl Family for Meta {
     fn name(&self) -> &'static str {
@@ -45,7 +38,9 @@ impl Family for Meta {
 
     fn check(&self, save: &Save, need: Need) -> Vec<Error> {
         let mut problems = Release::open(&save.path).err().unwrap_or_default();
-        problems.extend((need == Need::Tensors(State::Optimizer)).then(|| no_optimizer(save)));
+        if need == Need::Tensors(State::Optimizer) {
+            problems.push(no_optimizer(save));
+        }
         problems
     }
 
@@ -69,7 +64,7 @@ impl Framework for Meta {
     }
 
     fn read(&self, save: &Save, options: &ReadOptions, _: &Notes) -> Result<Checkpoint> {
-        common::check_read_options(options, 1)?;
+        tensor_parallel::check_read_options(options, 1)?;
         if options.state == State::Optimizer {
             return Err(no_optimizer(save));
         }
@@ -82,22 +77,28 @@ impl Framework for Meta {
         let embedding = ranks[0]
             .weights()
             .iter()
-            .find(|entry| entry.name == EMBEDDING)
-            .filter(|_| tp > 1);
-        let embedding_dim =
-            embedding.map(|entry| usize::from(entry.tensor.shape().get(1) != Some(&shape.dim)));
+            .find(|entry| entry.name == EMBEDDING);
+        // Llama 3 cuts the embedding by token, and earlier models by column. One rank shows neither.
+        let embedding_dim = match embedding {
+            Some(_) if tp == 1 => None,
+            Some(piece) if piece.tensor.shape().get(1) == Some(&shape.dim) => Some(0),
+            Some(_) => Some(1),
+            None => None,
+        };
         let built_in = |name: &str, piece: &Tensor| {
             shape
                 .repeated_heads(name, piece, tp)
                 .or_else(|| cut(name, tp, embedding_dim.unwrap_or(0)))
         };
-        let entries = common::join_ranks(&ranks, &options.rules, str::to_owned, built_in);
+        let entries = tensor_parallel::join_ranks(&ranks, &options.rules, str::to_owned, built_in);
         let mut checkpoint = Checkpoint {
             entries,
             ..Checkpoint::default()
         };
         let extras = &mut checkpoint.extras;
-        (extras.format, extras.step, extras.world_size) = (NAME, save.step, Some(tp));
+        extras.format = NAME;
+        extras.step = save.step;
+        extras.world_size = Some(tp);
         extras.layout = Some(format!("tp {tp}"));
         // Weights, and `checklist.chk` with their checksums, do not hold for other ranks.
         let travels = |name: &&str| {
@@ -111,7 +112,10 @@ impl Framework for Meta {
         };
         extras.side_files = folder.files().filter(travels).map(side_file).collect();
         extras.asset_folders = vec![save.path.clone()];
-        extras.native = Some(Arc::new(Native { tp, embedding_dim }));
+        extras.training.remainder = Remainder::new(NAME, Vec::new());
+        let mut placement = Placement::default();
+        placement.embedding_dim = embedding_dim;
+        ParallelSizes { tp, pp: 1 }.record(&mut extras.training, placement);
         Ok(checkpoint)
     }
 
@@ -121,7 +125,7 @@ impl Framework for Meta {
                 let files = present_ranks(&folder)
                     .into_iter()
                     .map(|rank| save.path.join(file_name(rank)));
-                common::audit(&files.collect::<Vec<_>>())
+                tensor_parallel::audit(&files.collect::<Vec<_>>())
             }
             Err(problem) => Audit {
                 problems: vec![problem],
@@ -145,6 +149,11 @@ impl Framework for Meta {
             apply: to_hf::apply,
         }]
     }
+}
+
+/// Whether `checkpoint` was read from Meta's files.
+fn is_release(checkpoint: &Checkpoint) -> bool {
+    checkpoint.extras.training.remainder.of(NAME).is_some()
 }
 
 fn no_optimizer(save: &Save) -> Error {

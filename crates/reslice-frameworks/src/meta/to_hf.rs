@@ -1,14 +1,16 @@
 //! The preset `meta-to-hf`, which also serves torchtitan's Llama.
 
-use reslice_core::{Checkpoint, Error, Notes, Result, Tensor};
+use std::collections::HashMap;
+
+use reslice_core::{Checkpoint, Error, Notes, Result, Setting, Tensor, message};
 use reslice_plan::edit::{self, is_scalar_state, subject};
 use serde_json::{Value as Json, json};
 
-use super::NAME;
 use super::files::{PARAMS, Shape};
+use super::is_release;
 use crate::PresetOptions;
 use crate::common::support::decimal;
-use crate::common::tensor_parallel::config::{Config, belongs_to_model, no_name, settle};
+use crate::common::tensor_parallel::config::{Config, belongs_to_model, derive_if_absent, no_name};
 
 pub(super) const PRESET: &str = "meta-to-hf";
 
@@ -46,8 +48,7 @@ const KNOWN_PARAMS: [&str; 12] = [
 
 pub(super) fn is_implied(checkpoint: &Checkpoint) -> bool {
     // Models of other makes share some of the names, but not those of the weights that are reordered.
-    let is_telling =
-        |name: &str| checkpoint.extras.format == NAME || name.ends_with(".attention.wq.weight");
+    let is_telling = |name: &str| is_release(checkpoint) || name.ends_with(".attention.wq.weight");
     checkpoint
         .entries
         .iter()
@@ -60,19 +61,20 @@ pub(super) fn apply(
     options: &PresetOptions,
     notes: &Notes,
 ) -> Result<Checkpoint> {
-    // Other head counts would fit the same shapes, so those that came with the weights go before any in `--assets`.
-    let own = Config::find(PARAMS, &checkpoint, &PresetOptions::default())?
-        .filter(|_| checkpoint.extras.format == NAME);
-    let params = if own.is_some() {
-        own
-    } else {
-        Config::find(PARAMS, &checkpoint, options)?
-    };
+    // Other head counts would fit the same shapes, so those that came with the weights go before any among the assets.
+    let mut params = None;
+    if is_release(&checkpoint) {
+        params = Config::find(PARAMS, &checkpoint, &PresetOptions::default())?;
+    }
+    if params.is_none() {
+        params = Config::find(PARAMS, &checkpoint, options)?;
+    }
     let present = Config::find("config.json", &checkpoint, options)?;
     let heads = heads(params.as_ref(), present.as_ref())?;
     checkpoint
         .entries
         .retain(|entry| !entry.name.ends_with("rope.freqs") && entry.name != "freqs_cis");
+    let mut successors = HashMap::new();
     for entry in checkpoint
         .entries
         .iter_mut()
@@ -82,20 +84,24 @@ pub(super) fn apply(
         let which = ["q_proj.weight", "k_proj.weight"]
             .iter()
             .position(|end| name.ends_with(end));
-        let tensor = match which.filter(|_| !is_scalar_state(entry)) {
-            Some(which) => {
-                let advice = "give --assets a folder with the model's config.json or params.json";
-                let heads = heads.ok_or_else(|| {
-                    Error::invalid(format!("{PRESET} needs the head counts; {advice}"))
-                })?;
-                halves_from_pairs(&entry.tensor, heads[which], heads[2])
-                    .map_err(|it| it.in_tensor(&entry.name))?
-            }
-            None => entry.tensor.clone(),
-        };
+        let mut tensor = entry.tensor.clone();
+        if let Some(which) = which
+            && !is_scalar_state(entry)
+        {
+            let Some(heads) = heads else {
+                return Err(Error::invalid(message!(
+                    "{PRESET} needs the head counts; give {} a folder with the model's config.json or params.json",
+                    Setting::Assets
+                )));
+            };
+            tensor = halves_from_pairs(&tensor, heads[which], heads[2])
+                .map_err(|error| error.in_tensor(&entry.name))?;
+        }
+        successors.insert(subject(entry).to_owned(), vec![name.clone()]);
         *entry = edit::derived(entry, &name, tensor);
     }
-    settle(
+    checkpoint.extras.training.follow(&successors);
+    derive_if_absent(
         &mut checkpoint,
         present.as_ref(),
         |checkpoint| derive(params.as_ref(), checkpoint),

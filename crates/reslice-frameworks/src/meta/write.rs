@@ -1,14 +1,16 @@
 //! Describing a release's files for another number of ranks.
 
-use reslice_core::{Checkpoint, Error, Notes, Output, OutputFile, Result, SideFile, Tensor, Value};
+use reslice_core::{
+    Checkpoint, Error, Notes, Output, OutputFile, Result, Setting, SideFile, Tensor, Value, message,
+};
 use reslice_layout::cut::Cut;
 use reslice_torch_zip::describe;
 
 use super::files::{PARAMS, Shape, file_name};
-use super::{EMBEDDING, NAME, Native, cut, to_hf};
+use super::{EMBEDDING, NAME, cut, is_release, to_hf};
 use crate::common::support::carry;
 use crate::common::tensor_parallel::config::Config;
-use crate::common::tensor_parallel::{self as common, Grid};
+use crate::common::tensor_parallel::{self, ParallelSizes};
 use crate::{PresetOptions, WriteOptions, Writer};
 
 /// The vocabularies of Llama 1, Llama 2 and Code Llama, whose loader cuts the embedding by column.
@@ -18,75 +20,79 @@ const LLAMA_3_VOCABULARY: u64 = 128_256;
 /// The one earlier model that has a `rope_theta`.
 const CODE_LLAMA_THETA: f64 = 1_000_000.0;
 
-pub(super) const WRITER: Writer = common::writer(NAME, convert, reshard);
+pub(super) const WRITER: Writer = tensor_parallel::writer(NAME, convert, reshard);
 
-fn convert(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> Result<Output> {
-    write(checkpoint, 1, options, notes)
+fn convert(checkpoint: &Checkpoint, options: &WriteOptions, _: &Notes) -> Result<Output> {
+    write(checkpoint, 1, options)
 }
 
 fn reshard(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> Result<Output> {
-    let source = checkpoint.extras.native::<Native>().map(|native| Grid {
-        tp: native.tp,
-        pp: 1,
-    });
-    match Grid::asked(options, source, NAME)? {
-        Grid { tp, pp: 1 } => write(checkpoint, tp, options, notes),
-        Grid { pp, .. } => Err(Error::invalid(format!(
-            "Meta's files have no stages, so --pp cannot be {pp}"
-        ))),
+    let ParallelSizes { tp, pp } =
+        ParallelSizes::requested(options, &checkpoint.extras.training, NAME)?;
+    if pp != 1 {
+        return Err(Error::invalid(message!(
+            "Meta's files have no stages, so {} cannot be {pp}",
+            Setting::Pp
+        )));
     }
+    if !is_release(checkpoint) {
+        tensor_parallel::lose_run(checkpoint, &[], "Meta's files hold only weights", notes);
+    }
+    write(checkpoint, tp, options)
 }
 
-fn write(
-    checkpoint: &Checkpoint,
-    tp: u32,
-    options: &WriteOptions,
-    notes: &Notes,
-) -> Result<Output> {
-    let native = checkpoint.extras.native::<Native>();
+fn write(checkpoint: &Checkpoint, tp: u32, options: &WriteOptions) -> Result<Output> {
+    let training = &checkpoint.extras.training;
     let folders = PresetOptions {
         assets: options.assets.clone(),
         ..PresetOptions::default()
     };
-    let config =
-        Config::find(PARAMS, checkpoint, &folders)?.filter(|_| to_hf::is_implied(checkpoint)).ok_or_else(|| {
-            let needs =
-                "names such as layers.0.attention.wq.weight, and a params.json beside the source or in --assets";
-            Error::invalid(format!("Meta's files need {needs}"))
-        })?;
+    let config = match Config::find(PARAMS, checkpoint, &folders)? {
+        Some(config) if to_hf::is_implied(checkpoint) => config,
+        _ => {
+            return Err(Error::invalid(message!(
+                "Meta's files need names such as layers.0.attention.wq.weight, and a params.json beside the source or \
+                 in {}",
+                Setting::Assets
+            )));
+        }
+    };
     let Shape {
         heads, kv_heads, ..
     } = Shape::of(&config)?;
     if heads % u64::from(tp) != 0 || kv_heads % u64::from(tp) != 0 {
-        return Err(Error::invalid(format!(
-            "--tp {tp} does not divide {heads} heads and {kv_heads} key heads"
+        return Err(Error::invalid(message!(
+            "{} does not divide {heads} heads and {kv_heads} key heads",
+            Setting::Tp.to(tp)
         )));
     }
+    let known_dim =
+        tensor_parallel::own_placement(training, NAME).and_then(|source| source.embedding_dim);
+    // A tensor that was read from several ranks without a cut is known to be a copy.
+    let may_copy = tp == 1 || ParallelSizes::of_source(training, NAME).tp > 1;
     let cut_of = |name: &str, tensor: &Tensor| {
         if let Some(cut) = options.rules.cut_for_writing(name, tensor.ndim(), tp)? {
             return Ok(cut);
         }
-        let known = native.and_then(|native| native.embedding_dim);
-        let embedding_dim = match known {
+        let embedding_dim = match known_dim {
             None if name == EMBEDDING && tp > 1 => dim_by_generation(tensor, &config)?,
             known => known.unwrap_or(0),
         };
-        let may_copy = tp == 1 || native.is_some_and(|native| native.tp > 1);
-        cut(name, tp, embedding_dim)
-            .or(may_copy.then(|| Cut::whole(tp)))
-            .ok_or_else(|| common::unknown_cut(name))
+        match cut(name, tp, embedding_dim) {
+            Some(cut) => Ok(cut),
+            None if may_copy => Ok(Cut::whole(tp)),
+            None => Err(tensor_parallel::unknown_cut(name)),
+        }
     };
-    let params = common::params(checkpoint, options, notes, cut_of)?;
+    let params = tensor_parallel::params(checkpoint, options, cut_of)?;
     if params.iter().any(|param| !param.state.is_empty()) {
-        common::cannot_carry(
+        return Err(tensor_parallel::cannot_carry(
             "the optimizer, for which Meta's files have no place",
-            options,
-            notes,
-        )?;
+        ));
     }
     let mut output = Output::default();
     for rank in 0..tp {
-        let segments = describe(&Value::dict(common::model_of_rank(&params, rank)?))?;
+        let segments = describe(&Value::dict(tensor_parallel::model_of_rank(&params, rank)?))?;
         output
             .files
             .push(OutputFile::new(file_name(rank), segments).of_rank(rank));
@@ -95,7 +101,7 @@ fn write(
         .extras
         .side_files
         .iter()
-        .filter(|file| native.is_some() && file.path != PARAMS)
+        .filter(|file| is_release(checkpoint) && file.path != PARAMS)
     {
         output.files.push(carry(file)?);
     }

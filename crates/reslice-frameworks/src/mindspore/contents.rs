@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
 
-use reslice_core::{Checksum, Covered, DType, Error, Location, Op, Result, Span, Stored, Tensor};
+use reslice_core::{
+    Checksum, Covered, DType, Error, Location, Op, Optional, Result, Span, Stored, Tensor,
+};
 use reslice_mindspore_ckpt::{Index, Kind};
 use reslice_safetensors::Header;
 
@@ -129,7 +131,9 @@ fn checksum_of_tensors(
     let mut spans = Vec::new();
     // Each tensor's bytes in the file, and where they start among the summed bytes.
     let mut places = Vec::new();
-    let (mut name_len, mut data_len, mut zero_len) = (0, 0, 0u64);
+    let mut name_len = 0;
+    let mut data_len = 0;
+    let mut zero_len = 0u64;
     for (name, tensor) in tensors {
         spans.push(names.slice(name_len, name.len() as u64)?);
         name_len += name.len() as u64;
@@ -184,7 +188,8 @@ fn checksum_of_tensors(
 
 /// Whether MindSpore wrote `file`. Older releases left no mark in safetensors files, so a rank folder counts as one.
 pub(super) fn is_mindspores(file: &Location, is_in_rank_folder: bool) -> Result<bool> {
-    let (span, is_named_ckpt) = (file.open()?, file.name().ends_with(".ckpt"));
+    let span = file.open()?;
+    let is_named_ckpt = file.name().ends_with(".ckpt");
     let is_marked = |Header { metadata, .. }: Header| {
         metadata
             .get(FORMAT_KEY)
@@ -194,10 +199,12 @@ pub(super) fn is_mindspores(file: &Location, is_in_rank_folder: bool) -> Result<
                 .any(|key| metadata.contains_key(*key))
     };
     Ok(match Kind::of(&span)? {
-        Kind::Checkpoint => is_named_ckpt || Index::open(&span).is_ok(),
+        Kind::Checkpoint => is_named_ckpt || Index::open(&span).optional()?.is_some(),
         Kind::Encrypted(_) => true,
         Kind::Strategy => is_named_ckpt,
-        Kind::Safetensors => is_in_rank_folder || Header::open(span).is_ok_and(is_marked),
+        Kind::Safetensors => {
+            is_in_rank_folder || Header::open(span).optional()?.is_some_and(is_marked)
+        }
         _ => false,
     })
 }

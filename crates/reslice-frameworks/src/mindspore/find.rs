@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::SystemTime;
 
-use reslice_core::{Error, Location, Rank, Result};
+use reslice_core::{Error, Location, Optional, Rank, Result, Setting, message};
 use reslice_discovery::{Folder, Save, Selection};
 use reslice_mindspore_ckpt::Kind;
 
@@ -68,9 +68,11 @@ pub(super) fn saves(folder: &Folder, selection: &Selection) -> Result<Option<Vec
         && let Some((_, b)) =
             candidates.find(|(key, _)| key.position == first.position && key.series != first.series)
     {
-        let (a, b) = (&a.path, &b.path);
-        return Err(Error::invalid(format!(
-            "no step tells {a} from {b}; give one of the files, or pick one with --suffix"
+        let a = &a.path;
+        let b = &b.path;
+        return Err(Error::invalid(message!(
+            "no step tells {a} from {b}; give one of the files, or pick one with {}",
+            Setting::Suffix
         )));
     }
     Ok(Some(saves))
@@ -86,7 +88,8 @@ pub(super) fn by_file(file: &Location) -> Result<Option<Save>> {
     let mut save = Save::new(NAME, &file.parent(), file.clone());
     save.files = vec![file.clone()];
     if let Some(name) = name {
-        (save.tag, save.position) = (tag(&name), name.position);
+        save.tag = tag(&name);
+        save.position = name.position;
         save.step = name.position.map(|(epoch, _)| epoch);
     }
     Ok(Some(save))
@@ -117,13 +120,14 @@ fn tag(name: &FileName) -> String {
 
 fn save(root: &Location, files: &[File]) -> Save {
     let mut save = Save::new(NAME, root, files[0].location.clone());
-    (save.tag, save.position) = (tag(&files[0].name), files[0].name.position);
+    save.tag = tag(&files[0].name);
+    save.position = files[0].name.position;
     save.files = files.iter().map(|file| file.location.clone()).collect();
     save.modified = files.iter().filter_map(|file| file.modified).max();
     save
 }
 
-fn rank_folders(folder: &Folder) -> BTreeMap<Rank, Location> {
+pub(super) fn rank_folders(folder: &Folder) -> BTreeMap<Rank, Location> {
     folder
         .folders()
         .filter_map(|name| Some((folder_rank(name)?, folder.location.join(name))))
@@ -163,39 +167,46 @@ fn in_rank_folders(folder: &Folder) -> Result<Vec<File>> {
 
 /// `.ckpt` is also what strategies and Lightning's files are called, so here the content decides.
 fn in_plain_folder(folder: &Folder) -> Result<Vec<File>> {
-    let (mut stepped, mut others): (Vec<_>, Vec<_>) = checkpoint_files(folder, 0)
+    let (mut files, others): (Vec<_>, Vec<_>) = checkpoint_files(folder, 0)
         .into_iter()
         .partition(|file| file.name.position.is_some());
-    let kinds = stepped
-        .iter()
-        .take(SNIFF_LIMIT)
-        .map(|file| Kind::of(&file.location.open()?));
-    let kinds: Vec<_> = kinds
-        .filter_map(Result::ok)
-        .filter(|kind| *kind != Kind::Empty)
-        .collect();
+    let mut kinds = Vec::new();
+    for file in files.iter().take(SNIFF_LIMIT) {
+        kinds.extend(kind_of(file)?.filter(|kind| *kind != Kind::Empty));
+    }
     if !kinds.is_empty() && kinds.iter().all(|kind| *kind == Kind::Other) {
-        stepped.clear();
+        files.clear();
     }
-    let is_ours = |file: &File| {
-        let kind = file
-            .location
-            .open()
-            .map_err(Error::from)
-            .and_then(|span| Kind::of(&span));
-        !matches!(kind, Ok(Kind::Strategy)) && is_mindspores(&file.location, false).unwrap_or(false)
-    };
-    if !others.iter().take(SNIFF_LIMIT).any(is_ours) {
-        others.clear();
+    let mut has_own = false;
+    for (index, file) in others.into_iter().enumerate() {
+        if index == SNIFF_LIMIT && !has_own {
+            break;
+        }
+        if is_checkpoint(&file)? {
+            has_own = true;
+            files.push(file);
+        }
     }
-    Ok(stepped
-        .into_iter()
-        .chain(others.into_iter().filter(is_ours))
-        .collect())
+    Ok(files)
+}
+
+/// `None` for a file that is gone, forbidden or damaged.
+fn kind_of(file: &File) -> Result<Option<Kind>> {
+    match file.location.open().optional()? {
+        Some(span) => Kind::of(&span).optional(),
+        None => Ok(None),
+    }
+}
+
+fn is_checkpoint(file: &File) -> Result<bool> {
+    if kind_of(file)? == Some(Kind::Strategy) {
+        return Ok(false);
+    }
+    Ok(is_mindspores(&file.location, false).optional()? == Some(true))
 }
 
 /// Each file's prefix, with `{rank}` wherever that makes it the prefix of more ranks.
-fn patterns(files: &[(Rank, &FileName)]) -> Vec<String> {
+pub(super) fn patterns(files: &[(Rank, &FileName)]) -> Vec<String> {
     let distinct: HashMap<_, _> = files
         .iter()
         .map(|&(rank, name)| ((rank, name.prefix()), name))
@@ -205,10 +216,9 @@ fn patterns(files: &[(Rank, &FileName)]) -> Vec<String> {
         .map(|(key, name)| (key, name.patterns(key.0)))
         .collect();
     let mut ranks_with: HashMap<&str, usize> = HashMap::new();
-    readings
-        .values()
-        .flatten()
-        .for_each(|pattern| *ranks_with.entry(pattern).or_default() += 1);
+    for pattern in readings.values().flatten() {
+        *ranks_with.entry(pattern).or_default() += 1;
+    }
     let best = |&(rank, name): &(Rank, &FileName)| {
         let likeliest_last = readings[&(rank, name.prefix())].iter().rev();
         likeliest_last
@@ -247,158 +257,32 @@ fn group(mut files: Vec<File>) -> Vec<(Key, Vec<File>)> {
     };
     let mut keys: Vec<_> = files.iter().zip(&patterns).map(key).collect();
     // Where no rank has two series, what ranks call theirs (by host, say) plays no part.
-    let mut series_of = HashMap::new();
-    if files
-        .iter()
-        .zip(&keys)
-        .all(|(file, key)| *series_of.entry(file.rank).or_insert(&key.series) == &key.series)
-    {
-        keys.iter_mut().for_each(|key| key.series.clear());
+    if has_one_series_per_rank(&files, &keys) {
+        for key in &mut keys {
+            key.series.clear();
+        }
     }
     let mut groups: BTreeMap<Key, Vec<File>> = BTreeMap::new();
-    keys.into_iter()
-        .zip(files)
-        .for_each(|(key, file)| groups.entry(key).or_default().push(file));
+    for (key, file) in keys.into_iter().zip(files) {
+        groups.entry(key).or_default().push(file);
+    }
     groups.into_iter().rev().collect()
 }
 
-/// The files of one save.
-pub(super) struct Files {
-    pub(super) root: Location,
-    tag: String,
-    /// A rank has several if stages were written apart. Outside rank folders, there is only rank 0.
-    pub(super) by_rank: BTreeMap<Rank, Vec<Location>>,
-    /// The ranks that have a folder, with a file of this save or without.
-    pub(super) folders: BTreeSet<Rank>,
+fn has_one_series_per_rank(files: &[File], keys: &[Key]) -> bool {
+    let mut series_of = HashMap::new();
+    for (file, key) in files.iter().zip(keys) {
+        if *series_of.entry(file.rank).or_insert(&key.series) != &key.series {
+            return false;
+        }
+    }
+    true
 }
 
-impl Files {
-    pub(super) fn of(save: &Save) -> Result<Self> {
-        let mut files = Self {
-            root: save.root.clone(),
-            tag: save.tag.clone(),
-            by_rank: BTreeMap::new(),
-            folders: BTreeSet::new(),
-        };
-        if save.path.parent().canonical().path() == save.root.canonical().path() {
-            files.by_rank.insert(0, save.files.clone());
-            return Ok(files);
-        }
-        files.folders = rank_folders(&Folder::list(&save.root)?)
-            .into_keys()
-            .collect();
-        for file in &save.files {
-            files
-                .by_rank
-                .entry(folder_rank(&file.parent().name()).unwrap_or(0))
-                .or_default()
-                .push(file.clone());
-        }
-        Ok(files)
-    }
-
-    /// The files of all ranks, if `save` was found within one rank's folder.
-    pub(super) fn of_whole_step(save: &Save) -> Result<Self> {
-        let files = Self::of(save)?;
-        let Some(rank) = folder_rank(&save.root.name()).filter(|_| files.folders.is_empty()) else {
-            return Ok(files);
-        };
-        let root = Folder::list(&save.root.parent())?;
-        let is_given = |file: &File| file.rank == rank && file.location.name() == save.path.name();
-        match group(in_rank_folders(&root)?)
-            .into_iter()
-            .find(|(_, files)| files.iter().any(is_given))
-        {
-            Some((_, files)) => Self::of(&self::save(&root.location, &files)),
-            None => Ok(Self {
-                by_rank: BTreeMap::from([(rank, save.files.clone())]),
-                ..files
-            }),
-        }
-    }
-
-    /// Puts `given` in the place of those ranks' files. If the source is one of them, they are all that there is.
-    pub(super) fn with_given(save: &Save, given: &[(Rank, Location)]) -> Result<Self> {
-        let source = save.path.canonical();
-        let mut files = Self::of(save)?;
-        if files.folders.is_empty()
-            && given
-                .iter()
-                .any(|(_, file)| file.canonical().path() == source.path())
-        {
-            files.by_rank.clear();
-        } else {
-            files = Self::of_whole_step(save)?;
-        }
-        files
-            .by_rank
-            .retain(|rank, _| given.iter().all(|(other, _)| other != rank));
-        for (rank, file) in given {
-            file.open()?;
-            files.by_rank.entry(*rank).or_default().push(file.clone());
-        }
-        let placed =
-            |file: &Location| Some((FileName::parse(&file.name())?.position?, file.clone()));
-        let positions: BTreeMap<_, _> = files
-            .by_rank
-            .values()
-            .flatten()
-            .filter_map(placed)
-            .collect();
-        match positions.values().collect::<Vec<_>>()[..] {
-            [a, b, ..] => Err(Error::mismatch(format!(
-                "by their names, {a} and {b} are of different steps"
-            ))),
-            _ => Ok(files),
-        }
-    }
-
-    /// The stem of the files, with `{rank}` where they have their rank.
-    pub(super) fn stem(&self) -> Option<String> {
-        let named = |(&rank, files): (&Rank, &Vec<Location>)| {
-            let name = FileName::parse(&files.first()?.name())?;
-            Some((name.declared_rank().unwrap_or(rank), name))
-        };
-        let names: Vec<_> = self.by_rank.iter().filter_map(named).collect();
-        let patterns = patterns(
-            &names
-                .iter()
-                .map(|(rank, name)| (*rank, name))
-                .collect::<Vec<_>>(),
-        );
-        Some(format!(
-            "{}{}",
-            patterns.first()?,
-            names.first()?.1.ending()
-        ))
-    }
-
-    /// An error for each rank that has a folder, but no file of this save.
-    pub(super) fn lacks(&self) -> impl Iterator<Item = Error> {
-        self.folders
-            .iter()
-            .filter(|rank| !self.by_rank.contains_key(rank))
-            .map(|&rank| self.lacking(rank))
-    }
-
-    /// An error if stages were written apart, and one before the last has no file. The last one's loss cannot be seen.
-    pub(super) fn lacking_part(&self) -> Option<Error> {
-        let in_folders = self
-            .folders
-            .iter()
-            .filter_map(|rank| self.by_rank.get(rank));
-        let parts: BTreeSet<_> = in_folders.flatten().filter_map(part_of).collect();
-        let (absent, _) = (0..).zip(parts).find(|(expected, part)| expected != part)?;
-        let Self { tag, root, .. } = self;
-        Some(Error::incomplete(format!(
-            "the save {tag} in {root} is in parts, but has no _part{absent} files"
-        )))
-    }
-
-    pub(super) fn lacking(&self, rank: Rank) -> Error {
-        Error::incomplete(format!(
-            "rank {rank} has no file of the save {} in {}",
-            self.tag, self.root
-        ))
-    }
+/// The save in the rank folders of `root` to which the file `name` of `rank` belongs.
+pub(super) fn save_with(root: &Folder, rank: Rank, name: &str) -> Result<Option<Save>> {
+    let is_given = |file: &File| file.rank == rank && file.location.name() == name;
+    let groups = group(in_rank_folders(root)?);
+    let found = groups.iter().find(|(_, files)| files.iter().any(is_given));
+    Ok(found.map(|(_, files)| save(&root.location, files)))
 }

@@ -4,8 +4,10 @@
 
 mod by_strategy;
 mod contents;
+mod files;
 mod find;
 mod names;
+mod origin;
 mod ranks;
 mod read;
 mod roles;
@@ -13,31 +15,17 @@ pub mod strategy;
 mod unified;
 mod write;
 
-use std::collections::HashSet;
-
 use reslice_core::{Checkpoint, Error, Location, Notes, Rank, Result, Setting};
 use reslice_discovery::{Family, Folder, Found, Need, Save, Selection};
 
 use self::contents::Contents;
-use self::find::Files;
+use self::files::Files;
 use self::unified::Unified;
 use crate::{Audit, Framework, ReadOptions, Writer};
 
 pub(crate) const FRAMEWORKS: &[&dyn Framework] = &[&Unified, &MindSpore];
 
-const NAME: &str = "mindspore";
-
-/// What the writers keep of a MindSpore source.
-#[derive(Default)]
-struct Native {
-    /// The stem of its files, with `{rank}` where they have their rank.
-    stem: Option<String>,
-    /// Whether its rank folders have MindFormers' `meta.json`.
-    has_meta: bool,
-    has_crc: bool,
-    /// The tensors that its strategy does not list, if it had one.
-    unlisted: Option<HashSet<String>>,
-}
+const NAME: &str = reslice_conventions::mindspore::NAME;
 
 struct MindSpore;
 
@@ -70,7 +58,10 @@ impl Family for MindSpore {
     }
 
     fn check(&self, save: &Save, need: Need) -> Vec<Error> {
-        Files::of(save).map_or_else(|problem| vec![problem], |files| read::check(files, need))
+        match Files::of(save) {
+            Ok(files) => read::check(files, need),
+            Err(problem) => vec![problem],
+        }
     }
 
     fn world_size(&self, save: &Save) -> Result<Option<Rank>> {

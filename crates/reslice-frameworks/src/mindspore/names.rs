@@ -85,10 +85,9 @@ impl FileName {
             .collect();
         let replaced = |places: &[Range<usize>]| {
             let mut pattern = prefix.to_owned();
-            places
-                .iter()
-                .rev()
-                .for_each(|place| pattern.replace_range(place.clone(), RANK));
+            for place in places.iter().rev() {
+                pattern.replace_range(place.clone(), RANK);
+            }
             pattern
         };
         let (declared, others): (Vec<_>, Vec<_>) = places
@@ -100,7 +99,9 @@ impl FileName {
             .chain(others)
             .map(replaced)
             .collect();
-        patterns.extend((places.len() > 1).then(|| replaced(&places)));
+        if places.len() > 1 {
+            patterns.push(replaced(&places));
+        }
         patterns
     }
 
@@ -146,11 +147,15 @@ fn numbers(text: &str) -> impl Iterator<Item = Range<usize>> {
     let runs = text
         .as_bytes()
         .chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit());
-    let placed = runs.scan(0, |end, run| {
-        *end += run.len();
-        Some((run[0].is_ascii_digit(), *end - run.len()..*end))
-    });
-    placed.filter_map(|(is_number, place)| is_number.then_some(place))
+    let mut places = Vec::new();
+    let mut start = 0;
+    for run in runs {
+        if run[0].is_ascii_digit() {
+            places.push(start..start + run.len());
+        }
+        start += run.len();
+    }
+    places.into_iter()
 }
 
 #[cfg(test)]

@@ -5,26 +5,28 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
-use reslice_core::{DType, Error, Location, Op, Rank, Result, Span, Tensor};
+use reslice_conventions::mindspore::may_differ_among_ranks;
+use reslice_core::{DType, Error, Location, Op, Optional, Rank, Result, Span, Tensor};
 use reslice_layout::Holdings;
 
 use super::contents::Contents;
-use super::find::{Files, part_of};
-use super::roles::{may_differ_among_ranks, some_of};
+use super::files::Files;
+use super::find::part_of;
+use super::roles::some_of;
 use crate::common::support::in_parallel;
 
 /// Counters that are equal on all ranks of one save.
-const CLOCKS: [&str; 3] = ["global_step", "step_num", "epoch_num"];
+const STEP_COUNTERS: [&str; 3] = ["global_step", "step_num", "epoch_num"];
 
-/// For each of [`CLOCKS`], a value and the file that shows it.
-type Clocks = [Option<(i64, String)>; CLOCKS.len()];
+/// For each of [`STEP_COUNTERS`], a value and the file that shows it.
+type Counters = [Option<(i64, String)>; STEP_COUNTERS.len()];
 
 pub(super) struct Ranks {
     pub(super) files: Files,
     opened: BTreeMap<Rank, OnceLock<Result<RankFile>>>,
     forms: Mutex<HashSet<Arc<Form>>>,
     /// What files that are opened after [`check_steps`](Self::check_steps) must agree with.
-    clocks: OnceLock<Clocks>,
+    counters: OnceLock<Counters>,
 }
 
 /// One rank's file, or the union of its parts.
@@ -34,7 +36,7 @@ pub(super) struct RankFile {
     slots: Vec<Slot>,
     /// Indices of `slots`, in the order of their names.
     by_name: Vec<u32>,
-    clocks: Clocks,
+    counters: Counters,
     pub(super) texts: BTreeMap<String, String>,
     pub(super) is_deduplicated: bool,
     pub(super) has_crc: bool,
@@ -75,7 +77,7 @@ impl Ranks {
             files,
             opened,
             forms: Mutex::default(),
-            clocks: OnceLock::new(),
+            counters: OnceLock::new(),
         }
     }
 
@@ -130,12 +132,21 @@ impl Ranks {
             .filter_map(|(_, file)| file.get()?.as_ref().err())
     }
 
+    /// Fails if the disk or the network kept a file from opening. No replica stands in for such a file.
+    pub(super) fn check_store(&self) -> Result<()> {
+        for opened in self.opened.values().filter_map(OnceLock::get) {
+            opened.as_ref().map_err(Error::clone).optional()?;
+        }
+        Ok(())
+    }
+
     /// Fails if the files that have been opened show different steps.
     pub(super) fn check_steps(&self) -> Result<()> {
-        let mut clocks = Clocks::default();
-        self.sound(0..Rank::MAX)
-            .try_for_each(|(_, file)| join_clocks(&mut clocks, &file.clocks))?;
-        self.clocks.get_or_init(|| clocks);
+        let mut counters = Counters::default();
+        for (_, file) in self.sound(0..Rank::MAX) {
+            join_counters(&mut counters, &file.counters)?;
+        }
+        self.counters.get_or_init(|| counters);
         Ok(())
     }
 
@@ -147,21 +158,18 @@ impl Ranks {
             .iter()
             .filter_map(|rank| self.files.by_rank.get(rank)?.first())
             .collect();
-        let reasons = [
-            (!absent.is_empty()).then(|| {
-                format!(
-                    "{} has no file of this save for rank {}",
-                    self.files.root,
-                    some_of(&absent)
-                )
-            }),
-            (!files.is_empty()).then(|| format!("it is not in {}", some_of(&files))),
-        ];
-        let reasons = reasons
-            .into_iter()
-            .flatten()
-            .collect::<Vec<_>>()
-            .join(", and ");
+        let mut reasons = Vec::new();
+        if !absent.is_empty() {
+            reasons.push(format!(
+                "{} has no file of this save for rank {}",
+                self.files.root,
+                some_of(&absent)
+            ));
+        }
+        if !files.is_empty() {
+            reasons.push(format!("it is not in {}", some_of(&files)));
+        }
+        let reasons = reasons.join(", and ");
         let which = if holders.len() == 1 {
             "rank"
         } else {
@@ -198,20 +206,18 @@ impl Holdings for Held {
         let Some(file) = self.ranks.open(rank)? else {
             return Ok(None);
         };
-        self.ranks
-            .clocks
-            .get()
-            .map_or(Ok(()), |clocks| check_clocks(clocks, &file.clocks))?;
-        let likely = Some(self.last_slot.load(Relaxed)).filter(|&slot| {
-            file.slots
-                .get(slot)
-                .is_some_and(|slot| slot.name() == &*self.name)
-        });
-        let slot = likely.or_else(|| {
-            file.slot(&self.name)
-                .inspect(|&slot| self.last_slot.store(slot, Relaxed))
-        });
-        slot.map(|slot| file.tensor_in(slot)).transpose()
+        if let Some(counters) = self.ranks.counters.get() {
+            check_counters(counters, &file.counters)?;
+        }
+        let mut slot = self.last_slot.load(Relaxed);
+        if file.slots.get(slot).map(Slot::name) != Some(&*self.name) {
+            let Some(found) = file.slot(&self.name) else {
+                return Ok(None);
+            };
+            self.last_slot.store(found, Relaxed);
+            slot = found;
+        }
+        file.tensor_in(slot).map(Some)
     }
 
     fn may_hold(&self, rank: Rank) -> bool {
@@ -239,7 +245,7 @@ impl RankFile {
         let mut file = Self::default();
         for part in parts {
             let contents = Contents::open(part)?;
-            join_clocks(&mut file.clocks, &read_clocks(&contents)?)?;
+            join_counters(&mut file.counters, &read_counters(&contents)?)?;
             file.add(
                 contents,
                 &mut forms.lock().unwrap_or_else(PoisonError::into_inner),
@@ -321,14 +327,14 @@ impl RankFile {
     }
 }
 
-fn read_clocks(contents: &Contents) -> Result<Clocks> {
-    let mut clocks = Clocks::default();
+fn read_counters(contents: &Contents) -> Result<Counters> {
+    let mut counters = Counters::default();
     for (name, tensor) in contents
         .tensors
         .iter()
         .filter(|(_, tensor)| tensor.element_count() == 1)
     {
-        let Some(index) = CLOCKS.iter().position(|clock| clock == name) else {
+        let Some(index) = STEP_COUNTERS.iter().position(|counter| counter == name) else {
             continue;
         };
         let value = match tensor.dtype() {
@@ -340,17 +346,17 @@ fn read_clocks(contents: &Contents) -> Result<Clocks> {
                 .map(i64::from_le_bytes),
             _ => continue,
         };
-        clocks[index] = value.ok().map(|value| (value, contents.span.name().into()));
+        counters[index] = value.ok().map(|value| (value, contents.span.name().into()));
     }
-    Ok(clocks)
+    Ok(counters)
 }
 
-fn check_clocks(ours: &Clocks, theirs: &Clocks) -> Result<()> {
-    for (clock, pair) in CLOCKS.iter().zip(ours.iter().zip(theirs)) {
+fn check_counters(ours: &Counters, theirs: &Counters) -> Result<()> {
+    for (counter, pair) in STEP_COUNTERS.iter().zip(ours.iter().zip(theirs)) {
         if let (Some((a, first)), Some((b, second))) = pair
             && a != b
         {
-            let values = format!("{clock} is {a} in {first} and {b} in {second}");
+            let values = format!("{counter} is {a} in {first} and {b} in {second}");
             return Err(Error::mismatch(format!(
                 "the ranks' files are of different steps: {values}"
             )));
@@ -359,11 +365,12 @@ fn check_clocks(ours: &Clocks, theirs: &Clocks) -> Result<()> {
     Ok(())
 }
 
-fn join_clocks(ours: &mut Clocks, theirs: &Clocks) -> Result<()> {
-    check_clocks(ours, theirs)?;
-    ours.iter_mut()
-        .zip(theirs)
-        .filter(|(ours, _)| ours.is_none())
-        .for_each(|(ours, theirs)| ours.clone_from(theirs));
+fn join_counters(ours: &mut Counters, theirs: &Counters) -> Result<()> {
+    check_counters(ours, theirs)?;
+    for (ours, theirs) in ours.iter_mut().zip(theirs) {
+        if ours.is_none() {
+            ours.clone_from(theirs);
+        }
+    }
     Ok(())
 }

@@ -3,25 +3,31 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use reslice_conventions::mindspore as convention;
 use reslice_core::{
-    Allow, Checkpoint, Complaint, Error, Notes, Piece, Pieces, Rank, Region, Result, Tensor,
+    Allow, Checkpoint, Complaint, Error, Message, Notes, Optional, Piece, Pieces, Rank, Region,
+    Result, Setting, Tensor, Training, message,
 };
 use reslice_discovery::{Need, Save};
 
-use super::find::Files;
+use super::files::Files;
 use super::names::folder_rank;
+use super::origin::Origin;
 use super::ranks::{Held, RankFile, Ranks};
 use super::write::META;
-use super::{NAME, Native, by_strategy, roles, strategy};
+use super::{NAME, by_strategy, roles, strategy};
 use crate::ReadOptions;
 use crate::common::model_size;
-use crate::common::tensor_parallel::of_rank;
+use crate::common::tensor_parallel::{of_rank, read_number};
 
 const EVERY_RANK: std::ops::Range<Rank> = 0..Rank::MAX;
-const ASK_FOR_STRATEGY: &str = "give the run's strategy with --strategy";
+
+fn ask_for_strategy() -> Message {
+    message!("give the run's strategy with {}", Setting::Strategy)
+}
 
 pub(super) fn check(files: Files, need: Need) -> Vec<Error> {
-    let mut problems: Vec<_> = files.lacks().collect();
+    let mut problems: Vec<_> = files.absent_files().collect();
     // A machine may keep only its own ranks, but those follow each other.
     if need == Need::Resume {
         let gaps = files
@@ -54,15 +60,14 @@ pub(super) fn read(save: &Save, options: &ReadOptions, notes: &Notes) -> Result<
     };
     // A machine that writes only its own share may hold only the parts that it needs.
     let is_whole_model = options.stage.is_none() && options.rank.is_none();
-    if let Some(lack) = files
-        .lacking_part()
-        .filter(|_| is_whole_model || strategy.is_none())
+    if let Some(lack) = files.lacking_part()
+        && (is_whole_model || strategy.is_none())
     {
         notes.refuse(Allow::Missing, lack)?;
     }
-    let mut native = Native {
+    let mut origin = Origin {
         stem: files.stem(),
-        ..Native::default()
+        ..Origin::default()
     };
     let mut checkpoint = Checkpoint::default();
     let ranks = if let Some(strategy) = &strategy {
@@ -70,7 +75,7 @@ pub(super) fn read(save: &Save, options: &ReadOptions, notes: &Notes) -> Result<
         let ranks = Arc::new(Ranks::new(files));
         checkpoint.entries = by_strategy::read(&ranks, strategy, &stages, options, notes)?;
         let names = checkpoint.entries.iter().map(|entry| &entry.name);
-        native.unlisted = Some(
+        origin.unlisted = Some(
             names
                 .filter(|name| strategy.get(name).is_none())
                 .cloned()
@@ -81,54 +86,70 @@ pub(super) fn read(save: &Save, options: &ReadOptions, notes: &Notes) -> Result<
         ranks
     } else {
         if let Some(stage) = options.stage {
-            return Err(Error::invalid(format!(
-                "only a strategy tells which ranks are --stage {stage}; {ASK_FOR_STRATEGY}"
+            return Err(Error::invalid(message!(
+                "only a strategy tells which ranks are {}; {}",
+                Setting::Stage.to(stage),
+                ask_for_strategy()
             )));
         }
         if files.folders.is_empty() && !options.per_file {
-            warn_of_other_ranks(save, notes);
+            warn_of_other_ranks(save, notes)?;
         }
         let ranks = Arc::new(Ranks::new(files));
         checkpoint.entries = roles::entries(equal_copies(&ranks)?, options.state, |_| false);
-        checkpoint.extras.world_size =
-            Some(ranks.all().len() as Rank).filter(|_| !ranks.files.folders.is_empty());
-        checkpoint.extras.layout =
-            (ranks.all().len() > 1).then(|| "no strategy, so ranks must be equal".into());
+        let count = ranks.all().len() as Rank;
+        if !ranks.files.folders.is_empty() {
+            checkpoint.extras.world_size = Some(count);
+        }
+        if count > 1 {
+            checkpoint.extras.layout = Some("no strategy, so ranks must be equal".into());
+        }
         ranks
     };
     if let Some((rank, lowest)) = ranks.sound(EVERY_RANK).next() {
-        (checkpoint.extras.metadata, native.has_crc) = (lowest.texts.clone(), lowest.has_crc);
+        checkpoint.extras.metadata = lowest.texts.clone();
+        origin.has_crc = lowest.has_crc;
+        checkpoint.extras.training = read_training(lowest)?;
         let folder = ranks.files.by_rank[&rank][0].parent();
-        native.has_meta = folder_rank(&folder.name()).is_some() && folder.join(META).is_file()?;
+        origin.has_meta = folder_rank(&folder.name()).is_some() && folder.join(META).is_file()?;
     }
-    (checkpoint.extras.format, checkpoint.extras.step) = (NAME, save.step);
+    checkpoint.extras.format = NAME;
+    checkpoint.extras.step = save.step;
     checkpoint.extras.asset_folders = vec![ranks.files.root.clone()];
-    checkpoint.extras.native = Some(Arc::new(native));
+    checkpoint.extras.training.remainder = origin.into_remainder();
     if options.stage.is_none() && !ranks.files.folders.is_empty() {
         model_size::check(&checkpoint, notes)?;
     }
     Ok(checkpoint)
 }
 
-fn warn_of_other_ranks(save: &Save, notes: &Notes) {
+/// The run that the counters in `file` describe. A counter that cannot be read fails only if it is selected.
+fn read_training(file: &RankFile) -> Result<Training> {
+    convention::read_training(|name| match file.tensor(name)? {
+        Some(tensor) => Ok(read_number(&tensor).optional()?.flatten()),
+        None => Ok(None),
+    })
+}
+
+fn warn_of_other_ranks(save: &Save, notes: &Notes) -> Result<()> {
     let Some(own) = folder_rank(&save.root.name()) else {
-        return;
+        return Ok(());
     };
-    let siblings = save.root.parent().list().unwrap_or_default();
-    if siblings
-        .iter()
-        .any(|entry| folder_rank(&entry.name).is_some_and(|rank| rank != own))
-    {
-        notes.warn(format!(
-            "{} is one rank's file, and is read alone; for whole tensors, {ASK_FOR_STRATEGY}",
-            save.path
+    let siblings = save.root.parent().list().optional()?.unwrap_or_default();
+    let mut ranks = siblings.iter().filter_map(|entry| folder_rank(&entry.name));
+    if ranks.any(|rank| rank != own) {
+        notes.warn(message!(
+            "{} is one rank's file, and is read alone; for whole tensors, {}",
+            &save.path,
+            ask_for_strategy()
         ));
     }
+    Ok(())
 }
 
 /// Without a strategy, every rank must hold every tensor whole.
 fn equal_copies(ranks: &Arc<Ranks>) -> Result<Vec<(String, Tensor)>> {
-    if let Some(lack) = ranks.files.lacks().next() {
+    if let Some(lack) = ranks.files.absent_files().next() {
         return Err(lack);
     }
     let all = ranks.all();
@@ -137,9 +158,13 @@ fn equal_copies(ranks: &Arc<Ranks>) -> Result<Vec<(String, Tensor)>> {
         return Err(fault.clone());
     }
     ranks.check_steps()?;
-    let (mut seen, mut tensors) = (HashSet::new(), Vec::new());
+    let mut seen = HashSet::new();
+    let mut tensors = Vec::new();
     for (rank, file) in ranks.sound(EVERY_RANK) {
-        for name in file.names().filter(|name| seen.insert(*name)) {
+        for name in file.names() {
+            if !seen.insert(name) {
+                continue;
+            }
             let Some(mut tensor) = file.tensor(name)? else {
                 continue;
             };
@@ -164,9 +189,10 @@ struct Copies {
 
 impl Pieces for Copies {
     fn within(&self, _: &Region) -> Result<Vec<Piece>> {
-        let complaint = Complaint::unknown_cut(format!(
-            "the ranks of {} differ, and nothing says how they fit together; {ASK_FOR_STRATEGY}",
-            self.held.ranks.files.root
+        let complaint = Complaint::unknown_cut(message!(
+            "the ranks of {} differ, and nothing says how they fit together; {}",
+            &self.held.ranks.files.root,
+            ask_for_strategy()
         ));
         let copy = |(rank, file): (Rank, &RankFile)| {
             let lacking = || {

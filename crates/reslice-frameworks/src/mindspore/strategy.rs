@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use reslice_core::{Checkpoint, Entry, Error, Location, Notes, Rank, Result, Role, Tensor};
+use reslice_core::{
+    Checkpoint, Entry, Error, Location, Notes, Rank, Result, Role, Setting, Tensor, message,
+};
 use reslice_discovery::Folder;
 use reslice_layout::Listing;
 use reslice_layout::cut::Cut;
@@ -93,7 +95,8 @@ pub fn pieces<'a>(
         let Some(listed) = strategy.get(&entry.name) else {
             return Some(Ok((entry, entry.tensor.clone())));
         };
-        let (layout, whole) = (listed.in_stage(stage)?, &entry.tensor);
+        let layout = listed.in_stage(stage)?;
+        let whole = &entry.tensor;
         let piece = match &listed.shape {
             Some(shape)
                 if shape != whole.shape() && !layout.is_whole() && whole.refusal().is_none() =>
@@ -122,9 +125,9 @@ pub fn ranks_among(
     is_present: impl Fn(Rank) -> bool,
 ) -> Result<BTreeSet<Rank>> {
     let mut groups = source.holders_for(target, rank)?;
-    groups
-        .iter_mut()
-        .for_each(|holders| holders.retain(|&rank| is_present(rank)));
+    for holders in &mut groups {
+        holders.retain(|&rank| is_present(rank));
+    }
     Ok(
         Choice::covering(groups.into_iter().collect(), rank as usize)
             .preferred()
@@ -167,12 +170,15 @@ pub fn make(
     notes: &Notes,
 ) -> Result<Strategy> {
     if [sizes.data, sizes.tensor, sizes.pipeline].contains(&0) {
-        return Err(Error::invalid("--dp, --tp and --pp must be at least 1"));
+        return Err(Error::invalid(
+            "the data-, tensor- and pipeline-parallel sizes must each be at least 1",
+        ));
     }
     if sizes.tensor > 1 && !rules.has_splits() {
-        return Err(Error::invalid(format!(
-            "--tp {} needs --rules with a [[split]] for each tensor to cut",
-            sizes.tensor
+        return Err(Error::invalid(message!(
+            "{} needs {} with a [[split]] for each tensor to cut",
+            Setting::Tp.to(sizes.tensor),
+            Setting::Rules
         )));
     }
     let weights: Vec<_> = checkpoint
@@ -195,17 +201,18 @@ pub fn make(
         name, tensor, role, ..
     } in &checkpoint.entries
     {
-        let Some(&(weight, stage)) = placed.get(if let Role::State { of, .. } = role {
-            of
-        } else {
-            name
-        }) else {
+        let subject = match role {
+            Role::State { of, .. } => of,
+            _ => name,
+        };
+        let Some(&(weight, stage)) = placed.get(subject) else {
             continue;
         };
         let cut = rules.cut_for_writing(&weight.name, weight.tensor.ndim(), sizes.tensor)?;
-        let cut = cut
-            .filter(|_| tensor.shape() == weight.tensor.shape())
-            .unwrap_or_else(|| Cut::whole(sizes.tensor));
+        let cut = match cut {
+            Some(cut) if tensor.shape() == weight.tensor.shape() => cut,
+            _ => Cut::whole(sizes.tensor),
+        };
         let layout = layout_of(&cut, tensor, sizes.data).map_err(|error| error.in_tensor(name))?;
         listings.push(Listing {
             stage,
@@ -231,7 +238,9 @@ fn stages_of(names: &[String], rules: &Rules, count: u32, notes: &Notes) -> Resu
             stages.push(0);
         } else {
             stages.push(placed.stage);
-            guessed.extend((!placed.is_layer).then_some(placed));
+            if !placed.is_layer {
+                guessed.push(placed);
+            }
         }
     }
     if guessed.len() > 1 && guessed.iter().all(|other| other.stage == guessed[0].stage) {
@@ -261,11 +270,10 @@ fn layout_of(cut: &Cut, tensor: &Tensor, replicas: Rank) -> Result<Layout> {
             .map(|axis| cut.grid().len() - 1 - axis)
             .collect();
     }
-    let device_matrix: Vec<_> = (replicas > 1)
-        .then_some(replicas)
-        .into_iter()
-        .chain(cut.grid().iter().copied())
-        .collect();
+    let mut device_matrix = cut.grid().to_vec();
+    if replicas > 1 {
+        device_matrix.insert(0, replicas);
+    }
     let layout = Layout::new(&device_matrix, &tensor_map)?;
     layout.check(tensor.shape())?;
     Ok(layout)

@@ -1,20 +1,22 @@
 //! Unified folders: whole tensors in a few parts, which MindSpore cuts again as it loads them.
 
 use std::collections::{BTreeMap, HashSet};
-use std::sync::Arc;
 
+use reslice_conventions::mindspore::{self as convention, COUNTERS, GRADIENTS};
 use reslice_core::{
-    Checkpoint, Entry, Error, Location, Notes, Output, OutputFile, Result, Setting, State, Tensor,
+    Checkpoint, Entry, Error, Location, Notes, Optional, Output, OutputFile, Result, Setting,
+    State, Tensor, message,
 };
 use reslice_discovery::{Family, Folder, Found, Need, Save, Selection};
 use serde_json::{Map, Value, json};
 
-use super::Native;
 use super::contents::Contents;
 use super::names::Format;
-use super::roles::{self, COUNTERS, GRADIENTS, some_of};
+use super::origin::Origin;
+use super::roles::{self, some_of};
 use super::write::{Encoder, SAFETENSORS};
 use crate::common::support::{in_parallel, read_json};
+use crate::common::tensor_parallel::read_number;
 use crate::{Audit, Framework, ReadOptions, WriteOptions, Writer};
 
 const NAME: &str = "mindspore-unified";
@@ -61,27 +63,33 @@ impl Framework for Unified {
     fn read(&self, save: &Save, options: &ReadOptions, notes: &Notes) -> Result<Checkpoint> {
         if options.strategy.is_some() || options.stage.is_some() || !options.source_files.is_empty()
         {
-            let advice =
-                "--strategy, --stage and --source-file do not apply; --to-strategy cuts it";
-            return Err(Error::invalid(format!(
-                "{} holds whole tensors, so {advice}",
-                save.path
+            return Err(Error::invalid(message!(
+                "{} holds whole tensors, so {}, {} and {} do not apply; {} cuts it",
+                &save.path,
+                Setting::Strategy,
+                Setting::Stage,
+                Setting::SourceFiles,
+                Setting::ToStrategy
             )));
         }
         let parts = parts(&save.path)?;
-        let (mut checkpoint, mut tensors) = (Checkpoint::default(), Vec::new());
+        let mut checkpoint = Checkpoint::default();
+        let mut tensors = Vec::new();
         let mapped: HashSet<&String> = parts
             .iter()
             .filter_map(|part| part.names.as_ref())
             .flatten()
             .collect();
-        let (mut unlisted, mut gradients) = (HashSet::new(), Vec::new());
+        let mut unlisted = HashSet::new();
+        let mut gradients = Vec::new();
         let mut unmapped = HashSet::new();
         for (part, contents) in parts.iter().zip(in_parallel(&parts, Part::open)) {
             let mut contents = match (contents, &part.names) {
                 (Ok(contents), _) => contents,
                 (Err(fault), None) => return Err(fault),
                 (Err(fault), Some(names)) => {
+                    // A lost or damaged part fails only the tensors in it, but a store that is down fails all.
+                    Err::<(), _>(fault.clone()).optional()?;
                     let refused = Tensor::refused(reslice_core::DType::F32, Vec::new(), fault);
                     tensors.extend(names.iter().map(|name| (name.clone(), refused.clone())));
                     continue;
@@ -122,22 +130,36 @@ impl Framework for Unified {
                 some_of(&gradients)
             ));
         }
+        checkpoint.extras.training = convention::read_training(|counter| {
+            match tensors.iter().find(|(name, _)| name == counter) {
+                Some((_, tensor)) => Ok(read_number(tensor).optional()?.flatten()),
+                None => Ok(None),
+            }
+        })?;
         checkpoint.entries = roles::entries(tensors, options.state, |_| false);
-        (checkpoint.extras.format, checkpoint.extras.step) = (NAME, save.step);
+        checkpoint.extras.format = NAME;
+        checkpoint.extras.step = save.step;
         checkpoint.extras.asset_folders = vec![save.path.clone()];
-        checkpoint.extras.native = Some(Arc::new(Native {
+        let origin = Origin {
             unlisted: Some(unlisted),
-            ..Native::default()
-        }));
+            ..Origin::default()
+        };
+        checkpoint.extras.training.remainder = origin.into_remainder();
         Ok(checkpoint)
     }
 
     fn audit(&self, save: &Save) -> Audit {
-        let files: Vec<_> = parts(&save.path)
-            .into_iter()
-            .flatten()
-            .map(|part| part.file)
-            .collect();
+        // A map that is absent or damaged is what `check` reports.
+        let parts = match parts(&save.path).optional() {
+            Ok(parts) => parts.unwrap_or_default(),
+            Err(problem) => {
+                return Audit {
+                    problems: vec![problem],
+                    ..Audit::default()
+                };
+            }
+        };
+        let files: Vec<_> = parts.into_iter().map(|part| part.file).collect();
         Audit::of_files(&files, Contents::checksums)
     }
 
@@ -230,15 +252,10 @@ fn describe(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> R
             "{MAP} will list only the tensors of stage {stage}, and no other stage can add to it"
         ));
     }
-    let unlisted = checkpoint
-        .extras
-        .native::<Native>()
-        .and_then(|native| native.unlisted.as_ref());
-    let is_hyper = |name: &str| {
-        unlisted.map_or_else(
-            || COUNTERS.contains(&name),
-            |unlisted| unlisted.contains(name),
-        )
+    let unlisted = Origin::of(&checkpoint.extras.training.remainder).unlisted;
+    let is_hyper = |name: &str| match &unlisted {
+        Some(unlisted) => unlisted.contains(name),
+        None => COUNTERS.contains(&name),
     };
     let kept = checkpoint
         .entries
@@ -252,26 +269,24 @@ fn describe(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> R
             "a unified folder leaves out {GRADIENTS}, and there is nothing else"
         )));
     }
-    let (limit, mut filled, mut total) = (options.max_shard_size.unwrap_or(PART_SIZE), 0u64, 0u64);
+    let limit = options.max_shard_size.unwrap_or(PART_SIZE);
+    let mut filled = 0u64;
+    let mut total = 0u64;
     let mut parts: Vec<Vec<(&str, Tensor)>> = Vec::new();
     for (name, tensor) in listed {
-        (filled, total) = (
-            filled.saturating_add(tensor.byte_len()),
-            total.saturating_add(tensor.byte_len()),
-        );
-        match parts.last_mut().filter(|_| filled <= limit) {
-            Some(part) => part.push((name, tensor)),
-            None => {
+        filled = filled.saturating_add(tensor.byte_len());
+        total = total.saturating_add(tensor.byte_len());
+        match parts.last_mut() {
+            Some(part) if filled <= limit => part.push((name, tensor)),
+            _ => {
                 filled = tensor.byte_len();
                 parts.push(vec![(name, tensor)]);
             }
         }
     }
-    let (mut encoder, mut files, mut map) = (
-        Encoder::new(checkpoint, Format::Safetensors),
-        Vec::new(),
-        Map::new(),
-    );
+    let mut encoder = Encoder::new(checkpoint, Format::Safetensors);
+    let mut files = Vec::new();
+    let mut map = Map::new();
     for (number, tensors) in parts.iter().enumerate() {
         let path = format!("part{number}.safetensors");
         map.extend(

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 
+use reslice_conventions::mindspore as convention;
 use reslice_core::{
     Allow, Checkpoint, Entry, Error, Notes, Output, OutputFile, Rank, Result, Role, Segment,
     Setting, Span, Tensor, message,
@@ -11,8 +12,10 @@ use reslice_mindspore_ckpt::{Options, type_name};
 
 use super::contents::{FORMAT, FORMAT_KEY, OWN_KEYS};
 use super::names::{Format, RANK, split_position};
-use super::roles::{self, some_of};
-use super::{NAME, Native, strategy};
+use super::origin::Origin;
+use super::roles::some_of;
+use super::{NAME, strategy};
+use crate::common::tensor_parallel::lose_run;
 use crate::{WriteOptions, Writer};
 
 /// MindFormers' note, in each rank folder, of the file to resume from.
@@ -71,10 +74,7 @@ impl Encoder {
         if format == Format::Safetensors {
             texts.insert(FORMAT_KEY.into(), FORMAT.into());
         }
-        let crc = checkpoint
-            .extras
-            .native::<Native>()
-            .is_some_and(|native| native.has_crc);
+        let crc = Origin::of(&checkpoint.extras.training.remainder).has_crc;
         Self {
             format,
             texts,
@@ -126,8 +126,9 @@ fn rank_files(
         .transpose()?;
     let ranks = match (&strategy, options.rank) {
         (None, Some(rank @ 1..)) => {
-            return Err(Error::invalid(format!(
-                "there is no rank {rank}: without --to-strategy, rank 0 gets all"
+            return Err(Error::invalid(message!(
+                "there is no rank {rank}: without {}, rank 0 gets all",
+                Setting::ToStrategy
             )));
         }
         (None, _) => vec![0],
@@ -144,20 +145,22 @@ fn rank_files(
             ranks.len(),
             checkpoint.entries.len()
         );
-        return Err(Error::limit(format!(
-            "{size} is over the limit of {PIECE_LIMIT} for one job; use --rank"
+        return Err(Error::limit(message!(
+            "{size} is over the limit of {PIECE_LIMIT} for one job; use {}",
+            Setting::Rank
         )));
     }
-    warn_of_losses(checkpoint, format, notes);
-    if let Some(strategy) = strategy.as_ref().filter(|_| options.stage.is_none()) {
+    report_losses(checkpoint, format, notes);
+    if let Some(strategy) = &strategy
+        && options.stage.is_none()
+    {
         check_fit(checkpoint, strategy, options, notes)?;
         warn_of_unlisted_state(checkpoint, strategy, notes);
     }
-    let (naming, mut encoder) = (
-        Naming::new(checkpoint, format, options)?,
-        Encoder::new(checkpoint, format),
-    );
-    let (mut files, mut idle) = (Vec::new(), Vec::new());
+    let naming = Naming::new(checkpoint, format, options)?;
+    let mut encoder = Encoder::new(checkpoint, format);
+    let mut files = Vec::new();
+    let mut idle = Vec::new();
     for rank in ranks {
         let pieces = match &strategy {
             Some(strategy) => strategy::pieces(&checkpoint.entries, strategy, rank)?,
@@ -205,30 +208,23 @@ fn refuse_other_layouts(options: &WriteOptions) -> Result<()> {
  message!("MindSpore ranks: they are cut by {}, and `reslice strategy make` writes a strategy for {} and {}", Setting::ToStrategy, Setting::Tp, Setting::Pp))
 }
 
-fn warn_of_losses(checkpoint: &Checkpoint, format: Format, notes: &Notes) {
+fn report_losses(checkpoint: &Checkpoint, format: Format, notes: &Notes) {
     let unknown = checkpoint
         .entries
         .iter()
         .find(|entry| type_name(entry.tensor.dtype()).is_none());
-    if let Some(entry) = unknown.filter(|_| format == Format::Safetensors) {
+    if let Some(entry) = unknown
+        && format == Format::Safetensors
+    {
         notes.warn(format!(
             "MindSpore cannot load {}, the dtype of {}",
             entry.tensor.dtype(),
             entry.name
         ));
     }
-    let extras = &checkpoint.extras;
-    let lost: Vec<_> = extras
-        .entries
-        .iter()
-        .map(|(key, _)| key)
-        .chain(extras.side_files.iter().map(|file| &file.path))
-        .collect();
-    if !lost.is_empty() {
-        notes.warn(format!(
-            "MindSpore ranks hold only tensors, so this is left behind: {}",
-            some_of(&lost)
-        ));
+    // A MindSpore run has its counters among the tensors.
+    if checkpoint.extras.training.remainder.of(NAME).is_none() {
+        lose_run(checkpoint, &[], "MindSpore ranks hold only tensors", notes);
     }
 }
 
@@ -243,7 +239,7 @@ fn check_fit(
         .iter()
         .map(|entry| entry.name.as_str())
         .collect();
-    let is_weight = |name: &str| roles::role(name, |of| strategy.get(of).is_some()).is_model();
+    let is_weight = |name: &str| convention::role(name, |of| strategy.get(of).is_some()).is_model();
     let listed = strategy.tensors().iter().map(|listed| listed.name.as_str());
     let lacking: Vec<_> = listed
         .filter(|name| !names.contains(name) && is_weight(name))
@@ -251,21 +247,24 @@ fn check_fit(
     let has_weights = checkpoint.entries.iter().any(|entry| entry.role.is_model());
     if has_weights && !lacking.is_empty() && !names.iter().any(|name| strategy.get(name).is_some())
     {
-        let fault = format!(
-            "--to-strategy cuts none of these tensors; it lists others: {}",
+        let fault = message!(
+            "{} cuts none of these tensors; it lists others: {}",
+            Setting::ToStrategy,
             some_of(&lacking)
         );
         notes.refuse(Allow::Missing, Error::mismatch(fault))?;
     } else if !lacking.is_empty() {
-        notes.warn(format!(
-            "--to-strategy lists weights that the output will lack: {}",
+        notes.warn(message!(
+            "{} lists weights that the output will lack: {}",
+            Setting::ToStrategy,
             some_of(&lacking)
         ));
     }
     let stages: Vec<_> = strategy.stages().iter().collect();
     if stages.len() as Rank * strategy.width() != strategy.world_size() {
-        let fault = format!(
-            "--to-strategy describes only stage {}, so other stages get no files and their tensors go whole to its ranks",
+        let fault = message!(
+            "{} describes only stage {}, so other stages get no files and their tensors go whole to its ranks",
+            Setting::ToStrategy,
             some_of(&stages)
         );
         match options.rank {
@@ -291,8 +290,9 @@ fn warn_of_unlisted_state(checkpoint: &Checkpoint, strategy: &Strategy, notes: &
         .map(|entry| &entry.name)
         .collect();
     if !names.is_empty() {
-        notes.warn(format!(
-            "every rank gets these whole, since --to-strategy cuts their weights but does not list them: {}",
+        notes.warn(message!(
+            "every rank gets these whole, since {} cuts their weights but does not list them: {}",
+            Setting::ToStrategy,
             some_of(&names)
         ));
     }
@@ -307,8 +307,8 @@ struct Naming {
 
 impl Naming {
     fn new(checkpoint: &Checkpoint, format: Format, options: &WriteOptions) -> Result<Self> {
-        let native = checkpoint.extras.native::<Native>();
-        let own = native.and_then(|native| native.stem.as_deref());
+        let origin = Origin::of(&checkpoint.extras.training.remainder);
+        let own = origin.stem.as_deref();
         let given = options
             .name
             .as_deref()
@@ -316,8 +316,9 @@ impl Naming {
         if let Some(name) = given
             .filter(|name| name.is_empty() || name.starts_with('.') || name.contains(['/', '\0']))
         {
-            return Err(Error::invalid(format!(
-                "--name {name:?} must be the stem of a file's name, such as 'net{RANK}'"
+            return Err(Error::invalid(message!(
+                "{} {name:?} must be the stem of a file's name, such as 'net{RANK}'",
+                Setting::Name
             )));
         }
         let stem = given.or(own).unwrap_or("checkpoint_{rank}");
@@ -325,12 +326,12 @@ impl Naming {
             .stage
             .map(|stage| format!("_part{stage}"))
             .unwrap_or_default();
-        let is_mindformers =
-            native.is_some_and(|native| native.has_meta) || stem.contains("_rank_{rank}");
-        let position = split_position(stem)
-            .or(own.and_then(split_position))
-            .map(|(_, position)| position);
-        let position = position.filter(|_| is_mindformers && options.stage.is_none());
+        let is_mindformers = origin.has_meta || stem.contains("_rank_{rank}");
+        let mut position = None;
+        if is_mindformers && options.stage.is_none() {
+            let split = split_position(stem).or(own.and_then(split_position));
+            position = split.map(|(_, position)| position);
+        }
         Ok(Self {
             name: format!("{stem}{part}{}", format.extension()),
             position,

@@ -1,6 +1,6 @@
 //! The JSON files that describe a model, as presets need them.
 
-use reslice_core::{Checkpoint, Entry, Error, Location, Notes, Result, Role};
+use reslice_core::{Checkpoint, Entry, Error, Location, Notes, Result, Role, Setting, message};
 use reslice_plan::edit::has_token_rows;
 use serde_json::Value as Json;
 
@@ -22,7 +22,7 @@ impl Config {
         })
     }
 
-    /// The file of this name in `--assets`, or else beside the source.
+    /// The file of this name in [`PresetOptions::assets`], or else beside the source.
     pub(crate) fn find(
         name: &str,
         checkpoint: &Checkpoint,
@@ -66,9 +66,10 @@ impl Config {
     /// Hugging Face's counts of query heads and of key heads, and the size of a head.
     pub(crate) fn heads(&self) -> Result<[u64; 3]> {
         let queries = self.required("num_attention_heads")?;
-        let size = self
-            .count("head_dim")
-            .map_or_else(|| self.required("hidden_size").map(|it| it / queries), Ok)?;
+        let size = match self.count("head_dim") {
+            Some(size) => size,
+            None => self.required("hidden_size")? / queries,
+        };
         Ok([
             queries,
             self.count("num_key_value_heads").unwrap_or(queries),
@@ -78,7 +79,7 @@ impl Config {
 }
 
 /// Gives a checkpoint with Hugging Face's names the config that `derive` works out, unless a folder has one.
-pub(crate) fn settle(
+pub(crate) fn derive_if_absent(
     checkpoint: &mut Checkpoint,
     present: Option<&Config>,
     derive: impl FnOnce(&Checkpoint) -> Result<Json, String>,
@@ -104,8 +105,10 @@ pub(crate) fn settle(
             json["eos_token_id"] = Json::Null;
             checkpoint.extras.derived_config = Some(format!("{json:#}\n"));
         }
-        Err(why) => notes.warn(format!(
-            "no config.json is worked out, since {why}; --to hf needs one from --assets"
+        Err(why) => notes.warn(message!(
+            "no config.json is worked out, since {why}; {} needs one from {}",
+            Setting::To.to("hf"),
+            Setting::Assets
         )),
     }
 }
@@ -117,7 +120,8 @@ pub(crate) fn belongs_to_model(entry: &Entry) -> bool {
 
 /// The error of a preset that meets a tensor it does not know.
 pub(crate) fn no_name(preset: &str, name: &str) -> Error {
-    Error::unsupported(format!(
-        "{preset} has no name for {name}; leave it out with --exclude, or write a rules file"
+    Error::unsupported(message!(
+        "{preset} has no name for {name}; leave it out with {}, or write a rules file",
+        Setting::Exclude
     ))
 }

@@ -31,11 +31,12 @@ pub(crate) fn of_rank(tensor: &Tensor, rank: Rank) -> Result<Tensor> {
 /// This is the usual cut. One node for all its blocks saves a quarter of the memory that a large save takes.
 pub(super) fn in_a_row(blocks: Vec<Tensor>, dim: usize, first_rank: Rank) -> Option<Tensor> {
     let first = blocks.first().filter(|first| first.element_count() > 0)?;
-    let (dtype, mut shape) = (first.dtype(), first.shape().to_vec());
-    if !blocks
-        .iter()
-        .all(|block| block.dtype() == dtype && block.shape() == shape && block.refusal().is_none())
-    {
+    let dtype = first.dtype();
+    let mut shape = first.shape().to_vec();
+    let is_alike = |block: &Tensor| {
+        block.dtype() == dtype && block.shape() == shape && block.refusal().is_none()
+    };
+    if !blocks.iter().all(is_alike) {
         return None;
     }
     let len = *shape.get(dim)?;

@@ -4,25 +4,28 @@ pub(crate) mod config;
 mod cutting;
 mod held;
 mod joining;
-mod loaded;
+mod losses;
 mod optimizer;
+mod rank_file;
 
-use reslice_core::{Entry, Error, Location, Result, Role, Value};
+use reslice_core::{
+    DType, Entry, Error, Location, Placement, Result, Role, Setting, Tensor, Training, Value,
+    message,
+};
 use reslice_torch_zip::{Archive, named_tensors};
 
 use crate::{Audit, Describe, ReadOptions, Writer};
-pub(crate) use cutting::{
-    Grid, Param, cannot_carry, check_state_has_a_place, model_of_rank, params, unknown_cut,
-};
+pub(crate) use cutting::{ParallelSizes, Param, cannot_carry, model_of_rank, params, unknown_cut};
 pub(crate) use held::of_rank;
 pub(crate) use joining::{join_ranks, join_stages, sort_by_layer};
-pub(crate) use loaded::{Loaded, load_groups, settle_optimizers};
-pub(crate) use optimizer::Optimizer;
+pub(crate) use losses::lose_run;
+pub(crate) use optimizer::{OptimizerWriter, record_optimizer, with_global_names};
+pub(crate) use rank_file::{RankFile, check_optimizers, load_groups};
 
 /// The most ranks in one save.
 pub(crate) const RANK_LIMIT: u64 = 1 << 16;
 /// How many absent files of one save are named.
-pub(crate) const ABSENT_NAMED: usize = 16;
+pub(crate) const ABSENT_FILES_SHOWN: usize = 16;
 
 /// The writer of a family, whose `convert` gives the files of one rank.
 pub(crate) const fn writer(name: &'static str, convert: Describe, reshard: Describe) -> Writer {
@@ -66,14 +69,35 @@ pub(crate) fn weights(state_dict: &Value, prefix: &str) -> Result<Vec<Entry>> {
     Ok(named_tensors(state_dict)?.into_iter().map(entry).collect())
 }
 
-/// The top-level entries of a rank's file that are not in `except`.
-pub(crate) fn other_entries(root: &Value, except: impl Fn(&str) -> bool) -> Vec<(String, Value)> {
+/// The top-level entries of a rank's file that have text for a key.
+pub(crate) fn top_level_entries(root: &Value) -> Vec<(String, Value)> {
     let entries = root.entries().unwrap_or_default().into_iter();
     entries
-        .filter_map(|(key, value)| {
-            Some((key.as_str().filter(|key| !except(key))?.to_owned(), value))
-        })
+        .filter_map(|(key, value)| Some((key.as_str()?.to_owned(), value)))
         .collect()
+}
+
+/// Where the source's ranks kept the parts of the model, if it is a save in the rank files of the family `owner`.
+pub(crate) fn own_placement<'a>(training: &'a Training, owner: &str) -> Option<&'a Placement> {
+    training.remainder.of(owner)?;
+    training.grid.as_ref()?.placement.as_ref()
+}
+
+/// The number in a tensor of one element, if it has a dtype that counters and scales have.
+pub(crate) fn read_number(tensor: &Tensor) -> Result<Option<f64>> {
+    if tensor.element_count() != 1 || tensor.refusal().is_some() {
+        return Ok(None);
+    }
+    let bytes = reslice_exec::read(tensor)?;
+    let four = <[u8; 4]>::try_from(bytes.as_slice()).ok();
+    let eight = <[u8; 8]>::try_from(bytes.as_slice()).ok();
+    Ok(match tensor.dtype() {
+        DType::I32 => four.map(|bytes| i32::from_le_bytes(bytes).into()),
+        DType::F32 => four.map(|bytes| f32::from_le_bytes(bytes).into()),
+        DType::I64 => eight.map(|bytes| i64::from_le_bytes(bytes) as f64),
+        DType::F64 => eight.map(f64::from_le_bytes),
+        _ => None,
+    })
 }
 
 pub(crate) fn audit(files: &[Location]) -> Audit {
@@ -82,19 +106,24 @@ pub(crate) fn audit(files: &[Location]) -> Audit {
 
 /// Fails with the first of `problems`, if there is one.
 pub(crate) fn first_problem(problems: Vec<Error>) -> Result<()> {
-    problems.into_iter().next().map_or(Ok(()), Err)
+    match problems.into_iter().next() {
+        Some(problem) => Err(problem),
+        None => Ok(()),
+    }
 }
 
 /// Refuses read options that a save of `stages` stages cannot follow.
 pub(crate) fn check_read_options(options: &ReadOptions, stages: u32) -> Result<()> {
     if !options.source_files.is_empty() {
-        return Err(Error::invalid(
-            "--source-file does not apply to tensor-parallel saves",
-        ));
+        return Err(Error::invalid(message!(
+            "{} does not apply to tensor-parallel saves",
+            Setting::SourceFiles
+        )));
     }
     match options.stage {
-        Some(stage) if stage >= stages => Err(Error::invalid(format!(
-            "--stage is {stage}, counting from 0, but the save has {stages} stages"
+        Some(stage) if stage >= stages => Err(Error::invalid(message!(
+            "{} is {stage}, counting from 0, but the save has {stages} stages",
+            Setting::Stage
         ))),
         _ => Ok(()),
     }

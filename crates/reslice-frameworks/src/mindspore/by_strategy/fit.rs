@@ -2,12 +2,13 @@
 
 use std::collections::{HashMap, HashSet};
 
-use reslice_core::{Allow, DType, Error, Notes, Result, Role, State, Tensor};
+use reslice_conventions::mindspore::{self as convention, GRADIENTS};
+use reslice_core::{Allow, DType, Error, Notes, Result, Role, Setting, State, Tensor, message};
 use reslice_layout::{Listed, Strategy};
 
-use super::INTEGRATED;
+use super::saved_whole;
 use crate::mindspore::ranks::Ranks;
-use crate::mindspore::roles::{self, GRADIENTS, some_of};
+use crate::mindspore::roles::some_of;
 use crate::mindspore::strategy::cuts;
 
 /// How many elements of two pieces are compared, to notice that they are one and the same whole tensor.
@@ -26,7 +27,7 @@ pub(super) fn unsaved(
     let mut missing = Vec::new();
     let mut unsaved_state = Vec::new();
     for &name in names {
-        match roles::role(name, |of| strategy.get(of).is_some()) {
+        match convention::role(name, |of| strategy.get(of).is_some()) {
             role if !state.wants(&role) => {}
             Role::Weight => missing.push(name),
             Role::State { key, .. } if key == GRADIENTS => {}
@@ -69,7 +70,7 @@ pub(super) fn refuse_unlisted_pieces(tensors: &mut [(String, Tensor)], strategy:
         .iter_mut()
         .filter(|(name, _)| strategy.get(name).is_none())
     {
-        let Role::State { of, .. } = roles::role(name, |of| cuts(strategy, of)) else {
+        let Role::State { of, .. } = convention::role(name, |of| cuts(strategy, of)) else {
             continue;
         };
         let is_whole = whole_shapes
@@ -78,9 +79,10 @@ pub(super) fn refuse_unlisted_pieces(tensors: &mut [(String, Tensor)], strategy:
         if is_whole || tensor.ndim() == 0 || tensor.refusal().is_some() {
             continue;
         }
-        let why = Error::unsupported(format!(
+        let why = Error::unsupported(message!(
             "each rank has only a piece of it, since the strategy cuts {of}, but the strategy does not list it; give \
-             one that was saved with only_trainable_params=False, or --state model"
+             one that was saved with only_trainable_params=False, or {}",
+            Setting::State.to("model")
         ));
         *tensor = Tensor::refused(tensor.dtype(), tensor.shape().into(), why);
     }
@@ -122,8 +124,9 @@ pub(super) fn check_pieces_differ(ranks: &Ranks, strategy: &Strategy) -> Result<
         }
     }
     let Some(name) = example else { return Ok(()) };
-    Err(Error::mismatch(format!(
-        "the ranks hold equal pieces of every tensor that the strategy cuts, such as {name}: {INTEGRATED}"
+    Err(Error::mismatch(message!(
+        "the ranks hold equal pieces of every tensor that the strategy cuts, such as {name}: {}",
+        saved_whole()
     )))
 }
 

@@ -6,20 +6,26 @@ mod stage;
 use std::collections::HashSet;
 use std::sync::{Arc, OnceLock};
 
+use reslice_conventions::mindspore as convention;
 use reslice_core::{
-    DType, Entry, Error, Notes, Piece, Pieces, Rank, Region, Replicas, Result, Role, Tensor,
+    DType, Entry, Error, Message, Notes, Optional, Piece, Pieces, Rank, Region, Replicas, Result,
+    Role, Setting, Tensor, message,
 };
 use reslice_layout::{Holdings, Layout, Listed, Strategy};
 
 use self::stage::Stage;
-use super::find::Files;
+use super::files::Files;
 use super::ranks::{Held, Ranks};
 use super::roles::{self, some_of};
 use crate::ReadOptions;
 use crate::common::replicas::is_named_as_trained;
 
-const INTEGRATED: &str =
-    "they were probably saved whole (integrated_save=True), and then --strategy must be left out";
+fn saved_whole() -> Message {
+    message!(
+        "they were probably saved whole (integrated_save=True), and then {} must be left out",
+        Setting::Strategy
+    )
+}
 
 /// The stages to read. Leaves only their ranks in `files`, and fails if the strategy is not for these ranks.
 pub(super) fn stages(
@@ -41,8 +47,9 @@ pub(super) fn stages(
     };
     if let Some(stage) = options.stage {
         if !strategy.stages().contains(&stage) {
-            return Err(Error::invalid(format!(
-                "there is no --stage {stage}: {}",
+            return Err(Error::invalid(message!(
+                "there is no {}: {}",
+                Setting::Stage.to(stage),
                 only()
             )));
         }
@@ -51,26 +58,25 @@ pub(super) fn stages(
             .retain(|rank, _| strategy.ranks_of(stage).contains(rank));
         return Ok(vec![stage]);
     }
-    let advice = "give the merged strategy or the folder of all ranks' strategies, or pick one stage with --stage";
+    let advice = message!(
+        "give the merged strategy or the folder of all ranks' strategies, or pick one stage with {}",
+        Setting::Stage
+    );
     if (0..)
         .zip(&described)
         .any(|(expected, &stage)| stage != expected)
     {
-        return Err(Error::mismatch(format!("{}; {advice}", only())));
+        return Err(Error::mismatch(message!("{}; {}", only(), advice)));
     }
-    match files
-        .by_rank
-        .keys()
-        .next_back()
-        .max(files.folders.last())
-        .filter(|&&rank| rank >= strategy.world_size())
-    {
-        Some(rank) => Err(Error::mismatch(format!(
-            "{} has a rank {rank}, but the strategy {name} ends at rank {}. If it is this run's, {advice}",
-            files.root,
-            strategy.world_size() - 1
+    let last = strategy.world_size() - 1;
+    let highest = files.by_rank.keys().next_back().max(files.folders.last());
+    match highest {
+        Some(&rank) if rank > last => Err(Error::mismatch(message!(
+            "{} has a rank {rank}, but the strategy {name} ends at rank {last}. If it is this run's, {}",
+            &files.root,
+            advice
         ))),
-        None => Ok(described),
+        _ => Ok(described),
     }
 }
 
@@ -85,11 +91,13 @@ pub(super) fn read(
     let is_wanted = |name: &str| {
         options
             .state
-            .wants(&roles::role(name, |of| strategy.get(of).is_some()))
+            .wants(&convention::role(name, |of| strategy.get(of).is_some()))
     };
     let stages = stage::survey(ranks, strategy, stages, options, &is_wanted)?;
+    ranks.check_store()?;
     ranks.check_steps()?;
-    let (mut tensors, mut unsaved) = (Vec::new(), Vec::new());
+    let mut tensors = Vec::new();
+    let mut unsaved = Vec::new();
     for listed in strategy.tensors() {
         let find = |(number, layout): &'_ (u32, Arc<Layout>)| {
             Some((
@@ -102,7 +110,8 @@ pub(super) fn read(
         let places: Vec<_> = listed.layouts.iter().filter_map(find).collect();
         match whole(ranks, listed, &places) {
             Ok(Some(tensor)) => tensors.push((listed.name.clone(), tensor)),
-            Ok(None) => unsaved.extend((!places.is_empty()).then_some(listed.name.as_str())),
+            Ok(None) if places.is_empty() => {}
+            Ok(None) => unsaved.push(listed.name.as_str()),
             Err(why) => {
                 let shape = listed.shape.clone().unwrap_or_default();
                 tensors.push((listed.name.clone(), Tensor::refused(DType::F32, shape, why)));
@@ -123,11 +132,10 @@ pub(super) fn read(
     }
     let mut seen = HashSet::new();
     for stage in &stages {
-        for &name in stage
-            .names
-            .iter()
-            .filter(|&&name| strategy.get(name).is_none() && seen.insert(name))
-        {
+        for &name in &stage.names {
+            if strategy.get(name).is_some() || !seen.insert(name) {
+                continue;
+            }
             let is_compared = options.rank.is_none() && is_replicated_weight(name, strategy);
             tensors.extend(
                 unlisted(ranks, stage, name, is_compared)?.map(|tensor| (name.to_owned(), tensor)),
@@ -135,8 +143,8 @@ pub(super) fn read(
         }
     }
     tensors.extend(fit::unsaved(&unsaved, strategy, options.state, notes)?);
-    for fault in ranks.faults(0..Rank::MAX).take(1) {
-        notes.warn(format!("one rank's file cannot be used: {fault}"));
+    if let Some(fault) = ranks.faults(0..Rank::MAX).next() {
+        notes.warn(message!("one rank's file cannot be used: {}", fault));
     }
     fit::check_pieces_differ(ranks, strategy)?;
     fit::refuse_unlisted_pieces(&mut tensors, strategy);
@@ -165,35 +173,38 @@ fn whole(
             .filter(|recorded| !layout.is_whole() && **recorded != shape)
         {
             let hint = if recorded == piece.shape() {
-                INTEGRATED
+                saved_whole()
             } else {
-                "is it this run's strategy?"
+                "is it this run's strategy?".into()
             };
             let found = format!(
                 "pieces of {:?} make {shape:?}, but the strategy says {recorded:?}",
                 piece.shape()
             );
-            return Err(Error::mismatch(format!("{found}: {hint}")));
+            return Err(Error::mismatch(message!("{found}: {}", hint)));
         }
         let held = Held::new(ranks, &listed.name);
         return layout
             .join(stage.ranks.start, piece.dtype(), shape, held)
             .map(Some);
     }
-    places
+    match places
         .iter()
-        .find_map(|(stage, _)| stage.doubt.clone())
-        .map_or(Ok(None), Err)
+        .find_map(|(stage, _)| stage.why_unsure.clone())
+    {
+        Some(why) => Err(why),
+        None => Ok(None),
+    }
 }
 
 /// Whether the unlisted tensor `name` is a weight, or the state of one that the strategy does not cut.
 fn is_replicated_weight(name: &str, strategy: &Strategy) -> bool {
     let is_whole = |listed: &Listed| listed.layouts.iter().all(|(_, layout)| layout.is_whole());
-    let is_trained = match roles::role(name, |of| strategy.get(of).is_some()) {
+    let is_trained = match convention::role(name, |of| strategy.get(of).is_some()) {
         Role::State { of, .. } => strategy.get(&of).is_some_and(is_whole),
         _ => is_named_as_trained(name),
     };
-    is_trained && !roles::may_differ_among_ranks(name)
+    is_trained && !convention::may_differ_among_ranks(name)
 }
 
 fn unlisted(
@@ -251,21 +262,25 @@ struct Lowest {
     found: OnceLock<Result<Piece>>,
 }
 
+impl Lowest {
+    fn find(&self) -> Result<Piece> {
+        let ranks = &self.held.ranks;
+        let present = ranks.present(self.among.clone());
+        for &rank in &present {
+            if let Some(data) = self.held.load(rank).optional()?.flatten() {
+                return Ok(Piece {
+                    region: Region::whole(data.shape()),
+                    data,
+                    rank: Some(rank),
+                });
+            }
+        }
+        Err(ranks.absent(&present))
+    }
+}
+
 impl Pieces for Lowest {
     fn within(&self, _: &Region) -> Result<Vec<Piece>> {
-        let ranks = &self.held.ranks;
-        let find = || {
-            let present = ranks.present(self.among.clone());
-            let copy = present
-                .iter()
-                .find_map(|&rank| Some((rank, self.held.load(rank).ok()??)));
-            let (rank, data) = copy.ok_or_else(|| ranks.absent(&present))?;
-            Ok(Piece {
-                region: Region::whole(data.shape()),
-                data,
-                rank: Some(rank),
-            })
-        };
-        Ok(vec![self.found.get_or_init(find).clone()?])
+        Ok(vec![self.found.get_or_init(|| self.find()).clone()?])
     }
 }

@@ -1,5 +1,6 @@
 //! Learns which tensors a stage saved. A strategy has no shapes or dtypes, and lists tensors that were not saved.
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ops::Range;
 
@@ -20,7 +21,7 @@ pub(super) struct Stage<'a> {
     pub(super) names: Vec<&'a str>,
     first_holders: HashMap<&'a str, &'a RankFile>,
     /// Why a tensor that is in none of the files may yet have been saved.
-    pub(super) doubt: Option<Error>,
+    pub(super) why_unsure: Option<Error>,
 }
 
 /// Opens every file; but for one destination rank, only as many as it takes to know each stage's tensors.
@@ -68,13 +69,16 @@ fn probe(
     let range = strategy.ranks_of(stage);
     let mut order = ranks.present(range.clone());
     order.sort_by_key(|rank| !needed.contains(rank));
+    // `ranks` keeps the faults of files that do not open, for the caller to report.
     let open_one = |among: &[Rank]| {
-        among.iter().find_map(|&rank| {
-            Some((
-                rank,
-                (!ranks.is_opened(rank)).then(|| ranks.open(rank))?.ok()??,
-            ))
-        })
+        for &rank in among {
+            if !ranks.is_opened(rank)
+                && let Ok(Some(file)) = ranks.open(rank)
+            {
+                return Some((rank, file));
+            }
+        }
+        None
     };
     let Some((rank, file)) = open_one(&order) else {
         return;
@@ -136,13 +140,14 @@ fn probe(
 
 impl<'a> Stage<'a> {
     fn new(ranks: &'a Ranks, number: u32, range: Range<Rank>) -> Self {
-        let (mut names, mut first_holders) = (Vec::new(), HashMap::new());
+        let mut names = Vec::new();
+        let mut first_holders = HashMap::new();
         for (_, file) in ranks.sound(range.clone()) {
             for name in file.names() {
-                first_holders.entry(name).or_insert_with(|| {
+                if let Entry::Vacant(slot) = first_holders.entry(name) {
+                    slot.insert(file);
                     names.push(name);
-                    file
-                });
+                }
             }
         }
         let is_sparse = |(_, file): (Rank, &RankFile)| {
@@ -155,7 +160,7 @@ impl<'a> Stage<'a> {
                 .any(is_sparse)
                 .then(|| "each rank saved only some tensors".into()),
         };
-        let doubt = why.and_then(|why| {
+        let why_unsure = why.and_then(|why| {
             let absent: Vec<Rank> = range
                 .clone()
                 .filter(|&rank| !ranks.is_present(rank))
@@ -176,14 +181,15 @@ impl<'a> Stage<'a> {
             ranks: range,
             names,
             first_holders,
-            doubt,
+            why_unsure,
         }
     }
 
     /// Any rank's piece of `name`, for its dtype and shape.
     pub(super) fn some_piece(&self, name: &str) -> Result<Option<Tensor>> {
-        self.first_holders
-            .get(name)
-            .map_or(Ok(None), |file| file.tensor(name))
+        match self.first_holders.get(name) {
+            Some(file) => file.tensor(name),
+            None => Ok(None),
+        }
     }
 }

@@ -1,13 +1,15 @@
 //! One rank's file, once it is opened.
 
-use reslice_core::{Entry, Error, Location, Notes, Rank, Result, State, Tensor, Value};
+use reslice_core::{
+    Entry, Error, Location, Notes, Optimizer, Rank, Result, Setting, State, Tensor, Value, message,
+};
 
-use super::optimizer::{Grouping, Optimizer, RankOptimizer};
+use super::optimizer::{Grouping, name_state, nameless_state};
 use crate::ReadOptions;
 use crate::common::support::in_parallel;
 
 /// One rank's tensors, under that rank's own names.
-pub(crate) struct Loaded {
+pub(crate) struct RankFile {
     pub(super) file: String,
     pub(super) rank: Rank,
     /// The weights, and then the optimizer's tensors. Empty if `alike` has them.
@@ -17,12 +19,12 @@ pub(crate) struct Loaded {
     weight_count: usize,
     /// The whole file, which only a group's first rank keeps.
     pub(crate) root: Value,
-    optimizer: Held,
+    optimizer: OptimizerState,
 }
 
-enum Held {
+enum OptimizerState {
     Absent,
-    /// With all but its tensors, for a group's first rank.
+    /// Its tensors have names. Only a group's first rank keeps the groups.
     Named(Option<Optimizer>),
     /// With the reason.
     Nameless(String),
@@ -32,32 +34,34 @@ enum Held {
 pub(crate) fn load_groups<P: Sync>(
     places: &[P],
     tp: u32,
-    load: impl Fn(&P) -> Result<Loaded> + Sync,
-) -> Result<Vec<Loaded>> {
+    load: impl Fn(&P) -> Result<RankFile> + Sync,
+) -> Result<Vec<RankFile>> {
     let tp = tp as usize;
     let (first_places, other_places): (Vec<_>, Vec<_>) =
         places.iter().enumerate().partition(|(at, _)| at % tp == 0);
     let firsts = in_parallel(&first_places, |(_, place)| load(place))
         .into_iter()
         .collect::<Result<Vec<_>>>()?;
-    let others = in_parallel(&other_places, |(at, place)| {
-        Ok(load(place)?.beside(&firsts[at / tp]))
+    let others = in_parallel(&other_places, |(at, place)| -> Result<RankFile> {
+        Ok(load(place)?.without_shared(&firsts[at / tp]))
     });
-    let (mut ranks, mut others) = (Vec::with_capacity(places.len()), others.into_iter());
+    let mut others = others.into_iter();
+    let mut ranks = Vec::with_capacity(places.len());
     for first in firsts {
         ranks.push(first);
-        others
-            .by_ref()
-            .take(tp - 1)
-            .try_for_each(|other: Result<_>| other.map(|other| ranks.push(other)))?;
+        for other in others.by_ref().take(tp - 1) {
+            ranks.push(other?);
+        }
     }
     Ok(ranks)
 }
 
-impl Loaded {
+impl RankFile {
     /// A file that holds a state dict and nothing else.
     pub(crate) fn new(file: &Location, rank: Rank, weights: Vec<Entry>) -> Self {
-        let (file, weight_count, root) = (file.to_string(), weights.len(), Value::none());
+        let file = file.to_string();
+        let weight_count = weights.len();
+        let root = Value::none();
         Self {
             file,
             rank,
@@ -65,7 +69,7 @@ impl Loaded {
             alike: Vec::new(),
             weight_count,
             root,
-            optimizer: Held::Absent,
+            optimizer: OptimizerState::Absent,
         }
     }
 
@@ -76,26 +80,30 @@ impl Loaded {
         state: State,
         grouping: Grouping,
     ) -> Result<Self> {
-        if let Some(value) = root
-            .get("optimizer")
-            .filter(|value| state != State::Model && !value.is_none())
-        {
-            let (tensors, held) = match RankOptimizer::name(&value, &self.entries, grouping) {
-                Ok(named) => (named.entries, Held::Named(Some(named.rest))),
-                Err(why) if self.rank == 0 => {
-                    (RankOptimizer::nameless(&value)?, Held::Nameless(why))
-                }
-                Err(why) => (Vec::new(), Held::Nameless(why)),
-            };
-            self.entries.extend(tensors);
-            self.optimizer = held;
+        let saved = root.get("optimizer").unwrap_or_default();
+        self.root = root;
+        if state == State::Model || saved.is_none() {
+            return Ok(self);
         }
-        Ok(Self { root, ..self })
+        match name_state(&saved, &self.entries, grouping) {
+            Ok((optimizer, tensors)) => {
+                self.entries.extend(tensors);
+                self.optimizer = OptimizerState::Named(Some(optimizer));
+            }
+            Err(why) => {
+                // Only a save of one rank can do without names.
+                if self.rank == 0 {
+                    self.entries.extend(nameless_state(&saved)?);
+                }
+                self.optimizer = OptimizerState::Nameless(why);
+            }
+        }
+        Ok(self)
     }
 
     /// Declares that the optimizer's tensors have no names, whatever the file seems to hold.
-    pub(crate) fn disown_optimizer(&mut self, why: &str) {
-        self.keep_only_weights(Held::Nameless(why.into()));
+    pub(crate) fn mark_optimizer_nameless(&mut self, why: &str) {
+        self.keep_only_weights(OptimizerState::Nameless(why.into()));
     }
 
     /// Its weights, unless their names are those of its group's first rank.
@@ -104,7 +112,7 @@ impl Loaded {
     }
 
     pub(crate) fn optimizer(&self) -> Option<&Optimizer> {
-        if let Held::Named(rest) = &self.optimizer {
+        if let OptimizerState::Named(rest) = &self.optimizer {
             rest.as_ref()
         } else {
             None
@@ -123,7 +131,7 @@ impl Loaded {
     }
 
     /// Lets go of all that the first rank of its group has too.
-    fn beside(mut self, first: &Self) -> Self {
+    fn without_shared(mut self, first: &Self) -> Self {
         if self
             .entries
             .iter()
@@ -135,7 +143,7 @@ impl Loaded {
                 .map(|entry| entry.tensor.clone())
                 .collect();
         }
-        if let Held::Named(rest) = &mut self.optimizer {
+        if let OptimizerState::Named(rest) = &mut self.optimizer {
             *rest = None;
         }
         Self {
@@ -144,23 +152,23 @@ impl Loaded {
         }
     }
 
-    fn keep_only_weights(&mut self, held: Held) {
+    fn keep_only_weights(&mut self, optimizer: OptimizerState) {
         self.entries.truncate(self.weight_count);
         self.alike.truncate(self.weight_count);
-        self.optimizer = held;
+        self.optimizer = optimizer;
     }
 }
 
 /// Keeps the optimizer's state only if every rank's has names. Else it is an error, unless the caller only looks at
 /// the save. A save of one rank can do without names.
-pub(crate) fn settle_optimizers(
-    ranks: &mut [Loaded],
+pub(crate) fn check_optimizers(
+    ranks: &mut [RankFile],
     options: &ReadOptions,
     notes: &Notes,
 ) -> Result<()> {
     if ranks
         .iter()
-        .all(|rank| matches!(rank.optimizer, Held::Absent))
+        .all(|rank| matches!(rank.optimizer, OptimizerState::Absent))
     {
         return match ranks.first() {
             Some(first) if options.state == State::Optimizer => Err(Error::incomplete(format!(
@@ -172,21 +180,22 @@ pub(crate) fn settle_optimizers(
     }
     let needs_no_names = matches!(&*ranks, [only] if only.entries.len() > only.weight_count);
     let problem = ranks.iter().find_map(|rank| match &rank.optimizer {
-        Held::Absent => Some(format!("{} has no `optimizer`", rank.file)),
-        Held::Nameless(why) if !needs_no_names => Some(format!("{}: {why}", rank.file)),
+        OptimizerState::Absent => Some(format!("{} has no `optimizer`", rank.file)),
+        OptimizerState::Nameless(why) if !needs_no_names => Some(format!("{}: {why}", rank.file)),
         _ => None,
     });
     let Some(problem) = problem else {
         return Ok(());
     };
     if !options.best_effort {
-        return Err(Error::unsupported(format!(
-            "cannot merge the optimizer's state: {problem}; give --state model to take the weights alone"
+        return Err(Error::unsupported(message!(
+            "cannot merge the optimizer's state: {problem}; give {} to take the weights alone",
+            Setting::State.to("model")
         )));
     }
     notes.warn(format!("the optimizer's state is left out: {problem}"));
-    ranks
-        .iter_mut()
-        .for_each(|rank| rank.keep_only_weights(Held::Absent));
+    for rank in ranks {
+        rank.keep_only_weights(OptimizerState::Absent);
+    }
     Ok(())
 }
