@@ -156,6 +156,73 @@ fn virtual_stages_interleave_and_a_tied_copy_is_compared() {
     );
 }
 
+/// A stage with one matrix and one norm. `groups` has the `wd_mult` of each group, in the stage's own order.
+fn stage_with_optimizer(groups: [f64; 2], byte: u8) -> Vec<(&'static str, Value)> {
+    let matrix = || tensor_value(tensor(&[1, 1], &[byte]));
+    let norm = || tensor_value(tensor(&[1], &[byte + 1]));
+    let mut state = Vec::new();
+    let mut param_groups = Vec::new();
+    for (number, factor) in groups.into_iter().enumerate() {
+        let moment = if factor == 0.0 { norm() } else { matrix() };
+        state.push((
+            number,
+            Value::dict([("step", 7.into()), ("exp_avg", moment)]),
+        ));
+        param_groups.push(Value::dict([
+            ("wd_mult", factor.into()),
+            ("params", Value::list([number.into()])),
+        ]));
+    }
+    let model = Value::ordered_dict([
+        ("decoder.layers.0.input_layernorm.weight", norm()),
+        ("decoder.layers.0.mlp.linear_fc2.weight", matrix()),
+    ]);
+    let optimizer = Value::dict([
+        ("state", Value::dict(state)),
+        ("param_groups", Value::list(param_groups)),
+    ]);
+    let scheduler = Value::dict([("num_steps", 56.into())]);
+    vec![
+        ("model", model),
+        ("optimizer", optimizer),
+        ("opt_param_scheduler", scheduler),
+    ]
+}
+
+#[test]
+fn groups_of_all_stages_join_by_their_settings_under_global_names() {
+    let ranks = vec![
+        ("00_000", stage_with_optimizer([1.0, 0.0], 10)),
+        ("00_001", stage_with_optimizer([0.0, 1.0], 20)),
+    ];
+    let checkpoint = megatron(&[("pipeline_model_parallel_size", 2)], 3.0, ranks).unwrap();
+    let training = &checkpoint.extras.training;
+    assert_eq!(training.progress.step, Some(1));
+    assert_eq!(
+        training.schedulers[0].state.get("num_steps"),
+        Some(56.into())
+    );
+    let groups: Vec<_> = training.groups().collect();
+    assert_eq!(groups.len(), 2);
+    for (group, module) in groups
+        .into_iter()
+        .zip(["mlp.linear_fc2", "input_layernorm"])
+    {
+        let names: Vec<_> = group
+            .members
+            .iter()
+            .map(|member| member.name().unwrap())
+            .collect();
+        assert_eq!(
+            names,
+            [0, 1].map(|layer| format!("decoder.layers.{layer}.{module}.weight"))
+        );
+        assert_eq!(group.step, Some(7));
+    }
+    let moment = checkpoint.get("optimizer.decoder.layers.1.input_layernorm.weight.exp_avg");
+    assert_eq!(bytes(&moment.unwrap().tensor), [21]);
+}
+
 #[test]
 fn a_second_number_may_be_an_expert_rank() {
     let merge = |leaf: &str| {

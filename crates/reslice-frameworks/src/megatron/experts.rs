@@ -51,7 +51,7 @@ pub(super) fn are_grouped(
         .is_some_and(|it| it == "local");
     if chosen == Some(true) && is_local {
         return Err(Error::invalid(message!(
-            "{} needs Transformer Engine, but the model has the names of --transformer-impl local",
+            "{} needs Transformer Engine, but the model has the names of `transformer_impl` local",
             Setting::MoeGroupedGemm
         )));
     }

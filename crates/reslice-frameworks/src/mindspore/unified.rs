@@ -72,58 +72,14 @@ impl Framework for Unified {
                 Setting::ToStrategy
             )));
         }
-        let parts = parts(&save.path)?;
         let mut checkpoint = Checkpoint::default();
-        let mut tensors = Vec::new();
-        let mapped: HashSet<&String> = parts
-            .iter()
-            .filter_map(|part| part.names.as_ref())
-            .flatten()
-            .collect();
-        let mut unlisted = HashSet::new();
-        let mut gradients = Vec::new();
-        let mut unmapped = HashSet::new();
-        for (part, contents) in parts.iter().zip(in_parallel(&parts, Part::open)) {
-            let mut contents = match (contents, &part.names) {
-                (Ok(contents), _) => contents,
-                (Err(fault), None) => return Err(fault),
-                (Err(fault), Some(names)) => {
-                    // A lost or damaged part fails only the tensors in it, but a store that is down fails all.
-                    Err::<(), _>(fault.clone()).optional()?;
-                    let refused = Tensor::refused(reslice_core::DType::F32, Vec::new(), fault);
-                    tensors.extend(names.iter().map(|name| (name.clone(), refused.clone())));
-                    continue;
-                }
-            };
-            if let Some(names) = &part.names {
-                // The map decides among copies. A tensor that it does not name at all is kept, from its first part.
-                let own: HashSet<&String> = names.iter().collect();
-                contents.tensors.retain(|(name, _)| {
-                    own.contains(name) || !(mapped.contains(name) || unmapped.contains(name))
-                });
-                unmapped.extend(
-                    contents
-                        .tensors
-                        .iter()
-                        .map(|(name, _)| name)
-                        .filter(|name| !own.contains(name))
-                        .cloned(),
-                );
-            } else {
-                contents
-                    .tensors
-                    .retain(|(name, _)| !mapped.contains(name) && !unmapped.contains(name));
-                gradients.extend(
-                    contents
-                        .tensors
-                        .extract_if(.., |(name, _)| is_gradient(name))
-                        .map(|(name, _)| name),
-                );
-                unlisted.extend(contents.tensors.iter().map(|(name, _)| name.clone()));
-            }
-            tensors.append(&mut contents.tensors);
-            checkpoint.extras.metadata.append(&mut contents.texts);
-        }
+        let Gathered {
+            tensors,
+            texts,
+            unlisted,
+            gradients,
+        } = gather(&parts(&save.path)?)?;
+        checkpoint.extras.metadata = texts;
         if options.state != State::Model && !gradients.is_empty() {
             notes.warn(format!(
                 "left out, as {HYPER} has only rank 0's pieces of them: {}",
@@ -181,6 +137,59 @@ impl Framework for Unified {
         };
         &[WRITER]
     }
+}
+
+/// What the parts of a folder hold together.
+#[derive(Default)]
+struct Gathered {
+    tensors: Vec<(String, Tensor)>,
+    texts: BTreeMap<String, String>,
+    /// The names of the tensors that come from [`HYPER`].
+    unlisted: HashSet<String>,
+    /// The gradients in [`HYPER`], which are left out.
+    gradients: Vec<String>,
+}
+
+/// The map decides among copies. A tensor that it does not name at all is taken from the first part that has it.
+fn gather(parts: &[Part]) -> Result<Gathered> {
+    let mapped: HashSet<&String> = parts
+        .iter()
+        .filter_map(|part| part.names.as_ref())
+        .flatten()
+        .collect();
+    let mut unmapped = HashSet::new();
+    let mut gathered = Gathered::default();
+    for (part, opened) in parts.iter().zip(in_parallel(parts, Part::open)) {
+        let mut contents = match (opened, &part.names) {
+            (Ok(contents), _) => contents,
+            (Err(fault), None) => return Err(fault),
+            (Err(fault), Some(names)) => {
+                // A lost or damaged part fails only the tensors in it, but a store that is down fails all.
+                Err::<(), _>(fault.clone()).optional()?;
+                let refused = Tensor::refused(reslice_core::DType::F32, Vec::new(), fault);
+                gathered
+                    .tensors
+                    .extend(names.iter().map(|name| (name.clone(), refused.clone())));
+                continue;
+            }
+        };
+        let own: HashSet<&String> = part.names.iter().flatten().collect();
+        for (name, tensor) in contents.tensors {
+            if !own.contains(&name) && (mapped.contains(&name) || !unmapped.insert(name.clone())) {
+                continue;
+            }
+            if part.names.is_none() {
+                if is_gradient(&name) {
+                    gathered.gradients.push(name);
+                    continue;
+                }
+                gathered.unlisted.insert(name.clone());
+            }
+            gathered.tensors.push((name, tensor));
+        }
+        gathered.texts.append(&mut contents.texts);
+    }
+    Ok(gathered)
 }
 
 struct Part {

@@ -206,7 +206,7 @@ fn join(mut joined: Optimizer, stage: Optimizer) -> Optimizer {
             continue;
         }
         let is_same =
-            |other: &&mut Group| !other.members.is_empty() && other.settings == group.settings;
+            |other: &&mut Group| !other.members.is_empty() && have_same_settings(other, &group);
         if let Some(same) = joined.groups.iter_mut().find(is_same) {
             same.members.extend(group.members);
             continue;
@@ -217,6 +217,17 @@ fn join(mut joined: Optimizer, stage: Optimizer) -> Optimizer {
         }
     }
     joined
+}
+
+/// Settings that are tensors, such as the step of an optimizer in a CUDA graph, are not read to be compared.
+fn have_same_settings(a: &Group, b: &Group) -> bool {
+    let is_in_b = |(key, ours): &(String, Value)| match b.setting(key) {
+        Some(theirs) => {
+            ours == theirs || (tensor_of(ours).is_some() && tensor_of(theirs).is_some())
+        }
+        None => false,
+    };
+    a.settings.len() == b.settings.len() && a.settings.iter().all(is_in_b)
 }
 
 /// Puts members in the model's order, and lists once a weight that several ranks hold, such as a tied embedding.
