@@ -61,8 +61,9 @@ pub(super) fn are_grouped(
     if args.is_on("moe_grouped_gemm") && (is_local || args.is_on("moe_use_legacy_grouped_gemm")) {
         return Err(Error::unsupported(message!(
             "the source's job had grouped experts without Transformer Engine's. Before release 0.17 such a job wants \
-             them packed in weight1 and weight2, which reslice does not write; choose the new job's experts with {} or {}",
-            Setting::MoeGroupedGemm.to(false),
+             them packed in weight1 and weight2, which reslice does not write; choose the new job's experts with \
+             {}=false or {}",
+            Setting::MoeGroupedGemm,
             Setting::MoeGroupedGemm
         )));
     }
@@ -118,7 +119,7 @@ mod tests {
             are_grouped(None, None, &job("local"))
                 .unwrap_err()
                 .to_string()
-                .contains("moe_grouped_gemm = false")
+                .contains("`moe_grouped_gemm`=false")
         );
         assert!(!are_grouped(Some(false), None, &job("local")).unwrap());
     }
