@@ -98,6 +98,10 @@ pub struct Folders {
     pub frozen_roles: &'static [&'static str],
     /// They hold side files.
     pub side_files: &'static [&'static str],
+    /// The step folders that a save of this trainer is written with, below its tracker.
+    pub steps: &'static [&'static str],
+    /// What comes before the rank, in the name of a folder that each rank has for itself.
+    pub rank_prefixes: &'static [&'static str],
     /// The job makes them before it writes into them, so an empty one shows an unfinished save.
     pub filled_later: &'static [&'static str],
     /// They hold the model's config and tokenizer.
@@ -114,6 +118,8 @@ impl Folders {
         roles: &[],
         frozen_roles: &[],
         side_files: &[],
+        steps: &[],
+        rank_prefixes: &[],
         filled_later: &[],
         assets: &[],
         assets_of_run: &[],

@@ -21,7 +21,6 @@ mod files;
 pub mod hf_trainer;
 pub mod lightning;
 pub mod megatron;
-mod megatron_lm;
 pub mod mindspore;
 pub mod names;
 pub mod nemo;
@@ -49,7 +48,8 @@ pub static CONVENTIONS: &[&Convention] = &[
     &veomni::CONVENTION,
     &nemo::CONVENTION,
     &verl::CONVENTION,
-    &megatron_lm::CONVENTION,
+    &megatron::CONVENTION,
+    &mindspore::CONVENTION,
     &scripts::DISTRIBUTED_SAVE,
 ];
 

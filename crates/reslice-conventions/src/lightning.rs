@@ -19,8 +19,6 @@ pub const SCHEDULERS_KEY: &str = "lr_schedulers";
 pub const STEP_KEY: &str = "global_step";
 /// The key of the loops' counters: the step, and the position in the data.
 pub const LOOPS_KEY: &str = "loops";
-/// What Lightning 1 puts before each weight's name under DeepSpeed.
-pub const DEEPSPEED_PREFIX: &str = "_forward_module.";
 /// All of a sharded save but the model and the optimizers (`fabric/utilities/load.py`).
 pub const META_FILE: &str = "meta.pt";
 /// How the name of a save ends, file or folder.
@@ -67,6 +65,13 @@ pub fn parse_save_name(name: &str) -> Option<StepName> {
     }
     let is_lightnings = stem == "last" || stem.starts_with("last-v") || stem.contains("epoch=");
     is_lightnings.then_some(StepName::Unnumbered)
+}
+
+/// What the module calls a weight. A flat copy of a save spells [`MODEL_KEY`] before each name, and under DeepSpeed
+/// Lightning 1 wrapped the module.
+pub fn weight_name(name: &str) -> &str {
+    let name = name.strip_prefix("state_dict.").unwrap_or(name);
+    name.strip_prefix("_forward_module.").unwrap_or(name)
 }
 
 /// The value of [`SCHEDULERS_KEY`], if each scheduler is one of torch's.

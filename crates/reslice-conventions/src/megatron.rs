@@ -4,10 +4,11 @@
 //! (`Float16OptimizerWithFloat16Params.state_dict` in megatron-core 0.16.1's `optimizer/optimizer.py`).
 
 use reslice_core::{
-    Batch, Entry, Grid, Group, LossScale, Rank, Remainder, Result, SchedulerKind, Training, Value,
+    Batch, Entry, Grid, Group, LossKind, LossScale, Rank, Remainder, Result, SchedulerKind,
+    Training, Value,
 };
 
-use crate::torch;
+use crate::{Convention, Folders, Keys, KnownFile, Saves, StepName, torch};
 
 /// The owner of the [`Remainder`] of a save that Megatron wrote, in either of its formats.
 pub const NAME: &str = "megatron";
@@ -31,6 +32,38 @@ pub const VERSION: &str = "checkpoint_version";
 const GRAD_SCALER: &str = "grad_scaler";
 /// Two groups hold parameters, and a few may be empty. Each is looked at for every tensor.
 const GROUP_LIMIT: usize = 64;
+
+/// The save that a run starts from, in place of a step's.
+const RELEASE: &str = "release";
+
+/// Megatron-LM's names. A `torch_dist` save keeps all that is not sharded in `common.pt`
+/// (`dist_checkpointing/strategies/common.py`, megatron-core 0.16.1).
+pub static CONVENTION: Convention = Convention {
+    keys: Keys {
+        step: &[ITERATION],
+        scheduler: &[SCHEDULER],
+        random_state: &[RANDOM_STATE],
+        ..Keys::NONE
+    },
+    folders: Folders {
+        steps: &["iter_0", RELEASE],
+        ..Folders::NONE
+    },
+    files: &[KnownFile::torch("common.pt", &[LossKind::Step, LossKind::Scheduler]).generic()],
+    in_every_save: &["common.pt"],
+    saves: Saves {
+        prefixes: &["iter_"],
+        parse: Some(|name| (name == RELEASE).then_some(StepName::Release)),
+        ..Saves::NONE
+    },
+    ..Convention::named("Megatron-LM")
+};
+
+/// Whether `name` is a weight in the state dict of a rank's model. Transformer Engine also keeps pickled settings
+/// there, as tensors of bytes.
+pub fn is_weight(name: &str) -> bool {
+    !name.ends_with("_extra_state")
+}
 
 /// Whether a top-level key holds what differs from rank to rank: `model`, `model0`, the optimizer, random states.
 pub fn is_per_rank(key: &str) -> bool {

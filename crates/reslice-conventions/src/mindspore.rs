@@ -2,6 +2,17 @@
 
 use reslice_core::{Batch, LossScale, Result, Role, Training};
 
+use crate::{Convention, Folders};
+
+/// MindSpore's names.
+pub static CONVENTION: Convention = Convention {
+    folders: Folders {
+        rank_prefixes: &["rank_"],
+        ..Folders::NONE
+    },
+    ..Convention::named("MindSpore")
+};
+
 /// The owner of the [`Remainder`](reslice_core::Remainder) of a save that MindSpore wrote.
 pub const NAME: &str = "mindspore";
 /// The prefix of the gradients that a pipeline sums over micro-batches.

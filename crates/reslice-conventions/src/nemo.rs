@@ -1,4 +1,4 @@
-//! NeMo and NeMo RL.
+//! NeMo, and NeMo RL (`nemo_rl/utils/checkpoint.py`, commit 0034a72).
 //!
 //! NeMo keeps a DCP folder in `weights/`. A save of NeMo RL is `step_STEP/`, with the model in `policy/weights/` and
 //! the optimizer in `policy/optimizer/`, each perhaps one folder further down.

@@ -189,6 +189,30 @@ pub fn write_groups(optimizer: &Optimizer) -> Value {
     Value::list(groups.map(|group| write_group(group, Value::list(group.members.iter().map(id)))))
 }
 
+/// The state dict of `optimizer` with its parameters numbered from 0, as `Optimizer.state_dict` gives it.
+///
+/// `states` has the state of each member, group by group. A parameter that has had no gradient has an empty one.
+pub fn write_state_dict(optimizer: &Optimizer, states: Vec<Vec<(String, Value)>>) -> Value {
+    let mut groups = Vec::new();
+    let mut first = 0;
+    for group in &optimizer.groups {
+        let end = first + group.members.len();
+        groups.push(write_group(
+            group,
+            Value::list((first..end).map(Value::from)),
+        ));
+        first = end;
+    }
+    let numbered = states.into_iter().enumerate();
+    let state = numbered
+        .filter(|(_, state)| !state.is_empty())
+        .map(|(position, state)| (position, Value::dict(state)));
+    Value::dict([
+        (STATE, Value::dict(state)),
+        (PARAM_GROUPS, Value::list(groups)),
+    ])
+}
+
 /// One of `param_groups`, which lists `params`.
 pub fn write_group(group: &Group, params: Value) -> Value {
     let mut entries = group.settings.clone();

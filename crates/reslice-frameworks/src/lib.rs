@@ -24,7 +24,7 @@ pub use framework::{Audit, DefaultOutput, Describe, Framework, Preset, Writer};
 pub use hf::check_rival_weights;
 pub use megatron::MegatronOptions;
 pub use options::{PresetOptions, ReadOptions, WriteOptions};
-pub use owned::{CONFIG_FILES, is_checkpoint_file};
+pub use owned::{CONFIG_FILES, is_checkpoint_file, is_rank_folder};
 
 /// The most particular signs come first.
 static FRAMEWORKS: &[&[&dyn Framework]] = &[
@@ -49,7 +49,7 @@ pub fn writers() -> impl Iterator<Item = &'static Writer> {
     frameworks().flat_map(|framework| framework.writers())
 }
 
-/// Every preset that `--rules` takes.
+/// Every preset that the option `rules` takes.
 pub fn presets() -> impl Iterator<Item = &'static Preset> {
     frameworks().flat_map(|framework| framework.presets())
 }

@@ -1,36 +1,60 @@
-//! Which files of a folder belong to a checkpoint, so that `--force` deletes no others.
+//! Which files of a folder belong to a checkpoint, so that replacing one deletes no others.
 
 use std::sync::LazyLock;
 
 use regex::RegexSet;
+use reslice_conventions::{KnownFile, all};
 use reslice_discovery::Tracker;
 
-use crate::common::per_rank;
 use crate::frameworks;
-
-/// The folders that one save spreads its files over. What lies in any other, such as `backup/`, is another checkpoint.
-const PARTS: &str = concat!(
-    r"((iter_\d+|release|actor|critic|policy|model|weights|sharded|dist_ckpt|extra_state",
-    r"|optim|optimizer(_\d+)?|pytorch_model_fsdp_\d+)/)*"
-);
 
 /// Where a model's config lies within a folder of assets. It is no part of a checkpoint, since users write their own.
 pub const CONFIG_FILES: [&str; 2] = ["config.json", "huggingface/config.json"];
 
 /// Whether the file at `path`, relative to an output folder, is named as part of some framework's checkpoint.
 pub fn is_checkpoint_file(path: &str) -> bool {
-    static SET: LazyLock<Option<RegexSet>> = LazyLock::new(|| {
-        let patterns = frameworks()
-            .flat_map(|framework| framework.file_patterns())
-            .chain([&per_rank::FILE_PATTERN]);
-        let whole = |pattern| {
-            format!("^({pattern})$")
-                .replace("{parts}", PARTS)
-                .replace(r"\d", "[0-9]")
-        };
-        RegexSet::new(patterns.map(whole)).ok()
-    });
-    Tracker::is_name(path) || SET.as_ref().is_some_and(|set| set.is_match(path))
+    static PATTERNS: LazyLock<Option<RegexSet>> = LazyLock::new(|| RegexSet::new(patterns()).ok());
+    Tracker::is_name(path) || PATTERNS.as_ref().is_some_and(|set| set.is_match(path))
+}
+
+/// Whether some trainer gives each rank a folder named like this.
+pub fn is_rank_folder(name: &str) -> bool {
+    all(|trainer| trainer.folders.rank_prefixes).any(|prefix| name.starts_with(prefix))
+}
+
+/// Regular expressions for whole paths.
+fn patterns() -> Vec<String> {
+    let of_families = frameworks().flat_map(|framework| framework.file_patterns());
+    let mut patterns: Vec<String> = of_families.map(|pattern| pattern.to_string()).collect();
+    for file in KnownFile::all().filter(|file| !file.has_generic_name) {
+        let folders = if file.is_per_rank() { "{parts}" } else { "" };
+        let name = file.name_with(r"\d+", r"\d+");
+        for name in [name.as_str()].into_iter().chain(file.name_if_alone) {
+            patterns.push(format!("{folders}{}", name.replace('.', r"\.")));
+        }
+    }
+    let parts = parts_pattern();
+    let whole = |pattern: &String| {
+        let pattern = pattern.replace("{parts}", &parts);
+        format!("^({})$", pattern.replace(r"\d", "[0-9]"))
+    };
+    patterns.iter().map(whole).collect()
+}
+
+/// The folders that one save spreads its files over. What lies in any other, such as `backup/`, is another checkpoint.
+fn parts_pattern() -> String {
+    let names = all(|trainer| trainer.folders.model)
+        .chain(all(|trainer| trainer.folders.optimizer))
+        .chain(all(|trainer| trainer.folders.within_optimizer))
+        .chain(all(|trainer| trainer.folders.roles))
+        .chain(all(|trainer| trainer.folders.side_files))
+        .chain(all(|trainer| trainer.folders.steps));
+    let pattern = |name: &str| match name.strip_suffix("_0") {
+        Some(series) => format!(r"{}_\d+", regex::escape(series)),
+        None => regex::escape(name),
+    };
+    let patterns: Vec<String> = names.map(pattern).collect();
+    format!("(({})/)*", patterns.join("|"))
 }
 
 #[cfg(test)]
@@ -66,5 +90,12 @@ mod tests {
             "a/rng_state.pth",
         ];
         assert_eq!(other_saves.map(is_checkpoint_file), [false; 3]);
+        let side_files = [
+            "trainer_state.json",
+            "rng_state.pth",
+            "critic/extra_state_world_size_2_rank_1.pt",
+        ];
+        assert_eq!(side_files.map(is_checkpoint_file), [true; 3]);
+        assert!(!is_checkpoint_file("data.pt"));
     }
 }

@@ -3,11 +3,12 @@
 
 use std::collections::HashMap;
 
-use reslice_core::{Allow, Error, Extras, Location, Notes, Output, Result, Segment};
+use reslice_conventions::all;
+use reslice_core::{Allow, Error, Extras, Location, Notes, Output, Result, Segment, SideFile};
 
 /// Refuses an `output` that copies a side file of the source through a link that leads out of the save.
 ///
-/// With `--allow missing` such a file is left out.
+/// With [`Allow::Missing`] such a file is left out.
 pub fn check_side_file_links(output: &mut Output, extras: &Extras, notes: &Notes) -> Result<()> {
     let side_files: HashMap<_, _> = extras
         .side_files
@@ -20,12 +21,8 @@ pub fn check_side_file_links(output: &mut Output, extras: &Extras, notes: &Notes
             _ => None,
         };
         if let Some(side_file) = copied.and_then(|location| side_files.get(location.path())) {
-            let save = side_file
-                .path
-                .split('/')
-                .fold(side_file.location.clone(), |place, _| place.parent());
             let mut folders = folders_of(extras);
-            folders.push(save);
+            folders.push(save_of(side_file));
             if !may_copy(&side_file.location, &folders, notes)? {
                 continue;
             }
@@ -33,6 +30,15 @@ pub fn check_side_file_links(output: &mut Output, extras: &Extras, notes: &Notes
         output.files.push(file);
     }
     Ok(())
+}
+
+/// The folder that the path of `file` is relative to.
+fn save_of(file: &SideFile) -> Location {
+    let mut folder = file.location.clone();
+    for _ in file.path.split('/') {
+        folder = folder.parent();
+    }
+    folder
 }
 
 /// The source's own folders. A `huggingface` folder lies within one of the others, unless it is itself a link out.
@@ -44,7 +50,9 @@ pub(crate) fn folders_of(extras: &Extras) -> Vec<Location> {
                 .iter()
                 .any(|other| other.path() == parent.path())
         };
-        folder.name() == "huggingface" && is_listed(folder.parent())
+        let name = folder.name();
+        all(|trainer| trainer.folders.assets).any(|assets| assets == name)
+            && is_listed(folder.parent())
     };
     extras
         .asset_folders
@@ -56,7 +64,7 @@ pub(crate) fn folders_of(extras: &Extras) -> Vec<Location> {
 
 /// Whether the content of `file` lies within one of `folders`, or in the hub cache that holds one of them.
 ///
-/// A link that leads elsewhere is refused. With `--allow missing` it gives `false`, and the caller leaves it out.
+/// A link that leads elsewhere is refused. With [`Allow::Missing`] it gives `false`, and the caller leaves it out.
 pub(crate) fn may_copy(file: &Location, folders: &[Location], notes: &Notes) -> Result<bool> {
     let real = file.canonical();
     let holds = |folder: &Location| {

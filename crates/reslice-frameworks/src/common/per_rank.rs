@@ -1,26 +1,14 @@
 //! Side files of which each rank writes its own: random states, the scheduler, the position in the data.
 
+use std::cmp::Ordering;
 use std::collections::BTreeMap;
 use std::fmt::Display;
 
-use reslice_core::{Error, Location, Notes, OutputFile, Rank, Result, Segment, SideFile};
+use reslice_conventions::{KnownFile, RankFile};
+use reslice_core::{
+    Error, Location, Loss, LossKind, Notes, OutputFile, Rank, Result, Segment, SideFile,
+};
 
-use crate::common::support::decimal;
-
-/// What comes before and after the rank: VeOmni's and ByteCheckpoint's, Accelerate's, and the Hugging Face Trainer's.
-const PATTERNS: [(&str, &str); 3] = [
-    ("extra_state_rank_", ".pt"),
-    ("random_states_", ".pkl"),
-    TRAINER,
-];
-const TRAINER: (&str, &str) = ("rng_state_", ".pth");
-/// verl's has the world size too: `extra_state_world_size_N_rank_R.pt`.
-const VERL_START: &str = "extra_state_world_size_";
-/// The Trainer's file has no rank in its name if there is only one.
-const TRAINER_ALONE: &str = "rng_state.pth";
-/// All of these, as a [file pattern](crate::Framework::file_patterns).
-pub(crate) const FILE_PATTERN: &str =
-    r"{parts}(rng_state(_\d+)?\.pth|random_states_\d+\.pkl|extra_state_[^/]*rank_\d+\.pt)";
 /// How many runs of missing ranks an error lists.
 const RUNS_NAMED: usize = 8;
 
@@ -29,29 +17,28 @@ const RUNS_NAMED: usize = 8;
 pub(crate) struct Series {
     /// Its folder within the save: empty, or ending in `/`.
     prefix: String,
-    pattern: (&'static str, &'static str),
+    kind: &'static KnownFile,
     pub(crate) world_size: Option<Rank>,
 }
 
 impl Series {
-    fn of(path: &str) -> Option<(Self, Rank)> {
-        let (prefix, name) = path.split_at(path.rfind('/').map_or(0, |slash| slash + 1));
-        let series = |pattern, world_size| Self {
+    /// The series and the rank of the file at `path`, in a save of `world_size` ranks if that is known.
+    fn of(path: &str, world_size: Option<Rank>) -> Option<(Self, Rank)> {
+        let name_start = path.rfind('/').map_or(0, |slash| slash + 1);
+        let (prefix, name) = path.split_at(name_start);
+        let series = |kind, world_size| Self {
             prefix: prefix.into(),
-            pattern,
+            kind,
             world_size,
         };
-        if let Some(rest) = name.strip_prefix(VERL_START) {
-            let (size, rank) = rest.strip_suffix(".pt")?.split_once("_rank_")?;
-            return Some((
-                series((VERL_START, ".pt"), Some(decimal(size)?)),
-                decimal(rank)?,
-            ));
+        if let Some(file) = RankFile::parse(name) {
+            return Some((series(file.kind, file.world_size), file.rank));
         }
-        let rank = |(start, end)| decimal(name.strip_prefix(start)?.strip_suffix(end)?);
-        PATTERNS
-            .into_iter()
-            .find_map(|pattern| Some((series(pattern, None), rank(pattern)?)))
+        if world_size != Some(1) || !prefix.is_empty() {
+            return None;
+        }
+        let kind = KnownFile::all().find(|kind| kind.name_if_alone == Some(name))?;
+        Some((series(kind, None), 0))
     }
 
     /// The path of a rank's file in a job of `world_size` ranks.
@@ -59,12 +46,31 @@ impl Series {
         format!("{}{}", self.prefix, self.file_name(rank, world_size))
     }
 
-    pub(crate) fn file_name(&self, rank: impl Display, world_size: Rank) -> String {
-        let (start, end) = self.pattern;
-        match self.world_size {
-            Some(_) => format!("{start}{world_size}_rank_{rank}{end}"),
-            None if self.pattern == TRAINER && world_size == 1 => TRAINER_ALONE.into(),
-            None => format!("{start}{rank}{end}"),
+    fn file_name(&self, rank: impl Display, world_size: Rank) -> String {
+        self.kind.name_for(rank, world_size)
+    }
+
+    /// What a job of `new` ranks does not get from the files of `old` ranks. The step and the scheduler are in each.
+    fn note_losses(&self, old: Rank, new: Rank, notes: &Notes) {
+        let pattern = self.path("*", old);
+        let (ranks, reason) = match new.cmp(&old) {
+            Ordering::Equal => return,
+            Ordering::Less => (
+                new..old,
+                format!("the files {pattern} of ranks {new} and up are left out"),
+            ),
+            Ordering::Greater => (
+                0..old.min(new - old),
+                format!(
+                    "ranks {old} and up get copies of the lower ranks' {pattern}; seed them anew in the job"
+                ),
+            ),
+        };
+        for part in [LossKind::DataPosition, LossKind::RandomState] {
+            if self.kind.has(part) {
+                let files = ranks.clone().map(|rank| self.path(rank, old));
+                notes.lose(Loss::new(part, &reason).of(files));
+            }
         }
     }
 }
@@ -78,36 +84,19 @@ pub(crate) struct Sorted<'a> {
 
 impl<'a> Sorted<'a> {
     pub(crate) fn new(files: &'a [SideFile]) -> Self {
-        let mut sorted = Self::default();
-        for file in files {
-            match Series::of(&file.path) {
-                Some((series, rank)) => drop(
-                    sorted
-                        .per_rank
-                        .entry(series)
-                        .or_default()
-                        .insert(rank, &file.location),
-                ),
-                None => sorted.shared.push(file),
-            }
-        }
-        sorted
+        Self::of_ranks(files, None)
     }
 
     /// The same for a save that is known to be of `world_size` ranks.
     pub(crate) fn of_ranks(files: &'a [SideFile], world_size: Option<Rank>) -> Self {
-        let mut sorted = Self::new(files);
-        for file in sorted.shared.extract_if(.., |file| {
-            file.path == TRAINER_ALONE && world_size == Some(1)
-        }) {
-            let series = Series {
-                prefix: String::new(),
-                pattern: TRAINER,
-                world_size: None,
+        let mut sorted = Self::default();
+        for file in files {
+            let Some((series, rank)) = Series::of(&file.path, world_size) else {
+                sorted.shared.push(file);
+                continue;
             };
-            sorted
-                .per_rank
-                .insert(series, BTreeMap::from([(0, &file.location)]));
+            let present = sorted.per_rank.entry(series).or_default();
+            present.insert(rank, &file.location);
         }
         sorted
     }
@@ -134,18 +123,7 @@ impl<'a> Sorted<'a> {
                 );
                 described.push(copy.of_rank(rank));
             }
-            let pattern = series.path("*", old);
-            if ranks < old {
-                notes.warn(format!(
-                "{pattern}: the files of ranks {ranks} and up are left out, and their random states and positions in \
-                 the data with them"
-            ));
-            } else if ranks > old {
-                notes.warn(format!(
-                "{pattern}: ranks {old} and up get copies of the lower ranks' files, so they start with the same random \
-                 state and position in the data; seed them anew in the job"
-            ));
-            }
+            series.note_losses(old, ranks, notes);
         }
         Ok(described)
     }
@@ -166,23 +144,25 @@ pub(crate) fn missing_ranks(
     world_size: Rank,
     file_of: impl Fn(Rank) -> Location,
 ) -> Option<Error> {
-    let (mut gaps, mut next) = (Vec::new(), 0);
-    for rank in present
-        .iter()
-        .copied()
-        .filter(|&rank| rank < world_size)
-        .chain([world_size])
-    {
-        gaps.extend((next < rank).then(|| (next, rank - 1)));
+    let mut gaps = Vec::new();
+    let mut next = 0;
+    let below = present.iter().copied().filter(|&rank| rank < world_size);
+    for rank in below.chain([world_size]) {
+        if next < rank {
+            gaps.push((next, rank - 1));
+        }
         next = rank.saturating_add(1);
     }
+    let &(first_missing, _) = gaps.first()?;
     let run = |&(first, last): &(Rank, Rank)| match last - first {
         0 => format!("rank {first}"),
         _ => format!("ranks {first} to {last}"),
     };
     let mut runs: Vec<_> = gaps.iter().take(RUNS_NAMED).map(run).collect();
-    runs.extend((gaps.len() > RUNS_NAMED).then(|| "and more".into()));
-    let file = file_of(gaps.first()?.0);
+    if gaps.len() > RUNS_NAMED {
+        runs.push("and more".into());
+    }
+    let file = file_of(first_missing);
     Some(Error::incomplete(format!(
         "{file} is missing (of {world_size} ranks, no file for {})",
         runs.join(", ")
@@ -192,6 +172,22 @@ pub(crate) fn missing_ranks(
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_what_differs_among_ranks_is_lost_with_a_ranks_file() {
+        let (series, _) = Series::of("actor/extra_state_world_size_4_rank_0.pt", None).unwrap();
+        let notes = Notes::default();
+        series.note_losses(4, 4, &notes);
+        assert_eq!(notes.losses(), []);
+        series.note_losses(4, 3, &notes);
+        let losses = notes.losses();
+        assert_eq!(losses.len(), 1);
+        assert_eq!(losses[0].kind, LossKind::RandomState);
+        assert_eq!(
+            losses[0].names,
+            ["actor/extra_state_world_size_4_rank_3.pt"]
+        );
+    }
 
     #[test]
     fn missing_ranks_are_listed_as_runs() {

@@ -4,6 +4,7 @@ mod lightning;
 
 mod write;
 
+use reslice_conventions::megatron;
 use reslice_core::{Checkpoint, Error, Location, Notes, Result, State};
 use reslice_discovery::{Family, Folder, Found, Need, Save, Selection};
 
@@ -29,14 +30,17 @@ impl Family for File {
     }
 
     fn find(&self, folder: &Folder, _: &Selection) -> Result<Option<Found>> {
-        Ok((*self == Self::Torch)
-            .then(|| lightning::find(self.name(), folder))
-            .flatten())
+        match self {
+            Self::Safetensors => Ok(None),
+            Self::Torch => lightning::find(self.name(), folder),
+        }
     }
 
     fn find_by_file(&self, file: &Location) -> Result<Option<Save>> {
-        let is_mine = *self == Self::Torch || contents::is_safetensors(file)?;
-        Ok(is_mine.then(|| Save::new(self.name(), &file.parent(), file.clone())))
+        if *self == Self::Safetensors && !contents::is_safetensors(file)? {
+            return Ok(None);
+        }
+        Ok(Some(Save::new(self.name(), &file.parent(), file.clone())))
     }
 
     fn check(&self, save: &Save, _: Need) -> Vec<Error> {
@@ -47,18 +51,20 @@ impl Family for File {
 impl Framework for File {
     fn read(&self, save: &Save, options: &ReadOptions, notes: &Notes) -> Result<Checkpoint> {
         let mut checkpoint = Contents::open(&save.path)?.into_checkpoint(options.state)?;
-        checkpoint.extras.format = self.name();
-        checkpoint.extras.step = checkpoint.extras.step.or(save.step);
-        checkpoint.extras.asset_folders = vec![save.path.parent()];
-        let name = save.path.name();
-        let is_megatrons = crate::megatron::is_rank_file(&name);
-        if is_megatrons && options.state == State::Model {
-            // Transformer Engine keeps pickled settings there, as bytes.
+        let extras = &mut checkpoint.extras;
+        extras.format = self.name();
+        extras.step = extras.step.or(save.step);
+        extras.training.progress.step = extras.step;
+        extras.asset_folders = vec![save.path.parent()];
+        if options.state == State::Model && extras.entry(megatron::VERSION).is_some() {
             checkpoint
                 .entries
-                .retain(|entry| !entry.name.ends_with("_extra_state"));
+                .retain(|entry| megatron::is_weight(&entry.name));
         }
-        if is_megatrons || crate::meta::has_siblings(&save.path)? || is_piece(&save.path)? {
+        if crate::megatron::is_rank_file(&save.path.name())
+            || crate::meta::has_siblings(&save.path)?
+            || is_piece(&save.path)?
+        {
             notes.warn(format!(
                 "{} is one piece of a save, and is read alone; give the save's folder for all",
                 save.path

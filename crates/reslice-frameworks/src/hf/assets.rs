@@ -2,7 +2,10 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use reslice_core::{Checkpoint, Error, Location, Notes, OutputFile, Result, SideFile};
+use reslice_conventions::all;
+use reslice_core::{
+    Checkpoint, Error, Location, Notes, Optional, OutputFile, Result, Setting, SideFile, message,
+};
 use reslice_discovery::Folder;
 
 use super::code::{Imports, named_modules};
@@ -36,7 +39,7 @@ pub(super) struct Assets {
     folders: Vec<Folder>,
     /// The folders that links may lead into.
     roots: Vec<Location>,
-    /// Whether the first is the user's `--assets`.
+    /// Whether the first is the one that the user gave.
     is_given: bool,
 }
 
@@ -45,19 +48,24 @@ impl Assets {
         let mut folders = Vec::new();
         if let Some(given) = &options.assets {
             if !given.is_folder()? {
-                return Err(Error::invalid(format!("--assets {given} is not a folder")));
+                return Err(Error::invalid(message!(
+                    "{} is not a folder",
+                    Setting::Assets.to(given)
+                )));
             }
             folders.push(Folder::list(given)?);
         }
-        // A reader may name folders that do not exist.
-        for folder in checkpoint
-            .extras
-            .asset_folders
-            .iter()
-            .filter_map(|folder| Folder::list(folder).ok())
-        {
-            let nested = folder.subfolder("huggingface")?;
-            folders.extend([folder].into_iter().chain(nested));
+        for location in &checkpoint.extras.asset_folders {
+            // A reader may name folders that do not exist.
+            let Some(folder) = Folder::list(location).optional()? else {
+                continue;
+            };
+            let mut nested = Vec::new();
+            for name in all(|trainer| trainer.folders.assets) {
+                nested.extend(folder.subfolder(name)?);
+            }
+            folders.push(folder);
+            folders.append(&mut nested);
         }
         let roots = options
             .assets
@@ -78,27 +86,34 @@ impl Assets {
             return Ok(None);
         };
         let file = folder.location.join(name);
-        links::may_copy(&file, &self.roots, notes)?
-            .then(|| Config::read(&file))
-            .transpose()
+        if !links::may_copy(&file, &self.roots, notes)? {
+            return Ok(None);
+        }
+        Config::read(&file).map(Some)
     }
 
     fn holding(&self, name: &str) -> Option<&Folder> {
         self.folders.iter().find(|folder| folder.has_file(name))
     }
 
-    /// The tensor names of the model in `--assets`, if its weights or their index are there.
-    pub(super) fn expected_names(&self, notes: &Notes) -> Option<Vec<String>> {
-        let folder = self.folders.first().filter(|_| self.is_given)?;
-        match Weights::in_folder(folder).and_then(|weights| weights.names()) {
+    /// The tensor names of the model in the user's folder, if its weights or their index are there.
+    pub(super) fn expected_names(&self, notes: &Notes) -> Result<Option<Vec<String>>> {
+        if !self.is_given {
+            return Ok(None);
+        }
+        match Weights::in_folder(&self.folders[0]).and_then(|weights| weights.names()) {
             // An adapter has only a few of its model's names.
-            Ok(names) => Some(names).filter(|names| !names.iter().any(|name| is_lora(name))),
-            Err(Error::Incomplete(_)) => None,
+            Ok(names) if names.iter().any(|name| is_lora(name)) => Ok(None),
+            Ok(names) => Ok(Some(names)),
+            Err(Error::Incomplete(_)) => Ok(None),
             Err(problem) => {
-                notes.warn(format!(
-                    "the names are not checked against --assets: {problem}"
+                Err::<(), _>(problem.clone()).optional()?;
+                notes.warn(message!(
+                    "the names are not checked against {}: {}",
+                    Setting::Assets,
+                    problem
                 ));
-                None
+                Ok(None)
             }
         }
     }
@@ -113,8 +128,9 @@ impl Assets {
             // What lies beside a run may be the config of its training script.
             if self.is_given || derived.is_none() {
                 let file = &found.name;
-                notes.warn(format!(
-                    "{file} gives no model_type, so from_pretrained may refuse it; see --assets"
+                notes.warn(message!(
+                    "{file} gives no model_type, so from_pretrained may refuse it; see {}",
+                    Setting::Assets
                 ));
                 return Ok(Some(found));
             }
@@ -136,10 +152,7 @@ impl Assets {
             files: Vec::new(),
             modules: Vec::new(),
         };
-        let tokenizer = self
-            .folders
-            .iter()
-            .find(|folder| tokenizer_names(folder).next().is_some());
+        let tokenizer = self.tokenizer()?;
         let is_its_folder = |folder: &&Folder| {
             config.is_some_and(|it| it.name == folder.location.join(CONFIG).to_string())
         };
@@ -150,38 +163,33 @@ impl Assets {
                 copies.add(folder, name)?;
             }
         }
-        if let Some(folder) = tokenizer {
-            for name in tokenizer_names(folder) {
-                copies.add(folder, name)?;
-            }
-            let templates = folder.subfolder(TEMPLATES)?;
-            for name in templates
-                .iter()
-                .flat_map(Folder::files)
-                .filter(|name| name.ends_with(".jinja"))
-            {
-                copies.add(folder, &format!("{TEMPLATES}/{name}"))?;
-            }
+        if let Some((folder, names)) = &tokenizer {
+            copies.add_tokenizer(folder, names)?;
         }
         // Where no config names its code, the usual names of such files are all there is to go by.
         if copies.modules.is_empty()
             && config.is_none_or(|config| config.json.get("auto_map").is_none())
         {
-            for (folder, starts) in [(model, MODEL_CODE), (tokenizer, TOKENIZER_CODE)] {
-                let is_code = |name: &&str| {
-                    name.ends_with(".py") && starts.iter().any(|start| name.starts_with(start))
-                };
-                let Some(folder) = folder else { continue };
-                copies.modules.extend(
-                    folder
-                        .files()
-                        .filter(is_code)
-                        .map(|name| (folder, name.to_owned())),
-                );
+            if let Some(folder) = model {
+                copies.note_modules_named(folder, MODEL_CODE);
+            }
+            if let Some((folder, _)) = tokenizer {
+                copies.note_modules_named(folder, TOKENIZER_CODE);
             }
         }
         copies.add_code(&self.folders)?;
         Ok(copies.files)
+    }
+
+    /// The best folder that has a tokenizer, and the names of its files.
+    fn tokenizer(&self) -> Result<Option<(&Folder, Vec<&str>)>> {
+        for folder in &self.folders {
+            let names = tokenizer_names(folder)?;
+            if !names.is_empty() {
+                return Ok(Some((folder, names)));
+            }
+        }
+        Ok(None)
     }
 }
 
@@ -215,6 +223,28 @@ impl<'a> Copies<'a> {
         Ok(true)
     }
 
+    fn add_tokenizer(&mut self, folder: &'a Folder, names: &[&str]) -> Result<()> {
+        for name in names {
+            self.add(folder, name)?;
+        }
+        let Some(templates) = folder.subfolder(TEMPLATES)? else {
+            return Ok(());
+        };
+        for name in templates.files().filter(|name| name.ends_with(".jinja")) {
+            self.add(folder, &format!("{TEMPLATES}/{name}"))?;
+        }
+        Ok(())
+    }
+
+    /// Notes the Python files of `folder` whose names have one of these `starts`.
+    fn note_modules_named(&mut self, folder: &'a Folder, starts: &[&str]) {
+        for name in folder.files() {
+            if name.ends_with(".py") && starts.iter().any(|start| name.starts_with(start)) {
+                self.modules.push((folder, name.into()));
+            }
+        }
+    }
+
     fn note_modules(&mut self, folder: &'a Folder, config: &Config) {
         self.modules.extend(
             named_modules(&config.json)
@@ -238,8 +268,9 @@ impl<'a> Copies<'a> {
                 }
             }
             let Some(folder) = home else {
-                self.notes.warn(format!(
-                    "found no {module}, which auto_map names; give its folder with --assets"
+                self.notes.warn(message!(
+                    "found no {module}, which auto_map names; give its folder with {}",
+                    Setting::Assets
                 ));
                 continue;
             };
@@ -270,18 +301,24 @@ fn has_module(folder: &Folder, path: &str) -> Result<bool> {
 }
 
 /// SentencePiece's files end in `.model`, and so do some people's weights.
-fn tokenizer_names(folder: &Folder) -> impl Iterator<Item = &str> {
-    let is_weights = |name: &str| {
-        name.ends_with(".model") && Contents::open(&folder.location.join(name)).is_ok()
-    };
-    folder
-        .files()
-        .filter(move |name| is_tokenizer_file(name) && !is_weights(name))
+fn tokenizer_names(folder: &Folder) -> Result<Vec<&str>> {
+    let mut names = Vec::new();
+    for name in folder.files().filter(|name| is_tokenizer_file(name)) {
+        let file = folder.location.join(name);
+        let is_weights = name.ends_with(".model") && Contents::open(&file).optional()?.is_some();
+        if !is_weights {
+            names.push(name);
+        }
+    }
+    Ok(names)
 }
 
 fn is_tokenizer_file(name: &str) -> bool {
     let starts = |prefixes: &[&str]| prefixes.iter().any(|prefix| name.starts_with(prefix));
-    match name.rsplit_once('.').filter(|_| !name.starts_with('.')) {
+    if name.starts_with('.') {
+        return false;
+    }
+    match name.rsplit_once('.') {
         Some((_, "model" | "tiktoken" | "spm" | "jinja" | "codes")) => true,
         Some((stem, "json" | "txt")) => {
             starts(&[

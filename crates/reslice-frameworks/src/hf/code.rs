@@ -6,6 +6,9 @@ use regex::Regex;
 use reslice_core::{Error, Result};
 use serde_json::Value as Json;
 
+/// No model's packages are nested deeper.
+const MAX_DEPTH: usize = 16;
+
 /// The paths of the modules that `auto_map` and `custom_pipelines` name, at any depth of `config`.
 pub(super) fn named_modules(config: &Json) -> BTreeSet<String> {
     let mut references = Vec::new();
@@ -29,9 +32,11 @@ pub(super) fn named_modules(config: &Json) -> BTreeSet<String> {
 fn collect_references<'a>(json: &'a Json, is_reference: bool, found: &mut Vec<&'a str>) {
     match json {
         Json::String(text) if is_reference => found.push(text),
-        Json::Array(items) => items
-            .iter()
-            .for_each(|item| collect_references(item, is_reference, found)),
+        Json::Array(items) => {
+            for item in items {
+                collect_references(item, is_reference, found);
+            }
+        }
         Json::Object(entries) => {
             for (key, value) in entries {
                 if key == "custom_pipelines" {
@@ -49,7 +54,7 @@ fn collect_references<'a>(json: &'a Json, is_reference: bool, found: &mut Vec<&'
     }
 }
 
-/// Finds the imports of Python source by their lines, as transformers does.
+/// Finds the imports of Python source by their lines, as transformers does (`dynamic_module_utils.py`, 5.27).
 pub(super) struct Imports(Regex);
 
 impl Imports {
@@ -111,6 +116,3 @@ fn files_on_the_way(importer: &str, module: &str) -> Vec<String> {
     }
     files
 }
-
-/// No model's packages are nested deeper.
-const MAX_DEPTH: usize = 16;

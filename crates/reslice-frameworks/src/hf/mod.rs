@@ -63,7 +63,6 @@ impl Framework for Hf {
         &[
             r"(model|pytorch_model|adapter_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?",
             r"pytorch_model_fsdp\.bin|adapter_config\.json",
-            r"(optimizer|scheduler|scaler)\.(pt|bin)|trainer_state\.json|training_args\.bin|global_step\.pth",
         ]
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use reslice_core::{Checkpoint, Error, Result};
+use reslice_core::{Checkpoint, Error, Message, Result, Setting, message};
 
 /// The checkpoint with the wrappers taken out of its model's names.
 pub(super) fn unwrapped(checkpoint: &Checkpoint) -> Result<Checkpoint> {
@@ -26,28 +26,45 @@ pub(super) fn check(checkpoint: &Checkpoint, expected: Option<&[String]>) -> Res
     let complaint = model
         .filter(|entry| !known.contains(entry.name.as_str()))
         .find_map(|entry| refusal(&entry.name));
-    complaint.map_or(Ok(()), |complaint| Err(Error::invalid(complaint)))
+    match complaint {
+        Some(complaint) => Err(Error::invalid(complaint)),
+        None => Ok(()),
+    }
 }
 
-fn refusal(name: &str) -> Option<String> {
+fn refusal(name: &str) -> Option<Message> {
     let has = |part: &str| name.split('.').any(|its| its == part);
     let (whose, advice) = if super::peft::is_lora(name) {
-        ("a LoRA adapter's", "use --to peft")
+        (
+            "a LoRA adapter's",
+            message!("use {}", Setting::To.to("peft")),
+        )
     } else if has("linear_qkv") && has("self_attention")
         || name.starts_with("embedding.word_embeddings.")
         || name.starts_with("language_model.embedding.word_embeddings.")
     {
-        ("Megatron's", "use --rules megatron-to-hf")
+        (
+            "Megatron's",
+            message!("use {}", Setting::Rules.to("megatron-to-hf")),
+        )
     } else if name == "tok_embeddings.weight"
         || name.starts_with("layers.") && name.ends_with(".attention.wq.weight")
     {
-        ("Meta's", "use --rules meta-to-hf")
+        (
+            "Meta's",
+            message!("use {}", Setting::Rules.to("meta-to-hf")),
+        )
     } else if name.ends_with(".embedding_weight") || name.ends_with(".embedding_table") {
-        ("MindSpore's", "rename with --rules or --name-map")
+        (
+            "MindSpore's",
+            message!("rename with {} or {}", Setting::Rules, Setting::NameMap),
+        )
     } else {
         return None;
     };
-    Some(format!(
-        "{name} is {whose} name, which from_pretrained would ignore; {advice}, or --to safetensors to keep the names"
+    Some(message!(
+        "{name} is {whose} name, which from_pretrained would ignore; {}, or {} to keep the names",
+        advice,
+        Setting::To.to("safetensors")
     ))
 }

@@ -2,10 +2,11 @@
 //!
 //! In training a name holds the adapter's own (`q_proj.lora_A.default.weight`), and in a saved adapter it does not
 //! (`q_proj.lora_A.weight`). peft passes over names that it does not expect, as `from_pretrained` does.
+//! What it saves is in `get_peft_model_state_dict` (`utils/save_and_load.py`, peft 0.22).
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use reslice_core::{Checkpoint, Entry, Error, Notes, Output, OutputFile, Result};
+use reslice_core::{Checkpoint, Entry, Error, Notes, Output, OutputFile, Result, Setting, message};
 
 use super::assets::Assets;
 use super::names;
@@ -36,15 +37,17 @@ fn describe(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> R
     let mut checkpoint = names::unwrapped(checkpoint)?;
     checkpoint.entries.retain(|entry| entry.role.is_model());
     if !checkpoint.entries.iter().any(|entry| is_lora(&entry.name)) {
-        return Err(Error::invalid(
-            "no tensor is a LoRA adapter's (lora_A, lora_B); for a whole model use --to hf",
-        ));
+        return Err(Error::invalid(message!(
+            "no tensor is a LoRA adapter's (lora_A, lora_B); for a whole model use {}",
+            Setting::To.to("hf")
+        )));
     }
     let assets = Assets::find(&checkpoint, options)?;
     let config = assets.read(CONFIG, notes)?.ok_or_else(|| {
         let why = "its alpha and targets cannot be told from the tensors";
-        Error::incomplete(format!(
-            "found no {CONFIG}, and {why}; give the folder that has it with --assets"
+        Error::incomplete(message!(
+            "found no {CONFIG}, and {why}; give the folder that has it with {}",
+            Setting::Assets
         ))
     })?;
     if config.json["peft_type"] != "LORA" {
@@ -63,26 +66,23 @@ fn describe(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> R
         "adapter_model.safetensors",
         safetensors_segments(&checkpoint.entries, &BTreeMap::new())?,
     );
-    let files = [weights, OutputFile::literal(CONFIG, config.text).marker()];
-    Ok(Output {
-        files: files
-            .into_iter()
-            .chain(assets.companions(None, notes)?)
-            .collect(),
-    })
+    let mut files = vec![weights, OutputFile::literal(CONFIG, config.text).marker()];
+    files.extend(assets.companions(None, notes)?);
+    Ok(Output { files })
 }
 
 /// The entries that peft would save, under the names that it would give them.
 fn adapter(entries: Vec<Entry>, bias: &str) -> Result<Vec<Entry>> {
     let adapters: BTreeSet<&str> = entries
         .iter()
-        .filter_map(|entry| Some(trained(&entry.name)?.0))
+        .filter_map(|entry| Some(split_adapter_name(&entry.name)?.0))
         .collect();
     if adapters.len() > 1 {
         let adapters = Vec::from_iter(adapters).join(", ");
-        let advice = "leave all but one out with --exclude '*.NAME.*' --exclude '*.NAME'";
-        return Err(Error::invalid(format!(
-            "the source has several adapters ({adapters}); {advice}"
+        return Err(Error::invalid(message!(
+            "the source has several adapters ({adapters}); leave all but one out with {} {}",
+            Setting::Exclude.to("*.NAME.*"),
+            Setting::Exclude.to("*.NAME")
         )));
     }
     let adapted: HashSet<&str> = entries
@@ -101,7 +101,7 @@ fn adapter(entries: Vec<Entry>, bias: &str) -> Result<Vec<Entry>> {
     let is_frozen =
         |entry: &Entry| entry.name.ends_with(".base_layer.weight") && !is_trained_too(&entry.name);
     let is_saved_adapter = adapters.is_empty() && !entries.iter().any(is_frozen);
-    let saved_name = |name: &str| match trained(name) {
+    let saved_name = |name: &str| match split_adapter_name(name) {
         Some((_, name)) => Some(name),
         None => (is_saved_adapter || is_lora(name) || is_trained_too(name)).then(|| name.into()),
     };
@@ -120,7 +120,7 @@ fn adapter(entries: Vec<Entry>, bias: &str) -> Result<Vec<Entry>> {
 }
 
 /// The adapter that a tensor belongs to, and the tensor's name without the adapter's.
-fn trained(name: &str) -> Option<(&str, String)> {
+fn split_adapter_name(name: &str) -> Option<(&str, String)> {
     let parts: Vec<&str> = name.split('.').collect();
     let holds_adapters = |part: &&str| {
         LORA_PARTS.contains(part) || matches!(*part, "modules_to_save" | "trainable_tokens_delta")

@@ -24,13 +24,12 @@ pub fn check_rival_weights(
     let Some(place) = MODELS.iter().position(|name| writes(name)) else {
         return Ok(());
     };
+    let mut rivals = MODELS[..place].to_vec();
     // A folder without a config is no model to `from_pretrained`, and its weights are for `torch.load`.
-    let adapter = writes("config.json").then_some(&ADAPTER_CONFIG);
-    for name in MODELS[..place]
-        .iter()
-        .chain(adapter)
-        .filter(|name| !is_removed(name))
-    {
+    if writes("config.json") {
+        rivals.push(ADAPTER_CONFIG);
+    }
+    for name in rivals.into_iter().filter(|name| !is_removed(name)) {
         let rival = target.join(name);
         if rival.is_file()? {
             return Err(Error::invalid(format!(

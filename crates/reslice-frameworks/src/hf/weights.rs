@@ -54,9 +54,10 @@ struct Index {
 
 impl Weights {
     pub(super) fn of(save: &Save, folder: &Folder) -> Result<Self> {
-        save.files
-            .first()
-            .map_or_else(|| Self::in_folder(folder), |file| Self::at(file.clone()))
+        match save.files.first() {
+            Some(file) => Self::at(file.clone()),
+            None => Self::in_folder(folder),
+        }
     }
 
     pub(super) fn in_folder(folder: &Folder) -> Result<Self> {
@@ -128,10 +129,9 @@ impl Weights {
         match self {
             Self::Single(file) => Contents::check(file),
             Self::Sharded { index, shards } => {
-                let problems = in_parallel(shards, |shard| {
-                    shard
-                        .read(index)
-                        .map_or_else(|problem| vec![problem], |_| Contents::check(&shard.file))
+                let problems = in_parallel(shards, |shard| match shard.read(index) {
+                    Ok(_) => Contents::check(&shard.file),
+                    Err(problem) => vec![problem],
                 });
                 problems.into_iter().flatten().collect()
             }
@@ -153,7 +153,8 @@ impl Weights {
     }
 }
 
-/// `from_pretrained` loads all that a shard holds, whether the index names it or not.
+/// `from_pretrained` loads all that a shard holds, whether the index names it or not (`modeling_utils.py`,
+/// transformers 5.27).
 fn read_shards(index: &Location, shards: &[Shard], notes: &Notes) -> Result<Vec<Entry>> {
     let indexed: HashSet<&str> = shards
         .iter()
@@ -168,7 +169,7 @@ fn read_shards(index: &Location, shards: &[Shard], notes: &Notes) -> Result<Vec<
     {
         let (listed, unlisted) = match found {
             Ok(parted) => parted,
-            Err(why) if shard.names.is_empty() => return Err(why),
+            Err(why) if shard.names.is_empty() || why.is_transient() => return Err(why),
             Err(why) => (shard.refused(&why), Vec::new()),
         };
         entries.extend(listed);
@@ -176,7 +177,8 @@ fn read_shards(index: &Location, shards: &[Shard], notes: &Notes) -> Result<Vec<
             .into_iter()
             .partition(|entry| indexed.contains(entry.name.as_str()));
         if let Some(Entry { name, .. }) = doubles.first() {
-            let (file, count) = (&shard.file, doubles.len());
+            let file = &shard.file;
+            let count = doubles.len();
             notes.warn(format!(
                 "{file}: left out {count} that the index takes from another shard, such as {name}"
             ));
@@ -205,13 +207,10 @@ fn unlisted_shards(
     index: &Location,
     listed: &BTreeMap<String, Vec<String>>,
 ) -> Result<Vec<String>> {
+    // The end of the name, which all shards of one save have in common: `00004.safetensors`.
     let series = |name: &str| {
-        Some(
-            name.split_once("-of-")
-                .filter(|_| is_shard(name))?
-                .1
-                .to_owned(),
-        )
+        let (_, end) = name.split_once("-of-")?;
+        is_shard(name).then(|| end.to_owned())
     };
     let Some(ours) = listed.keys().next().and_then(|name| series(name)) else {
         return Ok(Vec::new());
@@ -246,13 +245,13 @@ impl Shard {
     /// The tensors that the index lists for this shard, in the shard's order, and its others.
     fn read(&self, index: &Location) -> Result<(Vec<Entry>, Vec<Entry>)> {
         let contents = Contents::open(&self.file)?.into_checkpoint(State::All)?;
-        let mut unseen: HashSet<&str> = self.names.iter().map(String::as_str).collect();
-        let parted = contents
-            .entries
-            .into_iter()
-            .partition(|entry| unseen.remove(entry.name.as_str()));
-        match unseen.iter().min() {
-            None => Ok(parted),
+        let expected: HashSet<&str> = self.names.iter().map(String::as_str).collect();
+        let is_listed = |entry: &Entry| expected.contains(entry.name.as_str());
+        let (listed, unlisted): (Vec<_>, Vec<_>) =
+            contents.entries.into_iter().partition(is_listed);
+        let present: HashSet<&str> = listed.iter().map(|entry| entry.name.as_str()).collect();
+        match expected.difference(&present).min() {
+            None => Ok((listed, unlisted)),
             Some(name) => Err(Error::incomplete(format!(
                 "{} lacks the tensor {name}, which {} lists for it; they may be of different saves",
                 self.file,

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use reslice_core::{Checkpoint, DType, Entry, Notes, Output, OutputFile, Result, Setting};
+use reslice_core::{Checkpoint, DType, Entry, Notes, Output, OutputFile, Result, Setting, message};
 
 use super::assets::{Assets, CONFIG};
 use super::config::{Config, with_dtype};
@@ -28,16 +28,21 @@ fn describe(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> R
     }
     let assets = Assets::find(checkpoint, options)?;
     let mut checkpoint = names::unwrapped(checkpoint)?;
-    let expected = assets.expected_names(notes);
+    let expected = assets.expected_names(notes)?;
     names::check(&checkpoint, expected.as_deref())?;
     let mut config = assets.config(&checkpoint, notes)?;
     match &mut config {
-        Some(config) => {
-            agreement::settle(&mut checkpoint, config, expected.as_deref(), options, notes)?
-        }
-        None => notes.warn(
-            "found no config.json, which from_pretrained needs; give its folder with --assets",
-        ),
+        Some(config) => agreement::check_and_adjust(
+            &mut checkpoint,
+            config,
+            expected.as_deref(),
+            options,
+            notes,
+        )?,
+        None => notes.warn(message!(
+            "found no config.json, which from_pretrained needs; give its folder with {}",
+            Setting::Assets
+        )),
     }
     let mut files = weight_files(&checkpoint.entries, options)?;
     files.extend(assets.companions(config.as_ref(), notes)?);
@@ -86,6 +91,7 @@ fn main_dtype(checkpoint: &Checkpoint) -> Option<DType> {
 }
 
 fn weight_files(entries: &[Entry], options: &WriteOptions) -> Result<Vec<OutputFile>> {
+    // `save_pretrained` names them so (`modeling_utils.py`, transformers 5.27).
     let (stem, extension) = if options.bin_shards {
         ("pytorch_model", "bin")
     } else {
@@ -96,7 +102,8 @@ fn weight_files(entries: &[Entry], options: &WriteOptions) -> Result<Vec<OutputF
         options.max_shard_size.unwrap_or(DEFAULT_SHARD_BYTES),
         options.bin_shards,
     );
-    let (mut files, mut weight_map) = (Vec::new(), BTreeMap::new());
+    let mut files = Vec::new();
+    let mut weight_map = BTreeMap::new();
     for (index, shard) in shards.iter().enumerate() {
         let path = match shards.len() {
             1 => format!("{stem}.{extension}"),
@@ -138,23 +145,27 @@ struct Shard<'a> {
 /// open one: with a limit of 5, sizes 2, 9, 3, 1 give [2, 3], [9], [1]. That is as many as `save_pretrained` makes.
 fn shards(entries: &[Entry], limit: u64, can_share: bool) -> Vec<Shard<'_>> {
     let mut shards: Vec<Shard<'_>> = Vec::new();
-    let (mut open, mut homes) = (None::<usize>, HashMap::<usize, usize>::new());
+    let mut open: Option<usize> = None;
+    let mut shard_of_tensor = HashMap::<usize, usize>::new();
     for entry in entries {
-        if let Some(&home) = homes.get(&entry.tensor.identity()).filter(|_| can_share) {
-            shards[home].entries.push(entry);
+        if can_share && let Some(&index) = shard_of_tensor.get(&entry.tensor.identity()) {
+            shards[index].entries.push(entry);
             continue;
         }
         let bytes = entry.tensor.byte_len();
-        let home = open
-            .filter(|&open| bytes <= limit - shards[open].bytes)
-            .unwrap_or(shards.len());
-        if home == shards.len() {
-            shards.push(Shard::default());
-            open = if bytes > limit { open } else { Some(home) };
+        let index = match open {
+            Some(open) if bytes <= limit - shards[open].bytes => open,
+            _ => {
+                shards.push(Shard::default());
+                shards.len() - 1
+            }
+        };
+        if bytes <= limit {
+            open = Some(index);
         }
-        shards[home].entries.push(entry);
-        shards[home].bytes += bytes;
-        homes.insert(entry.tensor.identity(), home);
+        shards[index].entries.push(entry);
+        shards[index].bytes += bytes;
+        shard_of_tensor.insert(entry.tensor.identity(), index);
     }
     shards
 }

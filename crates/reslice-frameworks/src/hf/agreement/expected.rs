@@ -1,8 +1,8 @@
-//! The tensors' names, held against those of the model in `--assets`, or else against its family's outline.
+//! The tensors' names, held against those of the model among the user's assets, or else against its family's outline.
 
 use std::collections::HashSet;
 
-use reslice_core::Result;
+use reslice_core::{Result, Setting, message};
 use reslice_plan::edit::has_token_rows;
 
 use super::layers::layer_of;
@@ -80,13 +80,12 @@ pub(super) fn check_any_name_fits(model: &Model, expected: Option<&[String]>) ->
         nested["model.".len()..].to_owned()
     };
     let advice = match model.names().find_map(|name| name.strip_suffix(&wanted)) {
-        Some(prefix) => format!("try --strip-prefix {prefix}"),
-        None => "see --strip-prefix and --rename".into(),
+        Some(prefix) => message!("try {}", Setting::StripPrefix.to(prefix)),
+        None => message!("see {} and {}", Setting::StripPrefix, Setting::Rename),
     };
-    model.refuse(format!(
+    model.refuse(message!(
         "the model of {} has names such as {wanted}, and none such as {first}, so from_pretrained would make it \
-         random; {advice}",
-        model.config.name
+         random; {}", &model.config.name, advice
     ))?;
     Ok(false)
 }
@@ -104,11 +103,9 @@ pub(super) fn check_each_name(model: &Model, expected: Option<&[String]>) -> Res
     // transformers 5 renames the tensors of many types as it loads them, so both spellings may be right.
     let may_be_renamed = model.family.is_none() && !absent.is_empty() && !extra.is_empty();
     if may_be_renamed {
-        model.notes.warn(format!(
-            "the output has {} where the model in --assets has {}; check that from_pretrained takes these names",
-            some_of(&extra),
-            some_of(&absent)
-        ));
+        model.notes.warn(message!(
+            "the output has {} where the model in {} has {}; check that from_pretrained takes these names",
+            some_of(&extra), Setting::Assets, some_of(&absent)));
         return Ok(());
     }
     let (needed, optional): (Vec<&str>, Vec<&str>) = absent
@@ -116,9 +113,10 @@ pub(super) fn check_each_name(model: &Model, expected: Option<&[String]>) -> Res
         .partition(|name| is_in_base_model(model, name));
     if !needed.is_empty() {
         let left_out: HashSet<_> = model.left_out().map(outline).collect();
-        let fault = format!(
-            "the output lacks {} of the model in --assets, which would be random",
-            some_of(&needed)
+        let fault = message!(
+            "the output lacks {} of the model in {}, which would be random",
+            some_of(&needed),
+            Setting::Assets
         );
         model.lacks(
             fault,
@@ -126,13 +124,15 @@ pub(super) fn check_each_name(model: &Model, expected: Option<&[String]>) -> Res
         )?;
     }
     if !optional.is_empty() {
-        model.notes.warn(format!(
-            "the output lacks {} of the model in --assets",
-            some_of(&optional)
+        model.notes.warn(message!(
+            "the output lacks {} of the model in {}",
+            some_of(&optional),
+            Setting::Assets
         ));
     }
-    let ignored = format!(
-        "the model in --assets has no {}; from_pretrained ignores such tensors",
+    let ignored = message!(
+        "the model in {} has no {}; from_pretrained ignores such tensors",
+        Setting::Assets,
         some_of(&extra)
     );
     if model.family.is_some() && extra.iter().any(|name| is_in_base_model(model, name)) {
@@ -168,9 +168,10 @@ fn check_embedding(model: &Model) -> Result<()> {
 fn only_in<'a>(model: &Model, names: &[&'a str], others: &[&str]) -> Vec<&'a str> {
     let known: HashSet<_> = others.iter().map(|name| comparable(model, name)).collect();
     let has_tokens = others.iter().any(|name| has_token_rows(name));
-    let count = model.text["num_hidden_layers"]
-        .as_u64()
-        .filter(|_| text_section(&model.config.json).is_none());
+    let count = match text_section(&model.config.json) {
+        Some(_) => None,
+        None => model.text["num_hidden_layers"].as_u64(),
+    };
     let matters = |name: &str| {
         let is_computed = COMPUTED.iter().any(|end| name.ends_with(end));
         // A save leaves out all but one name of tied weights.

@@ -5,10 +5,10 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use reslice_core::Result;
+use reslice_core::{Result, message};
 use serde_json::Value as Json;
 
-use super::{Model, text_section};
+use super::{Model, give_its_config, text_section};
 use crate::common::support::decimal;
 
 /// What models call a list of layers.
@@ -155,7 +155,7 @@ fn check_tower(
         let fits = |&(path, numbers): &(&&str, &BTreeSet<u64>)| {
             counts
                 .iter()
-                .any(|&(_, count)| misfit(model, path, numbers, count).is_none())
+                .any(|&(_, count)| first_wrong_layer(model, path, numbers, count).is_none())
         };
         if lists.iter().any(fits) {
             continue;
@@ -176,7 +176,12 @@ fn check_tower(
 }
 
 /// The first layer that is counted and absent, or else the first that is present and not counted.
-fn misfit(model: &Model, path: &str, numbers: &BTreeSet<u64>, count: u64) -> Option<u64> {
+fn first_wrong_layer(
+    model: &Model,
+    path: &str,
+    numbers: &BTreeSet<u64>,
+    count: u64,
+) -> Option<u64> {
     if let Some(absent) = (0..count).find(|number| !numbers.contains(number)) {
         return Some(absent);
     }
@@ -204,7 +209,7 @@ fn misfit(model: &Model, path: &str, numbers: &BTreeSet<u64>, count: u64) -> Opt
 }
 
 fn report(model: &Model, path: &str, numbers: &BTreeSet<u64>, key: &str, count: u64) -> Result<()> {
-    let Some(number) = misfit(model, path, numbers, count) else {
+    let Some(number) = first_wrong_layer(model, path, numbers, count) else {
         return Ok(());
     };
     let facts = format!(
@@ -212,10 +217,11 @@ fn report(model: &Model, path: &str, numbers: &BTreeSet<u64>, key: &str, count: 
         model.config.name,
         numbers.len()
     );
-    let advice = "give --assets a folder with this model's config";
+    let advice = give_its_config();
     if number >= count {
-        return model.refuse(format!(
-            "{facts}, and from_pretrained would ignore {path}.{number}; {advice}"
+        return model.refuse(message!(
+            "{facts}, and from_pretrained would ignore {path}.{number}; {}",
+            advice
         ));
     }
     let left_out: HashSet<u64> = model
@@ -225,7 +231,10 @@ fn report(model: &Model, path: &str, numbers: &BTreeSet<u64>, key: &str, count: 
     let was_left_out =
         (0..count).all(|number| numbers.contains(&number) || left_out.contains(&number));
     model.lacks(
-        format!("{facts}, and from_pretrained would make {path}.{number} random; {advice}"),
+        message!(
+            "{facts}, and from_pretrained would make {path}.{number} random; {}",
+            advice
+        ),
         was_left_out,
     )
 }

@@ -9,7 +9,7 @@ mod families;
 mod layers;
 mod vocabulary;
 
-use reslice_core::{Allow, Checkpoint, Entry, Error, Notes, Result};
+use reslice_core::{Allow, Checkpoint, Entry, Error, Message, Notes, Result, Setting, message};
 use serde_json::Value as Json;
 
 use super::config::Config;
@@ -21,8 +21,8 @@ const TEXT_SECTIONS: [&str; 3] = ["text_config", "llm_config", "language_config"
 
 /// Fails unless the tensors are the config's model. It sets the config's `vocab_size` where that is all that differs.
 ///
-/// `expected` are the names of the model in `--assets`, if its weights are there.
-pub(super) fn settle(
+/// `expected` are the names of the model in the user's folder of assets, if its weights are there.
+pub(super) fn check_and_adjust(
     checkpoint: &mut Checkpoint,
     config: &mut Config,
     expected: Option<&[String]>,
@@ -44,13 +44,16 @@ pub(super) fn settle(
     let compared = vocabulary::compare_tied_head(&model)?;
 
     if let Some(compared) = compared {
-        let same_name = checkpoint
-            .entries
-            .iter_mut()
-            .filter(|entry| entry.name == compared.name);
-        same_name.for_each(|entry| entry.tensor = compared.tensor.clone());
+        for entry in &mut checkpoint.entries {
+            if entry.name == compared.name {
+                entry.tensor = compared.tensor.clone();
+            }
+        }
     }
-    size.map_or(Ok(()), |size| vocabulary::set_size(config, size))
+    if let Some(size) = size {
+        vocabulary::set_size(config, size)?;
+    }
+    Ok(())
 }
 
 /// What the checks look at.
@@ -73,7 +76,10 @@ impl<'a> Model<'a> {
         notes: &'a Notes,
     ) -> Self {
         let json = &config.json;
-        let family = json["model_type"].as_str().and_then(Family::of);
+        let family = match json.get("auto_map") {
+            Some(_) => None,
+            None => json["model_type"].as_str().and_then(Family::of),
+        };
         Self {
             weights: checkpoint
                 .entries
@@ -82,7 +88,7 @@ impl<'a> Model<'a> {
                 .collect(),
             config,
             text: text_section(json).map_or(json, |key| &json[key]),
-            family: family.filter(|_| json.get("auto_map").is_none()),
+            family,
             options,
             notes,
         }
@@ -109,7 +115,7 @@ impl<'a> Model<'a> {
     }
 
     /// Refuses a model that lacks a part, or only warns if the user left that part out.
-    fn lacks(&self, fault: String, was_left_out: bool) -> Result<()> {
+    fn lacks(&self, fault: impl Into<Message>, was_left_out: bool) -> Result<()> {
         if was_left_out || self.options.stage.is_some() || self.options.exclude_frozen {
             self.notes.warn(fault);
             return Ok(());
@@ -117,7 +123,7 @@ impl<'a> Model<'a> {
         self.refuse(fault)
     }
 
-    fn refuse(&self, fault: String) -> Result<()> {
+    fn refuse(&self, fault: impl Into<Message>) -> Result<()> {
         self.notes.refuse(Allow::Missing, Error::mismatch(fault))
     }
 }
@@ -128,7 +134,7 @@ fn text_section(config: &Json) -> Option<&'static str> {
         .find(|key| config[key].is_object())
 }
 
-/// The widths that `--like`, or the config of a sibling model, would get wrong.
+/// The widths that a template, or the config of a sibling model, would get wrong.
 fn check_sizes(model: &Model) -> Result<()> {
     let Some(family) = model.family else {
         return Ok(());
@@ -149,13 +155,19 @@ fn check_sizes(model: &Model) -> Result<()> {
             _ => continue,
         };
         if let Some(stated) = model.text[key].as_u64().filter(|stated| *stated != length) {
-            return Err(Error::mismatch(format!(
-                "{} has {key} {stated}, but {} is {}; give --assets a folder with this model's config",
+            let facts = format!(
+                "{} has {key} {stated}, but {} is {}",
                 model.config.name, entry.name, entry.tensor
-            )));
+            );
+            return Err(Error::mismatch(message!("{facts}; {}", give_its_config())));
         }
     }
     Ok(())
+}
+
+/// The advice for a config of another model.
+fn give_its_config() -> Message {
+    message!("give {} a folder with this model's config", Setting::Assets)
 }
 
 /// `a, b, c and 7 more`.

@@ -1,11 +1,11 @@
 //! The embedding and the output layer: whether they have the config's vocabulary, and are tied as it says.
 
-use reslice_core::{Entry, Error, Result, Tensor};
+use reslice_core::{Entry, Error, Result, Setting, Tensor, message};
 use reslice_plan::edit::has_token_rows;
 use serde_json::Value as Json;
 
 use super::layers::layer_of;
-use super::{Config, Model, text_section};
+use super::{Config, Model, give_its_config, text_section};
 
 const SIZE: &str = "vocab_size";
 const TIE: &str = "tie_word_embeddings";
@@ -132,7 +132,7 @@ pub(super) fn compare_tied_head(model: &Model) -> Result<Option<Entry>> {
         "{} ties {} to {}, but they differ; this model needs {TIE} to be false",
         model.config.name, head.name, embedding.name
     );
-    // `--keep-dtype` may have kept one of them wider.
+    // A cast may have kept one of them wider.
     let is_head_wider = head.tensor.dtype().size() > embedding.tensor.dtype().size();
     let (narrow, wide) = if is_head_wider {
         (embedding, head)
@@ -163,11 +163,12 @@ pub(super) fn new_size(model: &Model) -> Result<Option<u64>> {
         if model.family.is_none() {
             return Ok(None);
         }
-        return Err(Error::mismatch(format!(
-            "{} has {size} rows and {} has {}, so no {SIZE} fits both; --vocab-size crops them alike",
-            first.name,
-            other.name,
-            rows(other)
+        return Err(Error::mismatch(message!(
+            "{} has {size} rows and {} has {}, so no {SIZE} fits both; {} crops them alike",
+            &first.name,
+            &other.name,
+            rows(other).to_string(),
+            Setting::VocabSize
         )));
     }
     let reshaped = &model.options.changes.reshaped;
@@ -186,8 +187,10 @@ pub(super) fn new_size(model: &Model) -> Result<Option<u64>> {
         first.name
     );
     if size < stated && !is_asked {
-        return Err(Error::mismatch(format!(
-            "{facts}; give --assets a folder with this model's config, or --vocab-size {size} if the rows are right"
+        return Err(Error::mismatch(message!(
+            "{facts}; {}, or {} if the rows are right",
+            give_its_config(),
+            Setting::VocabSize.to(size)
         )));
     }
     // torch's Embedding refuses a padding index past its end.
@@ -200,10 +203,9 @@ pub(super) fn new_size(model: &Model) -> Result<Option<u64>> {
         )));
     }
     if !is_asked {
-        let advice = format!("if the last rows are padding, --vocab-size {stated} removes them");
-        model.notes.warn(format!(
-            "{facts}, so the output's config says {size}; {advice}"
-        ));
+        model.notes.warn(message!(
+            "{facts}, so the output's config says {size}; if the last rows are padding, {} removes them",
+            Setting::VocabSize.to(stated)));
     }
     Ok(Some(size))
 }
