@@ -130,3 +130,77 @@ fn other_values(root: &Value, names: &Names, state: State) -> Vec<(String, Value
     }
     values
 }
+
+#[cfg(test)]
+mod tests {
+    use reslice_core::{DType, Member, MemberId, Span, Tensor};
+    use reslice_torch_zip::tensor_value;
+
+    use super::*;
+
+    fn number(value: f32) -> Value {
+        let bytes = Span::memory("number", value.to_le_bytes().to_vec());
+        tensor_value(Tensor::stored(bytes, DType::F32, vec![]).unwrap())
+    }
+
+    /// A script's save of two parameters, which Adam has updated `steps` times.
+    fn save(steps: [f32; 2], names: Option<[&str; 2]>) -> Checkpoint {
+        let mut group = Value::dict([
+            ("lr", 0.5.into()),
+            ("params", Value::list([0.into(), 1.into()])),
+        ]);
+        if let Some(names) = names {
+            group = group.with_entry("param_names", Value::list(names.map(Value::from)));
+        }
+        let state = steps.map(|step| Value::dict([("step", number(step))]));
+        let optimizer = Value::dict([
+            ("state", Value::dict(state.into_iter().enumerate())),
+            ("param_groups", Value::list([group])),
+        ]);
+        let root = Value::dict([
+            (
+                "model",
+                Value::dict([("w", number(0.0)), ("b", number(0.0))]),
+            ),
+            ("opt", optimizer),
+            ("scheduler", Value::dict([("last_epoch", 4.into())])),
+            ("scaler", Value::dict([("scale", 512.0.into())])),
+            ("step", 4.into()),
+        ]);
+        of_torch(&root, State::All).unwrap()
+    }
+
+    #[test]
+    fn a_scripts_save_gives_the_whole_run() {
+        let checkpoint = save([3.0, 3.0], None);
+        let training = &checkpoint.extras.training;
+        let group = &training.optimizers[0].groups[0];
+        assert_eq!(training.progress.step, Some(4));
+        assert_eq!(training.schedulers.len(), 1);
+        assert_eq!(training.loss_scale.unwrap().scale, 512.0);
+        assert_eq!(group.step, Some(3));
+        assert_eq!(group.members[1].id, MemberId::Position(1));
+        assert_eq!(
+            checkpoint.get("opt.state.1.step").unwrap().role,
+            Role::Optimizer
+        );
+
+        let uneven = save([3.0, 2.0], None);
+        assert_eq!(uneven.extras.training.optimizers[0].groups[0].step, None);
+    }
+
+    #[test]
+    fn param_names_tie_state_to_weights_unless_one_comes_twice() {
+        let named = save([3.0, 3.0], Some(["b", "w"]));
+        let members = &named.extras.training.optimizers[0].groups[0].members;
+        assert_eq!(members, &[Member::named("b"), Member::named("w")]);
+        let role = Role::State {
+            of: "w".into(),
+            key: "step".into(),
+        };
+        assert_eq!(named.get("opt.state.1.step").unwrap().role, role);
+
+        let twice = save([3.0, 3.0], Some(["w", "w"]));
+        assert_eq!(twice.get("opt.state.1.step").unwrap().role, Role::Optimizer);
+    }
+}

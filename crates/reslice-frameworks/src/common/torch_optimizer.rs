@@ -97,10 +97,14 @@ fn states_by_key(state_dict: &Value) -> HashMap<Key, Value> {
 
 /// What a parameter's state holds beside tensors and containers of them.
 fn plain_values(state: &Value) -> Vec<(String, Value)> {
-    let is_scalar =
-        |value: &Value| value.is_none() || value.as_bool().is_some() || value.as_f64().is_some();
+    // Parameters may share one large value, so each is looked into only so far.
+    const MAX_NODES: usize = 1024;
+    let is_plain = |value: &Value| {
+        let mut nodes = value.reachable().enumerate();
+        nodes.all(|(index, node)| index < MAX_NODES && tensor_of(&node).is_none())
+    };
     let mut values = torch::named_entries(state);
-    values.retain(|(_, value)| is_scalar(value));
+    values.retain(|(_, value)| is_plain(value));
     values
 }
 

@@ -35,10 +35,11 @@ fn describe(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> R
     checkpoint.check_names()?;
     let extras = &checkpoint.extras;
     let mut root = carried_values(checkpoint, options);
-    let optimizer_state = uncarried_state(checkpoint, &root, options, notes)?;
-    if !optimizer_state.is_empty() {
+    if needs_new_optimizers(checkpoint, &root, options, notes)? {
         check_parameters_unchanged("the optimizer", options)?;
-        add_optimizers(&mut root, extras, &optimizer_state)?;
+        let mut state: Vec<&Entry> = checkpoint.entries.iter().collect();
+        state.retain(|entry| entry.role.is_optimizer());
+        add_optimizers(&mut root, extras, &state)?;
         add_schedulers(&mut root, extras, notes);
         note_losses(&root, extras, notes);
     }
@@ -94,15 +95,15 @@ fn is_plain_data(value: &Value) -> bool {
         .all(|(index, node)| index < MAX_NODES && is_plain(&node))
 }
 
-/// The optimizer's tensors that no value of `root` holds. Fails for any other tensor that has no place.
-fn uncarried_state<'a>(
-    checkpoint: &'a Checkpoint,
+/// Whether an optimizer has a tensor that no value of `root` holds. Fails for any other tensor that has no place.
+fn needs_new_optimizers(
+    checkpoint: &Checkpoint,
     root: &Root,
     options: &WriteOptions,
     notes: &Notes,
-) -> Result<Vec<&'a Entry>> {
+) -> Result<bool> {
     let carried: HashSet<&str> = root.iter().map(|(key, _)| key.as_str()).collect();
-    let mut uncarried = Vec::new();
+    let mut is_needed = false;
     for entry in checkpoint.entries.iter().filter(|it| !it.role.is_model()) {
         let top_key = entry.path.iter().flatten().next().map(names::text);
         let carried_under = top_key.filter(|key| carried.contains(key));
@@ -112,11 +113,11 @@ fn uncarried_state<'a>(
                 "{key} is carried over whole, and edits do not apply to its tensors"
             )),
             (Some(_), false) => {}
-            (None, true) => uncarried.push(entry),
+            (None, true) => is_needed = true,
             (None, false) => return Err(no_place_for(entry)),
         }
     }
-    Ok(uncarried)
+    Ok(is_needed)
 }
 
 /// An optimizer counts its parameters, so it survives new names, but no other parameters or shapes.
