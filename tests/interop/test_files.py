@@ -114,6 +114,26 @@ def test_lightning_loads_and_resumes(cli, tmp_path):
     assert_same_bits(bare.state_dict(), model.state_dict())
 
 
+@pytest.mark.parametrize("is_named", [False, True])
+def test_lightning_takes_the_optimizer_of_a_script(cli, tmp_path, is_named):
+    model = Regressor(5)
+    optimizer = torch.optim.Adam(model.named_parameters() if is_named else model.parameters(), lr=0.25)
+
+    def train_two_steps():
+        for _ in range(2):
+            optimizer.zero_grad()
+            model.training_step(torch.ones(1, 5)).backward()
+            optimizer.step()
+
+    train_two_steps()
+    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, tmp_path / "script.pt")
+    cli("convert", tmp_path / "script.pt", tmp_path / "all.ckpt", "--state", "all")
+    resumed = Regressor(5)
+    fit(resumed, tmp_path, 1, ckpt_path=tmp_path / "all.ckpt")
+    train_two_steps()
+    assert_same_bits(resumed.state_dict(), model.state_dict())
+
+
 def test_transformers_loads_the_export_of_a_trainer_zero_run(cli, corpus, tmp_path):
     cli("convert", corpus / "zero/trainer-stage3-w2/input", tmp_path / "model")
     loaded = load_strictly(tmp_path / "model").state_dict()

@@ -252,6 +252,22 @@ fn a_lightning_file_keeps_its_optimizer_only_if_asked() {
 }
 
 #[test]
+fn a_trainers_optimizer_goes_into_a_lightning_file_and_the_rest_is_named_as_lost() {
+    let scratch = Scratch::of("hf/trainer");
+    let lost = ["not carried: the step", "the random state (rng_state.pth)"];
+    scratch.exits(0, "convert input all.ckpt --state all", &lost);
+    scratch.ok("convert input before.safetensors --state optimizer");
+    scratch.ok(r"convert all.ckpt after.safetensors --state optimizer --rename ^optimizer_states\.0=optimizer");
+    assert_eq!(
+        scratch.digests("after.safetensors"),
+        scratch.digests("before.safetensors")
+    );
+
+    let cut = "convert input cut.ckpt --state all --exclude *.norm.weight";
+    scratch.refuses(cut, &["can only be carried over whole", "--state model"]);
+}
+
+#[test]
 fn one_piece_of_a_save_is_called_that() {
     let scratch = Scratch::of("torch/plain");
     for name in [

@@ -61,10 +61,7 @@ impl Framework for File {
                 .entries
                 .retain(|entry| megatron::is_weight(&entry.name));
         }
-        if crate::megatron::is_rank_file(&save.path.name())
-            || crate::meta::has_siblings(&save.path)?
-            || is_piece(&save.path)?
-        {
+        if is_piece(&save.path)? {
             notes.warn(format!(
                 "{} is one piece of a save, and is read alone; give the save's folder for all",
                 save.path

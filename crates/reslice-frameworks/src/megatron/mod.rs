@@ -29,7 +29,6 @@ use crate::common::tensor_parallel;
 use crate::{Audit, Framework, Preset, ReadOptions, Writer};
 use files::Iteration;
 
-pub(crate) use files::is_rank_file;
 pub use options::MegatronOptions;
 
 pub(crate) const FRAMEWORKS: &[&dyn Framework] = &[&Megatron];
@@ -98,6 +97,10 @@ impl Framework for Megatron {
 
     fn read(&self, save: &Save, options: &ReadOptions, notes: &Notes) -> Result<Checkpoint> {
         read::read(save, options, notes)
+    }
+
+    fn is_piece_of_save(&self, file: &Location) -> Result<bool> {
+        Ok(files::is_rank_file(&file.name()))
     }
 
     fn audit(&self, save: &Save) -> Audit {

@@ -14,8 +14,6 @@ use crate::common::tensor_parallel::{self, ParallelSizes};
 use crate::{Audit, Framework, Preset, ReadOptions, Writer};
 use files::{Release, file_name, present_ranks, rank_of};
 
-pub(crate) use files::has_siblings;
-
 pub(crate) const FRAMEWORKS: &[&dyn Framework] = &[&Meta];
 const NAME: &str = "meta";
 const EMBEDDING: &str = "tok_embeddings.weight";
@@ -117,6 +115,10 @@ impl Framework for Meta {
         placement.embedding_dim = embedding_dim;
         ParallelSizes { tp, pp: 1 }.record(&mut extras.training, placement);
         Ok(checkpoint)
+    }
+
+    fn is_piece_of_save(&self, file: &Location) -> Result<bool> {
+        files::has_siblings(file)
     }
 
     fn audit(&self, save: &Save) -> Audit {
