@@ -103,6 +103,20 @@ def plain(job, models):
     return save_or_resume(job, models, engine, lambda: models.train_step(engine, job))
 
 
+def from_dcp(job, models):
+    """Take over the run of the DCP corpus's model."""
+    sys.path.insert(0, str(Path(__file__).parents[1] / "corpus/dcp"))
+    model = importlib.import_module("make_common").Tiny(job["seed"], depth=1)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1.0)
+    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=models.config_of(job))[0]
+    path, _ = engine.load_checkpoint(job["load"])
+    assert path, "DeepSpeed found no checkpoint"
+    at_save = snapshot(engine, models)
+    engine.backward(engine(torch.arange(13)))
+    engine.step()
+    return {"at_save": at_save, "next": snapshot(engine, models)}
+
+
 def own_mpu(job, models):
     """Two tensor-parallel ranks, each with weights of its own."""
     rank, world = dist.get_rank(), dist.get_world_size()

@@ -129,6 +129,25 @@ def test_job_resumes_with_another_config(launch, cli, tmp_path):
     torch.testing.assert_close(*(merged(cli, tmp_path / it, tmp_path) for it in ("old", "new")), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("stage", [2, 3])
+def test_job_resumes_from_a_dcp_save(launch, cli, corpus, tmp_path, stage):
+    from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+    source = corpus / "dcp/fsdp2-adam/input"
+    dcp_to_torch_save(source, tmp_path / "whole.pt")
+    saved = torch.load(tmp_path / "whole.pt", weights_only=False)
+    expected = {f"working.{name}": tensor for name, tensor in saved["model"].items()}
+    for name, state in saved["optimizer"]["state"].items():
+        expected[f"master.{name}"] = saved["model"][name]
+        expected |= {f"{key}.{name}": state[key] for key in deepspeed_jobs.MOMENTS}
+
+    cli("reshard", source, tmp_path / "new", "--to", "zero", "--world-size", 2, "--zero-stage", stage)
+    for report in launch(kind="from_dcp", dtype="fp32", stage=stage, world=2, load=tmp_path / "new"):
+        torch.testing.assert_close(report["at_save"]["tensors"], expected, rtol=0, atol=0)
+        assert report["at_save"]["settings"] == [(0.01, 0.01)]
+        assert [report[when]["steps"] for when in ("at_save", "next")] == [(2, {2}), (3, {3})]
+
+
 # At stage 3 DeepSpeed gives all groups of a Universal checkpoint the first one's settings, so those jobs have one.
 UNIVERSALS = {
     "stage 3 to stage 2": (dict(stage=3, world=2), dict(stage=2, world=3)),

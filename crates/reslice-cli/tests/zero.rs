@@ -236,13 +236,18 @@ fn what_no_job_could_resume_from_is_refused() {
     for (case, options, words) in [
         (
             "stage3-bf16-w4",
-            "--world-size 2 --exclude head.*",
-            &["head.weight", "left out"][..],
+            "--world-size 2 --exclude *embed.weight.exp_avg",
+            &["embed.weight", "exp_avg"][..],
         ),
         (
             "stage3-bf16-w4",
-            "--world-size 2 --strip-prefix blocks.",
-            &["blocks.0.gain", "renamed"],
+            "--world-size 2 --exclude embed.weight",
+            &["head.weight", "no moments"],
+        ),
+        (
+            "stage3-bf16-w4",
+            "--world-size 2 --exclude optimizer.*",
+            &["moments"],
         ),
         (
             "stage3-bf16-w4",
@@ -257,7 +262,7 @@ fn what_no_job_could_resume_from_is_refused() {
         ("pipeline-stage1-pp2-dp2", "--zero-stage 2", &["pipeline"]),
         (
             "autotp-stage2-tp2-dp2",
-            "--world-size 1 --dtype bf16",
+            "--world-size 1 --dtype fp16",
             &["unchanged"],
         ),
     ] {
@@ -399,7 +404,7 @@ fn a_slice_never_stands_in_for_a_tensor_that_cannot_be_joined() {
         "[[split]]\nname = \"lm_head.weight\"\ndim = 0\n",
     );
     scratch.refuses(
-        "convert input out --to deepspeed-universal --rules bad.toml --exclude *lm_head*",
+        "convert input out --to deepspeed-universal --rules bad.toml",
         &["lm_head"],
     );
 }
@@ -464,7 +469,7 @@ fn a_cast_leaves_masters_and_moments_exact() {
 }
 
 #[test]
-fn the_stand_in_never_falls_back_to_an_older_step() {
+fn zero_to_fp32_never_falls_back_to_an_older_step() {
     let scratch = Scratch::of("zero/stage2-tags");
     fs::remove_file(
         scratch.path("input/global_step10/bf16_zero_pp_rank_1_mp_rank_00_optim_states.pt"),
@@ -478,4 +483,55 @@ fn the_stand_in_never_falls_back_to_an_older_step() {
     fs::remove_dir_all(scratch.path("input/global_step10")).unwrap();
     scratch.refuses("zero-to-fp32 input model", &["global_step10"]);
     scratch.ok("zero-to-fp32 input model --tag global_step2");
+}
+
+#[test]
+fn groups_follow_a_rename_and_a_selection() {
+    let scratch = Scratch::of("zero/stage3-bf16-w4");
+    let edits = "--strip-prefix blocks. --exclude blocks.1.*";
+    scratch.ok(&format!(
+        "convert input edited.safetensors --state all {edits}"
+    ));
+    let expected = scratch.digests("edited.safetensors");
+    assert!(expected.contains_key("optimizer.0.gain.exp_avg"));
+    scratch.ok(&format!("reshard input new --world-size 3 {edits}"));
+    assert_eq!(tensors(&scratch, "new"), expected);
+    scratch.ok(&format!(
+        "convert input universal --to deepspeed-universal {edits}"
+    ));
+    assert_eq!(tensors(&scratch, "universal"), expected);
+}
+
+#[test]
+fn a_dcp_save_becomes_zero_with_its_moments_and_step() {
+    let scratch = Scratch::of("dcp/fsdp2-adam");
+    let mut expected = scratch.expected("model.json");
+    expected.extend(scratch.expected("optimizer.json"));
+    scratch.refuses(
+        "reshard input new --to zero --world-size 2",
+        &["--zero-stage"],
+    );
+    for (target, options) in [
+        ("stage1", "--to zero --world-size 2 --zero-stage 1"),
+        ("stage3", "--to zero --world-size 3 --zero-stage 3"),
+        ("universal", "--to deepspeed-universal"),
+    ] {
+        scratch.ok(&format!("reshard input {target} {options}"));
+        let found = tensors(&scratch, target);
+        for (name, digest) in &expected {
+            assert_eq!(found.get(name), Some(digest), "{target} {name}");
+        }
+        let step = scratch.ok(&format!("latest {target} --print step")).stdout;
+        assert_eq!(step.trim(), "2");
+    }
+}
+
+#[test]
+fn a_source_without_an_optimizer_cannot_become_zero() {
+    let scratch = Scratch::empty();
+    scratch.write_tensors("model.safetensors", &[("w", &[1], &[1.0])]);
+    scratch.refuses(
+        "reshard model.safetensors new --to zero --world-size 2 --zero-stage 2",
+        &["optimizer state"],
+    );
 }

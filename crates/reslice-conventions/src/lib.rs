@@ -17,6 +17,7 @@
 pub mod accelerate;
 pub mod colossalai;
 mod convention;
+pub mod deepspeed;
 mod files;
 pub mod hf_trainer;
 pub mod lightning;

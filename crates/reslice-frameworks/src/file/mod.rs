@@ -10,7 +10,6 @@ use reslice_discovery::{Family, Folder, Found, Need, Save, Selection};
 
 use crate::common::contents::{self, Contents};
 use crate::{Audit, Framework, ReadOptions, Writer};
-pub(crate) use reslice_conventions::lightning::VERSION_KEY as LIGHTNING_VERSION;
 
 pub(crate) const FRAMEWORKS: &[&dyn Framework] = &[&File::Safetensors, &File::Torch];
 

@@ -18,7 +18,8 @@ pub(super) fn join(map: &Value, slices: &[Tensor]) -> Result<Tensor> {
     let ranks = map
         .get("ranks")
         .filter(|ranks| ranks.entry_count() == Some(slices.len()));
-    let (mut tiles, mut seen) = (Vec::new(), HashSet::new());
+    let mut tiles = Vec::new();
+    let mut seen = HashSet::new();
     for (rank, held) in ranks
         .and_then(|ranks| ranks.entries())
         .ok_or_else(malformed)?
@@ -86,16 +87,21 @@ fn place(piece: &Value, whole: &[u64], slice: &Tensor) -> Result<Option<(Region,
     }
     let side = |key, within| {
         let side = piece.get(key).ok_or_else(malformed)?;
-        let (offset, strides) = (
-            side.item(0).and_then(|it| it.as_u64()),
-            side.item(1).as_ref().and_then(shape_of),
-        );
-        let (offset, strides) = offset.zip(strides).ok_or_else(malformed)?;
+        let offset = side
+            .item(0)
+            .and_then(|it| it.as_u64())
+            .ok_or_else(malformed)?;
+        let strides = side
+            .item(1)
+            .as_ref()
+            .and_then(shape_of)
+            .ok_or_else(malformed)?;
         as_box(&shape, offset, &strides, within).ok_or_else(|| {
             Error::unsupported("its affine map has a piece that is no box, which is not supported")
         })
     };
-    let (region, from) = (side("source", whole)?, side("dest", slice.shape())?);
+    let region = side("source", whole)?;
+    let from = side("dest", slice.shape())?;
     Ok(Some((region, slice.slice(&from)?)))
 }
 
@@ -110,10 +116,11 @@ fn as_box(shape: &[u64], offset: u64, strides: &[u64], within: &[u64]) -> Option
         .zip(&dense)
         .all(|((&len, stride), dense)| len == 1 || stride == dense);
     let mut rest = offset;
-    let start: Vec<_> = dense
-        .iter()
-        .map(|stride| (rest / stride, rest %= stride).0)
-        .collect();
+    let mut start = Vec::with_capacity(dense.len());
+    for stride in &dense {
+        start.push(rest / stride);
+        rest %= stride;
+    }
     let region = Region::at(&start, shape);
     let same_ndim = shape.len() == within.len() && strides.len() == within.len();
     (same_ndim && follows_rows && rest == 0 && region.fits(within)).then_some(region)

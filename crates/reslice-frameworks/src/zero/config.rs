@@ -1,11 +1,11 @@
 //! The settings of a job's `ds_config` that decide where its bytes lie.
 
+use reslice_conventions::deepspeed::{GLOBAL_BATCH, VERSION, is_on, whole_number};
 use reslice_core::{DType, Error, Location, Result, Value};
 use serde_json::Value as Json;
 
-pub(super) const GLOBAL_BATCH: &str = "train_batch_size";
-pub(super) const MICRO_BATCH: &str = "train_micro_batch_size_per_gpu";
-pub(super) const ACCUMULATION: &str = "gradient_accumulation_steps";
+use crate::common::support::decimal;
+
 const ZERO_SECTION: &str = "zero_optimization";
 const DEFAULT_SUB_GROUP_SIZE: u64 = 1_000_000_000;
 /// Earlier releases ignore `round_robin_gradients` at stage 1.
@@ -19,6 +19,16 @@ pub(super) type Release = [u32; 3];
 pub(super) struct Config(pub(super) Value);
 
 impl Config {
+    /// The config of a job that computes in `dtype`, and has every other setting at its default.
+    pub(super) fn for_precision(dtype: DType) -> Self {
+        let enabled = Value::dict([("enabled", true.into())]);
+        Self(match dtype {
+            DType::BF16 => Value::dict([("bf16", enabled)]),
+            DType::F16 => Value::dict([("fp16", enabled)]),
+            _ => Value::empty_dict(),
+        })
+    }
+
     /// The config in `file`. Settings that it leaves to a trainer (`"auto"`) keep the values that they have here.
     pub(super) fn replaced_by(&self, file: &Location) -> Result<Self> {
         // DeepSpeed reads it as Hjson, which allows comments and trailing commas (`runtime/config.py`, 0.20.3).
@@ -56,9 +66,9 @@ impl Config {
 
     /// Whether a job of this stage and release deals its parameters out round robin.
     pub(super) fn round_robin(&self, stage: u8, release: Option<Release>) -> bool {
-        let is_heeded =
+        let is_supported =
             stage == 2 || (stage == 1 && release.is_none_or(|it| it >= STAGE1_ROUND_ROBIN));
-        is_heeded && is_on(self.zero("round_robin_gradients"))
+        is_supported && is_on(self.zero("round_robin_gradients"))
     }
 
     pub(super) fn parameter_alignment(&self) -> bool {
@@ -75,7 +85,7 @@ impl Config {
         }
     }
 
-    /// Whether a job that partitions its optimizer does so with `BF16_Optimizer`.
+    /// Whether a job that partitions its optimizer does so with `BF16_Optimizer` (`runtime/engine.py`, 0.20.3).
     pub(super) fn runs_bf16_optimizer(&self, stage: u8, working: DType) -> bool {
         let is =
             |value: Option<Value>, text| value.is_some_and(|value| value.as_str() == Some(text));
@@ -118,11 +128,6 @@ impl Config {
         is_on(self.0.get("use_data_before_expert_parallelism"))
     }
 
-    /// A top-level setting that counts something.
-    pub(super) fn count(&self, key: &str) -> Option<u64> {
-        whole_number(&self.0.get(key)?).filter(|&count| count > 0)
-    }
-
     fn zero(&self, key: &str) -> Option<Value> {
         self.0.get(ZERO_SECTION)?.get(key)
     }
@@ -135,28 +140,14 @@ pub(super) fn stage_of(value: &Value) -> Option<u8> {
         .ok()
 }
 
-/// DeepSpeed takes `1e9` and `"1e9"` for an integer.
-fn whole_number(value: &Value) -> Option<u64> {
-    let float = || {
-        value
-            .as_f64()
-            .or_else(|| value.as_str()?.trim().parse().ok())
-    };
-    value.as_u64().or_else(|| {
-        float()
-            .filter(|number| *number >= 0.0)
-            .map(|number| number as u64)
-    })
-}
-
-/// DeepSpeed also takes `1` and `"true"` for a boolean.
-fn is_on(value: Option<Value>) -> bool {
-    value.is_some_and(|value| {
-        let word = value.as_str().map(str::to_ascii_lowercase);
-        value.as_bool() == Some(true)
-            || value.as_i64() == Some(1)
-            || matches!(word.as_deref(), Some("true" | "1" | "yes" | "on"))
-    })
+/// The release that saved a model file's dict, from a text such as `0.12.6+c00388a`.
+pub(super) fn release_of(engine: &Value) -> Option<Release> {
+    let version = engine.get(VERSION)?;
+    let parts = version
+        .as_str()?
+        .split(|letter: char| !letter.is_ascii_digit());
+    let mut numbers = parts.map(decimal);
+    Some([numbers.next()??, numbers.next()??, numbers.next()??])
 }
 
 fn from_json(json: &Json, saved: Option<Value>) -> Value {
@@ -166,9 +157,10 @@ fn from_json(json: &Json, saved: Option<Value>) -> Value {
         Json::Number(number) => number
             .as_i64()
             .map_or_else(|| number.as_f64().into(), Value::from),
-        Json::String(text) => saved
-            .filter(|_| text == "auto")
-            .unwrap_or_else(|| text.into()),
+        Json::String(text) => match saved {
+            Some(saved) if text == "auto" => saved,
+            _ => text.into(),
+        },
         Json::Array(items) => Value::list(items.iter().map(|item| from_json(item, None))),
         Json::Object(entries) => Value::dict(entries.iter().map(|(key, json)| {
             (

@@ -12,7 +12,7 @@ use super::pieces::joined;
 /// The ranks that share one flat tensor, in order.
 pub(super) type Holders<'a> = [(Rank, &'a RankState)];
 
-/// Where the parameters of one flat tensor lie.
+/// Where the parameters of one flat tensor lie (`runtime/zero/stage_1_and_2.py` and `stage3.py`, DeepSpeed 0.20.3).
 pub(super) struct Cut<'a> {
     declared: &'a [Declared],
     ranks: Rank,
@@ -31,7 +31,8 @@ impl<'a> Cut<'a> {
         gaps: &[u64],
         ranks: Rank,
     ) -> Self {
-        let (mut starts, mut end) = (Vec::with_capacity(declared.len()), 0u64);
+        let mut starts = Vec::with_capacity(declared.len());
+        let mut end = 0u64;
         for (param, gap) in declared.iter().zip(gaps) {
             starts.push(end);
             let piece = Partition::of_parameter(
@@ -40,7 +41,11 @@ impl<'a> Cut<'a> {
             );
             end = end.saturating_add(piece.piece_len() + gap);
         }
-        let group = (!cuts_parameters).then(|| Partition::of_group(end, ranks));
+        let group = if cuts_parameters {
+            None
+        } else {
+            Some(Partition::of_group(end, ranks))
+        };
         Self {
             declared,
             ranks,
@@ -72,7 +77,9 @@ impl<'a> Cut<'a> {
             if fits && Some(tensor.dtype()) == dtype {
                 return Ok((*rank, tensor.clone()));
             }
-            let (file, ranks, dtype) = (&state.file, self.ranks, dtype.unwrap_or(tensor.dtype()));
+            let file = &state.file;
+            let ranks = self.ranks;
+            let dtype = dtype.unwrap_or(tensor.dtype());
             Err(Error::mismatch(format!(
                 "{file}: {what} is {tensor}, but `param_shapes` on {ranks} ranks gives {dtype} [{needed}]; \
                  the file may belong to another save"

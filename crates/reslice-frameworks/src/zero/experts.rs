@@ -74,7 +74,7 @@ impl Experts {
                 let count = self
                     .counts
                     .get(layer)
-                    .filter(|&count| count % u64::from(parts) == 0)?;
+                    .filter(|&count| count.is_multiple_of(u64::from(parts)))?;
                 let per_part =
                     Some(count / u64::from(parts)).filter(|&per_part| local < per_part)?;
                 Some(format!(

@@ -143,13 +143,15 @@ impl Files {
 
     /// The file of this name, which `holder` should have written.
     pub(super) fn need(&self, name: Name, holder: impl FnOnce() -> String) -> Result<Location> {
-        self.get(name).ok_or_else(|| {
-            let (folder, holder) = (&self.folder.location, holder());
-            Error::incomplete(format!(
-                "{folder} lacks {}, the file of {holder}; restore it or use another save",
-                name.text()
-            ))
-        })
+        self.get(name).ok_or_else(|| self.lacking(name, &holder()))
+    }
+
+    fn lacking(&self, name: Name, holder: &str) -> Error {
+        Error::incomplete(format!(
+            "{} lacks {}, the file of {holder}; restore it or use another save",
+            self.folder.location,
+            name.text()
+        ))
     }
 
     /// One file for each of `ranks` data-parallel ranks.
@@ -169,14 +171,15 @@ impl Files {
             .take(RANKS_LISTED)
             .map(|dp| dp.to_string())
             .collect();
-        others.extend(absent.next().map(|_| "and more".into()));
+        if absent.next().is_some() {
+            others.push("and more".into());
+        }
         let others = if others.is_empty() {
             String::new()
         } else {
             format!(" (also absent: rank {})", others.join(", "))
         };
-        self.need(name(first), || format!("rank {first} of {ranks}{others}"))
-            .map(|_| Vec::new())
+        Err(self.lacking(name(first), &format!("rank {first} of {ranks}{others}")))
     }
 
     /// The lowest rank's model file.

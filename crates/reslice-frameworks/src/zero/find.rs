@@ -2,7 +2,8 @@
 
 use std::cmp::Reverse;
 
-use reslice_core::{Location, Result};
+use reslice_conventions::deepspeed::STEP;
+use reslice_core::{Location, Optional, Result};
 use reslice_discovery::{Folder, Found, Save, Selection, StepName, Tracker};
 
 use super::ZERO;
@@ -18,7 +19,7 @@ const WEIGHT_SUFFIXES: [&str; 6] = [".safetensors", ".bin", ".pt", ".pth", ".ckp
 
 pub(super) fn in_folder(folder: &Folder, selection: &Selection) -> Result<Option<Found>> {
     if is_tag(folder) {
-        return Ok(Some(save_of(&folder.location.parent(), folder).into()));
+        return Ok(Some(save_of(&folder.location.parent(), folder)?.into()));
     }
     let tracker = Tracker::of_tag(folder)?;
     let named = [
@@ -40,19 +41,12 @@ pub(super) fn in_folder(folder: &Folder, selection: &Selection) -> Result<Option
     others.sort_unstable();
     others.dedup();
 
-    // A folder that cannot be listed is no sign of a save.
-    let probe = |tag: &str| {
-        Folder::list(&folder.location.inside(tag).ok()?)
-            .ok()
-            .filter(is_tag)
-    };
-    let found = in_parallel(&others, |tag| {
-        let mut save = save_of(&folder.location, &probe(tag)?);
-        save.tag = (*tag).into();
-        Some(save)
-    });
-    let mut saves: Vec<_> = found.into_iter().flatten().collect();
-    let has_tag = !saves.is_empty() || numbered.iter().any(|tag| probe(tag).is_some());
+    let found = in_parallel(&others, |tag| named_save(folder, tag));
+    let mut saves = Vec::new();
+    for save in found {
+        saves.extend(save?);
+    }
+    let has_tag = !saves.is_empty() || has_any_tag(folder, &numbered)?;
     if !(has_tag
         || has_lost_its_tags(folder, tracker.as_ref())
         || has_only_begun_tags(folder, &numbered)?)
@@ -76,6 +70,32 @@ pub(super) fn in_folder(folder: &Folder, selection: &Selection) -> Result<Option
     Ok(Some(Found { saves, tracker }))
 }
 
+/// The folder `name` of `root`, if it is a tag. One that is absent or forbidden is no sign of a save.
+pub(super) fn list_tag(root: &Folder, name: &str) -> Result<Option<Folder>> {
+    let Ok(location) = root.location.inside(name) else {
+        return Ok(None);
+    };
+    Ok(Folder::list(&location).optional()?.filter(is_tag))
+}
+
+fn named_save(root: &Folder, tag: &str) -> Result<Option<Save>> {
+    let Some(folder) = list_tag(root, tag)? else {
+        return Ok(None);
+    };
+    let mut save = save_of(&root.location, &folder)?;
+    save.tag = tag.into();
+    Ok(Some(save))
+}
+
+fn has_any_tag(root: &Folder, names: &[&str]) -> Result<bool> {
+    for name in names {
+        if list_tag(root, name)?.is_some() {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
 /// Users also delete the tag of a Trainer's save and keep its `model.safetensors`, which is another family's.
 fn has_lost_its_tags(root: &Folder, tracker: Option<&Tracker>) -> bool {
     root.files()
@@ -87,12 +107,14 @@ fn has_lost_its_tags(root: &Folder, tracker: Option<&Tracker>) -> bool {
 /// Such a root is no fresh run. If there are weights of any other kind, it is left to their family.
 fn has_only_begun_tags(root: &Folder, tags: &[&str]) -> Result<bool> {
     let is_ours = |name: &str| Name::parse(name).is_some();
-    let is_begun = |tag: &&str| {
-        Folder::list(&root.location.join(tag))
-            .is_ok_and(|tag| tag.entries.iter().all(|entry| is_ours(&entry.name)))
-    };
-    if tags.is_empty() || !tags.iter().all(is_begun) {
+    if tags.is_empty() {
         return Ok(false);
+    }
+    for tag in tags {
+        let folder = Folder::list(&root.location.join(tag)).optional()?;
+        if !folder.is_some_and(|folder| folder.entries.iter().all(|entry| is_ours(&entry.name))) {
+            return Ok(false);
+        }
     }
     let is_other_weights = |path: &str| {
         WEIGHT_SUFFIXES.iter().any(|suffix| path.ends_with(suffix))
@@ -114,10 +136,10 @@ pub(super) fn by_file(file: &Location) -> Result<Option<Save>> {
         return Ok(None);
     }
     let tag = file.parent();
-    Ok(Some(save_of(&tag.parent(), &Folder::list(&tag)?)))
+    Ok(Some(save_of(&tag.parent(), &Folder::list(&tag)?)?))
 }
 
-pub(super) fn is_tag(folder: &Folder) -> bool {
+fn is_tag(folder: &Folder) -> bool {
     folder
         .files()
         .filter_map(Name::parse)
@@ -135,23 +157,28 @@ fn is_foreign(name: &str) -> bool {
         .any(|prefix| name.strip_prefix(prefix).and_then(decimal::<u64>).is_some())
 }
 
-fn save_of(root: &Location, tag: &Folder) -> Save {
-    let recorded = || {
-        load(&Files::of(tag.clone()).first_model_file()?)
-            .ok()?
-            .get("global_steps")?
-            .as_u64()
-    };
+fn save_of(root: &Location, tag: &Folder) -> Result<Save> {
     let mut save = Save::new(ZERO, root, tag.location.clone());
-    // As in `epoch=1-step=4.ckpt/checkpoint`.
-    let lightnings = StepName::parse(&root.name())
-        .filter(|_| save.tag == "checkpoint")
-        .and_then(StepName::step);
-    save.step = step_in(&save.tag).or(lightnings).or_else(recorded);
+    save.step = step_in(&save.tag);
+    // As in Lightning's `epoch=1-step=4.ckpt/checkpoint`.
+    if save.tag == "checkpoint" {
+        save.step = StepName::parse(&root.name()).and_then(StepName::step);
+    }
+    if save.step.is_none() {
+        save.step = recorded_step(tag)?;
+    }
     save.modified = tag
         .entries
         .iter()
         .filter_map(|entry| entry.stat.modified)
         .max();
-    save
+    Ok(save)
+}
+
+fn recorded_step(tag: &Folder) -> Result<Option<u64>> {
+    let Some(file) = Files::of(tag.clone()).first_model_file() else {
+        return Ok(None);
+    };
+    let engine = load(&file).optional()?.unwrap_or_default();
+    Ok(engine.get(STEP).and_then(|step| step.as_u64()))
 }

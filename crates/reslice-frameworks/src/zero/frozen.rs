@@ -16,9 +16,10 @@ pub(super) const SHAPES: &str = "frozen_param_shapes";
 pub(super) const FRAGMENTS: &str = "frozen_param_fragments";
 
 pub(super) fn declared_in(model: &ModelFile) -> Result<Vec<Declared>> {
-    model.get(SHAPES).map_or(Ok(Vec::new()), |shapes| {
-        declared(&model.location, SHAPES, &shapes)
-    })
+    match model.get(SHAPES) {
+        Some(shapes) => declared(&model.location, SHAPES, &shapes),
+        None => Ok(Vec::new()),
+    }
 }
 
 /// Below stage 3, where each fragment is a whole parameter.
@@ -77,10 +78,8 @@ pub(super) fn join(
 fn fragments(model: &ModelFile, frozen: &[Declared], ranks: Rank) -> Result<Vec<Tensor>> {
     let saved: HashMap<_, _> = model.named(FRAGMENTS)?.into_iter().collect();
     let fragment = |param: &Declared| {
-        let (name, len) = (
-            &param.name,
-            Partition::of_parameter(param.element_count, ranks).piece_len(),
-        );
+        let name = &param.name;
+        let len = Partition::of_parameter(param.element_count, ranks).piece_len();
         let damaged = |found: &str| {
             Error::damaged(
                 &model.location,

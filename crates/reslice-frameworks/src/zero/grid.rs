@@ -75,7 +75,7 @@ impl Grid {
             })
             .unwrap_or(1),
         };
-        if mp % tp != 0 {
+        if !mp.is_multiple_of(tp) {
             let reason =
                 format!("{mp} model-parallel ranks cannot have a tensor-parallel size of {tp}");
             return Err(Error::damaged(&model.location, reason));

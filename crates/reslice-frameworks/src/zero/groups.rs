@@ -10,7 +10,7 @@ use super::cut::{Cut, Holders};
 use super::experts::{Experts, Placement};
 use super::model_file::{Declared, ModelFile, mixed, param_shapes};
 use super::optimizer_file::{
-    Flat, FlatState, OptimizerFile, RankState, Scalar, memberships, not_elementwise,
+    Flat, FlatState, OptimizerFile, RankState, STEP, Scalar, memberships, not_elementwise,
 };
 
 pub(super) struct Optimizer {
@@ -23,6 +23,7 @@ pub(super) struct Optimizer {
     pub(super) groups: Vec<Group>,
 }
 
+#[derive(Clone)]
 pub(super) struct Group {
     /// The learning rate and so on. Elastic saves lack them.
     pub(super) settings: Option<Value>,
@@ -36,6 +37,20 @@ pub(super) struct Param {
     pub(super) name: String,
     pub(super) master: Tensor,
     pub(super) moments: Vec<(Arc<str>, Tensor)>,
+}
+
+impl Group {
+    pub(super) fn step(&self) -> Option<&Scalar> {
+        let found = self.scalars.iter().find(|(key, _)| key == STEP);
+        found.map(|(_, step)| step)
+    }
+}
+
+impl Param {
+    pub(super) fn moment(&self, key: &str) -> Option<&Tensor> {
+        let found = self.moments.iter().find(|(name, _)| **name == *key);
+        found.map(|(_, tensor)| tensor)
+    }
 }
 
 impl Optimizer {
@@ -63,7 +78,8 @@ pub(super) struct Partitions<'a> {
 
 impl Partitions<'_> {
     pub(super) fn join(&self) -> Result<Optimizer> {
-        let (first, reference) = (self.first, &self.ranks[0].1);
+        let first = self.first;
+        let reference = &self.ranks[0].1;
         let recorded = first.zero.get("zero_stage").as_ref().and_then(stage_of);
         let is_bf16_optimizer = !reference.cuts_parameters
             && recorded.is_none()
@@ -75,7 +91,8 @@ impl Partitions<'_> {
         };
         let round_robin =
             !is_bf16_optimizer && self.config.round_robin(stage, self.model.release());
-        let (declared, states) = (self.declared()?, first.states());
+        let declared = self.declared()?;
+        let states = first.states();
         let gaps = self.gaps(&declared)?;
 
         let mut groups = Vec::new();
@@ -144,7 +161,8 @@ impl Partitions<'_> {
             declared = self.split_by_length(declared.concat());
         }
         if declared.len() != flat_count {
-            let (count, other) = (declared.len(), &self.first.location);
+            let count = declared.len();
+            let other = &self.first.location;
             return Err(Error::mismatch(format!(
                 "{file} names {count} flat tensors, but {other} holds {flat_count}"
             )));
@@ -154,26 +172,34 @@ impl Partitions<'_> {
 
     /// Shares one list of parameters out among the flat tensors, filling each in turn.
     fn split_by_length(&self, params: Vec<Declared>) -> Vec<Vec<Declared>> {
-        let (reference, ranks) = (&self.ranks[0].1, self.ranks.len() as Rank);
+        let reference = &self.ranks[0].1;
+        let ranks = self.ranks.len() as Rank;
         let (holders, cut_into) = if reference.cuts_parameters {
             (&self.ranks[..1], ranks)
         } else {
             (self.ranks, 1)
         };
         let mut params = params.into_iter().peekable();
-        let mut fill = |flat: usize| {
-            let mut room: u64 = holders
+        let mut split = Vec::new();
+        for flat in 0..reference.flats.len() {
+            let lens = holders
                 .iter()
-                .map(|(_, state)| state.flats[flat].master.element_count())
-                .sum();
-            let mut fits = |param: &Declared| {
+                .map(|(_, state)| state.flats[flat].master.element_count());
+            let mut room: u64 = lens.sum();
+            let mut filled = Vec::new();
+            while let Some(param) = params.peek() {
                 let len = Partition::of_parameter(param.element_count, cut_into).piece_len();
-                room.checked_sub(len).map(|left| room = left).is_some()
-            };
-            std::iter::from_fn(|| params.next_if(&mut fits)).collect()
-        };
-        let mut split: Vec<Vec<_>> = (0..reference.flats.len()).map(&mut fill).collect();
-        split.extend(params.peek().is_some().then(|| params.collect()));
+                if len > room {
+                    break;
+                }
+                room -= len;
+                filled.extend(params.next());
+            }
+            split.push(filled);
+        }
+        if params.peek().is_some() {
+            split.push(params.collect());
+        }
         split
     }
 
@@ -213,12 +239,16 @@ impl Partitions<'_> {
     }
 
     fn placement(&self, flat: usize) -> Result<Placement> {
-        let (reference, ranks) = (&self.ranks[0].1, self.ranks.len() as Rank);
+        let reference = &self.ranks[0].1;
+        let ranks = self.ranks.len() as Rank;
         let count = reference.flats[flat].partition_count.unwrap_or(ranks);
         if count != ranks
-            && (self.experts.is_empty() || reference.cuts_parameters || ranks % count != 0)
+            && (self.experts.is_empty()
+                || reference.cuts_parameters
+                || !ranks.is_multiple_of(count))
         {
-            let (file, model) = (&reference.file, &self.model.location);
+            let file = &reference.file;
+            let model = &self.model.location;
             return Err(Error::mismatch(format!(
                 "{file} was cut for {count} ranks, but {model} was saved on {ranks}"
             )));
@@ -254,7 +284,9 @@ impl Partitions<'_> {
 
         for (key, sample) in &reference.flats[flat].moments {
             let tensors = match cut.gather(holders, flat, key, |flat| moment(flat, key)) {
-                Err(error) if key.starts_with("exp_avg") => return Err(error),
+                Err(error) if key.starts_with("exp_avg") || error.is_transient() => {
+                    return Err(error);
+                }
                 _ if !self.with_moments => continue,
                 Ok(flats) => cut.take_apart(flats)?,
                 Err(_) => (declared.iter())
@@ -263,10 +295,9 @@ impl Partitions<'_> {
                     })
                     .collect(),
             };
-            params
-                .iter_mut()
-                .zip(tensors)
-                .for_each(|(param, tensor)| param.moments.push((key.clone(), tensor)));
+            for (param, tensor) in params.iter_mut().zip(tensors) {
+                param.moments.push((key.clone(), tensor));
+            }
         }
         Ok(params)
     }

@@ -1,7 +1,8 @@
 //! DeepSpeed: ZeRO saves of every stage, and Universal checkpoints.
 //!
 //! A *shard* is what one model-parallel rank (`mp_rank_MM`) saved over all its data-parallel ranks. `opened` opens and
-//! checks the shards, `state_dict` names their tensors, `read` joins them, and `write` cuts them anew.
+//! checks the shards, `state_dict` names their tensors, and `read` joins them. `training` and `job` have all that is no
+//! tensor, and `write` cuts a checkpoint for a job's ranks.
 
 mod affine;
 mod config;
@@ -12,6 +13,7 @@ mod find;
 mod frozen;
 mod grid;
 mod groups;
+mod job;
 mod model_file;
 mod opened;
 mod optimizer_file;
@@ -22,6 +24,7 @@ mod read;
 mod side_files;
 mod slices;
 mod state_dict;
+mod training;
 mod universal;
 mod write;
 
@@ -31,7 +34,6 @@ use reslice_torch_zip::Archive;
 
 use crate::{Audit, DefaultOutput, Framework, ReadOptions, Writer};
 use opened::Opened;
-pub(crate) use read::ENGINE_KEYS;
 
 pub(crate) const FRAMEWORKS: &[&dyn Framework] = &[&Zero];
 
@@ -42,12 +44,14 @@ static WRITERS: &[Writer] = &[
     Writer {
         default_state: State::All,
         reshard: Some(write::zero),
+        keeps_masters: true,
         ..Writer::named(ZERO)
     },
     Writer {
         default_state: State::All,
         convert: Some(write::universal),
         reshard: Some(write::universal),
+        keeps_masters: true,
         ..Writer::named(UNIVERSAL)
     },
 ];
@@ -68,8 +72,10 @@ impl Family for Zero {
     }
 
     fn check(&self, save: &Save, need: Need) -> Vec<Error> {
-        let mut problems = Opened::open(&save.path, need)
-            .map_or_else(|all| all.0, |run| run.damaged_tensors(need));
+        let mut problems = match Opened::open(&save.path, need) {
+            Ok(run) => run.damaged_tensors(need),
+            Err(problems) => problems.0,
+        };
         if need == Need::Resume {
             problems.extend(side_files::check(save));
         }

@@ -2,12 +2,12 @@
 
 use std::collections::HashSet;
 
+use reslice_conventions::deepspeed::{CONFIG, STEP};
 use reslice_core::{Error, Location, Rank, Result, Value, element_count};
 use reslice_torch_zip::shape_of;
 
-use super::config::{Config, Release};
+use super::config::{Config, Release, release_of};
 use super::files::load;
-use crate::common::support::decimal;
 
 /// The most ranks that a save may have, or be cut for.
 pub(super) const RANK_LIMIT: Rank = 1 << 16;
@@ -52,21 +52,11 @@ impl ModelFile {
     }
 
     pub(super) fn config(&self) -> Config {
-        Config(self.get("ds_config").unwrap_or_default())
+        Config(self.get(CONFIG).unwrap_or_default())
     }
 
-    /// The release that saved it, from a text such as `0.12.6+c00388a`.
     pub(super) fn release(&self) -> Option<Release> {
-        let version = self.get("ds_version")?;
-        let mut numbers = version
-            .as_str()?
-            .split(|letter: char| !letter.is_ascii_digit())
-            .map(decimal);
-        Some([numbers.next()??, numbers.next()??, numbers.next()??])
-    }
-
-    pub(super) fn step(&self) -> Option<u64> {
-        self.get("global_steps")?.as_u64()
+        release_of(&self.root)
     }
 
     /// A number of ranks.
@@ -78,8 +68,10 @@ impl ModelFile {
 
     /// The entries of the dict `key`, if there is one.
     pub(super) fn named(&self, key: &str) -> Result<Vec<(String, Value)>> {
-        self.get(key)
-            .map_or(Ok(Vec::new()), |dict| named(&self.location, key, &dict))
+        match self.get(key) {
+            Some(dict) => named(&self.location, key, &dict),
+            None => Ok(Vec::new()),
+        }
     }
 
     pub(super) fn buffer_names(&self) -> Vec<String> {
@@ -88,19 +80,19 @@ impl ModelFile {
             .and_then(|names| names.items())
             .unwrap_or_default();
         let mut seen = HashSet::new();
-        names
-            .iter()
-            .filter(|name| seen.insert(name.identity()))
-            .filter_map(name_of)
-            .collect()
+        let mut texts = Vec::new();
+        for name in &names {
+            // A pickle can list one long name many times over.
+            if seen.insert(name.identity()) {
+                texts.extend(name_of(name));
+            }
+        }
+        texts
     }
 
     /// Fails unless `other` was saved together with this file.
     pub(super) fn check_same_save(&self, other: &Self, rank: Rank) -> Result<()> {
-        for (key, what) in [
-            ("global_steps", "step"),
-            ("dp_world_size", "data-parallel size"),
-        ] {
+        for (key, what) in [(STEP, "step"), ("dp_world_size", "data-parallel size")] {
             let [ours, theirs] =
                 [self, other].map(|file| file.get(key).and_then(|number| number.as_u64()));
             if let (Some(ours), Some(theirs)) = (ours, theirs)
@@ -189,15 +181,16 @@ pub(super) fn param_shapes(file: &Location, shapes: &Value) -> Result<Vec<Vec<De
         )
     })?;
     let mut seen = HashSet::new();
-    let flat = |dict| {
+    let mut flats = Vec::with_capacity(dicts.len());
+    for dict in &dicts {
         let params = declared(file, "param_shapes", dict)?;
-        match params.iter().find(|param| !seen.insert(param.name.clone())) {
-            Some(param) => Err(Error::damaged(
-                file,
-                format!("`param_shapes` lists {} twice", param.name),
-            )),
-            None => Ok(params),
+        for param in &params {
+            if !seen.insert(param.name.clone()) {
+                let reason = format!("`param_shapes` lists {} twice", param.name);
+                return Err(Error::damaged(file, reason));
+            }
         }
-    };
-    dicts.iter().map(flat).collect()
+        flats.push(params);
+    }
+    Ok(flats)
 }

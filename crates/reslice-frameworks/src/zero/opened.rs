@@ -10,7 +10,7 @@ use super::grid::Grid;
 use super::groups::{self, Optimizer, Partitions, step_text};
 use super::model_file::{ModelFile, mixed};
 use super::optimizer_file::{OptimizerFile, auto_ep};
-use super::problems::{Checked, Problems, all};
+use super::problems::{Checked, all, both};
 use super::{frozen, pipeline, universal};
 use crate::common::support::in_parallel;
 
@@ -41,7 +41,8 @@ impl Opened {
         let per_rank = has_model_file_per_rank(&files)?;
         let first = open_model(&files, 0, per_rank)?;
         refuse_unknown_layouts(&files, &first)?;
-        let (grid, config) = (Grid::of(&first, &files)?, first.config());
+        let grid = Grid::of(&first, &files)?;
+        let config = first.config();
         let opener = Opener {
             files: &files,
             first: &first,
@@ -83,15 +84,11 @@ impl Opened {
     }
 
     pub(super) fn stage(&self) -> u8 {
-        let without_optimizer = if has_model_file_per_rank(&self.files).unwrap_or(false) {
-            3
-        } else {
-            0
-        };
-        self.first()
-            .optimizer
-            .as_ref()
-            .map_or(without_optimizer, |optimizer| optimizer.stage)
+        match &self.first().optimizer {
+            Some(optimizer) => optimizer.stage,
+            None if self.has_placeholders() => 3,
+            None => 0,
+        }
     }
 
     /// Whether `module` holds placeholders for the parameters.
@@ -118,22 +115,40 @@ impl Opened {
             .step_by(self.grid.tp as usize)
     }
 
+    /// The ZeRO optimizers of tensor-parallel rank `tp`: one for each pipeline stage.
+    pub(super) fn optimizers_of(&self, tp: Rank) -> impl Iterator<Item = &Optimizer> {
+        self.stages_of(tp)
+            .filter_map(|shard| shard.optimizer.as_ref())
+    }
+
+    /// Whether the pipeline stages differ in their number of groups.
+    pub(super) fn has_uneven_stages(&self) -> bool {
+        let counts: Vec<_> = self.optimizers_of(0).map(|it| it.groups.len()).collect();
+        counts.iter().any(|count| *count != counts[0])
+    }
+
+    /// The number of ranks that the experts are spread over.
+    pub(super) fn expert_ranks(&self) -> Rank {
+        let groups = self
+            .optimizers_of(0)
+            .flat_map(|optimizer| &optimizer.groups);
+        groups
+            .map(|group| group.parts.len() as Rank)
+            .max()
+            .unwrap_or(1)
+    }
+
     /// The faults that spoil single tensors, and so do not keep the save from opening.
     pub(super) fn damaged_tensors(&self, need: Need) -> Vec<Error> {
-        let optimizers = self
-            .shards
-            .iter()
-            .step_by(self.grid.tp as usize)
-            .filter_map(|shard| shard.optimizer.as_ref());
-        let tensors = optimizers
-            .flat_map(Optimizer::params)
-            .flat_map(|(_, param)| {
-                let master = (need != Need::Tensors(State::Optimizer)).then_some(&param.master);
-                master
-                    .into_iter()
-                    .chain(param.moments.iter().map(|(_, tensor)| tensor))
-            });
+        let mut tensors = Vec::new();
+        for (_, param) in self.optimizers_of(0).flat_map(Optimizer::params) {
+            if need != Need::Tensors(State::Optimizer) {
+                tensors.push(&param.master);
+            }
+            tensors.extend(param.moments.iter().map(|(_, tensor)| tensor));
+        }
         tensors
+            .into_iter()
             .filter_map(Tensor::refusal)
             .filter(|why| !matches!(why, Error::Unsupported(_)))
             .cloned()
@@ -204,27 +219,18 @@ impl Opener<'_> {
             .collect::<Vec<_>>();
         let shards = all(in_parallel(&shards, |&mp| self.shard(mp)))?;
         let expected = shards[0].step;
-        match (0..).zip(&shards).find(|(_, shard)| {
-            shard
-                .step
-                .zip(expected)
-                .is_some_and(|(a, b)| a.total_cmp(&b).is_ne())
-        }) {
-            Some((mp, shard)) => {
-                let file = self
-                    .files
-                    .get(self.optimizer_name(mp, 0))
-                    .unwrap_or_else(|| shard.model.location.clone());
-                Err(mixed(
-                    &file,
-                    self.grid.rank(mp, 0),
-                    &step_text(shard.step),
-                    &step_text(expected),
-                )
-                .into())
+        for (mp, shard) in (0..).zip(&shards) {
+            if let (Some(found), Some(expected)) = (shard.step, expected)
+                && found.total_cmp(&expected).is_ne()
+            {
+                let file = self.files.get(self.optimizer_name(mp, 0));
+                let file = file.as_ref().unwrap_or(&shard.model.location);
+                let found = step_text(Some(found));
+                let expected = step_text(Some(expected));
+                return Err(mixed(file, self.grid.rank(mp, 0), &found, &expected).into());
             }
-            None => Ok(shards),
         }
+        Ok(shards)
     }
 
     fn shard(&self, mp: Rank) -> Checked<Shard> {
@@ -242,22 +248,9 @@ impl Opener<'_> {
         } else {
             Experts::open(self.files, &model, mp)?
         };
-        let ((optimizer, step), frozen) = match (
-            self.optimizer(mp, &model, &experts),
-            self.frozen(mp, &model),
-        ) {
-            (Ok(optimizer), Ok(frozen)) => (optimizer, frozen),
-            (optimizer, frozen) => {
-                return Err(Problems(
-                    optimizer
-                        .err()
-                        .into_iter()
-                        .chain(frozen.err())
-                        .flat_map(|it| it.0)
-                        .collect(),
-                ));
-            }
-        };
+        let optimizer = self.optimizer(mp, &model, &experts);
+        let frozen = self.frozen(mp, &model);
+        let ((optimizer, step), frozen) = both(optimizer, frozen)?;
         Ok(Shard {
             model,
             optimizer,
@@ -329,7 +322,8 @@ impl Opener<'_> {
             .iter()
             .map(|(rank, state)| groups::check_same_save(reference, *rank, state)))?;
         if reference.cuts_parameters != self.per_rank {
-            let (model, file) = (&model.location, &reference.file);
+            let model = &model.location;
+            let file = &reference.file;
             return Err(Error::mismatch(format!(
                 "{model} and {file} are of different ZeRO stages"
             ))

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use reslice_core::{DType, Error, Location, Rank, Result, Span, Tensor, Value};
+use reslice_core::{DType, Error, Location, Optional, Rank, Result, Span, Tensor, Value};
 use reslice_torch_zip::{tensor_of, tensor_value};
 
 use super::files::load;
@@ -66,14 +66,15 @@ impl OptimizerFile {
             .zero
             .get(STAGE3_MASTERS)
             .or_else(|| self.zero.get(GROUP_MASTERS));
-        let masters =
-            masters.and_then(|list| list.items()).filter(|list| list.len() <= FLAT_LIMIT).ok_or_else(|| {
-                self.damaged(format!(
-                    "it has no list `{GROUP_MASTERS}` or `{STAGE3_MASTERS}` of at most {FLAT_LIMIT} tensors"
-                ))
-            })?;
-        let (states, counts) = (self.states(), self.zero.get("partition_count"));
-        let shared_step = self.shared_step();
+        let masters = masters.and_then(|list| list.items());
+        let Some(masters) = masters.filter(|list| list.len() <= FLAT_LIMIT) else {
+            return Err(self.damaged(format!(
+                "it has no list `{GROUP_MASTERS}` or `{STAGE3_MASTERS}` of at most {FLAT_LIMIT} tensors"
+            )));
+        };
+        let states = self.states();
+        let counts = self.zero.get("partition_count");
+        let shared_step = self.shared_step()?;
         let flat = |(index, master): (usize, &Value)| {
             let state = FlatState::of(&self.location, states.get(&index))?;
             let count = counts
@@ -105,11 +106,11 @@ impl OptimizerFile {
         let Some(inner) = self.inner() else {
             return HashMap::new();
         };
-        // An elastic save has a plain list.
-        inner.items().map_or_else(
-            || numbered_states(&inner),
-            |states| states.into_iter().enumerate().collect(),
-        )
+        match inner.items() {
+            // An elastic save has a plain list.
+            Some(states) => states.into_iter().enumerate().collect(),
+            None => numbered_states(&inner),
+        }
     }
 
     /// Absent from elastic saves.
@@ -124,12 +125,13 @@ impl OptimizerFile {
     }
 
     /// Apex's optimizers count steps in the group.
-    fn shared_step(&self) -> Option<f64> {
+    fn shared_step(&self) -> Result<Option<f64>> {
         let step = self
             .zero
             .get("base_optimizer_state_step")
             .or_else(|| self.param_groups()?.item(0)?.get(STEP));
-        Scalar::of(&step?).ok()??.number()
+        let step = Scalar::of(&step.unwrap_or_default()).optional()?.flatten();
+        Ok(step.and_then(|step| step.number()))
     }
 
     fn master(&self, index: usize, value: &Value) -> Result<Tensor> {
@@ -193,7 +195,8 @@ pub(super) fn memberships(
             format!("its `param_groups` do not list {flat_count} flat tensors in order"),
         )
     };
-    let (mut found, mut next) = (Vec::new(), 0);
+    let mut found = Vec::new();
+    let mut next = 0;
     for group in groups
         .items()
         .filter(|groups| groups.len() <= FLAT_LIMIT)
@@ -274,7 +277,7 @@ pub(super) fn not_elementwise(file: &Location, key: &str, dtype: DType, shape: &
 }
 
 /// State that is the same on all ranks, such as Adam's step. It keeps the type that it was saved in.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub(super) enum Scalar {
     Tensor {
         dtype: DType,
@@ -285,6 +288,15 @@ pub(super) enum Scalar {
 }
 
 impl Scalar {
+    /// A step as torch's Adam keeps it.
+    pub(super) fn of_step(step: u64) -> Self {
+        Self::Tensor {
+            dtype: DType::F32,
+            shape: Vec::new(),
+            bytes: (step as f32).to_le_bytes().into(),
+        }
+    }
+
     pub(super) fn of(value: &Value) -> Result<Option<Self>> {
         let Some(tensor) = tensor_of(value) else {
             let is_plain = value.is_none() || value.as_bool().is_some() || value.as_f64().is_some();

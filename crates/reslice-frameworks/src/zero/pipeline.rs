@@ -1,4 +1,4 @@
-//! The layer files of a pipeline, which stand in for `module`.
+//! The layer files of a pipeline, which take the place of `module`.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
@@ -80,10 +80,7 @@ fn layer_of(name: Name) -> Option<(u32, Rank)> {
 }
 
 fn masters(run: &Opened, tp: Rank) -> impl Iterator<Item = (&str, &Tensor)> {
-    let optimizers = run
-        .stages_of(tp)
-        .filter_map(|shard| shard.optimizer.as_ref());
-    optimizers
+    run.optimizers_of(tp)
         .flat_map(|optimizer| optimizer.params())
         .map(|(_, param)| (param.name.as_str(), &param.master))
 }
@@ -113,7 +110,9 @@ fn tied_modules(run: &Opened, tp: Rank) -> Result<Tied<'_>> {
             continue;
         };
         let (first, copies) = tied.entry(key).or_insert((param, Vec::new()));
-        copies.extend((*first == param).then_some(master));
+        if *first == param {
+            copies.push(master);
+        }
     }
     if tied.len() > TIED_LIMIT {
         return Err(Error::limit(format!(

@@ -23,7 +23,8 @@ impl From<Problems> for Error {
 pub(super) fn all<T, E: Into<Problems>>(
     results: impl IntoIterator<Item = Result<T, E>>,
 ) -> Checked<Vec<T>> {
-    let (mut values, mut problems) = (Vec::new(), Vec::new());
+    let mut values = Vec::new();
+    let mut problems = Vec::new();
     for result in results {
         match result {
             Ok(value) => values.push(value),
@@ -34,5 +35,17 @@ pub(super) fn all<T, E: Into<Problems>>(
         Ok(values)
     } else {
         Err(Problems(problems))
+    }
+}
+
+/// Both values, or else the problems of both.
+pub(super) fn both<A, B>(a: Checked<A>, b: Checked<B>) -> Checked<(A, B)> {
+    match (a, b) {
+        (Ok(a), Ok(b)) => Ok((a, b)),
+        (Err(problems), Ok(_)) | (Ok(_), Err(problems)) => Err(problems),
+        (Err(mut problems), Err(more)) => {
+            problems.0.extend(more.0);
+            Err(problems)
+        }
     }
 }

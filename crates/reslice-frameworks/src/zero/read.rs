@@ -1,75 +1,60 @@
 //! A save as a checkpoint of whole tensors.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
 
+use reslice_conventions::deepspeed::{ENGINE_KEYS, SCHEDULER};
+use reslice_conventions::torch;
 use reslice_core::{
-    Checkpoint, DType, Entry, Error, Extras, Notes, Result, Role, State, Tensor, Value,
+    Checkpoint, DType, Entry, Error, Extras, Notes, Parameter, Rank, Result, Role, Setting, State,
+    Tensor, Value, message,
 };
 use reslice_discovery::{Need, Save};
 use reslice_torch_zip::named_tensors;
 
 use super::groups::{Group, Param};
+use super::job::Job;
 use super::opened::Opened;
 use super::slices::Slices;
-use super::state_dict::{Origin, Slot, slots};
-use super::{ZERO, side_files, universal};
+use super::state_dict::{Origin, Slot, slots_of_each_rank};
+use super::{ZERO, side_files, training, universal};
 use crate::ReadOptions;
-
-/// The entries of a model file that only DeepSpeed's engine can use.
-pub(crate) const ENGINE_KEYS: [&str; 8] = [
-    "module",
-    "optimizer",
-    "lr_scheduler",
-    "csr_tensor_module_names",
-    "skipped_steps",
-    "global_steps",
-    "dp_world_size",
-    "mp_world_size",
-];
-
-/// What the writers need of the save that a checkpoint was read from.
-pub(super) struct Native {
-    pub(super) run: Opened,
-    pub(super) tag: String,
-    /// The state dict of each tensor-parallel rank.
-    pub(super) slots: Vec<Vec<Slot>>,
-    pub(super) state: State,
-    /// The entries as they were read, to tell what edits have done.
-    pub(super) entries: Vec<Entry>,
-}
 
 pub(super) fn read(save: &Save, options: &ReadOptions, notes: &Notes) -> Result<Checkpoint> {
     if options.stage.is_some() || !options.source_files.is_empty() {
-        return Err(Error::invalid(
-            "--stage and --source-file do not apply to DeepSpeed saves",
-        ));
+        return Err(Error::invalid(message!(
+            "{} and {} do not apply to DeepSpeed saves",
+            Setting::Stage,
+            Setting::SourceFiles
+        )));
     }
     let run = Opened::open(&save.path, Need::Tensors(options.state))?;
     if run.files.is_universal() {
         universal::check_converter(&run, notes)?;
     }
-    let slots = (0..run.grid.tp)
-        .map(|tp| slots(&run, tp))
-        .collect::<Result<Vec<_>>>()?;
-    let slices = Slices::new(&run, &options.rules)?;
+    let slots = slots_of_each_rank(&run)?;
+    let entries = entries(&run, &slots, options)?;
+    let mut extras = extras(&run, save);
+    if options.state != State::Model {
+        add_resume_state(&mut extras, &run, save, &slots[0])?;
+    }
+    Ok(Checkpoint { entries, extras })
+}
+
+/// The tensors that `options` ask for. `slots` has the state dict of each tensor-parallel rank.
+pub(super) fn entries(
+    run: &Opened,
+    slots: &[Vec<Slot>],
+    options: &ReadOptions,
+) -> Result<Vec<Entry>> {
+    let slices = Slices::new(run, &options.rules)?;
     let mut entries = Vec::new();
     if options.state != State::Optimizer {
-        entries = model_entries(&run, &slots, &slices, options.exclude_frozen)?;
+        entries = model_entries(run, slots, &slices, options.exclude_frozen)?;
     }
     if options.state != State::Model {
-        entries.extend(optimizer_entries(&run, &slices)?);
+        entries.extend(optimizer_entries(run, &slices)?);
     }
-    let mut extras = extras(&run, save, options.state)?;
-    let native = Native {
-        run,
-        tag: save.path.name(),
-        slots,
-        state: options.state,
-        entries: entries.clone(),
-    };
-    extras.native = Some(Arc::new(native));
-    Ok(Checkpoint { entries, extras })
+    Ok(entries)
 }
 
 fn model_entries(
@@ -78,120 +63,125 @@ fn model_entries(
     slices: &Slices,
     exclude_frozen: bool,
 ) -> Result<Vec<Entry>> {
-    let first = &ranks[0];
-    let by_name = |slots: &'_ Vec<Slot>| -> HashMap<String, Tensor> {
-        slots
-            .iter()
-            .filter_map(|slot| Some((slot.name.clone(), slot.tensor()?.clone())))
-            .collect()
-    };
-    let mut others: Vec<_> = ranks[1..].iter().map(by_name).collect();
-    let mut join = |slot: &Slot| {
-        let held = others.iter_mut().map(|rank| rank.remove(&slot.name));
-        let held = std::iter::once(Some(slot.tensor()?.clone()))
-            .chain(held)
-            .collect();
-        Some(slices.join(&slot.name, held, matches!(slot.origin, Origin::Buffer(_))))
-    };
-    let wholes: Vec<_> = first.iter().map(&mut join).collect();
-    if let Some((tp, name)) = (1..)
-        .zip(&ranks[1..])
-        .find_map(|(tp, slots)| Some((tp, unknown_to(first, slots)?)))
-    {
-        let folder = &run.files.folder.location;
-        return Err(Error::mismatch(format!(
-            "{folder}: tensor-parallel rank {tp} has {name}, but rank 0 does not"
-        )));
-    }
-
+    let slots = &ranks[0];
+    let wholes = whole_tensors(run, ranks, slices)?;
+    // Without ZeRO nothing shows which weights are trained.
     let has_masters = run.first().optimizer.is_some();
-    let mut entries = Vec::with_capacity(first.len());
-    for (index, slot) in first.iter().enumerate() {
-        let owner = if let Origin::Alias(owner) = slot.origin {
-            owner
-        } else {
-            index
+    let mut entries = Vec::with_capacity(slots.len());
+    for (index, slot) in slots.iter().enumerate() {
+        let owner = match slot.origin {
+            Origin::Alias(owner) => owner,
+            _ => index,
         };
-        let (tensor, role) = match (&first[owner].origin, wholes[owner].clone()) {
-            (Origin::Frozen(_) | Origin::Lost, _) if exclude_frozen && has_masters => continue,
-            (Origin::Buffer(_), Some(whole)) => (whole, Role::Buffer),
-            (_, Some(whole)) => (whole, Role::Weight),
-            (Origin::Lost, _) => (lost(run, slot), Role::Weight),
+        let origin = &slots[owner].origin;
+        let frozen = has_masters && matches!(origin, Origin::Frozen(_) | Origin::Lost);
+        if frozen && exclude_frozen {
+            continue;
+        }
+        let tensor = match (origin, &wholes[owner]) {
+            (_, Some(whole)) => whole.clone(),
+            (Origin::Lost, None) => lost(run, slot),
             _ => continue,
         };
-        entries.push(Entry::new(&slot.name, tensor, role));
+        if matches!(origin, Origin::Buffer(_)) {
+            entries.push(Entry::new(&slot.name, tensor, Role::Buffer));
+            continue;
+        }
+        let mut entry = Entry::new(&slot.name, tensor, Role::Weight);
+        entry.parameter = Some(Parameter {
+            working: slots[owner].working_dtype(&run.config),
+            frozen,
+            has_master: matches!(origin, Origin::Trained(_)),
+        });
+        entries.push(entry);
     }
     Ok(entries)
 }
 
-/// A name in `slots` that `first` lacks.
-fn unknown_to<'a>(first: &[Slot], slots: &'a [Slot]) -> Option<&'a str> {
-    let known: HashSet<_> = first.iter().map(|slot| slot.name.as_str()).collect();
-    slots
-        .iter()
-        .filter(|slot| slot.tensor().is_some())
-        .map(|slot| slot.name.as_str())
-        .find(|name| !known.contains(name))
+/// For each of the first rank's slots that has a tensor of its own, that tensor joined with the other ranks'.
+fn whole_tensors(
+    run: &Opened,
+    ranks: &[Vec<Slot>],
+    slices: &Slices,
+) -> Result<Vec<Option<Tensor>>> {
+    let known: HashSet<_> = ranks[0].iter().map(|slot| &slot.name).collect();
+    let mut others = Vec::new();
+    for (tp, slots) in ranks.iter().enumerate().skip(1) {
+        let mut tensors = HashMap::new();
+        for slot in slots {
+            let Some(tensor) = slot.tensor() else {
+                continue;
+            };
+            if !known.contains(&slot.name) {
+                return Err(Error::mismatch(format!(
+                    "{}: tensor-parallel rank {tp} has {}, but rank 0 does not",
+                    run.files.folder.location, slot.name
+                )));
+            }
+            tensors.insert(&slot.name, tensor.clone());
+        }
+        others.push(tensors);
+    }
+    let join = |slot: &Slot| {
+        let mut held = vec![Some(slot.tensor()?.clone())];
+        held.extend(others.iter().map(|rank| rank.get(&slot.name).cloned()));
+        let is_buffer = matches!(slot.origin, Origin::Buffer(_));
+        Some(slices.join(&slot.name, held, is_buffer))
+    };
+    Ok(ranks[0].iter().map(join).collect())
 }
 
 fn lost(run: &Opened, slot: &Slot) -> Tensor {
-    let why = Error::unsupported(format!(
-        "{} has only a placeholder for it: the optimizer lacks it, and DeepSpeed saves such frozen weights only \
-         since 0.9.1; leave it out with --exclude",
-        run.first().model.location
+    let file = &run.first().model.location;
+    let why = Error::unsupported(message!(
+        "{file} has only a placeholder for it: the optimizer lacks it, and DeepSpeed saves such frozen weights only \
+         since 0.9.1; leave it out with {}",
+        Setting::Exclude
     ));
-    Tensor::refused(
-        slot.saved_tensor()
-            .map_or(DType::F32, |saved| saved.dtype()),
-        vec![0],
-        why,
-    )
+    let dtype = slot
+        .saved_tensor()
+        .map_or(DType::F32, |saved| saved.dtype());
+    Tensor::refused(dtype, vec![0], why)
 }
 
 /// The parameters of tensor-parallel rank `tp`. One that is tied across pipeline stages comes once.
-pub(super) fn params_of(run: &Opened, tp: u32) -> impl Iterator<Item = (&Group, &Param)> {
+fn params_of(run: &Opened, tp: Rank) -> Vec<(&Group, &Param)> {
     let mut seen = HashSet::new();
-    let optimizers = run
-        .stages_of(tp)
-        .filter_map(|shard| shard.optimizer.as_ref());
-    optimizers
-        .flat_map(|optimizer| optimizer.params())
-        .filter(move |(_, param)| seen.insert(param.name.as_str()))
+    let mut params = Vec::new();
+    for optimizer in run.optimizers_of(tp) {
+        for (group, param) in optimizer.params() {
+            if seen.insert(&param.name) {
+                params.push((group, param));
+            }
+        }
+    }
+    params
 }
 
 fn optimizer_entries(run: &Opened, slices: &Slices) -> Result<Vec<Entry>> {
     if run.first().optimizer.is_none() {
         return unnamed_optimizer_entries(run);
     }
-    let by_name = |tp| {
-        params_of(run, tp)
-            .map(|(_, param)| (param.name.as_str(), param))
-            .collect::<HashMap<_, _>>()
-    };
-    let others: Vec<_> = (1..run.grid.tp).map(by_name).collect();
+    let mut others: Vec<HashMap<&str, &Param>> = Vec::new();
+    for tp in 1..run.grid.tp {
+        let params = params_of(run, tp).into_iter();
+        others.push(params.map(|(_, param)| (&*param.name, param)).collect());
+    }
     let mut entries = Vec::new();
     for (group, param) in params_of(run, 0) {
         for (key, tensor) in &param.moments {
-            let held = others.iter().map(|rank| {
-                let moments = &rank.get(param.name.as_str())?.moments;
-                moments
-                    .iter()
-                    .find(|(other, _)| other == key)
-                    .map(|(_, tensor)| tensor.clone())
-            });
-            let whole = slices.join(
-                &param.name,
-                std::iter::once(Some(tensor.clone())).chain(held).collect(),
-                false,
-            );
+            let mut held = vec![Some(tensor.clone())];
+            for rank in &others {
+                let theirs = rank.get(&*param.name);
+                held.push(theirs.and_then(|param| param.moment(key)).cloned());
+            }
+            let whole = slices.join(&param.name, held, false);
             entries.push(Entry::state(&param.name, key, whole));
         }
         for (key, scalar) in &group.scalars {
-            entries.extend(
-                scalar
-                    .to_tensor()?
-                    .map(|tensor| Entry::state(&param.name, key, tensor)),
-            );
+            if let Some(tensor) = scalar.to_tensor()? {
+                entries.push(Entry::state(&param.name, key, tensor));
+            }
         }
     }
     Ok(entries)
@@ -207,40 +197,50 @@ fn unnamed_optimizer_entries(run: &Opened) -> Result<Vec<Entry>> {
             format!("optimizer.mp_rank_{mp:02}")
         };
         for named in named_tensors(&shard.model.get("optimizer").unwrap_or_default())? {
-            entries.push(Entry::new(
-                format!("{prefix}.{}", named.name()),
-                named.tensor,
-                Role::Optimizer,
-            ));
+            let name = format!("{prefix}.{}", named.name());
+            entries.push(Entry::new(name, named.tensor, Role::Optimizer));
         }
     }
     Ok(entries)
 }
 
-fn extras(run: &Opened, save: &Save, state: State) -> Result<Extras> {
-    let model = &run.first().model;
+fn extras(run: &Opened, save: &Save) -> Extras {
     let mut extras = Extras::default();
     extras.format = ZERO;
-    extras.step = save.step.or(model.step());
+    extras.training = training::summary(run);
+    extras.step = save.step.or(extras.training.progress.step);
     extras.world_size = Some(run.grid.world_size());
     extras.layout = Some(layout(run));
-    let entries = model.root.entries().unwrap_or_default().into_iter();
-    extras.entries = (entries.filter_map(|(key, value)| Some((key.as_str()?.to_owned(), value))))
-        .filter(|(key, _)| !ENGINE_KEYS.contains(&key.as_str()))
-        .collect();
-    if state != State::Model {
-        extras.entries.extend(
-            model
-                .get("lr_scheduler")
-                .map(|scheduler| ("lr_scheduler".into(), scheduler)),
-        );
-        extras
-            .entries
-            .extend(param_groups(run).map(|groups| ("param_groups".into(), groups)));
-        extras.side_files = side_files::of(run, save)?;
+    for (key, value) in run.first().model.root.entries().unwrap_or_default() {
+        if let Some(key) = key.as_str()
+            && !ENGINE_KEYS.contains(&key)
+        {
+            extras.entries.push((key.into(), value));
+        }
     }
     extras.asset_folders = vec![save.root.clone(), save.path.clone()];
-    Ok(extras)
+    extras
+}
+
+/// Adds what only a resumed job needs.
+fn add_resume_state(extras: &mut Extras, run: &Opened, save: &Save, slots: &[Slot]) -> Result<()> {
+    if let Some(scheduler) = run.first().model.get(SCHEDULER) {
+        extras.entries.push((SCHEDULER.into(), scheduler));
+    }
+    if let Some(optimizer) = training::optimizer(run) {
+        let has_settings = optimizer
+            .groups
+            .iter()
+            .any(|group| !group.settings.is_empty());
+        if has_settings && run.first().optimizer.is_some() {
+            let groups: Value = torch::write_groups(&optimizer);
+            extras.entries.push((torch::PARAM_GROUPS.into(), groups));
+        }
+        extras.training.optimizers.push(optimizer);
+    }
+    extras.training.remainder = Job::of(run, save.path.name(), slots).to_remainder();
+    extras.side_files = side_files::of(run, save)?;
+    Ok(())
 }
 
 fn layout(run: &Opened) -> String {
@@ -249,50 +249,18 @@ fn layout(run: &Opened) -> String {
     } else {
         format!("stage {}", run.stage())
     }];
-    let groups = run
-        .shards
-        .iter()
-        .filter_map(|shard| shard.optimizer.as_ref())
-        .flat_map(|optimizer| &optimizer.groups);
-    let ep = groups
-        .map(|group| group.parts.len() as u32)
-        .max()
-        .unwrap_or(1);
-    let axes = [("tp", run.grid.tp), ("pp", run.grid.pp), ("ep", ep)];
-    words.extend(
-        axes.iter()
-            .filter(|(_, size)| *size > 1)
-            .map(|(axis, size)| format!("{axis} {size}")),
-    );
+    let axes = [
+        ("tp", run.grid.tp),
+        ("pp", run.grid.pp),
+        ("ep", run.expert_ranks()),
+    ];
+    for (axis, size) in axes {
+        if size > 1 {
+            words.push(format!("{axis} {size}"));
+        }
+    }
     if words.len() > 1 {
         words.insert(1, format!("dp {}", run.grid.dp));
     }
     words.join(", ")
-}
-
-/// The optimizer's groups, with their parameters by name.
-fn param_groups(run: &Opened) -> Option<Value> {
-    let mut seen = HashSet::new();
-    let groups = run
-        .stages_of(0)
-        .filter_map(|shard| shard.optimizer.as_ref())
-        .flat_map(|optimizer| &optimizer.groups);
-    let named = groups.map(|group| {
-        let names = group
-            .parts
-            .iter()
-            .flatten()
-            .map(|param| &param.name)
-            .filter(|name| seen.insert(*name));
-        Some(
-            group
-                .settings
-                .as_ref()?
-                .with_entry("params", Value::list(names.map(Value::from))),
-        )
-    });
-    named
-        .collect::<Option<Vec<_>>>()
-        .filter(|groups| !groups.is_empty())
-        .map(Value::list)
 }

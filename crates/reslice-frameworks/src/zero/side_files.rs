@@ -1,13 +1,14 @@
 //! The files that a trainer keeps with DeepSpeed's.
 
-use reslice_core::{Error, Result, SideFile};
+use reslice_conventions::hf_trainer::{TRAINER_ARGUMENTS, TRAINER_STATE};
+use reslice_core::{Error, Optional, Result, SideFile};
 use reslice_discovery::{Folder, Save, StepName};
 
 use super::files::{Name, UNIVERSAL_FOLDER};
-use super::find::{LATEST, LATEST_UNIVERSAL, UNIVERSAL_SUFFIX, is_tag, step_in};
+use super::find::{LATEST, LATEST_UNIVERSAL, UNIVERSAL_SUFFIX, list_tag, step_in};
 use super::opened::Opened;
 use crate::common::support::in_parallel;
-use crate::hf::{TRAINER_ARGUMENTS, TRAINER_STATE, check_progress};
+use crate::common::trainer_files::check_progress;
 
 /// The files that belong to the save but are not DeepSpeed's, by their paths from its root.
 pub(super) fn of(run: &Opened, save: &Save) -> Result<Vec<SideFile>> {
@@ -15,11 +16,9 @@ pub(super) fn of(run: &Opened, save: &Save) -> Result<Vec<SideFile>> {
     let mut paths = Vec::new();
     for entry in &run.files.folder.entries {
         if !entry.stat.is_folder {
-            paths.extend(
-                Name::parse(&entry.name)
-                    .is_none()
-                    .then(|| format!("{tag}/{}", entry.name)),
-            );
+            if Name::parse(&entry.name).is_none() {
+                paths.push(format!("{tag}/{}", entry.name));
+            }
         } else if entry.name != UNIVERSAL_FOLDER {
             let inner = save.path.join(&entry.name).walk()?;
             paths.extend(
@@ -31,7 +30,7 @@ pub(super) fn of(run: &Opened, save: &Save) -> Result<Vec<SideFile>> {
     }
     let root = save.path.parent();
     // A root that may not be listed shows no sign of belonging to this save.
-    if let Ok(folder) = Folder::list(&root) {
+    if let Some(folder) = Folder::list(&root).optional()? {
         paths.extend(files_beside(&folder, &tag)?);
     }
     // What starts with a dot may be an unfinished output.
@@ -52,12 +51,14 @@ pub(super) fn of(run: &Opened, save: &Save) -> Result<Vec<SideFile>> {
 
 /// What keeps Hugging Face's Trainer from resuming, if it made this save.
 pub(super) fn check(save: &Save) -> Vec<Error> {
-    let root = Folder::list(&save.path.parent())
-        .ok()
-        .filter(|root| root.has_file(TRAINER_ARGUMENTS));
-    root.map_or_else(Vec::new, |root| {
-        check_progress(&root, StepName::parse(&root.location.name()).is_some())
-    })
+    match Folder::list(&save.path.parent()).optional() {
+        Ok(Some(root)) if root.has_file(TRAINER_ARGUMENTS) => {
+            let is_mid_run = StepName::parse(&root.location.name()).is_some();
+            check_progress(&root, is_mid_run)
+        }
+        Ok(_) => Vec::new(),
+        Err(outage) => vec![outage],
+    }
 }
 
 /// A trainer makes a root for each save, and keeps its own state there. A root of many tags belongs to none of them.
@@ -68,9 +69,9 @@ fn files_beside(root: &Folder, tag: &str) -> Result<Vec<String>> {
         return Ok(Vec::new());
     }
     let holds_tag = in_parallel(&folders, |name| {
-        step_in(name).is_some()
-            || Folder::list(&root.location.join(name)).is_ok_and(|folder| is_tag(&folder))
+        Ok(step_in(name).is_some() || list_tag(root, name)?.is_some())
     });
+    let holds_tag = holds_tag.into_iter().collect::<Result<Vec<bool>>>()?;
     if !is_trainer
         && folders
             .iter()
@@ -81,11 +82,10 @@ fn files_beside(root: &Folder, tag: &str) -> Result<Vec<String>> {
     }
     let is_kept = |name: &&str| ![LATEST, LATEST_UNIVERSAL, "converted.ckpt"].contains(name);
     let mut paths: Vec<_> = root.files().filter(is_kept).map(str::to_owned).collect();
-    for (name, _) in folders
-        .iter()
-        .zip(holds_tag)
-        .filter(|(name, holds)| is_trainer && !holds && !name.starts_with("checkpoint-"))
-    {
+    for (name, holds_tag) in folders.iter().zip(holds_tag) {
+        if !is_trainer || holds_tag || name.starts_with("checkpoint-") {
+            continue;
+        }
         let inner = root.location.join(name).walk()?;
         if !inner.iter().any(|file| file.name == LATEST) {
             paths.extend(inner.iter().map(|file| format!("{name}/{}", file.name)));

@@ -3,7 +3,9 @@
 use std::collections::HashMap;
 
 use regex::{Regex, RegexBuilder};
-use reslice_core::{Complaint, DType, Error, Location, Rank, Result, Tensor, Value};
+use reslice_core::{
+    Complaint, DType, Error, Location, Rank, Result, Setting, Tensor, Value, message,
+};
 use reslice_plan::rules::Rules;
 
 use super::affine;
@@ -27,13 +29,12 @@ pub(super) struct Slices<'a> {
 impl<'a> Slices<'a> {
     pub(super) fn new(run: &'a Opened, rules: &'a Rules) -> Result<Self> {
         let model = &run.first().model;
-        let info = model
-            .get(INFO)
-            .filter(|info| run.grid.tp > 1 && describes_slices(info));
-        let recorded = info
-            .map(|info| Recorded::of(&info))
-            .transpose()
-            .map_err(|error| error.within(&model.location))?;
+        let recorded = match model.get(INFO) {
+            Some(info) if run.grid.tp > 1 && describes_slices(&info) => {
+                Some(Recorded::of(&info).map_err(|error| error.within(&model.location))?)
+            }
+            _ => None,
+        };
         Ok(Self {
             file: &model.location,
             rules,
@@ -50,12 +51,13 @@ impl<'a> Slices<'a> {
             (first.dtype(), first.shape().into())
         });
         let lacking = |tp| Error::mismatch(format!("tensor-parallel rank {tp} lacks it"));
-        let slices = held
+        let slices: Result<Vec<_>> = held
             .into_iter()
             .enumerate()
             .map(|(tp, slice)| slice.ok_or_else(|| lacking(tp)))
             .collect();
-        Result::and_then(slices, |slices| self.join_all(name, slices, is_buffer))
+        slices
+            .and_then(|slices| self.join_all(name, slices, is_buffer))
             .unwrap_or_else(|why| Tensor::refused(dtype, shape, why))
     }
 
@@ -78,12 +80,15 @@ impl<'a> Slices<'a> {
             Some(recorded) => recorded
                 .join(name, slices, is_buffer)
                 .map_err(|error| error.within(self.file)),
-            None => Err(Error::unsupported(format!(
-                "{} is one of {} tensor-parallel ranks, and does not say how their slices join; give [[split]] rules \
-                 with --rules",
-                self.file,
-                slices.len()
-            ))),
+            None => {
+                let count = slices.len();
+                Err(Error::unsupported(message!(
+                    "{} is one of {count} tensor-parallel ranks, and does not say how their slices join; give \
+                     [[split]] rules with {}",
+                    self.file,
+                    Setting::Rules
+                )))
+            }
         }
     }
 }
@@ -156,14 +161,14 @@ impl Recorded {
             }
         }
         for (key, kind) in LISTS {
-            list(info.get(key))
-                .iter()
-                .try_for_each(|pattern| kinds.add(pattern, kind.clone()))?;
+            for pattern in list(info.get(key)) {
+                kinds.add(&pattern, kind.clone())?;
+            }
         }
         let mut vocabulary = Patterns::default();
-        list(info.get("vocabulary_parameter_patterns"))
-            .iter()
-            .try_for_each(|pattern| vocabulary.add(pattern, ()))?;
+        for pattern in list(info.get("vocabulary_parameter_patterns")) {
+            vocabulary.add(&pattern, ())?;
+        }
         Ok(Self {
             kinds,
             vocabulary,
@@ -177,8 +182,9 @@ impl Recorded {
         let whole = match self.kinds.find(name) {
             Some(Kind::Affine(map)) => return affine::join(map, &slices),
             Some(Kind::Unsupported(kind)) => {
-                return Err(Error::unsupported(format!(
-                    "tensor-parallel slices of the kind `{kind}` cannot be joined; give [[split]] rules with --rules"
+                return Err(Error::unsupported(message!(
+                    "tensor-parallel slices of the kind `{kind}` cannot be joined; give [[split]] rules with {}",
+                    Setting::Rules
                 )));
             }
             Some(Kind::Replicated) if is_buffer => slices.swap_remove(0),
@@ -186,39 +192,34 @@ impl Recorded {
             Some(Kind::TwoParts) => join_halves(&slices)?,
             Some(Kind::Columns) => Tensor::concat(slices, 1)?,
             None if is_buffer || slices[0].ndim() == 0 => {
-                let complaint =
-                    "the tensor-parallel ranks differ in it; give a [[split]] rule with --rules";
+                let complaint = message!(
+                    "the tensor-parallel ranks differ in it; give a [[split]] rule with {}",
+                    Setting::Rules
+                );
                 Tensor::matching(slices, Complaint::unknown_cut(complaint))?
             }
             None => Tensor::concat(slices, 0)?,
         };
-        match self
-            .vocabulary_size
-            .filter(|_| self.vocabulary.find(name).is_some())
-        {
-            Some(size) => whole.narrow(0, 0..size.min(whole.len_of(0)?)),
-            None => Ok(whole),
+        match self.vocabulary_size {
+            Some(size) if self.vocabulary.find(name).is_some() => {
+                whole.narrow(0, 0..size.min(whole.len_of(0)?))
+            }
+            _ => Ok(whole),
         }
     }
 }
 
 /// Slices `a0 b0` and `a1 b1` of a fused weight become `a0 a1 b0 b1`.
 fn join_halves(slices: &[Tensor]) -> Result<Tensor> {
-    let half = |slice: &Tensor, second: bool| {
+    let mut firsts = Vec::new();
+    let mut seconds = Vec::new();
+    for slice in slices {
         let len = slice.len_of(0)?;
-        slice.narrow(
-            0,
-            if second {
-                len.div_ceil(2)..len
-            } else {
-                0..len.div_ceil(2)
-            },
-        )
-    };
-    let halves = [false, true]
-        .into_iter()
-        .flat_map(|second| slices.iter().map(move |slice| half(slice, second)));
-    Tensor::concat(halves.collect::<Result<_>>()?, 0)
+        let middle = len.div_ceil(2);
+        firsts.push(slice.narrow(0, 0..middle)?);
+        seconds.push(slice.narrow(0, middle..len)?);
+    }
+    Tensor::concat([firsts, seconds].concat(), 0)
 }
 
 /// Python regular expressions that match at the start of a name. The first one added wins.

@@ -2,9 +2,10 @@
 
 use std::collections::{HashMap, HashSet};
 
-use reslice_core::{Error, Rank, Result, Tensor, Value};
+use reslice_core::{DType, Error, Rank, Result, Tensor, Value};
 use reslice_torch_zip::tensor_of;
 
+use super::config::Config;
 use super::frozen;
 use super::model_file::name_of;
 use super::opened::Opened;
@@ -46,18 +47,22 @@ impl Slot {
         tensor_of(self.saved.as_ref()?)
     }
 
-    /// The slot that holds this one's value.
-    pub(super) fn owner<'a>(&'a self, slots: &'a [Slot]) -> &'a Slot {
-        if let Origin::Alias(owner) = self.origin {
-            &slots[owner]
-        } else {
-            self
+    /// The dtype that a job with this config computes it in.
+    pub(super) fn working_dtype(&self, config: &Config) -> DType {
+        match self.saved_tensor() {
+            Some(saved) => saved.dtype(),
+            None => config.precision().unwrap_or(DType::F32),
         }
     }
 }
 
+/// The state dict of each tensor-parallel rank.
+pub(super) fn slots_of_each_rank(run: &Opened) -> Result<Vec<Vec<Slot>>> {
+    (0..run.grid.tp).map(|tp| slots(run, tp)).collect()
+}
+
 /// The state dict of tensor-parallel rank `tp`, over all pipeline stages, in the model's order.
-pub(super) fn slots(run: &Opened, tp: Rank) -> Result<Vec<Slot>> {
+fn slots(run: &Opened, tp: Rank) -> Result<Vec<Slot>> {
     let mut names = Names::default();
     for (name, value) in run.layers.get(tp as usize).into_iter().flatten() {
         names.slot(name).saved.get_or_insert_with(|| value.clone());
@@ -82,35 +87,34 @@ pub(super) fn slots(run: &Opened, tp: Rank) -> Result<Vec<Slot>> {
             names.claim(name, Origin::Frozen(tensor.clone()));
         }
     }
-    if let Some((name, why)) = names.slots.iter().find_map(|slot| shape_fault(run, slot)) {
-        return Err(why.in_tensor(name));
+    for slot in &names.slots {
+        check_shape(run, slot)?;
     }
-    let mut rest = Rest::new(run, tp, &names)?;
+    let mut resolver = Resolver::new(run, tp, &names)?;
     for index in 0..names.slots.len() {
         if let (Origin::NotATensor, Some(saved)) = (
             &names.slots[index].origin,
             names.slots[index].saved_tensor(),
         ) {
-            names.slots[index].origin = rest.origin(&names, index, saved);
+            names.slots[index].origin = resolver.origin(&names, index, saved);
         }
     }
     Ok(names.slots)
 }
 
 /// A master and its working copy that differ in shape come from two models.
-fn shape_fault<'a>(run: &Opened, slot: &'a Slot) -> Option<(&'a str, Error)> {
-    let (whole, saved) = (slot.tensor()?, slot.saved_tensor()?);
-    let comparable =
+fn check_shape(run: &Opened, slot: &Slot) -> Result<()> {
+    let (Some(whole), Some(saved)) = (slot.tensor(), slot.saved_tensor()) else {
+        return Ok(());
+    };
+    let is_comparable =
         !run.has_placeholders() && saved.element_count() > 0 && !run.files.is_universal();
-    (comparable && saved.element_count() != whole.element_count()).then(|| {
+    if is_comparable && saved.element_count() != whole.element_count() {
         let folder = &run.files.folder.location;
-        (
-            slot.name.as_str(),
-            Error::mismatch(format!(
-                "{folder} declares it as {whole}, but `module` has {saved}"
-            )),
-        )
-    })
+        let fault = format!("{folder} declares it as {whole}, but `module` has {saved}");
+        return Err(Error::mismatch(fault).in_tensor(&slot.name));
+    }
+    Ok(())
 }
 
 #[derive(Default)]
@@ -121,15 +125,14 @@ struct Names {
 
 impl Names {
     fn slot(&mut self, name: &str) -> &mut Slot {
-        let index = self.index.get(name).copied().unwrap_or_else(|| {
-            self.index.insert(name.into(), self.slots.len());
+        let index = *self.index.entry(name.into()).or_insert(self.slots.len());
+        if index == self.slots.len() {
             self.slots.push(Slot {
                 name: name.into(),
                 origin: Origin::NotATensor,
                 saved: None,
             });
-            self.slots.len() - 1
-        });
+        }
         &mut self.slots[index]
     }
 
@@ -143,7 +146,7 @@ impl Names {
 }
 
 /// Resolves the tensors of `module` that are neither masters nor frozen fragments.
-struct Rest {
+struct Resolver {
     buffers: HashSet<String>,
     /// `shared_params`: each alias's owner.
     shared: HashMap<String, String>,
@@ -157,7 +160,7 @@ struct Rest {
     excludes_frozen: bool,
 }
 
-impl Rest {
+impl Resolver {
     fn new(run: &Opened, tp: Rank, names: &Names) -> Result<Self> {
         let model = &run.first().model;
         let mut views = HashMap::new();
@@ -176,6 +179,11 @@ impl Rest {
         }
         let mut known = views.values().map(|(saved, _)| saved);
         let is_early = !views.is_empty() && known.all(|saved| saved.shape() == [1]);
+        let placeholder = if run.has_placeholders() {
+            Some(vec![u64::from(is_early)])
+        } else {
+            None
+        };
         // Only the very first rank fills `shared_params`.
         let shared = model.named("shared_params")?.into_iter();
         Ok(Self {
@@ -187,7 +195,7 @@ impl Rest {
                 .filter_map(|(alias, owner)| Some((alias, name_of(&owner)?)))
                 .collect(),
             views,
-            placeholder: run.has_placeholders().then(|| vec![is_early.into()]),
+            placeholder,
             lists_frozen: model.get(frozen::SHAPES).is_some(),
             excludes_frozen: model
                 .root
@@ -201,10 +209,8 @@ impl Rest {
         let is_buffer = self.buffers.contains(name) || name.ends_with("_extra_state");
         let is_placeholder = !is_buffer && self.placeholder.as_deref() == Some(saved.shape());
         // Below stage 3 `shared_params` compares addresses, and all empty tensors have the same one.
-        if let Some(owner) = self
-            .shared
-            .get(name)
-            .filter(|_| is_placeholder || saved.element_count() > 0)
+        if let Some(owner) = self.shared.get(name)
+            && (is_placeholder || saved.element_count() > 0)
         {
             let Some(&owner) = names.index.get(owner) else {
                 return Origin::Excluded;

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use reslice_core::{Allow, DType, Error, Location, Notes, Result, State, Tensor, Value};
+use reslice_core::{Allow, DType, Error, Location, Notes, Optional, Result, State, Tensor, Value};
 use reslice_discovery::{Folder, Need};
 use reslice_layout::flat::undo_round_robin;
 use reslice_torch_zip::tensor_of;
@@ -205,19 +205,8 @@ impl Reader {
             None
         };
         keys.retain(|key| ![STEP, MASTER].contains(&&**key));
-        let params = in_parallel(declared, |param| {
-            self.opened
-                .get(&param.name)
-                .cloned()
-                .unwrap_or_else(|| Param {
-                    name: param.name.clone(),
-                    master: self.tensor(param, MASTER),
-                    moments: keys
-                        .iter()
-                        .map(|key| (key.clone(), self.tensor(param, key)))
-                        .collect(),
-                })
-        });
+        let params = in_parallel(declared, |param| self.param(param, &keys));
+        let params = params.into_iter().collect::<Result<Vec<_>>>()?;
         self.opened.extend(
             params
                 .iter()
@@ -226,13 +215,28 @@ impl Reader {
         Ok((params, step))
     }
 
+    fn param(&self, declared: &Declared, keys: &[Arc<str>]) -> Result<Param> {
+        if let Some(param) = self.opened.get(&declared.name) {
+            return Ok(param.clone());
+        }
+        let mut moments = Vec::with_capacity(keys.len());
+        for key in keys {
+            moments.push((key.clone(), self.tensor(declared, key)?));
+        }
+        Ok(Param {
+            name: declared.name.clone(),
+            master: self.tensor(declared, MASTER)?,
+            moments,
+        })
+    }
+
     fn keys_of(&self, param: &Declared) -> Result<Vec<Arc<str>>> {
         let folder = folder_of(&self.folder, &param.name)?;
+        if !self.with_moments {
+            return Ok(Vec::new());
+        }
         // An absent folder is reported by the file that is then missed.
-        let listing = self
-            .with_moments
-            .then(|| Folder::list(&folder).ok())
-            .flatten();
+        let listing = Folder::list(&folder).optional()?;
         Ok(listing
             .iter()
             .flat_map(Folder::files)
@@ -266,8 +270,8 @@ impl Reader {
         Ok(folder_of(&self.folder, &param.name)?.join(format!("{key}.pt")))
     }
 
-    /// A fault is kept in the tensor, so that it matters only if that is selected.
-    fn tensor(&self, param: &Declared, key: &str) -> Tensor {
+    /// A fault of the file is kept in the tensor, so that it matters only if that is selected.
+    fn tensor(&self, param: &Declared, key: &str) -> Result<Tensor> {
         let open = || {
             let file = self.file(param, key)?;
             let root = load(&file)?;
@@ -289,6 +293,11 @@ impl Reader {
                 ))
             }
         };
-        open().unwrap_or_else(|why| Tensor::refused(DType::F32, param.shape.clone(), why))
+        match open() {
+            Err(why) if !why.is_transient() => {
+                Ok(Tensor::refused(DType::F32, param.shape.clone(), why))
+            }
+            opened => opened,
+        }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use reslice_conventions::deepspeed::ENGINE_KEYS;
 use reslice_conventions::lightning::{
     self, LOOPS_KEY, MODEL_KEY, OPTIMIZERS_KEY, SCHEDULERS_KEY, STEP_KEY, VERSION_KEY,
 };
@@ -13,7 +14,6 @@ use reslice_core::{
 use reslice_torch_zip::tensor_value;
 
 use super::optimizers;
-use crate::zero::ENGINE_KEYS;
 use crate::{WriteOptions, Writer};
 
 pub(in crate::file) const WRITER: Writer = Writer {

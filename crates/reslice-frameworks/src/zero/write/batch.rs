@@ -1,44 +1,52 @@
 //! Telling the user what another number of ranks does to the global batch and the position in the data.
 
-use reslice_core::{Checkpoint, Notes};
+use reslice_conventions::deepspeed::{self, ACCUMULATION, GLOBAL_BATCH, MICRO_BATCH};
+use reslice_conventions::lightning;
+use reslice_core::{Batch, Checkpoint, Notes};
 
+use super::side_files::is_trainers;
+use super::source::Source;
 use super::target::Target;
-use crate::file::LIGHTNING_VERSION;
-use crate::hf::TRAINER_STATE;
-use crate::zero::config::{ACCUMULATION, Config, GLOBAL_BATCH, MICRO_BATCH};
-use crate::zero::opened::Opened;
 
-pub(super) fn explain(checkpoint: &Checkpoint, run: &Opened, target: &Target, notes: &Notes) {
-    let (old, new) = (u64::from(run.grid.dp), u64::from(target.grid.dp));
+pub(super) fn explain(checkpoint: &Checkpoint, source: &Source, target: &Target, notes: &Notes) {
+    let new = u64::from(target.grid.dp);
+    let old = source.dp.map_or(new, u64::from);
     if old == new {
         return;
     }
     let mut change = format!("the job goes from {old} to {new} data-parallel ranks");
-    if run.grid.mp() > 1 {
-        change += &format!(
-            ", so from {} to {} processes",
-            run.grid.world_size(),
-            target.grid.world_size()
-        );
+    let mp = u64::from(target.grid.mp());
+    if mp > 1 {
+        change += &format!(", so from {} to {} processes", old * mp, new * mp);
     }
-    let extras = &checkpoint.extras;
-    let is_trainer = extras
-        .side_files
-        .iter()
-        .any(|file| file.path == TRAINER_STATE);
-    let is_lightning = extras.entry(LIGHTNING_VERSION).is_some();
+    let is_trainer = is_trainers(checkpoint);
+    let is_lightning = checkpoint.extras.entry(lightning::VERSION_KEY).is_some();
     let settings = match (is_trainer, is_lightning) {
         (true, _) => ("per_device_train_batch_size", ACCUMULATION),
         (_, true) => ("the data loader's batch_size", "accumulate_grad_batches"),
         _ => (MICRO_BATCH, ACCUMULATION),
     };
     // What a trainer worked out for the old ranks, it works out again.
-    let is_fixed = target.is_config_given || !(is_trainer || is_lightning);
-    let after = Batch::intended(&target.config, new, is_fixed);
-    let effect = match Batch::of(&run.config, old) {
-        Some(before) if after.is_some_and(|after| after.global == before.global) => return,
-        Some(before) => effect(before, after, new, settings),
-        None => format!(
+    let after = if source.given_config.is_none() && (is_trainer || is_lightning) {
+        deepspeed::batch_per_rank(&target.config.0, new)
+    } else {
+        deepspeed::batch(&target.config.0, new)
+    };
+    let after = after.and_then(|batch| batch.global);
+    let effect = match checkpoint.extras.training.batch.unwrap_or_default() {
+        Batch {
+            global: Some(global),
+            ..
+        } if after == Some(global) => return,
+        Batch {
+            global: Some(global),
+            micro,
+            ..
+        } => {
+            let remedy = remedy(global, micro.unwrap_or(1), new, settings);
+            format!("{}. {remedy}", with_same_settings(global, after))
+        }
+        _ => format!(
             "The global batch changes with them, and so does a position in the data that is counted in steps; to keep \
              both, multiply {ACCUMULATION} by {old}/{new}"
         ),
@@ -46,62 +54,35 @@ pub(super) fn explain(checkpoint: &Checkpoint, run: &Opened, target: &Target, no
     notes.warn(format!("{change}. {effect}"));
 }
 
-fn effect(
-    before: Batch,
-    after: Option<Batch>,
+fn with_same_settings(before: u64, after: Option<u64>) -> String {
+    match after {
+        Some(after) => {
+            format!("With the same settings the global batch goes from {before} to {after} samples")
+        }
+        None => format!(
+            "DeepSpeed will reject the config's {GLOBAL_BATCH}, the global batch of {before} samples, as it stands"
+        ),
+    }
+}
+
+/// The settings that keep a batch of `global` on `ranks` ranks, with no more than `micro` samples in a pass.
+fn remedy(
+    global: u64,
+    micro: u64,
     ranks: u64,
     (micro_name, accumulation_name): (&str, &str),
 ) -> String {
-    let global = before.global;
-    let unchanged = after.map_or_else(
-        || {
-            format!(
-                "DeepSpeed will reject the config's {GLOBAL_BATCH}, the global batch of {global} samples, as it stands"
-            )
-        },
-        |after| format!("With the same settings the global batch goes from {global} to {} samples", after.global),
-    );
     let position = "a position in the data that is counted in steps";
     if !global.is_multiple_of(ranks) {
         return format!(
-            "{unchanged}. No setting shares a batch of {global} among {ranks} ranks, so {position} will repeat or skip some"
+            "No setting shares a batch of {global} among {ranks} ranks, so {position} will repeat or skip some"
         );
     }
-    let micro = greatest_common_divisor(before.micro, global / ranks);
+    let micro = greatest_common_divisor(micro, global / ranks).max(1);
     let accumulation = global / ranks / micro;
     format!(
-        "{unchanged}. To keep it, and {position}, set {accumulation_name} to {accumulation} and {micro_name} to {micro}"
+        "To keep it, and {position}, set {accumulation_name} to {accumulation} and {micro_name} to {micro}"
     )
-}
-
-/// Samples in one optimizer step, and in one forward pass of one rank.
-#[derive(Clone, Copy)]
-struct Batch {
-    global: u64,
-    micro: u64,
-}
-
-impl Batch {
-    fn of(config: &Config, ranks: u64) -> Option<Self> {
-        Self::intended(config, ranks, true).or_else(|| Self::intended(config, ranks, false))
-    }
-
-    /// What DeepSpeed makes of the three batch settings, of which any two give the third. `None` if it rejects them.
-    fn intended(config: &Config, ranks: u64, global_is_fixed: bool) -> Option<Self> {
-        let (micro, accumulation) = (config.count(MICRO_BATCH), config.count(ACCUMULATION));
-        let Some(global) = config.count(GLOBAL_BATCH).filter(|_| global_is_fixed) else {
-            return Some(Self {
-                global: micro?
-                    .checked_mul(accumulation.unwrap_or(1))?
-                    .checked_mul(ranks)?,
-                micro: micro?,
-            });
-        };
-        let micro = micro.unwrap_or(global / ranks / accumulation.unwrap_or(1));
-        let accumulation = accumulation.or_else(|| (global / ranks).checked_div(micro))?;
-        (micro.checked_mul(accumulation)?.checked_mul(ranks)? == global)
-            .then_some(Self { global, micro })
-    }
 }
 
 fn greatest_common_divisor(a: u64, b: u64) -> u64 {

@@ -119,14 +119,13 @@ impl Pieces for OfRank {
         let first = ends.partition_point(|&end| end <= wanted.start);
         let mut pieces = Vec::new();
         for ((param, partition), &end) in params[first..].iter().zip(&ends[first..]) {
-            let (start, padding) = (end - partition.piece_len(), partition.padding_of(self.rank));
+            let start = end - partition.piece_len();
+            let padding = partition.padding_of(self.rank);
             if start >= wanted.end {
                 break;
             }
-            let (held, padded) = (
-                Region::from(vec![start..end - padding]),
-                Region::from(vec![end - padding..end]),
-            );
+            let held = Region::from(vec![start..end - padding]);
+            let padded = Region::from(vec![end - padding..end]);
             if held.overlaps(region) {
                 pieces.push(Piece {
                     region: held,

@@ -1,26 +1,32 @@
-//! Describing a ZeRO save for other ranks or another stage, and a Universal checkpoint.
+//! Describing a ZeRO save and a Universal checkpoint.
 //!
-//! DeepSpeed loads ZeRO's files by position, never by name. So the groups and their order are the source's, and only
-//! a checkpoint that was read from a DeepSpeed save can be written.
+//! Both start from a [`Source`]. `neutral` makes one of any checkpoint whose optimizer names its parameters, and `recut`
+//! of a DeepSpeed save whose ranks hold different parameters. DeepSpeed loads ZeRO's files by position, never by name,
+//! so the groups keep their order, and so do the parameters within them.
 
 mod batch;
 mod flats;
+mod foreign;
+mod groups;
 mod model;
+mod neutral;
 mod optimizer;
+mod recut;
 mod side_files;
 mod source;
 mod target;
 mod universal;
 
-use reslice_core::{Checkpoint, Notes, Output, OutputFile, Result, Setting, SideFile, message};
+use reslice_core::{Checkpoint, Error, Notes, Output, OutputFile, Rank, Result, Setting, message};
 
+use super::ZERO;
 use super::files::Name;
 use super::find::{LATEST, UNIVERSAL_SUFFIX};
-use super::{ZERO, opened::Shard};
+use super::job::Job;
 use crate::WriteOptions;
 use crate::common::support::carry;
 use optimizer::NewOptimizer;
-use source::Source;
+use source::{Shard, Source};
 use target::Target;
 pub(super) use universal::describe as universal;
 
@@ -29,78 +35,79 @@ pub(super) fn zero(
     options: &WriteOptions,
     notes: &Notes,
 ) -> Result<Output> {
-    refuse_foreign_options(options, ZERO)?;
-    let source = Source::of(checkpoint, ZERO)?;
-    let run = &source.native.run;
+    check_request(checkpoint, options, ZERO)?;
+    let mut source = match Job::from_remainder(&checkpoint.extras.training.remainder) {
+        Some(job) if !job.is_plain => recut::source(checkpoint, job, options)?,
+        saved => neutral::source(checkpoint, saved, ZERO, options, notes)?,
+    };
     let target = Target::new(&source, options)?;
-    source.refuse_edits_of_parallel_saves()?;
-    let own = source.native.tag.as_str();
-    let tag = own
-        .strip_suffix(UNIVERSAL_SUFFIX)
-        .filter(|tag| run.files.is_universal() && !tag.is_empty())
-        .unwrap_or(own);
+    if target.stage == 3 && !source.job.is_deepspeed() {
+        foreign::sort_out_buffers(&mut source, notes);
+    }
+    let job = &source.job;
+    let tag = match job.tag.strip_suffix(UNIVERSAL_SUFFIX) {
+        Some(tag) if job.is_universal && !tag.is_empty() => tag,
+        _ => &job.tag,
+    };
 
     let mut files = Vec::new();
-    for (mp, shard) in (0..).zip(&run.shards) {
+    for (mp, shard) in (0..).zip(&source.shards) {
         files.extend(shard_files(&source, &target, mp, shard)?);
     }
-    // Layers and experts lie whole in files of their own, whatever the number of ranks.
-    for name in run.files.names().filter(|name| !name.marks_a_tag()) {
-        let location = run.files.need(name, String::new)?;
-        files.push(carry(&SideFile {
-            path: location.name(),
-            location,
-        })?);
+    for file in &source.whole_files {
+        files.push(carry(file)?);
     }
     for file in &mut files {
         file.path = format!("{tag}/{}", file.path);
     }
-    let ranks = (run.grid.world_size(), target.grid.world_size());
-    files.extend(side_files::carried(
-        checkpoint,
-        [own, tag],
-        Some(ranks),
-        notes,
-    )?);
+    let ranks = Some(target.grid.world_size());
+    files.extend(side_files::carried(checkpoint, job, tag, ranks, notes)?);
     files.push(OutputFile::literal(LATEST, tag).marker());
-    batch::explain(checkpoint, run, &target, notes);
+    batch::explain(checkpoint, &source, &target, notes);
     Ok(Output { files })
 }
 
 fn shard_files(
     source: &Source,
     target: &Target,
-    mp: u32,
+    mp: Rank,
     shard: &Shard,
 ) -> Result<Vec<OutputFile>> {
-    let optimizer = shard
-        .optimizer
-        .as_ref()
-        .map(|old| NewOptimizer::new(source, target, mp, old))
-        .transpose()?;
-    let mut files = model::files(
-        source,
-        target,
-        mp,
-        optimizer.as_ref().map(NewOptimizer::param_shapes),
-    )?;
-    for (optimizer, dp) in optimizer
-        .iter()
-        .flat_map(|optimizer| (0..target.grid.dp).map(move |dp| (optimizer, dp)))
-    {
-        let name = Name::Optimizer {
-            bf16: target.has_bf16_prefix,
-            mp,
-            dp,
-        };
-        files.push(
-            OutputFile::new(name.text(), optimizer.file(dp)?).of_rank(target.grid.rank(mp, dp)),
-        );
+    let Some(groups) = &shard.groups else {
+        return model::files(source, target, mp, None);
+    };
+    let optimizer = NewOptimizer::new(source, target, &shard.optimizer, groups)?;
+    let mut files = model::files(source, target, mp, Some(optimizer.param_shapes()))?;
+    for dp in 0..target.grid.dp {
+        let bf16 = source.job.has_bf16_prefix;
+        let name = Name::Optimizer { bf16, mp, dp };
+        let file = OutputFile::new(name.text(), optimizer.file(dp)?);
+        files.push(file.of_rank(target.grid.rank(mp, dp)));
     }
     Ok(files)
 }
 
-fn refuse_foreign_options(options: &WriteOptions, format: &str) -> Result<()> {
-    options.refuse(&[Setting::Tp, Setting::Pp, Setting::ToStrategy, Setting::Name],
- message!("the format {format}: of a DeepSpeed save, only the number of data-parallel ranks ({}) and the stage ({}) can change", Setting::WorldSize, Setting::ZeroStage))
+/// Fails on another format's options, and on a checkpoint without weights.
+fn check_request(checkpoint: &Checkpoint, options: &WriteOptions, format: &str) -> Result<()> {
+    let why = message!(
+        "the format {format}: of a DeepSpeed save, only the number of data-parallel ranks ({}) and the stage ({}) can \
+         change",
+        Setting::WorldSize,
+        Setting::ZeroStage
+    );
+    options.refuse(
+        &[Setting::Tp, Setting::Pp, Setting::ToStrategy, Setting::Name],
+        why,
+    )?;
+    if !checkpoint.entries.iter().any(|entry| entry.role.is_model()) {
+        return Err(without_optimizer(format));
+    }
+    Ok(())
+}
+
+fn without_optimizer(format: &str) -> Error {
+    Error::invalid(message!(
+        "a job resumes from weights and optimizer state, so {format} needs a source that has both, and {}",
+        Setting::State.to("all")
+    ))
 }

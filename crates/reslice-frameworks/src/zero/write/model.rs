@@ -1,100 +1,89 @@
 //! The model files of one shard.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
+use reslice_conventions::deepspeed::CONFIG;
 use reslice_core::{DType, OutputFile, Rank, Result, Segment, Span, Tensor, Value};
 use reslice_layout::flat::Partition;
 use reslice_torch_zip::{describe, run_value, size_value, tensor_value};
 
 use super::flats::Flats;
-use super::source::{Source, without_cast};
+use super::source::{Content, Item, Source};
 use super::target::Target;
 use crate::zero::files::Name;
 use crate::zero::frozen::{FRAGMENTS, SHAPES};
-use crate::zero::model_file::ModelFile;
-use crate::zero::state_dict::{Origin, Slot};
 
+/// `param_shapes` is `None` without ZeRO.
 pub(super) fn files(
     source: &Source,
     target: &Target,
     mp: Rank,
     param_shapes: Option<Value>,
 ) -> Result<Vec<OutputFile>> {
-    let run = &source.native.run;
-    let model = &run.shards[mp as usize].model;
-    let mut root = model.root.with_entry("dp_world_size", target.grid.dp);
-    let is_zero = param_shapes.is_some() || target.stage == 3;
+    let shard = &source.shards[mp as usize];
+    let mut root = shard.engine.with_entry("dp_world_size", target.grid.dp);
     if let Some(shapes) = param_shapes {
-        root = root
-            .with_entry("param_shapes", shapes)
-            .with_entry("ds_config", target.saved_config());
+        root = root.with_entry("param_shapes", shapes);
+        root = root.with_entry(CONFIG, target.saved_config());
     }
     let file = |name: Name, dp, segments| {
         OutputFile::new(name.text(), segments).of_rank(target.grid.rank(mp, dp))
     };
-    if run.is_pipeline() || run.has_experts() || !is_zero {
+    let Some(items) = &shard.module else {
         return Ok(vec![file(Name::Model { mp }, 0, describe(&root)?)]);
-    }
-
-    let slots = &source.native.slots[mp as usize];
-    let module = Module {
-        source,
-        model,
-        slots,
-        tensor: &|name, tensor| source.held(name, tensor),
     };
+
+    let module = Module { source, items };
     let frozen = module.frozen();
-    root = root.with_entry("shared_params", module.shared_params()?);
+    root = root.with_entry("shared_params", module.shared_params());
+    if !source.job.is_deepspeed() {
+        root = root.with_entry("buffer_names", module.buffer_names());
+    }
     // Stage 1 keeps its frozen weights in `module` alone. An empty dict would tell the loader that there are none.
-    let lists_frozen = target.stage > 1 && (!frozen.is_empty() || model.get(SHAPES).is_some());
-    if lists_frozen || model.root.get(SHAPES).is_some() {
-        let shapes = Value::ordered_dict(
-            frozen
-                .iter()
-                .map(|(name, tensor)| (*name, size_value(tensor.shape()))),
-        );
-        let whole = Value::ordered_dict(
-            frozen
-                .iter()
-                .map(|(name, tensor)| (*name, tensor_value(tensor.clone()))),
-        );
-        root = root
-            .with_entry(SHAPES, lists_frozen.then_some(shapes))
-            .with_entry(FRAGMENTS, lists_frozen.then_some(whole));
+    let listed_frozen = root.get(SHAPES).is_some_and(|shapes| !shapes.is_none());
+    let lists_frozen = target.stage > 1 && (listed_frozen || !frozen.is_empty());
+    if lists_frozen {
+        let shapes = frozen
+            .iter()
+            .map(|(name, tensor)| (*name, size_value(tensor.shape())));
+        let wholes = frozen
+            .iter()
+            .map(|(name, tensor)| (*name, tensor_value(tensor.clone())));
+        root = root.with_entry(SHAPES, Value::ordered_dict(shapes));
+        root = root.with_entry(FRAGMENTS, Value::ordered_dict(wholes));
+    } else if root.get(SHAPES).is_some() {
+        root = root.with_entry(SHAPES, Value::none());
+        root = root.with_entry(FRAGMENTS, Value::none());
     }
     if target.stage < 3 {
-        return Ok(vec![file(
-            Name::Model { mp },
-            0,
-            describe(&root.with_entry("module", module.build(Params::Whole)?))?,
-        )]);
+        let segments = describe(&module.put_in(&root, Params::Whole)?)?;
+        return Ok(vec![file(Name::Model { mp }, 0, segments)]);
     }
 
     let fragments = Fragments::new(&frozen, target.grid.dp)?;
     let rank_file = |root: &Value, dp| {
-        describe(&if lists_frozen {
-            root.with_entry(FRAGMENTS, fragments.of_rank(dp)?)
+        if lists_frozen {
+            describe(&root.with_entry(FRAGMENTS, fragments.of_rank(dp)?))
         } else {
-            root.clone()
-        })
+            describe(root)
+        }
     };
-    let first = rank_file(
-        &root.with_entry("module", module.build(Params::Placeholders)?),
-        0,
-    )?;
+    let first = rank_file(&module.put_in(&root, Params::Placeholders)?, 0)?;
     let mut files = vec![file(Name::RankModel { mp, dp: 0 }, 0, first)];
-    let root = root.with_entry("module", module.build(Params::OnePlaceholder)?);
-    let common = frozen
-        .is_empty()
-        .then(|| rank_file(&root, 0).map(shareable))
-        .transpose()?;
+    let root = module.put_in(&root, Params::OnePlaceholder)?;
+    // Only frozen parameters make the other ranks' files differ.
+    let common = if frozen.is_empty() {
+        Some(shareable(rank_file(&root, 0)?))
+    } else {
+        None
+    };
     for dp in 1..target.grid.dp {
-        files.push(file(
-            Name::RankModel { mp, dp },
-            dp,
-            common.clone().map_or_else(|| rank_file(&root, dp), Ok)?,
-        ));
+        let segments = match &common {
+            Some(segments) => segments.clone(),
+            None => rank_file(&root, dp)?,
+        };
+        files.push(file(Name::RankModel { mp, dp }, dp, segments));
     }
     Ok(files)
 }
@@ -109,15 +98,17 @@ struct Fragments {
 
 impl Fragments {
     fn new(frozen: &[(&str, Tensor)], ranks: Rank) -> Result<Self> {
-        let (mut by_dtype, mut places): (Vec<(Vec<Tensor>, u64)>, _) = (Vec::new(), Vec::new());
+        // The parameters of each storage, and its length so far.
+        let mut by_dtype: Vec<(Vec<Tensor>, u64)> = Vec::new();
+        let mut places = Vec::new();
         for (name, tensor) in frozen {
             let index = by_dtype
                 .iter()
                 .position(|(params, _)| params[0].dtype() == tensor.dtype());
-            let index = index.unwrap_or_else(|| {
-                by_dtype.push(Default::default());
-                by_dtype.len() - 1
-            });
+            let index = index.unwrap_or(by_dtype.len());
+            if index == by_dtype.len() {
+                by_dtype.push((Vec::new(), 0));
+            }
             let (params, end) = &mut by_dtype[index];
             let start = *end;
             *end = start
@@ -168,121 +159,106 @@ pub(super) enum Params {
 
 /// A state dict that is to be saved.
 pub(super) struct Module<'a> {
-    pub(super) source: &'a Source<'a>,
-    pub(super) model: &'a ModelFile,
-    pub(super) slots: &'a [Slot],
-    /// The tensor to write for the one that was read under a name.
-    pub(super) tensor: &'a dyn Fn(&str, &Tensor) -> Tensor,
+    pub(super) source: &'a Source,
+    pub(super) items: &'a [Item],
 }
 
 impl Module<'_> {
-    pub(super) fn build(&self, params: Params) -> Result<Value> {
-        let mut shared: Vec<Tensor> = Vec::new();
-        let mut placeholder = |dtype: DType| {
-            if let Some(tensor) = shared.iter().find(|tensor| tensor.dtype() == dtype) {
-                return Ok(tensor.clone());
-            }
-            let tensor = Tensor::zeros(dtype, vec![0])?;
-            shared.extend((params == Params::OnePlaceholder).then(|| tensor.clone()));
-            Ok(tensor)
-        };
-        let values = self
-            .slots
-            .iter()
-            .map(|slot| self.value(slot, params, &mut placeholder))
-            .collect::<Result<Vec<_>>>()?;
-        let entry = |(slot, own): (&Slot, &Option<Value>)| {
-            let value = if let Origin::Alias(owner) = slot.origin {
-                &values[owner]
-            } else {
-                own
-            };
-            Some((
-                Value::from(&slot.name),
-                slot.saved.as_ref().and(value.clone())?,
-            ))
-        };
-        let container = self.model.get("module").unwrap_or_else(Value::empty_dict);
-        Ok(container.with_entries(self.slots.iter().zip(&values).filter_map(entry)))
-    }
-
-    fn value(
-        &self,
-        slot: &Slot,
-        params: Params,
-        placeholder: &mut dyn FnMut(DType) -> Result<Tensor>,
-    ) -> Result<Option<Value>> {
-        let run = &self.source.native.run;
-        let working = self.source.working_dtype(0, &slot.name);
-        let tensor = match &slot.origin {
-            Origin::Alias(_) => return Ok(None),
-            Origin::NotATensor => return Ok(slot.saved.clone()),
-            Origin::Buffer(tensor) => (self.tensor)(&slot.name, tensor),
-            _ if params != Params::Whole => placeholder(working)?,
-            Origin::Excluded | Origin::Lost => {
-                return Ok(slot.saved.clone().filter(|_| !run.has_placeholders()));
-            }
-            Origin::Frozen(tensor) => (self.tensor)(&slot.name, tensor),
-            Origin::Trained(master) => {
-                let now = (self.tensor)(&slot.name, master);
-                if !without_cast(now.clone()).same(&now) {
-                    return Ok(Some(tensor_value(now)));
+    /// The dict of a model file, with this as its `module`.
+    pub(super) fn put_in(&self, root: &Value, params: Params) -> Result<Value> {
+        let mut placeholders = HashMap::new();
+        let mut values = HashMap::new();
+        for item in self.items {
+            let value = match &item.content {
+                Content::Alias(_) => continue,
+                Content::Other(value) => value.clone(),
+                Content::Buffer(tensor) => tensor_value(tensor.clone()),
+                _ if params != Params::Whole => {
+                    if params == Params::Placeholders {
+                        placeholders.clear();
+                    }
+                    tensor_value(placeholder(item.dtype, &mut placeholders)?)
                 }
-                // The job's own working copy is half the bytes to read.
-                let is_current =
-                    now.same(master) && !run.has_placeholders() && !run.files.is_universal();
-                let saved = slot
-                    .saved_tensor()
-                    .filter(|saved| is_current && saved.shape() == master.shape());
-                saved.map_or_else(|| now.cast(working), Ok)?
+                Content::Absent => continue,
+                Content::Trained(tensor) | Content::Frozen(tensor) => tensor_value(tensor.clone()),
+            };
+            values.insert(&item.name, value);
+        }
+        let mut entries = Vec::with_capacity(self.items.len());
+        for item in self.items {
+            let owner = match &item.content {
+                Content::Alias(owner) => owner,
+                _ => &item.name,
+            };
+            if let Some(value) = values.get(owner)
+                && !self.source.job.unlisted.contains(&item.name)
+            {
+                entries.push((&item.name, value.clone()));
             }
-        };
-        Ok(Some(tensor_value(tensor)))
+        }
+        let container = root.get("module").unwrap_or_default();
+        Ok(root.with_entry("module", container.with_entries(entries)))
     }
 
-    fn frozen(&self) -> Vec<(&str, Tensor)> {
-        let frozen = self
-            .slots
-            .iter()
-            .filter(|slot| matches!(slot.origin, Origin::Frozen(_)));
+    pub(super) fn frozen(&self) -> Vec<(&str, Tensor)> {
+        let mut frozen = Vec::new();
+        for item in self.items {
+            if let Content::Frozen(tensor) = &item.content {
+                frozen.push((&*item.name, tensor.clone()));
+            }
+        }
         frozen
-            .filter_map(|slot| {
-                Some((
-                    slot.name.as_str(),
-                    (self.tensor)(&slot.name, slot.tensor()?),
-                ))
-            })
-            .collect()
+    }
+
+    pub(super) fn buffer_names(&self) -> Value {
+        let buffers = self
+            .items
+            .iter()
+            .filter(|item| matches!(item.content, Content::Buffer(_)));
+        Value::list(buffers.map(|item| Value::from(&item.name)))
     }
 
     /// Every alias of a parameter, including those that the source showed only by a shared storage.
-    pub(super) fn shared_params(&self) -> Result<Value> {
-        let excluded: HashSet<_> = self
-            .slots
-            .iter()
-            .filter(|slot| matches!(slot.origin, Origin::Excluded))
-            .map(|slot| &slot.name)
-            .collect();
+    pub(super) fn shared_params(&self) -> Value {
+        let mut buffers = HashSet::new();
+        let mut absent = HashSet::new();
+        for item in self.items {
+            match item.content {
+                Content::Buffer(_) => buffers.insert(&*item.name),
+                Content::Absent => absent.insert(&*item.name),
+                _ => continue,
+            };
+        }
+        let mut aliases = Vec::new();
+        for item in self.items {
+            if let Content::Alias(owner) = &item.content
+                && !buffers.contains(&**owner)
+            {
+                aliases.push((Value::from(&item.name), Value::from(owner)));
+            }
+        }
+        // These are tied to weights that the job chose not to save.
         let saved = self
             .source
-            .native
-            .run
-            .first()
-            .model
-            .named("shared_params")?;
-        let aliases = self
-            .slots
-            .iter()
-            .filter(|slot| matches!(slot.origin, Origin::Alias(_)));
-        let aliases = (aliases.map(|slot| (slot, slot.owner(self.slots))))
-            .filter(|(_, owner)| !matches!(owner.origin, Origin::Buffer(_)))
-            .map(|(slot, owner)| (slot.name.clone(), Value::from(&owner.name)));
-        Ok(Value::dict(
-            aliases.chain(
-                saved
-                    .into_iter()
-                    .filter(|(name, _)| excluded.contains(name)),
-            ),
-        ))
+            .job
+            .engine
+            .get("shared_params")
+            .unwrap_or_default();
+        for (alias, owner) in saved.entries().unwrap_or_default() {
+            if alias.as_str().is_some_and(|alias| absent.contains(alias)) {
+                aliases.push((alias, owner));
+            }
+        }
+        Value::dict(aliases)
     }
+}
+
+/// An empty tensor: the one of this dtype in `made`, or else a new one.
+fn placeholder(dtype: DType, made: &mut HashMap<DType, Tensor>) -> Result<Tensor> {
+    if let Some(tensor) = made.get(&dtype) {
+        return Ok(tensor.clone());
+    }
+    let tensor = Tensor::zeros(dtype, vec![0])?;
+    made.insert(dtype, tensor.clone());
+    Ok(tensor)
 }

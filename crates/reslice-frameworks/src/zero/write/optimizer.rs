@@ -3,15 +3,17 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use reslice_conventions::deepspeed::{self, CONFIG, VERSION};
 use reslice_core::{Error, Rank, Result, Segment, Tensor, Value};
 use reslice_layout::flat::{Partition, alignment_gaps, round_robin, sub_groups, undo_round_robin};
 use reslice_torch_zip::{describe, size_value, tensor_value};
 
 use super::flats::Flats;
-use super::source::{Source, state_name};
+use super::source::Source;
 use super::target::Target;
 use crate::zero::experts::Placement;
-use crate::zero::groups::{Group, Optimizer, Param};
+use crate::zero::groups::{Group, Param};
+use crate::zero::job::{Job, OPTIMIZER_KEYS};
 use crate::zero::optimizer_file::{GROUP_MASTERS, GROUP_OPTIMIZER, STAGE3_MASTERS, STATE_DICT};
 
 /// The first release whose stage 1 has today's layout. The loader demands a version.
@@ -19,7 +21,8 @@ const EARLIEST_VERSION: &str = "0.3.17";
 
 pub(super) struct NewOptimizer<'a> {
     target: &'a Target,
-    old: &'a Optimizer,
+    /// The entries of the state dict that do not depend on the ranks.
+    inert: &'a Value,
     flats: Vec<NewFlat<'a>>,
     /// `None` for an elastic save.
     param_groups: Option<Value>,
@@ -49,40 +52,29 @@ impl<'a> NewOptimizer<'a> {
     pub(super) fn new(
         source: &Source,
         target: &'a Target,
-        mp: Rank,
-        old: &'a Optimizer,
+        inert: &'a Value,
+        groups: &'a [Group],
     ) -> Result<Self> {
-        let cutter = Cutter {
-            source,
-            target,
-            mp,
-            old,
-        };
-        let (mut flats, mut param_groups) = (Vec::new(), Vec::new());
-        for group in &old.groups {
+        let cutter = Cutter { source, target };
+        let mut flats = Vec::new();
+        let mut param_groups = Vec::new();
+        for group in groups {
             let first = flats.len();
             for members in cutter.members(group)? {
                 flats.push(cutter.flat(group, &members)?);
             }
             let numbers = Value::list((first..flats.len()).map(Value::from));
-            param_groups.push(
-                group
-                    .settings
-                    .as_ref()
-                    .map(|settings| settings.with_entry("params", numbers)),
-            );
+            let settings = group.settings.as_ref();
+            param_groups.push(settings.map(|it| it.with_entry("params", numbers)));
         }
-        let param_groups = param_groups
-            .into_iter()
-            .collect::<Option<Vec<_>>>()
-            .map(Value::list);
+        let param_groups: Option<Vec<_>> = param_groups.into_iter().collect();
         Ok(Self {
             target,
-            old,
+            inert,
             flats,
-            param_groups,
+            param_groups: param_groups.map(Value::list),
             config: target.saved_config(),
-            version: version(source),
+            version: version(&source.job),
         })
     }
 
@@ -98,7 +90,8 @@ impl<'a> NewOptimizer<'a> {
 
     /// The file of data-parallel rank `dp`.
     pub(super) fn file(&self, dp: Rank) -> Result<Vec<Segment>> {
-        let (mut masters, mut states) = (Vec::new(), Vec::new());
+        let mut masters = Vec::new();
+        let mut states = Vec::new();
         for flat in &self.flats {
             let (part, copy) = flat.placement.locate(dp);
             let Part {
@@ -131,7 +124,7 @@ impl<'a> NewOptimizer<'a> {
         let mut zero = Vec::new();
         if !self.target.is_bf16_optimizer {
             zero.push(("zero_stage", self.target.stage.into()));
-            zero.extend(loss_scaling(self.old));
+            zero.extend(deepspeed::scaler_entries(self.inert));
         }
         if self.target.stage == 3 {
             let count = self.target.grid.dp.into();
@@ -147,13 +140,11 @@ impl<'a> NewOptimizer<'a> {
             ]);
             zero.extend(self.group_layout(dp));
         }
-        let stamp = [
-            ("ds_config", self.config.clone()),
-            ("ds_version", self.version.clone()),
-        ];
-        describe(&Value::dict(
-            [(STATE_DICT, Value::dict(zero))].into_iter().chain(stamp),
-        ))
+        describe(&Value::dict([
+            (STATE_DICT, Value::dict(zero)),
+            (CONFIG, self.config.clone()),
+            (VERSION, self.version.clone()),
+        ]))
     }
 
     /// The entries that only stages 1 and 2 have.
@@ -178,7 +169,7 @@ impl<'a> NewOptimizer<'a> {
                 "param_slice_mappings",
                 each(&|flat, copy| flat.slice_mapping(copy)),
             ),
-            ("ds_version", self.version.clone()),
+            (VERSION, self.version.clone()),
         ];
         if self.target.is_aligned {
             entries.push((
@@ -186,14 +177,11 @@ impl<'a> NewOptimizer<'a> {
                 each(&|flat, _| Value::list(flat.gaps.iter().map(|&gap| gap.into()))),
             ));
         }
-        entries.extend(kept(
-            self.old,
-            &[
-                "clip_grad",
-                "base_optimizer_state_step",
-                "universal_checkpoint_info",
-            ],
-        ));
+        for key in OPTIMIZER_KEYS {
+            if let Some(value) = self.inert.get(key) {
+                entries.push((key, value));
+            }
+        }
         entries
     }
 }
@@ -216,7 +204,8 @@ impl NewFlat<'_> {
             .take_while(|(_, span)| span.start < held.end);
         let class = Value::new_global("deepspeed.utils.tensor_fragment", "fragment_address");
         Value::ordered_dict(touched.map(|(param, span)| {
-            let (start, end) = (span.start.max(held.start), span.end.min(held.end));
+            let start = span.start.max(held.start);
+            let end = span.end.min(held.end);
             let address = Value::dict([
                 ("numel", (end - start).into()),
                 ("start", (start - held.start).into()),
@@ -226,59 +215,71 @@ impl NewFlat<'_> {
     }
 }
 
+/// Lays groups out as `runtime/zero/stage_1_and_2.py` and `runtime/zero/stage3.py` do (DeepSpeed 0.20.3).
 struct Cutter<'a> {
-    source: &'a Source<'a>,
+    source: &'a Source,
     target: &'a Target,
-    mp: Rank,
-    old: &'a Optimizer,
 }
 
 impl Cutter<'_> {
     /// For each flat tensor of `group`, the indices of its parameters in flat order.
     fn members(&self, group: &Group) -> Result<Vec<Vec<usize>>> {
-        let (params, dp) = (&group.parts[0], self.target.grid.dp);
-        let (run, parts) = (&self.source.native.run, group.parts.len() as Rank);
-        let mut order: Vec<_> = (0..params.len()).collect();
-        // The reader could not undo an order that only --ds-config tells of.
-        let was_dealt = self
-            .target
-            .config
-            .round_robin(self.old.stage, run.first().model.release());
-        if was_dealt && !run.config.is_recorded() && !self.old.is_bf16_optimizer {
-            order = undo_round_robin(order, run.grid.dp / parts);
-        }
+        let job = &self.source.job;
+        let params = &group.parts[0];
+        let order = self.job_order(group);
         let dtypes: Vec<_> = params
             .iter()
-            .map(|param| self.source.working_dtype(self.mp, &param.name))
+            .map(|param| job.precision_of(&param.name))
             .collect();
         let runs: Vec<_> = order.chunk_by(|&a, &b| dtypes[a] == dtypes[b]).collect();
         if self.target.stage == 3 {
-            let split = |run: &[usize]| {
-                let piece_len = |&index: &usize| {
-                    Partition::of_parameter(params[index].master.element_count(), dp).piece_len()
-                };
-                let ranges = sub_groups(
-                    &run.iter().map(piece_len).collect::<Vec<_>>(),
-                    self.target.config.sub_group_size(),
-                );
-                ranges
-                    .into_iter()
-                    .map(|range| run[range].to_vec())
-                    .collect::<Vec<_>>()
-            };
-            return Ok(runs.into_iter().flat_map(split).collect());
+            return Ok(runs
+                .into_iter()
+                .flat_map(|run| self.sub_groups(params, run))
+                .collect());
         }
-        if let ([first, second, ..], 3) = (&runs[..], self.old.stage) {
-            let (a, b) = (&params[first[0]].name, &params[second[0]].name);
+        if let [first, second, ..] = runs[..]
+            && job.stage == Some(3)
+        {
             return Err(Error::unsupported(format!(
-                "{a} and {b} share a group but not a dtype, which only stage 3 allows"
+                "{} and {} share a group but not a dtype, which only stage 3 allows",
+                params[first[0]].name, params[second[0]].name
             )));
         }
-        Ok(vec![if self.target.is_round_robin {
-            round_robin(order, dp / parts)
-        } else {
-            order
-        }])
+        if self.target.is_round_robin {
+            let copies = self.target.grid.dp / group.parts.len() as Rank;
+            return Ok(vec![round_robin(order, copies)]);
+        }
+        Ok(vec![order])
+    }
+
+    /// The indices of the parameters of `group`, in the order in which the job builds it.
+    fn job_order(&self, group: &Group) -> Vec<usize> {
+        let job = &self.source.job;
+        let order = (0..group.parts[0].len()).collect();
+        // The reader could not undo an order that only the given config tells of.
+        if let (Some(stage), Some(dp)) = (job.stage, self.source.dp)
+            && self.target.config.round_robin(stage, job.release())
+            && !job.config().is_recorded()
+            && !job.is_bf16_optimizer
+        {
+            return undo_round_robin(order, dp / group.parts.len() as Rank);
+        }
+        order
+    }
+
+    /// Splits `run`, which has indices of `params`.
+    fn sub_groups(&self, params: &[Param], run: &[usize]) -> Vec<Vec<usize>> {
+        let piece_len = |&index: &usize| {
+            let element_count = params[index].master.element_count();
+            Partition::of_parameter(element_count, self.target.grid.dp).piece_len()
+        };
+        let piece_lens: Vec<_> = run.iter().map(piece_len).collect();
+        let ranges = sub_groups(&piece_lens, self.target.config.sub_group_size());
+        ranges
+            .into_iter()
+            .map(|range| run[range].to_vec())
+            .collect()
     }
 
     fn flat<'g>(&self, group: &'g Group, members: &[usize]) -> Result<NewFlat<'g>> {
@@ -301,18 +302,18 @@ impl Cutter<'_> {
             .iter()
             .map(|param| param.master.element_count())
             .collect();
-        let gaps = match params.first().filter(|_| self.target.is_aligned) {
-            Some(first) => alignment_gaps(
-                &counts,
-                self.source.working_dtype(self.mp, &first.name).size(),
-            ),
-            None => vec![0; params.len()],
+        let gaps = match params.first() {
+            Some(first) if self.target.is_aligned => {
+                alignment_gaps(&counts, self.source.job.precision_of(&first.name).size())
+            }
+            _ => vec![0; params.len()],
         };
-        let place = |end: &mut u64, (count, gap): (&u64, &u64)| {
-            let start = std::mem::replace(end, end.saturating_add(count + gap));
-            Some(start..start.saturating_add(*count))
-        };
-        let spans = counts.iter().zip(&gaps).scan(0, place).collect();
+        let mut spans = Vec::with_capacity(counts.len());
+        let mut start = 0u64;
+        for (&count, &gap) in counts.iter().zip(&gaps) {
+            spans.push(start..start.saturating_add(count));
+            start = start.saturating_add(count + gap);
+        }
         let parts = group
             .parts
             .iter()
@@ -334,20 +335,12 @@ impl Cutter<'_> {
             None if self.target.stage == 3 => Flats::sub_group(&tensors, ranks),
             None => Flats::group(&tensors, gaps, ranks),
         };
-        let masters = lay_out(
-            params
-                .iter()
-                .map(|param| self.source.master(&param.name, &param.master))
-                .collect(),
-        )?;
+        let masters = lay_out(params.iter().map(|param| param.master.clone()).collect())?;
         let fullest = params.iter().max_by_key(|param| param.moments.len());
         let mut moments = Vec::new();
         for (key, _) in fullest.iter().flat_map(|param| &param.moments) {
-            let moment = |param: &&Param| match param.moments.iter().find(|(other, _)| other == key)
-            {
-                Some((_, tensor)) => Ok(self
-                    .source
-                    .held(&state_name(&param.name, key, tensor), tensor)),
+            let moment = |param: &&Param| match param.moment(key) {
+                Some(tensor) => Ok(tensor.clone()),
                 None => Err(Error::incomplete(format!(
                     "{} has no {key}, but others of its group do",
                     param.name
@@ -371,33 +364,7 @@ pub(super) fn scalars(group: &Group) -> Result<Vec<(&str, Value)>> {
         .collect()
 }
 
-/// The saved scaler replaces the live one, so there must be a real object even if the source has none.
-pub(super) fn loss_scaling(old: &Optimizer) -> [(&'static str, Value); 3] {
-    let class = Value::new_global("deepspeed.runtime.fp16.loss_scaler", "LossScaler");
-    let unscaled = Value::new_object(
-        class,
-        Value::dict([("cur_scale", 1.0.into()), ("dynamic", false.into())]),
-    );
-    [
-        ("loss_scaler", unscaled),
-        ("dynamic_loss_scale", false.into()),
-        ("overflow", false.into()),
-    ]
-    .map(|(key, default)| (key, old.zero.get(key).unwrap_or(default)))
-}
-
-pub(super) fn kept(old: &Optimizer, keys: &[&'static str]) -> Vec<(&'static str, Value)> {
-    keys.iter()
-        .filter_map(|&key| Some((key, old.zero.get(key)?)))
-        .collect()
-}
-
-pub(super) fn version(source: &Source) -> Value {
-    source
-        .native
-        .run
-        .first()
-        .model
-        .get("ds_version")
-        .unwrap_or_else(|| EARLIEST_VERSION.into())
+pub(super) fn version(job: &Job) -> Value {
+    let saved = job.engine.get(VERSION).filter(|version| !version.is_none());
+    saved.unwrap_or_else(|| EARLIEST_VERSION.into())
 }

@@ -1,40 +1,48 @@
 //! Carrying a trainer's files over, with a random state for each new rank.
 
-use reslice_core::{Checkpoint, Notes, OutputFile, Rank, Result, SideFile};
+use reslice_conventions::hf_trainer::TRAINER_STATE;
+use reslice_core::{Checkpoint, Loss, LossKind, Notes, OutputFile, Rank, Result, SideFile};
 
 use crate::common::per_rank::Sorted;
 use crate::common::support::carry;
+use crate::zero::job::Job;
 
-/// The checkpoint's side files. Those in the folder `old_tag` move to `tag`.
+/// The checkpoint's side files. Those in the folder of `job`'s tag move to `tag`.
 ///
-/// `ranks` are the old and the new number of processes, if the output is for a certain number.
+/// `ranks` is the new number of processes, if the output is for a certain number.
 pub(super) fn carried(
     checkpoint: &Checkpoint,
-    [old_tag, tag]: [&str; 2],
-    ranks: Option<(Rank, Rank)>,
+    job: &Job,
+    tag: &str,
+    ranks: Option<Rank>,
     notes: &Notes,
 ) -> Result<Vec<OutputFile>> {
-    let moved = |file: &SideFile| {
-        let inner = file
-            .path
-            .strip_prefix(old_tag)
-            .filter(|rest| rest.starts_with('/'));
-        let path = inner.map_or_else(|| file.path.clone(), |rest| format!("{tag}{rest}"));
-        SideFile {
-            path,
-            location: file.location.clone(),
+    let mut files = checkpoint.extras.side_files.clone();
+    // Hugging Face's Trainer keeps the same files whichever framework it trains with.
+    if !job.is_deepspeed() && !is_trainers(checkpoint) && !files.is_empty() {
+        let loss = Loss::new(LossKind::Files, "a DeepSpeed job does not read them");
+        notes.lose(loss.of(files.iter().map(|file| &file.path)));
+        return Ok(Vec::new());
+    }
+    let old_folder = format!("{}/", job.tag);
+    for SideFile { path, .. } in &mut files {
+        if let Some(rest) = path.strip_prefix(&old_folder) {
+            *path = format!("{tag}/{rest}");
         }
-    };
-    let files: Vec<_> = checkpoint.extras.side_files.iter().map(moved).collect();
-    let Some((old, new)) = ranks else {
+    }
+    let Some(ranks) = ranks else {
         return files.iter().map(carry).collect();
     };
-    let sorted = Sorted::of_ranks(&files, Some(old));
-    let mut described = sorted
-        .shared
-        .iter()
-        .map(|file| carry(file))
-        .collect::<Result<Vec<_>>>()?;
-    described.extend(sorted.describe_for(new, notes)?);
-    Ok(described)
+    let sorted = Sorted::of_ranks(&files, checkpoint.extras.world_size);
+    let mut carried = sorted.describe_for(ranks, notes)?;
+    let shared = sorted.shared.iter().map(|file| carry(file));
+    let mut files = shared.collect::<Result<Vec<_>>>()?;
+    files.append(&mut carried);
+    Ok(files)
+}
+
+/// Whether Hugging Face's Trainer made the save.
+pub(super) fn is_trainers(checkpoint: &Checkpoint) -> bool {
+    let files = &checkpoint.extras.side_files;
+    files.iter().any(|file| file.path == TRAINER_STATE)
 }
