@@ -47,6 +47,7 @@ pub static DISTRIBUTED_SAVE: Convention = Convention {
             "model_state_dict",
             "model_state",
         ],
+        samples: &["consumed_samples"],
         progress: &["trainer", "app", "state"],
         ..Keys::NONE
     },

@@ -6,8 +6,7 @@ use std::ops::Range;
 use reslice_core::{Key, Result, Tensor, Value};
 use reslice_torch_zip::shape_of;
 
-use super::names::join;
-use super::pickled::{Budget, field};
+use crate::common::distributed::pickled::{Budget, field};
 
 const FLAT_PARAM: &str = "_flat_param";
 const COLUMNS: [&str; 4] = [
@@ -66,8 +65,9 @@ fn read_table(
         let misfit = budget.damaged(format!(
             "the table of the parameters in {fqn} does not add up"
         ));
-        let (mut described, mut parameters, mut end) =
-            (names.iter().zip(&shapes), Vec::new(), 0u64);
+        let mut described = names.iter().zip(&shapes);
+        let mut parameters = Vec::new();
+        let mut end = 0u64;
         for (count, is_padding) in counts.iter().zip(&padding) {
             let start = end;
             end = count
@@ -95,35 +95,31 @@ fn read_table(
     Ok(())
 }
 
-/// The fqn, path and elements of each parameter in `flat`, which lies at `path`.
+/// The path and elements of each parameter in `flat`, which lies at `path`.
 pub(super) fn unpack(
     path: &[Key],
     flat: &Tensor,
     parameters: &[Parameter],
-) -> Vec<(String, Vec<Key>, Tensor)> {
+) -> Vec<(Vec<Key>, Tensor)> {
     let Some((last, outer)) = path.split_last() else {
         return Vec::new();
     };
     let last = last.to_string();
     let module = last.strip_suffix(FLAT_PARAM).unwrap_or(&last);
-    let unpack = |Parameter {
-                      name,
-                      shape,
-                      elements,
-                  }: &Parameter| {
-        let path: Vec<Key> = outer
-            .iter()
-            .cloned()
-            .chain([Key::Name(format!("{module}{name}"))])
-            .collect();
+    let mut unpacked = Vec::new();
+    for Parameter {
+        name,
+        shape,
+        elements,
+    } in parameters
+    {
+        let mut path = outer.to_vec();
+        path.push(Key::Name(format!("{module}{name}")));
         let tensor = flat
             .narrow(0, elements.clone())
-            .and_then(|part| part.reshape(shape.clone()));
-        (
-            join(&path),
-            path,
-            tensor.unwrap_or_else(|why| Tensor::refused(flat.dtype(), shape.clone(), why)),
-        )
-    };
-    parameters.iter().map(unpack).collect()
+            .and_then(|part| part.reshape(shape.clone()))
+            .unwrap_or_else(|why| Tensor::refused(flat.dtype(), shape.clone(), why));
+        unpacked.push((path, tensor));
+    }
+    unpacked
 }

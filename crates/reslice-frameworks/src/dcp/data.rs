@@ -1,9 +1,12 @@
 //! A folder's data files, and the items in them. Each file is opened when it is first needed.
 
 use std::collections::HashMap;
+use std::fmt;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
-use reslice_core::{DType, Error, Location, Rank, Region, Result, Span, Tensor};
+use reslice_core::{
+    DType, Error, Location, Rank, Region, Result, SavedValue, Span, Tensor, ValueContent,
+};
 use reslice_safetensors::{Header, SNIFF_BYTES, is_safetensors};
 use reslice_store::Codec;
 use reslice_torch_zip::{Archive, is_torch, tensor_of};
@@ -18,7 +21,7 @@ const DECODED_ITEM_LIMIT: u64 = 1 << 30;
 /// How many times its size the items of a file may add up to. Real items do not overlap at all.
 const OVERLAP_LIMIT: u64 = 16;
 
-pub(crate) struct DataFiles {
+pub(super) struct DataFiles {
     folder: Location,
     files: Vec<DataFile>,
 }
@@ -86,7 +89,8 @@ impl DataFiles {
     pub(super) fn chunk(&self, place: &Place, expected: Expected) -> Result<Tensor> {
         let Expected { fqn, dtype, region } = expected;
         let wrong = |found: &str| {
-            let (file, at) = (self.folder.join(&self.files[place.file].name), place.offset);
+            let file = self.folder.join(&self.files[place.file].name);
+            let at = place.offset;
             let expected = format!(
                 "the chunk {region} should be {dtype} {:?} at byte {at}",
                 region.shape()
@@ -159,7 +163,8 @@ impl DataFiles {
     }
 
     fn decoded(&self, place: &Place, limit: u64) -> Result<Span> {
-        let (file, claimed) = (self.open(place.file)?, self.files[place.file].claimed);
+        let file = self.open(place.file)?;
+        let claimed = self.files[place.file].claimed;
         let stored = file.slice(place.offset, place.length)?;
         if claimed / OVERLAP_LIMIT > file.len() {
             let reason = format!(
@@ -204,12 +209,45 @@ impl Blob {
                     format!("its DCP_SHARDING_INFO is not valid: {cause}"),
                 )
             })?;
-        let placed = |(name, tensor): (String, Tensor)| {
+        let mut tensors = HashMap::new();
+        for (name, tensor) in header.tensors {
             let start = shardings
                 .remove(&name)
                 .map(|sharding| sharding.saved_offsets);
-            (name, (tensor, start))
-        };
-        Ok(Self(header.tensors.into_iter().map(placed).collect()))
+            tensors.insert(name, (tensor, start));
+        }
+        Ok(Self(tensors))
+    }
+}
+
+/// A bytes item, unread. Of the ranks' copies, the first counts.
+pub(super) fn bytes_content(files: &Arc<DataFiles>, copies: &[Place]) -> ValueContent {
+    ValueContent::Saved(Arc::new(BytesItem {
+        files: files.clone(),
+        place: copies.first().cloned(),
+    }))
+}
+
+struct BytesItem {
+    files: Arc<DataFiles>,
+    place: Option<Place>,
+}
+
+impl SavedValue for BytesItem {
+    fn stored_len(&self) -> u64 {
+        self.place.as_ref().map_or(0, |place| place.length)
+    }
+
+    fn span(&self) -> Result<Span> {
+        match &self.place {
+            Some(place) => self.files.bytes_item(place),
+            None => Err(Error::incomplete("the metadata names no file for it")),
+        }
+    }
+}
+
+impl fmt::Debug for BytesItem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} bytes in {}", self.stored_len(), self.files.folder)
     }
 }

@@ -91,11 +91,9 @@ pub(super) fn metadata(folder: &Folder) -> Result<Metadata> {
                 ));
             }
             let region = Region::at(&start, chunk.shape());
-            whole
-                .shape
-                .iter_mut()
-                .zip(region.iter())
-                .for_each(|(len, range)| *len = range.end.max(*len));
+            for (len, range) in whole.shape.iter_mut().zip(region.iter()) {
+                *len = range.end.max(*len);
+            }
             if !region.is_void() {
                 let place = Place {
                     file,
@@ -123,7 +121,7 @@ pub(super) fn metadata(folder: &Folder) -> Result<Metadata> {
 }
 
 /// What the user must know where nothing shows whether the highest ranks are there.
-pub(super) fn caveat(folder: &Folder) -> String {
+pub(super) fn shape_warning(folder: &Folder) -> String {
     let ranks = shard_files(folder)
         .iter()
         .map(|(_, name)| u64::from(name.rank) + 1)

@@ -75,7 +75,7 @@ impl Index {
             let metadata = Metadata::parse(&folder.location.join(METADATA_FILE).open()?)?;
             let variant = match metadata.flat_params {
                 Some(_) => Variant::ByteCheckpoint,
-                None if megatron::wrote(folder, &metadata) => Variant::Megatron,
+                None if megatron::wrote(folder, &metadata)? => Variant::Megatron,
                 None => Variant::Torch,
             };
             (metadata, variant)
@@ -84,7 +84,7 @@ impl Index {
         } else if folder.files().any(|name| ShardName::parse(name).is_some()) {
             (hf_shards::metadata(folder)?, Variant::HuggingFaceShards)
         } else {
-            return Err(no_metadata(folder));
+            return Err(no_metadata(folder, megatron::backend(folder)?));
         };
         for (name, _) in &metadata.files {
             folder.location.inside(name)?;
@@ -117,8 +117,8 @@ fn world_size(folder: &Folder, metadata: &Metadata) -> Option<Rank> {
     (named..Rank::MAX).find(|rank| is_idle.get(rank) != Some(&true))
 }
 
-fn no_metadata(folder: &Folder) -> Error {
-    match megatron::backend(folder).filter(|backend| backend != megatron::BACKEND) {
+fn no_metadata(folder: &Folder, backend: Option<String>) -> Error {
+    match backend.filter(|backend| backend != megatron::BACKEND) {
         Some(backend) => Error::unsupported(format!(
             "{} is in Megatron's {backend} format; load it in Megatron and save it with --ckpt-format torch_dist",
             folder.location
@@ -175,15 +175,8 @@ impl Union {
         self.metadata.files.extend(rank.files);
         self.metadata.has_paths |= rank.has_paths;
         for mut item in rank.items {
-            match &mut item.content {
-                Content::Tensor(tensor) => tensor
-                    .chunks
-                    .iter_mut()
-                    .for_each(|(_, place)| place.file += first_file),
-                Content::Bytes(copies) => {
-                    copies.iter_mut().for_each(|place| place.file += first_file)
-                }
-                Content::Refused(..) => {}
+            for place in item.places_mut() {
+                place.file += first_file;
             }
             match self.numbers.get(&item.fqn) {
                 Some(&number) => extend(&mut self.metadata.items[number].content, item)?,

@@ -1,4 +1,4 @@
-//! Megatron's `integrity.json`, which `--verify-integrity` writes and checks: the SHA-256 of every other file in the
+//! Megatron's `integrity.json`, which a job that verifies its saves writes and checks: the SHA-256 of every other file in the
 //! folder (`dist_checkpointing/validation.py` in megatron-core 0.19).
 
 use std::collections::BTreeMap;

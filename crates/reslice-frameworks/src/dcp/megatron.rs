@@ -2,19 +2,20 @@
 
 use std::collections::HashMap;
 
-use reslice_core::{Error, Result, Tensor, Value, element_count};
+use reslice_core::{Error, Optional, Result, Tensor, Value, element_count};
 use reslice_discovery::Folder;
 use reslice_torch_zip::shape_of;
 
 use super::metadata::Metadata;
-use super::pickled::{Budget, field};
+use crate::common::distributed::pickled::{Budget, field};
 use crate::common::support::{decimal, read_json};
 
 pub(super) const BACKEND: &str = "torch_dist";
 
 /// Whether megatron-core wrote the save that these were read from.
 pub(crate) fn is_torch_dist(extras: &reslice_core::Extras) -> bool {
-    extras.layout.as_deref() == Some(BACKEND)
+    let nesting = extras.nesting.as_ref();
+    nesting.is_some_and(|nesting| nesting.style == reslice_core::KeyStyle::Megatron)
 }
 pub(super) const CONFIG_FILE: &str = "metadata.json";
 /// All of the state dict that is not sharded.
@@ -24,19 +25,23 @@ pub(super) const COMMON_ITEM: &str = "common_state/shard_0_1";
 pub(super) const SHAPE_FIELD: &str = "nd_reformulated_orig_global_shape";
 
 /// The backend that the folder's `metadata.json` names, if that is Megatron's file.
-pub(super) fn backend(folder: &Folder) -> Option<String> {
-    let config: serde_json::Value = folder
-        .has_file(CONFIG_FILE)
-        .then(|| read_json(&folder.location.join(CONFIG_FILE)).ok())??;
-    Some(config.get("sharded_backend")?.as_str()?.into())
+pub(super) fn backend(folder: &Folder) -> Result<Option<String>> {
+    if !folder.has_file(CONFIG_FILE) {
+        return Ok(None);
+    }
+    let config: Option<serde_json::Value> =
+        read_json(&folder.location.join(CONFIG_FILE)).optional()?;
+    Ok(config.and_then(|config| Some(config.get("sharded_backend")?.as_str()?.into())))
 }
 
 /// `metadata.json` is written last and is easily lost, so other signs count too.
-pub(super) fn wrote(folder: &Folder, metadata: &Metadata) -> bool {
+pub(super) fn wrote(folder: &Folder, metadata: &Metadata) -> Result<bool> {
     let has_common =
         folder.has_file(COMMON_FILE) || metadata.items.iter().any(|item| item.fqn == COMMON_ITEM);
-    (!metadata.has_paths && (metadata.has_megatron_fields || has_common))
-        || backend(folder).is_some_and(|backend| backend == BACKEND)
+    if !metadata.has_paths && (metadata.has_megatron_fields || has_common) {
+        return Ok(true);
+    }
+    Ok(backend(folder)?.as_deref() == Some(BACKEND))
 }
 
 /// What follows `optimizer.` or `chained_N.optimizer.` in an optimizer's key.
@@ -95,7 +100,7 @@ impl Flattening {
         }
     }
 
-    pub(super) fn whole_shape(&self) -> Vec<u64> {
+    fn whole_shape(&self) -> Vec<u64> {
         self.grid
             .iter()
             .zip(&self.block)

@@ -3,13 +3,13 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use reslice_core::{DType, Error, Key, Region, Result, Span, Value};
+use reslice_core::{DType, Error, Key, Region, Result, Setting, Span, Value, message};
 use reslice_pickle::MAX_PICKLE_BYTES;
 use reslice_torch_zip::{dtype_of, shape_of};
 
 use super::bytecheckpoint::{self, FlatParams};
 use super::megatron;
-use super::pickled::{Budget, field};
+use crate::common::distributed::pickled::{Budget, field};
 
 /// The most keys that lead to one item.
 const PATH_LIMIT: usize = 64;
@@ -54,7 +54,7 @@ pub(super) struct Chunked {
 
 /// Where a chunk or a bytes item lies.
 #[derive(Clone)]
-pub(crate) struct Place {
+pub(super) struct Place {
     /// An index into [`Metadata::files`].
     pub(super) file: usize,
     pub(super) offset: u64,
@@ -85,6 +85,14 @@ impl Item {
             Content::Refused(..) => (&[][..], &[][..]),
         };
         chunks.iter().map(|(_, place)| place).chain(copies)
+    }
+
+    pub(super) fn places_mut(&mut self) -> Vec<&mut Place> {
+        match &mut self.content {
+            Content::Tensor(tensor) => tensor.chunks.iter_mut().map(|(_, place)| place).collect(),
+            Content::Bytes(copies) => copies.iter_mut().collect(),
+            Content::Refused(..) => Vec::new(),
+        }
     }
 }
 
@@ -124,10 +132,10 @@ impl Metadata {
         };
         places.read(table("storage_data")?, budget)?;
         let raw_pickles = table("all_tensor_metadata").ok();
-        let flat_params = raw_pickles
-            .as_ref()
-            .map(|_| bytecheckpoint::flat_params(&root, budget))
-            .transpose()?;
+        let mut flat_params = None;
+        if raw_pickles.is_some() {
+            flat_params = Some(bytecheckpoint::flat_params(&root, budget)?);
+        }
         places.mark_raw(raw_pickles.unwrap_or_default(), budget)?;
 
         let mut paths = vec![None; keys.len()];
@@ -282,7 +290,7 @@ impl Places<'_> {
                     .collect(),
             ));
         }
-        let shape_in = |object: &Value, name| shape_of(&field(object, name)?);
+
         let shape = shape_in(described, "size")
             .ok_or_else(|| budget.damaged(format!("{fqn} has no size")))?;
         let properties = field(described, "properties").unwrap_or_default();
@@ -291,8 +299,9 @@ impl Places<'_> {
             .unwrap_or_default();
         let Some(dtype) = dtype_of(&named) else {
             let name = budget.text(named.global().map_or("of this tensor", |(_, name)| name))?;
-            let why = Error::unsupported(format!(
-                "the dtype {name} is not supported; leave it out with --exclude"
+            let why = Error::unsupported(message!(
+                "the dtype {name} is not supported; leave it out with {}",
+                Setting::Exclude
             ));
             return Ok(Content::Refused(DType::U8, shape, why.into()));
         };
@@ -303,24 +312,12 @@ impl Places<'_> {
         )?;
         let mut chunks = Vec::with_capacity(listed.len());
         for chunk in listed {
-            let corners = shape_in(&chunk, "offsets").zip(shape_in(&chunk, "sizes"));
-            let fault = match corners.filter(|(start, sizes)| start.len() == sizes.len()) {
-                Some((_, sizes)) if sizes.contains(&0) => continue,
-                Some((start, sizes)) => {
-                    match (Region::at(&start, &sizes), self.found.get(&(number, start))) {
-                        (region, _) if !region.fits(&shape) => {
-                            format!("the chunk {region} lies outside {shape:?}")
-                        }
-                        (region, None) => format!("no file is named for the chunk {region}"),
-                        (region, Some(place)) => {
-                            chunks.push((region, place.clone()));
-                            continue;
-                        }
-                    }
+            match self.chunk(number, &chunk, &shape) {
+                Ok(placed) => chunks.extend(placed),
+                Err(fault) => {
+                    return Ok(Content::Refused(dtype, shape, budget.damaged(fault).into()));
                 }
-                None => "a chunk has no offsets and sizes".into(),
-            };
-            return Ok(Content::Refused(dtype, shape, budget.damaged(fault).into()));
+            }
         }
         Ok(Content::Tensor(Chunked {
             dtype,
@@ -328,6 +325,34 @@ impl Places<'_> {
             chunks,
         }))
     }
+
+    /// Where a chunk of a tensor of this shape lies, unless it has no elements. The error says what is wrong with it.
+    fn chunk(
+        &self,
+        number: usize,
+        chunk: &Value,
+        shape: &[u64],
+    ) -> Result<Option<(Region, Place)>, String> {
+        let (start, sizes) = match (shape_in(chunk, "offsets"), shape_in(chunk, "sizes")) {
+            (Some(start), Some(sizes)) if start.len() == sizes.len() => (start, sizes),
+            _ => return Err("a chunk has no offsets and sizes".into()),
+        };
+        if sizes.contains(&0) {
+            return Ok(None);
+        }
+        let region = Region::at(&start, &sizes);
+        if !region.fits(shape) {
+            return Err(format!("the chunk {region} lies outside {shape:?}"));
+        }
+        match self.found.get(&(number, start)) {
+            Some(place) => Ok(Some((region, place.clone()))),
+            None => Err(format!("no file is named for the chunk {region}")),
+        }
+    }
+}
+
+fn shape_in(object: &Value, name: &str) -> Option<Vec<u64>> {
+    shape_of(&field(object, name)?)
 }
 
 fn encoding_of(info: &Value, budget: &mut Budget) -> Result<Encoding> {

@@ -1,15 +1,13 @@
 //! PyTorch Distributed Checkpoint, with the variants of Megatron-core, ByteCheckpoint and Hugging Face's writer.
 //!
-//! Per-rank FSDP files lie in the same folders and are resharded to DCP, so `fsdp` shares what is exported here.
+//! This module knows single DCP folders. [`distributed`] finds them in a save, and handles what lies around them.
 
 mod audit;
-mod blueprint;
 mod bytecheckpoint;
 mod check;
 mod chunks;
 mod data;
 mod extras;
-mod flatten;
 mod hf_shards;
 mod index;
 mod integrity;
@@ -17,27 +15,18 @@ mod lost_shards;
 mod megatron;
 mod metadata;
 mod names;
-mod pickled;
 mod read;
-mod survey;
 mod write;
 
 use reslice_core::{Checkpoint, Error, Location, Notes, Rank, Result, Setting};
 use reslice_discovery::{Family, Folder, Found, Need, Save, Selection};
 
+use crate::common::distributed::{self, Form, Part, PartContents, PartReader, Survey};
 use crate::{Audit, Framework, ReadOptions, Writer};
-pub(crate) use audit::audit;
-pub(crate) use blueprint::{Blueprint, FolderKeys};
-pub(crate) use check::check;
-pub(crate) use flatten::bytes_items;
 pub(crate) use megatron::is_torch_dist;
-pub(crate) use names::{join, state_entry};
-pub(crate) use pickled::{Budget, field};
-pub(crate) use read::read;
-pub(crate) use survey::{Form, Part, Survey};
 
 pub(crate) const FRAMEWORKS: &[&dyn Framework] = &[&Dcp];
-pub(crate) const NAME: &str = "dcp";
+const NAME: &str = "dcp";
 
 struct Dcp;
 
@@ -48,11 +37,11 @@ impl Family for Dcp {
 
     fn find(&self, folder: &Folder, _selection: &Selection) -> Result<Option<Found>> {
         let is_ours = Survey::of(folder)?.is_some_and(|survey| survey.main().form == Form::Dcp);
-        Ok(is_ours.then(|| {
-            save_in(&folder.location)
-                .at_step(extras::unnamed_step(folder))
-                .into()
-        }))
+        if !is_ours {
+            return Ok(None);
+        }
+        let step = extras::unnamed_step(folder)?;
+        Ok(Some(save_in(&folder.location).at_step(step).into()))
     }
 
     fn find_by_file(&self, file: &Location) -> Result<Option<Save>> {
@@ -60,7 +49,7 @@ impl Family for Dcp {
     }
 
     fn check(&self, save: &Save, need: Need) -> Vec<Error> {
-        check(save, need)
+        distributed::check(save, need)
     }
 
     fn world_size(&self, save: &Save) -> Result<Option<Rank>> {
@@ -83,11 +72,11 @@ impl Framework for Dcp {
     }
 
     fn read(&self, save: &Save, options: &ReadOptions, notes: &Notes) -> Result<Checkpoint> {
-        read(save, options, notes)
+        distributed::read(save, options, notes)
     }
 
     fn audit(&self, save: &Save) -> Audit {
-        audit(save)
+        distributed::audit(save)
     }
 
     fn reshards_to(&self, _save: &Save) -> Option<&'static str> {
@@ -102,5 +91,39 @@ impl Framework for Dcp {
             ..Writer::named(NAME)
         };
         &[WRITER]
+    }
+}
+
+/// The folders of a save that are DCP.
+pub(crate) struct DcpFolders;
+
+impl PartReader for DcpFolders {
+    fn recognizes(&self, folder: &Folder) -> bool {
+        // Megatron's other backends are claimed too, so as to be refused by name.
+        let is_megatrons =
+            folder.has_file(megatron::COMMON_FILE) && folder.has_file(megatron::CONFIG_FILE);
+        is_megatrons || folder.files().any(index::is_dcp_file)
+    }
+
+    fn owns(&self, file_name: &str) -> bool {
+        index::is_dcp_file(file_name)
+    }
+
+    fn check(&self, part: &Part, need: Need, problems: &mut Vec<Error>) -> Option<Rank> {
+        check::check(&part.folder, need, problems)
+    }
+
+    fn audit(&self, part: &Part, audit: &mut Audit) {
+        audit::audit(&part.folder, audit);
+    }
+
+    fn read(
+        &self,
+        main: &Part,
+        optimizer: Option<&Part>,
+        options: &ReadOptions,
+        notes: &Notes,
+    ) -> Result<PartContents> {
+        read::read(main, optimizer, options.state, notes)
     }
 }

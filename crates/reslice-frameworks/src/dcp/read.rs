@@ -1,96 +1,51 @@
-//! From a save's folders to a checkpoint.
+//! From DCP folders to entries, and to the keys that they lie under.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
-use reslice_core::{Allow, Checkpoint, Entry, Error, Key, Notes, Result, Role, State, Tensor};
-use reslice_discovery::Save;
+use reslice_conventions::names::join;
+use reslice_core::{
+    Allow, Entry, Error, Key, KeyStyle, KeyedFolder, KeyedValue, Notes, OptimizerKeys, Result,
+    Role, Setting, State, StoredKey, Tensor, message,
+};
 
-use super::blueprint::{Blueprint, BytesItem, FolderKeys, Payload};
+use super::data::bytes_content;
 use super::index::{Index, Variant};
 use super::megatron::Flattening;
 use super::metadata::{Content, Item};
-use super::names::{Names, join};
-use super::survey::{Form, Part, Survey};
+use super::names::Names;
 use super::{bytecheckpoint, chunks, extras, hf_shards, lost_shards};
-use crate::common::model_size;
-use crate::{ReadOptions, fsdp};
+use crate::common::distributed::optimizer::{OPTIMIZER_LIMIT, is_flattened};
+use crate::common::distributed::{Part, PartContents, unless_outage};
 
-/// Reads a save of DCP folders or of rank files.
-pub(crate) fn read(save: &Save, options: &ReadOptions, notes: &Notes) -> Result<Checkpoint> {
-    let given = [
-        ("--stage", options.stage.is_some()),
-        ("--source-file", !options.source_files.is_empty()),
-    ];
-    if let Some((option, _)) = given.iter().find(|(_, is_given)| *is_given) {
-        return Err(Error::invalid(format!(
-            "{option} does not apply to a {} save; choose with --include",
-            save.family
-        )));
-    }
-    let survey = Survey::of_save(save)?;
-    let (mut checkpoint, mut blueprint) = match (&survey.optimizer, options.state) {
-        (Some(optimizer), State::Optimizer) => read_parts(optimizer, None, options, notes)?,
-        (Some(optimizer), State::All) => {
-            read_parts(survey.main(), Some(optimizer), options, notes)?
-        }
-        _ => read_parts(survey.main(), None, options, notes)?,
-    };
-    match survey.rest() {
-        Ok(rest) => {
-            checkpoint.extras.side_files = rest.side_files;
-            (blueprint.siblings, blueprint.state) = (rest.siblings, options.state);
-        }
-        Err(why) => blueprint.losses.push(why.within("the save's other files")),
-    }
-    let extras = &mut checkpoint.extras;
-    extras.format = save.family;
-    extras.asset_folders = survey.asset_folders();
-    extras.step = save
-        .step
-        .or(extras.step)
-        .or_else(|| extras::step_in(extras));
-    if let Some(caveat) = &blueprint.shape_caveat
-        && !model_size::check(&checkpoint, notes)?
-    {
-        notes.warn(caveat);
-    }
-    checkpoint.extras.native = Some(std::sync::Arc::new(blueprint));
-    Ok(checkpoint)
-}
-
-/// Reads one part of a save, and the optimizer's if that lies apart.
-pub(super) fn read_parts(
+/// Reads one folder, and the optimizer's if that lies apart.
+pub(super) fn read(
     main: &Part,
     optimizer: Option<&Part>,
-    options: &ReadOptions,
+    state: State,
     notes: &Notes,
-) -> Result<(Checkpoint, Blueprint)> {
-    if main.form == Form::RankFiles {
-        return fsdp::read_part(main, options, notes);
-    }
+) -> Result<PartContents> {
     let mut reader = Reader {
-        state: options.state,
+        state,
         notes,
-        checkpoint: Checkpoint::default(),
-        blueprint: Blueprint {
-            names_are_fqns: options.state == State::All,
-            ..Blueprint::default()
-        },
+        contents: PartContents::default(),
+        prefix: None,
         has_optimizer_folder: optimizer.is_some(),
         taken: HashSet::new(),
     };
-    reader.blueprint.main = reader.folder(main, false)?;
-    reader.blueprint.optimizer = optimizer
-        .map(|part| reader.folder(part, true))
-        .transpose()?;
-    Ok((reader.checkpoint, reader.blueprint))
+    reader.contents.nesting.main_folder = reader.folder(main, false)?;
+    if let Some(part) = optimizer {
+        reader.contents.nesting.optimizer_folder = Some(reader.folder(part, true)?);
+    }
+    Ok(reader.contents)
 }
 
 struct Reader<'a> {
     state: State,
     notes: &'a Notes,
-    checkpoint: Checkpoint,
-    blueprint: Blueprint,
+    contents: PartContents,
+    /// The [prefix](Entry::prefix) of weights and their state.
+    prefix: Option<Arc<str>>,
     has_optimizer_folder: bool,
     /// The names given so far, where two could be the same.
     taken: HashSet<String>,
@@ -104,45 +59,45 @@ struct Context<'a> {
 }
 
 impl Reader<'_> {
-    fn folder(&mut self, part: &Part, is_optimizer_folder: bool) -> Result<FolderKeys> {
+    fn folder(&mut self, part: &Part, is_optimizer_folder: bool) -> Result<KeyedFolder> {
         let mut index = Index::load(&part.folder)?;
         let is_for_optimizer = is_optimizer_folder || self.state == State::Optimizer;
         let names = Names::new(&index, &part.folder.location.name(), is_for_optimizer);
         if !is_optimizer_folder {
-            self.describe(part, &index, &names)?;
+            self.read_settings(part, &index, &names)?;
+            self.note_variant(part, &index)?;
+            self.note_wrapper(&names);
+            if self.state == State::Model {
+                report_other_model(part, &index, &names, self.notes)?;
+            }
         }
         if self.state != State::Model {
-            self.checkpoint
-                .extras
-                .entries
-                .extend(extras::of_bytes_items(&index, &names));
+            let entries = extras::of_bytes_items(&index, &names)?;
+            self.contents.checkpoint.extras.entries.extend(entries);
         }
 
-        let is_megatron = index.variant == Variant::Megatron;
-        let mut keys = FolderKeys {
-            prefix: part.prefix.clone(),
-            is_megatron,
-            items: Vec::new(),
-        };
         let context = Context {
             part,
             names,
             is_optimizer_folder,
         };
+        let mut values = Vec::new();
         for Item { fqn, path, content } in std::mem::take(&mut index.metadata.items) {
             if !self.state.wants(&context.names.label(&fqn, &path).1) {
                 continue;
             }
+            if let Some(depth) = context.names.optimizer_depth(&path) {
+                self.note_optimizer(&path[..depth], &path[depth..]);
+            }
             match content {
-                Content::Bytes(copies) => {
-                    keys.items.push(BytesItem {
-                        fqn,
-                        path,
-                        payload: Payload::Stored(index.files.clone(), copies),
-                    });
-                }
+                Content::Bytes(copies) => values.push(KeyedValue {
+                    key: fqn,
+                    path,
+                    content: bytes_content(&index.files, &copies),
+                    in_optimizer: None,
+                }),
                 Content::Refused(dtype, shape, why) => {
-                    self.add(&context, fqn, path, Tensor::refused(dtype, shape, *why))
+                    self.add(&context, fqn, path, Tensor::refused(dtype, shape, *why));
                 }
                 Content::Tensor(stored) => {
                     let tensor = chunks::tensor(&index.files, &fqn, stored);
@@ -150,45 +105,72 @@ impl Reader<'_> {
                 }
             }
         }
-        Ok(keys)
+        Ok(KeyedFolder {
+            prefix: part.prefix.clone(),
+            values,
+        })
     }
 
-    /// Notes what the main folder says of the whole save.
-    fn describe(&mut self, part: &Part, index: &Index, names: &Names) -> Result<()> {
-        let place = &part.folder.location;
-        self.checkpoint.extras.world_size = index.world_size;
-        self.checkpoint.extras.layout = index.variant.layout().map(Into::into);
-        self.checkpoint.extras.step = extras::step_item(index);
-        self.blueprint.model_wrapper = names.wrapper().into();
+    /// Reads the step, and the dict that the job saved beside the sharded keys.
+    fn read_settings(&mut self, part: &Part, index: &Index, names: &Names) -> Result<()> {
+        let found = &mut self.contents.checkpoint.extras;
+        found.training.progress.step = extras::step_item(index, names)?;
         match extras::of_companion(&part.folder, index) {
-            Ok(entries) => self.checkpoint.extras.entries = entries,
+            Ok(entries) => found.entries = entries,
             Err(why) if self.state == State::All => return Err(why),
-            Err(why) => self
-                .notes
-                .warn(format!("the job's settings are left out: {why}")),
-        }
-        if index.variant == Variant::HuggingFaceShards {
-            if let Some(fault) = lost_shards::evidence(place, &index.metadata) {
-                self.notes.refuse(Allow::Missing, fault)?;
+            Err(why) => {
+                let why = unless_outage(why)?;
+                self.notes
+                    .warn(message!("the job's settings are left out: {}", why));
             }
-            self.blueprint.shape_caveat = Some(hf_shards::caveat(&part.folder));
-        }
-        if matches!(
-            index.variant,
-            Variant::HuggingFaceShards | Variant::ByteCheckpoint
-        ) {
-            let advice = "the result is in torch's own form: the job must load it with torch.distributed.checkpoint.load \
-                          and its default reader";
-            self.blueprint.advice.push(advice.into());
-        }
-        if index.variant == Variant::PerRankMetadata {
-            let advice = "each rank saved its own copy of the keys that are not sharded; all now get the lowest rank's";
-            self.blueprint.advice.push(advice.into());
-        }
-        if self.state == State::Model {
-            report_other_model(part, index, names, self.notes)?;
         }
         Ok(())
+    }
+
+    fn note_variant(&mut self, part: &Part, index: &Index) -> Result<()> {
+        const OWN_READER: &str = "the result is in torch's own form: the job must load it with \
+            torch.distributed.checkpoint.load and its default reader";
+        const OWN_COPIES: &str = "each rank saved its own copy of the keys that are not sharded; all now get the lowest rank's";
+        let contents = &mut self.contents;
+        contents.checkpoint.extras.world_size = index.world_size;
+        contents.checkpoint.extras.layout = index.variant.layout().map(Into::into);
+        match index.variant {
+            Variant::Torch => {}
+            Variant::Megatron => contents.nesting.style = KeyStyle::Megatron,
+            Variant::PerRankMetadata => contents.nesting.loader_advice.push(OWN_COPIES.into()),
+            Variant::ByteCheckpoint => contents.nesting.loader_advice.push(OWN_READER.into()),
+            Variant::HuggingFaceShards => {
+                if let Some(fault) = lost_shards::evidence(&part.folder.location, &index.metadata) {
+                    self.notes.refuse(Allow::Missing, fault)?;
+                }
+                contents.shape_warning = Some(hf_shards::shape_warning(&part.folder));
+                contents.nesting.loader_advice.push(OWN_READER.into());
+            }
+        }
+        Ok(())
+    }
+
+    fn note_wrapper(&mut self, names: &Names) {
+        let nesting = &mut self.contents.nesting;
+        nesting.model_path = names.wrapper().into();
+        nesting.has_prefix = self.state == State::All && !nesting.model_path.is_empty();
+        if nesting.has_prefix {
+            self.prefix = Some(format!("{}.", join(&nesting.model_path)).into());
+        }
+    }
+
+    /// Notes a key that lies at `inner` in the optimizer at `outer`.
+    fn note_optimizer(&mut self, outer: &[Key], inner: &[Key]) {
+        let optimizers = &mut self.contents.nesting.optimizers;
+        let is_flattened = is_flattened(inner);
+        if let Some(known) = optimizers.iter_mut().find(|keys| keys.path == outer) {
+            known.is_flattened |= is_flattened;
+        } else if optimizers.len() < OPTIMIZER_LIMIT {
+            optimizers.push(OptimizerKeys {
+                path: outer.into(),
+                is_flattened,
+            });
+        }
     }
 
     /// Adds the tensors that a stored one stands for.
@@ -198,74 +180,60 @@ impl Reader<'_> {
         index: &Index,
         fqn: String,
         path: Vec<Key>,
-        mut tensor: Tensor,
+        stored: Tensor,
     ) {
-        if let Some(parameters) = index
-            .metadata
-            .flat_params
-            .as_ref()
-            .and_then(|all| all.get(&fqn))
+        if let Some(flat_params) = &index.metadata.flat_params
+            && let Some(parameters) = flat_params.get(&fqn)
             && join(&path) == fqn
         {
-            for (fqn, path, tensor) in bytecheckpoint::unpack(&path, &tensor, parameters) {
-                self.add(context, fqn, path, tensor);
+            for (path, tensor) in bytecheckpoint::unpack(&path, &stored, parameters) {
+                self.add(context, join(&path), path, tensor);
             }
             return;
         }
-        if let Some(shape) = index.metadata.unflattened_shapes.get(&fqn) {
-            let unflattened = Flattening::new(tensor.shape(), shape).and_then(|flattening| {
-                self.blueprint
-                    .flattenings
-                    .insert(fqn.clone(), flattening.clone());
-                flattening.undo(&tensor)
-            });
-            tensor = unflattened
-                .unwrap_or_else(|why| Tensor::refused(tensor.dtype(), shape.clone(), why));
-        }
-        self.add(context, fqn, path, tensor);
+        let Some(shape) = index.metadata.unflattened_shapes.get(&fqn) else {
+            return self.add(context, fqn, path, stored);
+        };
+        let shapes = (stored.shape().to_vec(), shape.clone());
+        self.contents
+            .nesting
+            .flattened_shapes
+            .insert(fqn.clone(), shapes);
+        let whole = Flattening::new(stored.shape(), shape)
+            .and_then(|flattening| flattening.undo(&stored))
+            .unwrap_or_else(|why| Tensor::refused(stored.dtype(), shape.clone(), why));
+        self.add(context, fqn, path, whole);
     }
 
     fn add(&mut self, context: &Context, fqn: String, path: Vec<Key>, tensor: Tensor) {
-        let (mut name, mut role) = context.names.label(&fqn, &path);
-        let mut prefix = match role {
-            Role::Weight | Role::State { .. } => {
-                Some(self.blueprint.name_prefix()).filter(|prefix| !prefix.is_empty())
-            }
-            _ => None,
-        };
-        let flat_name = match &prefix {
-            Some(prefix) if role.is_model() => format!("{prefix}{name}"),
-            _ => name.clone(),
-        };
-        // Two optimizers may hold state for one parameter, and two folders may share a key.
-        if self.state != State::Model && !self.taken.insert(flat_name) {
-            prefix = None;
-            self.notes.warn("some tensors would get the same name, so the later ones are named by their whole keys");
-            name = format!("{}{fqn}", context.part.prefix.replace('/', "."));
-            role = if role.is_optimizer() {
-                Role::Optimizer
-            } else {
-                role
-            };
-        }
-        if let Some(depth) = context
-            .names
-            .optimizer_depth(&path)
-            .filter(|_| self.blueprint.optimizer_wrapper.is_empty())
-        {
-            self.blueprint.optimizer_wrapper = path[..depth].into();
-        }
-        let is_where_expected =
-            context.is_optimizer_folder == (self.has_optimizer_folder && role.is_optimizer());
+        let (name, role) = context.names.label(&fqn, &path);
         let mut entry = Entry::new(name, tensor, role);
-        entry.prefix = prefix.map(Into::into);
-        if !is_where_expected || join(&path) != fqn {
-            self.blueprint
+        if matches!(entry.role, Role::Weight | Role::State { .. }) {
+            entry.prefix = self.prefix.clone();
+        }
+        // Two optimizers may hold state for one parameter, and two folders may share a key.
+        if self.state != State::Model && !self.taken.insert(entry.flat_name().into()) {
+            self.notes
+                .warn("some tensors would get the same name, so the later ones are named by their whole keys");
+            entry.prefix = None;
+            entry.name = format!("{}{fqn}", context.part.prefix.replace('/', "."));
+            if entry.role.is_optimizer() {
+                entry.role = Role::Optimizer;
+            }
+        }
+        let belongs_apart = self.has_optimizer_folder && entry.role.is_optimizer();
+        if context.is_optimizer_folder != belongs_apart || join(&path) != fqn {
+            let stored = StoredKey {
+                key: fqn,
+                is_in_optimizer_folder: context.is_optimizer_folder,
+            };
+            self.contents
+                .nesting
                 .exceptions
-                .insert(entry.flat_name().into(), (context.is_optimizer_folder, fqn));
+                .insert(entry.flat_name().into(), stored);
         }
         entry.path = Some(path);
-        self.checkpoint.entries.push(entry);
+        self.contents.checkpoint.entries.push(entry);
     }
 }
 
@@ -283,25 +251,26 @@ fn report_other_model(part: &Part, index: &Index, names: &Names, notes: &Notes) 
             _ => {}
         }
     }
-    let Some((example, _)) = others.first().filter(|_| 2 * others.len() >= weights.len()) else {
+    let count = others.len();
+    if count == 0 || 2 * count < weights.len() {
         return Ok(());
-    };
+    }
+    let place = &part.folder.location;
+    let example = others[0].0;
     let taken = match names.wrapper() {
         [] => "at the top level".into(),
         keys => format!("under {}", join(keys)),
     };
-    let message = format!(
-        "{}: the model is taken to be what lies {taken}, so {} tensors such as {example} are left out; to have them, \
-         use --state all with --include",
-        part.folder.location,
-        others.len()
+    let message = message!(
+        "{place}: the model is taken to be what lies {taken}, so {count} tensors such as {example} are left out; to \
+         have them, use {} with {}",
+        Setting::State.to("all"),
+        Setting::Include
     );
     // As in {"step": ..., "generator": {...}}: no key names the model, and what is left out must be it.
-    let has_matrix = weights.iter().any(|tensor| tensor.shape.len() > 1);
-    if names.wrapper().is_empty()
-        && !has_matrix
-        && others.iter().any(|(_, tensor)| tensor.shape.len() > 1)
-    {
+    let takes_a_matrix = weights.iter().any(|tensor| tensor.shape.len() > 1);
+    let leaves_a_matrix = others.iter().any(|(_, tensor)| tensor.shape.len() > 1);
+    if names.wrapper().is_empty() && !takes_a_matrix && leaves_a_matrix {
         return notes.refuse(Allow::Missing, Error::incomplete(message));
     }
     notes.warn(message);

@@ -5,9 +5,9 @@ use reslice_discovery::{Folder, Need};
 use reslice_torch_zip::Archive;
 
 use super::holding::RankState;
+use crate::common::distributed::Part;
 use crate::common::per_rank::missing_ranks;
 use crate::common::support::{decimal, in_parallel};
-use crate::dcp::Part;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Kind {
@@ -29,10 +29,11 @@ fn parse(name: &str) -> Option<(Scheme, Kind, Rank)> {
         .strip_suffix(".pt")
         .and_then(|name| name.split_once("_world_size_"))
     {
-        let kind = [("model", Kind::Model), ("optim", Kind::Optimizer)]
-            .into_iter()
-            .find(|(it, _)| *it == stem)?
-            .1;
+        let kind = match stem {
+            "model" => Kind::Model,
+            "optim" => Kind::Optimizer,
+            _ => return None,
+        };
         let (world_size, rank) = rest.split_once("_rank_")?;
         return Some((Scheme::Verl(decimal(world_size)?), kind, decimal(rank)?));
     }
@@ -44,12 +45,12 @@ fn parse(name: &str) -> Option<(Scheme, Kind, Rank)> {
     Some((Scheme::Accelerate, kind, decimal(rank)?))
 }
 
-pub(crate) fn is_rank_file(name: &str) -> bool {
+pub(super) fn is_rank_file(name: &str) -> bool {
     parse(name).is_some()
 }
 
 /// Whether a file of this name makes its folder a save. Accelerate's optimizer files may lie beside a DCP model.
-pub(crate) fn is_sign(name: &str) -> bool {
+pub(super) fn marks_a_save(name: &str) -> bool {
     parse(name)
         .is_some_and(|(scheme, kind, _)| (scheme, kind) != (Scheme::Accelerate, Kind::Optimizer))
 }
@@ -146,10 +147,14 @@ impl RankFiles {
 }
 
 /// Adds the ranks that are missing and the files that are cut short, and gives the number of ranks.
-pub(crate) fn check_part(part: &Part, need: Need, problems: &mut Vec<Error>) -> Option<Rank> {
-    let files = RankFiles::list(&part.folder)
-        .map_err(|problem| problems.push(problem))
-        .ok()?;
+pub(super) fn check_part(part: &Part, need: Need, problems: &mut Vec<Error>) -> Option<Rank> {
+    let files = match RankFiles::list(&part.folder) {
+        Ok(files) => files,
+        Err(problem) => {
+            problems.push(problem);
+            return None;
+        }
+    };
     let state = if let Need::Tensors(state) = need {
         state
     } else {

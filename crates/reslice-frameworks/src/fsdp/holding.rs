@@ -1,12 +1,13 @@
 //! What one rank's file holds of each tensor.
 
 use reslice_core::{
-    DType, Error, Key, Location, Rank, Region, Result, Tensor, Value, element_count,
+    DType, Error, Key, Location, Rank, Region, Result, Setting, Tensor, Value, element_count,
+    message,
 };
 use reslice_layout::placement::{Block, LocalShard, MeshAxis, Placement, local_shard};
 use reslice_torch_zip::{Archive, NamedTensor, dtype_of, named_tensors, shape_of, tensor_of};
 
-use crate::dcp::{Budget, field};
+use crate::common::distributed::pickled::{Budget, field};
 
 /// The most axes of a mesh.
 const AXIS_LIMIT: usize = 64;
@@ -88,10 +89,10 @@ impl Reader<'_> {
         let is_parameter = value
             .class_name()
             .is_some_and(|name| name.starts_with("_rebuild_parameter"));
-        let value = value
-            .arg(0)
-            .filter(|_| is_parameter)
-            .unwrap_or_else(|| value.clone());
+        let value = match value.arg(0) {
+            Some(data) if is_parameter => data,
+            _ => value.clone(),
+        };
         let [class, args, state] = [1, 2, 3].map(|at| value.arg(at).unwrap_or_default());
         let whole = args
             .item(1)
@@ -212,9 +213,10 @@ impl Reader<'_> {
                 Ok(Placement::StridedShard { dim, split_factor })
             }
             ("Shard" | "_StridedShard", ..) => Err(self.malformed("placements")),
-            (name, ..) => Err(Error::unsupported(format!(
+            (name, ..) => Err(Error::unsupported(message!(
                 "its placement {name:.64} is neither Shard nor Replicate, so no rank holds its values; redistribute it \
-                 before saving, or leave it out with --exclude"
+                 before saving, or leave it out with {}",
+                Setting::Exclude
             ))),
         }
     }

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use reslice_core::{DType, Error, Key, Location, Notes, Rank, Result, Tensor, Value};
+use reslice_core::{DType, Error, Key, Location, Notes, Rank, Result, Tensor, Value, message};
 use reslice_layout::placement::LocalShard;
 
 use super::files::{Kind, RankFiles};
@@ -31,19 +31,18 @@ pub(super) struct WholeTensor {
 }
 
 pub(super) fn merge(files: &Arc<RankFiles>, kind: Kind, notes: &Notes) -> Result<Merged> {
-    let (mut merger, mut first, mut widest_mesh) = (Merger::default(), None, 0);
+    let mut merger = Merger::default();
+    let mut first = None;
+    let mut widest_mesh = 0;
     for batch in files.present(kind).chunks(BATCH) {
-        for (&(rank, file), state) in batch
-            .iter()
-            .zip(in_parallel(batch, |(_, file)| RankState::open(file)))
-        {
+        let states = in_parallel(batch, |(_, file)| RankState::open(file));
+        for (&(rank, file), state) in batch.iter().zip(states) {
             let state = state?;
             widest_mesh = widest_mesh.max(state.widest_mesh);
             first.get_or_insert((state.root, state.file_len));
-            state
-                .tensors
-                .into_iter()
-                .for_each(|(path, holding)| merger.add(rank, file, path, holding));
+            for (path, holding) in state.tensors {
+                merger.add(rank, file, path, holding);
+            }
         }
     }
     if let Some(missing) = files.missing(kind) {
@@ -51,8 +50,9 @@ pub(super) fn merge(files: &Arc<RankFiles>, kind: Kind, notes: &Notes) -> Result
         if widest_mesh != u64::from(files.world_size) {
             return Err(missing);
         }
-        notes.warn(format!(
-            "{missing}; only what other ranks also hold can be read"
+        notes.warn(message!(
+            "{}; only what other ranks also hold can be read",
+            missing
         ));
     }
     let (root, root_file_len) = first.unwrap_or_default();
@@ -74,7 +74,7 @@ struct Merger {
     numbers: HashMap<Vec<Key>, usize>,
     places: HashSet<Arc<LocalShard>>,
     /// The tensor whose copies show whether all ranks are at one step.
-    witness: Option<usize>,
+    step_counter: Option<usize>,
 }
 
 struct Gathered {
@@ -111,7 +111,9 @@ impl Merger {
             let is_plain = matches!(share, Ok(Share::Whole(_)));
             let is_step =
                 matches!(&path[..], [Key::Name(a), _, Key::Name(b)] if a == "state" && b == "step");
-            self.witness = self.witness.or((is_step && is_plain).then_some(number));
+            if is_step && is_plain && self.step_counter.is_none() {
+                self.step_counter = Some(number);
+            }
             self.numbers.insert(path.clone(), number);
             let parts = if is_plain {
                 Parts::Whole(Vec::new())
@@ -138,7 +140,7 @@ impl Merger {
             (Parts::Whole(copies), Ok(Share::Whole(tensor))) => {
                 let is_trained =
                     matches!(known.path.last(), Some(Key::Name(name)) if is_named_as_trained(name));
-                if copies.is_empty() || is_trained || self.witness == Some(number) {
+                if copies.is_empty() || is_trained || self.step_counter == Some(number) {
                     copies.push((rank, tensor));
                 }
             }
@@ -171,49 +173,47 @@ impl Merger {
         );
         // Tied weights must stay one tensor.
         let mut replicated = HashMap::new();
-        let finish = |(
-            number,
-            Gathered {
+        let mut finished = Vec::with_capacity(self.tensors.len());
+        for (number, gathered) in self.tensors.into_iter().enumerate() {
+            let Gathered {
                 path,
                 dtype,
                 shape,
                 parts,
-            },
-        )| {
+            } = gathered;
             let is_sharded = matches!(parts, Ok(Parts::Shards(..)));
-            let tensor = parts.and_then(|parts| match parts {
-                Parts::Whole(copies) if self.witness == Some(number) => Tensor::matching(
-                    copies.into_iter().map(|(_, copy)| copy).collect(),
-                    other_steps.as_str(),
-                ),
-                Parts::Whole(copies) => {
+            let tensor = match parts {
+                Err(why) => Err(why),
+                Ok(Parts::Whole(copies)) if self.step_counter == Some(number) => {
+                    let copies = copies.into_iter().map(|(_, copy)| copy).collect();
+                    Tensor::matching(copies, other_steps.as_str())
+                }
+                Ok(Parts::Whole(copies)) => {
                     let key: Vec<_> = copies.iter().map(|(_, copy)| copy.identity()).collect();
                     replicated
                         .entry(key)
                         .or_insert_with(|| any_of(copies))
                         .clone()
                 }
-                Parts::Shards(holders, locals) => {
+                Ok(Parts::Shards(holders, locals)) => {
                     // Equal places are one allocation, which `self.places` keeps alive.
                     let key = holders
                         .iter()
                         .map(|(rank, place)| (*rank, Arc::as_ptr(place).addr()))
                         .collect();
                     let arrange = || Arrangement::new(holders, origin.clone()).map(Arc::new);
-                    shards::tensor(
-                        dtype,
-                        shape.clone(),
-                        arrangements.entry(key).or_insert_with(arrange).clone()?,
-                        locals,
-                    )
+                    let arrangement = arrangements.entry(key).or_insert_with(arrange).clone();
+                    arrangement.and_then(|arrangement| {
+                        shards::tensor(dtype, shape.clone(), arrangement, locals)
+                    })
                 }
-            });
-            WholeTensor {
+            };
+            finished.push(WholeTensor {
                 path,
                 tensor: tensor.unwrap_or_else(|why| Tensor::refused(dtype, shape, why)),
                 is_sharded,
-            }
-        };
-        self.tensors.into_iter().enumerate().map(finish).collect()
+            });
+        }
+        finished
     }
 }

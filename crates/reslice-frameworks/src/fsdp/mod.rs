@@ -1,6 +1,6 @@
 //! One `torch.save` file for each FSDP rank, holding DTensors or ShardedTensors, as verl and Accelerate write them.
 //!
-//! The folders around these files are those of DCP saves, so `dcp` finds them and sees to their side files.
+//! The folders around these files are those of DCP saves, so [`distributed`] finds them and their side files.
 
 mod files;
 mod holding;
@@ -11,11 +11,9 @@ mod shards;
 use reslice_core::{Checkpoint, Error, Location, Notes, Rank, Result};
 use reslice_discovery::{Family, Folder, Found, Need, Save, Selection};
 
-use crate::dcp::{self, Form, Survey};
+use crate::common::distributed::{self, Form, Part, PartContents, PartReader, Survey};
 use crate::{Audit, Framework, ReadOptions};
 use files::{Kind, RankFiles};
-pub(crate) use files::{check_part, is_rank_file, is_sign};
-pub(crate) use read::read_part;
 
 pub(crate) const FRAMEWORKS: &[&dyn Framework] = &[&Fsdp];
 const NAME: &str = "fsdp";
@@ -34,11 +32,11 @@ impl Family for Fsdp {
     }
 
     fn find_by_file(&self, file: &Location) -> Result<Option<Save>> {
-        Ok(is_rank_file(&file.name()).then(|| save_in(&file.parent())))
+        Ok(files::is_rank_file(&file.name()).then(|| save_in(&file.parent())))
     }
 
     fn check(&self, save: &Save, need: Need) -> Vec<Error> {
-        dcp::check(save, need)
+        distributed::check(save, need)
     }
 
     fn world_size(&self, save: &Save) -> Result<Option<Rank>> {
@@ -74,15 +72,50 @@ impl Framework for Fsdp {
     }
 
     fn read(&self, save: &Save, options: &ReadOptions, notes: &Notes) -> Result<Checkpoint> {
-        dcp::read(save, options, notes)
+        distributed::read(save, options, notes)
     }
 
     fn audit(&self, save: &Save) -> Audit {
-        dcp::audit(save)
+        distributed::audit(save)
     }
 
     /// These pickles are tied to one version of torch, so they are not written again.
     fn reshards_to(&self, _save: &Save) -> Option<&'static str> {
-        Some(dcp::NAME)
+        Some("dcp")
+    }
+}
+
+/// The folders of a save that have a file for each rank.
+pub(crate) struct RankFolders;
+
+impl PartReader for RankFolders {
+    fn recognizes(&self, folder: &Folder) -> bool {
+        folder.files().any(files::marks_a_save)
+    }
+
+    fn owns(&self, file_name: &str) -> bool {
+        files::is_rank_file(file_name)
+    }
+
+    fn check(&self, part: &Part, need: Need, problems: &mut Vec<Error>) -> Option<Rank> {
+        files::check_part(part, need, problems)
+    }
+
+    fn audit(&self, part: &Part, audit: &mut Audit) {
+        let names = part.folder.files().filter(|name| files::is_rank_file(name));
+        let files: Vec<Location> = names.map(|name| part.folder.location.join(name)).collect();
+        let found = Audit::of_files(&files, |file| distributed::checksums_in(file.open()?));
+        audit.checksums.extend(found.checksums);
+        audit.problems.extend(found.problems);
+    }
+
+    fn read(
+        &self,
+        main: &Part,
+        _optimizer: Option<&Part>,
+        options: &ReadOptions,
+        notes: &Notes,
+    ) -> Result<PartContents> {
+        read::read(main, options, notes)
     }
 }

@@ -53,7 +53,8 @@ pub(super) struct Origin {
 
 impl Arrangement {
     pub(super) fn new(holders: Vec<(Rank, Arc<LocalShard>)>, origin: Origin) -> Result<Self> {
-        let (mut tiles, mut numbers) = (Vec::new(), HashMap::new());
+        let mut tiles = Vec::new();
+        let mut numbers = HashMap::new();
         for (holder, (_, shard)) in holders.iter().enumerate() {
             for (block, placed) in shard.blocks.iter().enumerate() {
                 let number = *numbers.entry(&placed.whole).or_insert(tiles.len());

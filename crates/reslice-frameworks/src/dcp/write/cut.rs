@@ -18,7 +18,8 @@ pub(super) struct Cutter {
 impl Cutter {
     pub(super) fn new<'a>(tensors: impl Iterator<Item = &'a Tensor>, ranks: Rank) -> Self {
         let ranks = u64::from(ranks);
-        let (mut chunks, mut bytes) = (0u64, 0u64);
+        let mut chunks = 0u64;
+        let mut bytes = 0u64;
         for tensor in tensors {
             chunks += tensor.shape().first().map_or(0, |&rows| rows.min(ranks));
             bytes = bytes.saturating_add(tensor.byte_len());
@@ -38,9 +39,10 @@ impl Cutter {
     /// The chunks of the `number`th tensor, each with the rank that stores it. Ranks take turns at shared chunks.
     pub(super) fn cut(&self, tensor: &Tensor, number: u64) -> Vec<(Region, Rank)> {
         let whole = Region::whole(tensor.shape());
-        let Some(&rows) = tensor.shape().first().filter(|_| !whole.is_void()) else {
+        if tensor.ndim() == 0 || whole.is_void() {
             return vec![(whole, (number % self.ranks) as Rank)];
-        };
+        }
+        let rows = tensor.shape()[0];
         let mut chunks = Vec::new();
         for first in (0..self.ranks).step_by(self.ranks_per_chunk as usize) {
             let count = self.ranks_per_chunk.min(self.ranks - first);
@@ -60,12 +62,10 @@ impl Cutter {
     /// Cuts a box that is too large along its first dimensions, so that each part stays contiguous.
     fn split(&self, region: Region, element_bytes: u64, found: &mut impl FnMut(Region)) {
         let bytes = region.element_count() * element_bytes;
-        let Some(dim) = region
-            .iter()
-            .position(|range| range.end - range.start > 1)
-            .filter(|_| bytes > self.chunk_bytes)
-        else {
-            return found(region);
+        let long_dim = region.iter().position(|range| range.end - range.start > 1);
+        let dim = match long_dim {
+            Some(dim) if bytes > self.chunk_bytes => dim,
+            _ => return found(region),
         };
         let range = region[dim].clone();
         let step = (self.chunk_bytes / (bytes / (range.end - range.start))).max(1);

@@ -2,12 +2,15 @@
 
 use std::collections::HashSet;
 
-use reslice_core::{DType, Error, Key, OutputFile, Rank, Region, Result, Segment, Tensor};
+use reslice_core::{
+    DType, Error, Key, KeyedValue, OutputFile, Rank, Region, Result, Segment, Setting, Tensor,
+    ValueContent, message,
+};
 use reslice_torch_zip::tensor_value;
 
 use super::cut::Cutter;
 use super::metadata::{MetadataWriter, Spot};
-use crate::dcp::blueprint::BytesItem;
+
 use crate::dcp::index::METADATA_FILE;
 
 /// What one folder is to hold.
@@ -17,7 +20,7 @@ pub(super) struct Contents {
     pub(super) prefix: String,
     pub(super) is_megatron: bool,
     pub(super) tensors: Vec<KeyedTensor>,
-    pub(super) items: Vec<BytesItem>,
+    pub(super) values: Vec<KeyedValue>,
     /// The true shapes of the tensors that are in Megatron's flattened form.
     pub(super) unflattened_shapes: Vec<(String, Vec<u64>)>,
 }
@@ -41,8 +44,14 @@ impl Contents {
         self.check_keys()?;
         let mut files = RankFiles::new(&self.prefix, shares);
         let mut metadata = MetadataWriter::default();
-        for item in &self.items {
-            metadata.add_bytes(&item.fqn, &item.path, files.append(0, item.segments()?));
+        for KeyedValue {
+            key, path, content, ..
+        } in &self.values
+        {
+            let segments =
+                bytes_item(content).map_err(|error| error.within(format!("key {key}")))?;
+            let spot = files.append(0, segments);
+            metadata.add_bytes(key, path, spot);
         }
         let cutter = Cutter::new(self.tensors.iter().map(|keyed| &keyed.tensor), shares.ranks);
         for (KeyedTensor { fqn, path, tensor }, number) in self.tensors.into_iter().zip(0..) {
@@ -59,9 +68,9 @@ impl Contents {
             .into_iter()
             .flat_map(|rank| rank.files)
             .collect();
-        files
-            .iter_mut()
-            .for_each(|file| file.segments.shrink_to_fit());
+        for file in &mut files {
+            file.segments.shrink_to_fit();
+        }
         let pickle = metadata.finish(self.is_megatron, &self.unflattened_shapes)?;
         let marker =
             OutputFile::literal(format!("{}{METADATA_FILE}", self.prefix), pickle).marker();
@@ -70,26 +79,33 @@ impl Contents {
 
     fn check_keys(&self) -> Result<()> {
         let mut seen = HashSet::with_capacity(self.tensors.len());
-        let mut fqns = self
-            .tensors
-            .iter()
-            .map(|keyed| &keyed.fqn)
-            .chain(self.items.iter().map(|item| &item.fqn));
-        match fqns.find(|fqn| !seen.insert(*fqn)) {
-            Some(fqn) => Err(Error::invalid(format!(
-                "two values would get the key {fqn}; rename one of them"
-            ))),
-            None => Ok(()),
+        let tensor_keys = self.tensors.iter().map(|keyed| &keyed.fqn);
+        for key in tensor_keys.chain(self.values.iter().map(|value| &value.key)) {
+            if !seen.insert(key) {
+                return Err(Error::invalid(format!(
+                    "two values would get the key {key}; rename one of them"
+                )));
+            }
         }
+        Ok(())
+    }
+}
+
+/// The `torch.save` file that a value is stored as.
+fn bytes_item(content: &ValueContent) -> Result<Vec<Segment>> {
+    match content {
+        ValueContent::Saved(saved) => Ok(vec![Segment::Copied(saved.span()?)]),
+        ValueContent::Loaded(value) => reslice_torch_zip::describe(value),
     }
 }
 
 /// A chunk is a `torch.save` file of its own.
 fn chunk(fqn: &str, tensor: &Tensor, region: &Region) -> Result<Vec<Segment>> {
     if tensor.dtype() == DType::I4x2 {
-        return Err(Error::unsupported(
-            "torch has no packed 4-bit integers; leave it out with --exclude",
-        ));
+        return Err(Error::unsupported(message!(
+            "torch has no packed 4-bit integers; leave it out with {}",
+            Setting::Exclude
+        )));
     }
     let mut segments = reslice_torch_zip::describe(&tensor_value(tensor.slice(region)?))?;
     for segment in &mut segments {

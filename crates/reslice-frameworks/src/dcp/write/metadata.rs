@@ -24,7 +24,7 @@ pub(super) struct Spot {
 
 #[derive(Default)]
 pub(super) struct MetadataWriter {
-    described: Vec<(Value, Value)>,
+    keys: Vec<(Value, Value)>,
     paths: Vec<(Value, Value)>,
     places: Vec<(Value, Value)>,
     texts: HashMap<String, Value>,
@@ -83,7 +83,7 @@ impl MetadataWriter {
     ) -> Result<Vec<u8>> {
         drop(self.texts);
         let mut fields = vec![
-            ("state_dict_metadata", Value::dict(self.described)),
+            ("state_dict_metadata", Value::dict(self.keys)),
             (
                 "planner_data",
                 if is_megatron {
@@ -122,7 +122,7 @@ impl MetadataWriter {
         });
         let path = Value::tuple(keys);
         self.paths.push((fqn.clone(), path));
-        self.described.push((fqn, described));
+        self.keys.push((fqn, described));
     }
 
     fn add_place(
@@ -184,10 +184,12 @@ impl MetadataWriter {
     }
 
     fn text(&mut self, text: &str) -> Value {
-        self.texts
-            .get(text)
-            .cloned()
-            .unwrap_or_else(|| self.texts.entry(text.into()).or_insert(text.into()).clone())
+        if let Some(known) = self.texts.get(text) {
+            return known.clone();
+        }
+        let value = Value::from(text);
+        self.texts.insert(text.into(), value.clone());
+        value
     }
 }
 

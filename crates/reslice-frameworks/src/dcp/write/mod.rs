@@ -2,91 +2,60 @@
 
 mod cut;
 mod folder;
-mod keys;
+mod losses;
 mod metadata;
+mod restored;
 mod side_files;
+mod wrapped;
 
-use reslice_core::{Checkpoint, Error, Notes, Output, OutputFile, Rank, Result, Setting, message};
+use reslice_core::{
+    Checkpoint, Entry, Error, KeyStyle, Nesting, Notes, Output, OutputFile, Rank, Result, Role,
+    Setting, message,
+};
 
-use super::blueprint::{Blueprint, BytesItem};
 use super::integrity;
-use super::read::read_parts;
-use crate::common::per_rank::mentions_rank;
-use crate::{ReadOptions, WriteOptions};
-use folder::{Contents, Shares};
+use crate::WriteOptions;
+use crate::common::distributed::read_other_folder;
+use folder::Shares;
+use wrapped::{Groups, Wrapped};
 
 /// The most ranks that a result is cut for.
 const WORLD_SIZE_LIMIT: Rank = 1 << 17;
 const DEFAULT_FILE_BYTES: u64 = 5_000_000_000;
 
-/// One folder, whose keys are the entries' names under the keys of `--wrap`.
+/// One folder, whose keys are the entries' names under the keys of [`WriteOptions::wrap`].
 pub(super) fn convert(
     checkpoint: &Checkpoint,
     options: &WriteOptions,
     notes: &Notes,
 ) -> Result<Output> {
     let shares = shares(options, options.world_size.unwrap_or(1))?;
-    let contents = keys::wrapped(checkpoint, &options.wrap)?;
-    if let Some(why) = lost_groups(checkpoint, &contents) {
-        notes.warn(why);
+    let mut folder = Wrapped::new(checkpoint, &options.wrap);
+    if has_optimizer(checkpoint) && folder.add_groups(notes)? != Groups::Written {
+        losses::lose_groups(notes);
     }
-    if let Some(why) = stale_groups(checkpoint) {
-        notes.warn(format!("{why}; set the groups in the job"));
+    if has_more_than_the_model(checkpoint) {
+        folder.add_run(notes)?;
+        losses::lose_the_rest(&checkpoint.extras, notes);
     }
-    Ok(Output {
-        files: contents.describe(shares)?,
-    })
+    let files = folder.contents.describe(shares)?;
+    Ok(Output { files })
 }
 
-/// The source's folders, keys and side files, cut for another number of ranks.
+/// All that a job resumes from, cut for another number of ranks.
 pub(super) fn reshard(
     checkpoint: &Checkpoint,
     options: &WriteOptions,
     notes: &Notes,
 ) -> Result<Output> {
-    if let Some(why) = stale_groups(checkpoint) {
-        return Err(optimizer_refusal(&why));
-    }
     let old_size = checkpoint.extras.world_size;
     let shares = shares(options, options.world_size.or(old_size).unwrap_or(1))?;
-    let files = match checkpoint.extras.native::<Blueprint>() {
-        Some(_) if !options.wrap.is_empty() => {
-            let advice =
-                "to nest the model under others, use `reslice convert --to dcp --wrap KEY`";
-            return Err(Error::invalid(format!(
-                "reshard keeps the keys of the source; {advice}"
-            )));
-        }
-        Some(blueprint) => {
-            let mut files = restore(checkpoint, blueprint, shares, notes)?;
-            files.extend(restore_siblings(blueprint, shares, options, notes)?);
-            files.extend(side_files::describe(
-                &checkpoint.extras,
-                shares.ranks,
-                notes,
-            )?);
-            if blueprint.main.is_megatron {
-                integrity::renew(&mut files, &blueprint.main.prefix);
-            }
-            files
-        }
-        None => {
-            let contents = keys::wrapped(checkpoint, &options.wrap)?;
-            match lost_groups(checkpoint, &contents) {
-                Some(_) if checkpoint.extras.entry("param_groups").is_some() => {
-                    return Err(optimizer_refusal(
-                        "its param_groups do not name their parameters as its state does",
-                    ));
-                }
-                Some(why) => notes.warn(why),
-                None => {}
-            }
-            report_foreign_losses(checkpoint, options, notes)?;
-            contents.describe(shares)?
-        }
+    let files = match &checkpoint.extras.nesting {
+        Some(nesting) => with_own_keys(checkpoint, nesting, shares, options, notes)?,
+        None => with_new_keys(checkpoint, shares, options, notes)?,
     };
-    if let Some(old) = old_size.filter(|&old| old != shares.ranks) {
-        let new = shares.ranks;
+    let new = shares.ranks;
+    if let Some(old) = old_size.filter(|&old| old != new) {
         notes.warn(format!(
             "going from {old} ranks to {new}: if all are data-parallel, the global batch becomes {new}/{old} of what it \
              was unless the batch per rank or the accumulation steps change to match; the position in the data is \
@@ -97,29 +66,32 @@ pub(super) fn reshard(
 }
 
 fn shares(options: &WriteOptions, ranks: Rank) -> Result<Shares> {
-    options.refuse(
-        &[
-            Setting::Tp,
-            Setting::Pp,
-            Setting::ZeroStage,
-            Setting::DsConfig,
-            Setting::ToStrategy,
-            Setting::Name,
-        ],
-        message!(
-            "DCP, which loads into any mesh; give {}, or choose another format with {}",
+    let foreign = [
+        (Setting::ZeroStage, options.zero_stage.is_some()),
+        (Setting::DsConfig, options.ds_config.is_some()),
+        (Setting::Tp, options.tp.is_some()),
+        (Setting::Pp, options.pp.is_some()),
+        (Setting::ToStrategy, options.to_strategy.is_some()),
+        (Setting::Name, options.name.is_some()),
+    ];
+    if let Some((setting, _)) = foreign.into_iter().find(|(_, is_given)| *is_given) {
+        return Err(Error::invalid(message!(
+            "{} does not apply to DCP, which loads into any mesh; give {}, or choose another format with {}",
+            setting,
             Setting::WorldSize.to("N"),
             Setting::To
-        ),
-    )?;
+        )));
+    }
     if !(1..=WORLD_SIZE_LIMIT).contains(&ranks) {
-        return Err(Error::invalid(format!(
-            "--world-size must be from 1 to {WORLD_SIZE_LIMIT}, not {ranks}"
+        return Err(Error::invalid(message!(
+            "{} must be from 1 to {WORLD_SIZE_LIMIT}, not {ranks}",
+            Setting::WorldSize
         )));
     }
     if let Some(rank) = options.rank.filter(|&rank| rank >= ranks) {
-        return Err(Error::invalid(format!(
-            "--rank {rank} is not among the {ranks} ranks of the result"
+        return Err(Error::invalid(message!(
+            "{} is not among the {ranks} ranks of the result",
+            Setting::Rank.to(rank)
         )));
     }
     Ok(Shares {
@@ -128,126 +100,137 @@ fn shares(options: &WriteOptions, ranks: Rank) -> Result<Shares> {
     })
 }
 
-fn restore(
+/// For a DCP or FSDP source: its folders, keys and side files.
+fn with_own_keys(
     checkpoint: &Checkpoint,
-    blueprint: &Blueprint,
+    nesting: &Nesting,
     shares: Shares,
+    options: &WriteOptions,
     notes: &Notes,
 ) -> Result<Vec<OutputFile>> {
-    if let Some(why) = blueprint.losses.first() {
-        return Err(why.clone());
+    if !options.wrap.is_empty() {
+        return Err(Error::invalid(message!(
+            "reshard keeps the keys of the source; to nest the model under others, use convert with {} {}",
+            Setting::To.to(super::NAME),
+            Setting::Wrap.to("KEY")
+        )));
     }
-    blueprint
-        .advice
-        .iter()
-        .for_each(|advice| notes.warn(advice));
+    if let Some(why) = &nesting.listing_error {
+        return Err(why.clone().within("the save's other files"));
+    }
+    let mut files = restore(checkpoint, shares, notes)?;
+    for (prefix, location) in &nesting.other_folders {
+        let other = read_other_folder(prefix, location, nesting.state, notes)?;
+        if options.has_edits {
+            notes.warn(format!(
+                "{prefix} is resharded as it is: patterns and edits apply to the main model alone"
+            ));
+        }
+        files.extend(restore(&other, shares, notes)?);
+    }
+    files.extend(side_files::describe(
+        &checkpoint.extras,
+        shares.ranks,
+        notes,
+    )?);
+    if nesting.style == KeyStyle::Megatron {
+        integrity::renew(&mut files, &nesting.main_folder.prefix);
+    }
+    Ok(files)
+}
+
+/// The folders of one model and its optimizer.
+fn restore(checkpoint: &Checkpoint, shares: Shares, notes: &Notes) -> Result<Vec<OutputFile>> {
+    let nesting = checkpoint.extras.nesting.clone().unwrap_or_default();
+    for advice in &nesting.loader_advice {
+        notes.warn(advice);
+    }
     let mut files = Vec::new();
-    for folder in keys::restored(checkpoint, blueprint)? {
-        warn_of_rank_items(
-            &folder.items,
-            checkpoint.extras.world_size != Some(shares.ranks),
-            notes,
-        );
+    for folder in restored::folders(checkpoint, &nesting)? {
+        if checkpoint.extras.world_size != Some(shares.ranks) {
+            losses::warn_of_rank_keys(&folder.values, notes);
+        }
         files.extend(folder.describe(shares)?);
     }
     Ok(files)
 }
 
-fn restore_siblings(
-    blueprint: &Blueprint,
+/// For another family's save: one folder, written from its `Training`.
+fn with_new_keys(
+    checkpoint: &Checkpoint,
     shares: Shares,
     options: &WriteOptions,
     notes: &Notes,
 ) -> Result<Vec<OutputFile>> {
-    let read = ReadOptions {
-        state: blueprint.state,
-        ..ReadOptions::default()
-    };
-    let mut files = Vec::new();
-    for sibling in &blueprint.siblings {
-        let (checkpoint, blueprint) = read_parts(sibling, None, &read, notes)?;
-        if options.has_edits {
-            let folder = &blueprint.main.prefix;
-            notes.warn(format!(
-                "{folder} is resharded as it is: patterns and edits apply to the main model alone"
-            ));
+    let mut folder = Wrapped::new(checkpoint, &options.wrap);
+    if has_optimizer(checkpoint) {
+        match folder.add_groups(notes)? {
+            Groups::Written => {}
+            Groups::Unknown => losses::lose_groups(notes),
+            Groups::Mismatched => {
+                return Err(optimizer_refusal(
+                    "its param_groups do not name their parameters as its state does",
+                ));
+            }
         }
-        files.extend(restore(&checkpoint, &blueprint, shares, notes)?);
     }
-    Ok(files)
+    // Whoever asks for the model alone does not expect the rest of the job's state.
+    if options.best_effort || has_more_than_the_model(checkpoint) {
+        folder.add_run(notes)?;
+        losses::lose_the_rest(&checkpoint.extras, notes);
+    }
+    folder.contents.describe(shares)
 }
 
-/// Groups follow a rename, but not an edit that fuses or splits parameters.
-fn stale_groups(checkpoint: &Checkpoint) -> Option<String> {
-    let name = keys::renamed_within_groups(checkpoint)?;
-    Some(format!(
-        "the edits make parameters such as {name}, which the optimizer's param_groups do not list"
-    ))
+fn has_optimizer(checkpoint: &Checkpoint) -> bool {
+    checkpoint
+        .entries
+        .iter()
+        .any(|entry| entry.role.is_optimizer())
+}
+
+fn has_more_than_the_model(checkpoint: &Checkpoint) -> bool {
+    checkpoint
+        .entries
+        .iter()
+        .any(|entry| !entry.role.is_model())
 }
 
 fn optimizer_refusal(why: &str) -> Error {
-    Error::unsupported(format!(
-        "cannot carry the optimizer: {why}; give --state model to write the weights alone, or use \
-         `reslice convert --to dcp --state all` and set the groups in the job"
+    Error::unsupported(message!(
+        "cannot carry the optimizer: {why}; give {} to write the weights alone, or use convert with {} {} and set the \
+         groups in the job",
+        Setting::State.to("model"),
+        Setting::To.to(super::NAME),
+        Setting::State.to("all")
     ))
 }
 
-fn warn_of_rank_items(items: &[BytesItem], is_resized: bool, notes: &Notes) {
-    let is_ranked =
-        |item: &&BytesItem| mentions_rank(&item.fqn) || item.fqn.starts_with("rng_state/");
-    if let Some(BytesItem { fqn, .. }) = items.iter().find(is_ranked).filter(|_| is_resized) {
-        notes.warn(format!(
-            "keys that belong to one rank, such as {fqn}, are kept as they are: on another number of ranks, the job \
-             may have to leave them out when it loads"
-        ));
+/// The parameter and key in the name of optimizer state, unless a rename has parted the name from them.
+fn named_state(entry: &Entry) -> Option<(&str, &str)> {
+    let Role::State { of, key } = &entry.role else {
+        return None;
+    };
+    let parameter = entry
+        .name
+        .strip_prefix("optimizer.")?
+        .strip_suffix(key)?
+        .strip_suffix('.')?;
+    // Once names are flattened, the state of the weight `model.P` is still called `optimizer.P.K`.
+    let wrapper = of.strip_suffix(parameter)?;
+    if !wrapper.is_empty() && !wrapper.ends_with('.') {
+        return None;
     }
+    Some((parameter, key))
 }
 
-/// Another family's settings and side files mean nothing to a DCP job.
-fn report_foreign_losses(
-    checkpoint: &Checkpoint,
-    options: &WriteOptions,
-    notes: &Notes,
-) -> Result<()> {
-    const NAMED: usize = 12;
-    let extras = &checkpoint.extras;
-    let entries = extras
-        .entries
-        .iter()
-        .map(|(key, _)| key.as_str())
-        .filter(|key| *key != "param_groups");
-    let lost: Vec<&str> = entries
-        .chain(extras.side_files.iter().map(|file| file.path.as_str()))
-        .collect();
-    // With the model alone, the rest of the job's state is not expected.
-    if lost.is_empty()
-        || !(options.best_effort
-            || checkpoint
-                .entries
-                .iter()
-                .any(|entry| !entry.role.is_model()))
-    {
-        return Ok(());
+/// The key, within the optimizer's state dict, of a tensor whose parameter is not known by name.
+fn key_within_optimizer(entry: &Entry) -> String {
+    match entry.name.strip_prefix("optimizer.") {
+        Some(rest) if rest.starts_with(|first: char| first.is_ascii_digit()) => {
+            format!("state.{rest}")
+        }
+        Some(rest) => rest.into(),
+        None => entry.name.clone(),
     }
-    let more = if lost.len() > NAMED { ", and more" } else { "" };
-    let names = lost[..lost.len().min(NAMED)].join(", ");
-    let why = format!(
-        "DCP has no place for these parts of a {} save: {names}{more}",
-        extras.format
-    );
-    if !options.best_effort {
-        return Err(Error::unsupported(why).within("cannot carry all that --state asks for"));
-    }
-    notes.warn(format!("not carried: {why}"));
-    Ok(())
-}
-
-fn lost_groups(checkpoint: &Checkpoint, contents: &Contents) -> Option<&'static str> {
-    let why = "the source has no param_groups that fit its optimizer state: set them in the job, and load with \
-               DefaultLoadPlanner(allow_partial_load=True)";
-    let has_optimizer = checkpoint
-        .entries
-        .iter()
-        .any(|entry| entry.role.is_optimizer());
-    (has_optimizer && contents.items.is_empty()).then_some(why)
 }

@@ -1,12 +1,10 @@
 //! The side files of a resharded save.
 
+use reslice_conventions::verl::FSDP_CONFIG;
 use reslice_core::{Extras, Notes, OutputFile, Rank, Result, SideFile};
 
 use crate::common::per_rank::{Sorted, mentions_rank};
 use crate::common::support::{carry, read_json};
-
-/// Where verl records the number of ranks.
-const FSDP_CONFIG: &str = "fsdp_config.json";
 
 /// Copies of a save's side files for a job of `ranks` ranks.
 pub(super) fn describe(extras: &Extras, ranks: Rank, notes: &Notes) -> Result<Vec<OutputFile>> {

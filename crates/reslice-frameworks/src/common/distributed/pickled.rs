@@ -11,9 +11,10 @@ pub(crate) fn field(object: &Value, name: &str) -> Option<Value> {
     let count = state
         .entry_count()
         .unwrap_or_else(|| (0..2).filter_map(|at| state.item(at)?.entry_count()).sum());
-    (count <= FIELD_LIMIT)
-        .then(|| object.attr(name))?
-        .filter(|value| !value.is_none())
+    if count > FIELD_LIMIT {
+        return None;
+    }
+    object.attr(name).filter(|value| !value.is_none())
 }
 
 /// How many more bytes may be spent on what is made of one file.
