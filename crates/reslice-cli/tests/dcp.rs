@@ -433,3 +433,139 @@ fn a_critics_weights_travel_with_the_model_alone() {
         &["critic/ is resharded as it is"],
     );
 }
+
+/// How often the values of a one-rank folder spell `name`. The chunks of tensors spell none.
+fn mentions(scratch: &Scratch, folder: &str, name: &str) -> usize {
+    let bytes = scratch.read(&format!("{folder}/__0_0.distcp"));
+    bytes
+        .windows(name.len())
+        .filter(|it| *it == name.as_bytes())
+        .count()
+}
+
+/// The strings in a `.metadata` that reslice wrote, sorted. Each is `X`, a length of four bytes, and the text.
+fn keys(scratch: &Scratch, folder: &str) -> Vec<String> {
+    let bytes = scratch.read(&format!("{folder}/.metadata"));
+    let mut keys = Vec::new();
+    for (at, window) in bytes.windows(5).enumerate() {
+        if let [b'X', len @ 1..=255, 0, 0, 0] = window
+            && let Some(Ok(key)) = bytes
+                .get(at + 5..at + 5 + usize::from(*len))
+                .map(str::from_utf8)
+        {
+            keys.push(key.to_owned());
+        }
+    }
+    assert!(keys.contains(&"step".into()));
+    keys.sort();
+    keys
+}
+
+const FUSE: &str = "[[fuse]]\nfrom = ['gate.weight', 'up.weight']\nto = 'both.weight'\ndim = 0";
+const UNFUSE: &str =
+    "[[unfuse]]\nfrom = 'down.weight'\nto = ['top.weight', 'low.weight']\ndim = 0\nsizes = [1, 1]";
+
+#[test]
+fn groups_follow_a_rename_a_fuse_and_an_unfuse() {
+    let scratch = Scratch::of("dcp/groups");
+    scratch.write("fuse.toml", FUSE);
+    scratch.write("unfuse.toml", UNFUSE);
+    // Each edit, the parameters that it removes, and the group of those that it makes.
+    let edits: [(&str, &[&str], &[&str]); 3] = [
+        ("--rename down=out", &["down.weight"], &["out.weight"]),
+        (
+            "--rules fuse.toml",
+            &["gate.weight", "up.weight"],
+            &["both.weight"],
+        ),
+        (
+            "--rules unfuse.toml",
+            &["down.weight"],
+            &["top.weight", "low.weight"],
+        ),
+    ];
+    for (edit, gone, group) in edits {
+        for form in ["nested", "flattened"] {
+            scratch.ok(&format!("reshard input/{form} out --force {edit}"));
+            for name in gone {
+                assert!(!has(&scratch, "out/.metadata", name), "{form} {edit}");
+                assert_eq!(mentions(&scratch, "out", name), 0, "{form} {edit}");
+            }
+            for name in group {
+                // In `params` and `param_names`, or in the `param_names` of each parameter of its group.
+                let expected = if form == "nested" { 2 } else { group.len() };
+                assert_eq!(mentions(&scratch, "out", name), expected, "{form} {edit}");
+                let has_key = |key: String| has(&scratch, "out/.metadata", &key);
+                assert!(has_key(format!("optimizer.state.{name}.exp_avg")));
+                assert_eq!(
+                    has_key(format!("optimizer.param_groups.{name}.lr")),
+                    form == "flattened"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn parameters_of_different_groups_are_not_fused() {
+    let scratch = Scratch::of("dcp/groups");
+    scratch.write("fuse.toml", FUSE.replace("up.", "down."));
+    for form in ["nested", "flattened"] {
+        scratch.refuses(
+            &format!("reshard input/{form} out --rules fuse.toml"),
+            &["different groups"],
+        );
+    }
+}
+
+#[test]
+fn a_save_fitted_to_itself_is_unchanged() {
+    for (case, source) in [
+        ("dcp/fsdp2-adam", "input"),
+        ("dcp/groups", "input/flattened"),
+    ] {
+        let scratch = Scratch::of(case);
+        scratch.ok(&format!("reshard {source} plain"));
+        scratch.ok(&format!("reshard {source} fitted --like {source}"));
+        // The keys may come in another order, which is the template's.
+        assert_eq!(keys(&scratch, "fitted"), keys(&scratch, "plain"));
+        scratch.ok(&format!("diff {source} fitted --state all"));
+    }
+}
+
+#[test]
+fn a_save_in_which_no_key_names_the_model_is_refused() {
+    let scratch = Scratch::of("dcp/groups");
+    let convert = "convert input/no-model-key m.safetensors";
+    scratch.refuses(convert, &["generator.", "--state all", "--include"]);
+    scratch.ok(&format!("{convert} --state all --include generator.*"));
+    assert_eq!(scratch.digests("m.safetensors").len(), 3);
+}
+
+#[test]
+fn the_flat_optimizer_of_fsdp1_is_refused() {
+    let scratch = Scratch::of("dcp/groups");
+    scratch.refuses(
+        "reshard input/fsdp1 out",
+        &["slices of flat parameters", "--state model"],
+    );
+    scratch.ok("reshard input/fsdp1 out --state model");
+}
+
+#[test]
+fn a_zero_run_keeps_its_step_and_its_groups() {
+    let scratch = Scratch::of("zero/stage2-tags");
+    for (wrap, outer) in [("", ""), ("--wrap job --wrap model", "job.")] {
+        scratch.ok(&format!(
+            "reshard input out --force --step 10 --to dcp --world-size 2 {wrap}"
+        ));
+        assert_eq!(scratch.ok("latest out --print step").stdout.trim(), "10");
+        for key in ["param_groups.0.lr", "param_groups.0.params"] {
+            assert!(has(
+                &scratch,
+                "out/.metadata",
+                &format!("{outer}optimizer.{key}")
+            ));
+        }
+    }
+}

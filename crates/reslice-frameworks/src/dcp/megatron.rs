@@ -11,12 +11,6 @@ use crate::common::distributed::pickled::{Budget, field};
 use crate::common::support::{decimal, read_json};
 
 pub(super) const BACKEND: &str = "torch_dist";
-
-/// Whether megatron-core wrote the save that these were read from.
-pub(crate) fn is_torch_dist(extras: &reslice_core::Extras) -> bool {
-    let nesting = extras.nesting.as_ref();
-    nesting.is_some_and(|nesting| nesting.style == reslice_core::KeyStyle::Megatron)
-}
 pub(super) const CONFIG_FILE: &str = "metadata.json";
 /// All of the state dict that is not sharded.
 pub(super) const COMMON_FILE: &str = "common.pt";

@@ -23,7 +23,6 @@ use reslice_discovery::{Family, Folder, Found, Need, Save, Selection};
 
 use crate::common::distributed::{self, Form, Part, PartContents, PartReader, Survey};
 use crate::{Audit, Framework, ReadOptions, Writer};
-pub(crate) use megatron::is_torch_dist;
 
 pub(crate) const FRAMEWORKS: &[&dyn Framework] = &[&Dcp];
 const NAME: &str = "dcp";

@@ -343,7 +343,10 @@ pub(crate) fn update(
     for (path, value) in current.leaves {
         let mut depths = keys.path.len() + 1..=path.len();
         if !depths.any(|depth| present.contains(&join(&path[..depth]))) {
-            values.push(keyed((path, value)));
+            values.push(KeyedValue {
+                in_optimizer: Some(value.clone()),
+                ..keyed((path, value))
+            });
         }
     }
     Ok(())
