@@ -3,7 +3,6 @@
 use reslice_core::{Checkpoint, Checksum, Error, Location, Notes, Output, Result, Setting, State};
 use reslice_discovery::{Family, Folder, Save};
 
-use crate::common::distributed::{Form, PartReader};
 use crate::{PresetOptions, ReadOptions, WriteOptions};
 
 /// A family of checkpoints that can be read.
@@ -161,12 +160,4 @@ pub struct Preset {
     pub implied_by_hf: fn(&Checkpoint) -> bool,
     /// The edits.
     pub apply: fn(Checkpoint, &PresetOptions, &Notes) -> Result<Checkpoint>,
-}
-
-/// The family that handles each form of folder. One save may have both, so their shared code asks here.
-pub(crate) fn part_reader(form: Form) -> &'static dyn PartReader {
-    match form {
-        Form::Dcp => &crate::dcp::DcpFolders,
-        Form::RankFiles => &crate::fsdp::RankFolders,
-    }
 }

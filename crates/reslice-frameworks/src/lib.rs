@@ -19,6 +19,7 @@ mod options;
 mod owned;
 mod zero;
 
+use common::distributed::{Form, PartReader};
 pub use common::links::check_side_file_links;
 pub use framework::{Audit, DefaultOutput, Describe, Framework, Preset, Writer};
 pub use hf::check_rival_weights;
@@ -52,4 +53,12 @@ pub fn writers() -> impl Iterator<Item = &'static Writer> {
 /// Every preset that the option `rules` takes.
 pub fn presets() -> impl Iterator<Item = &'static Preset> {
     frameworks().flat_map(|framework| framework.presets())
+}
+
+/// The family that handles each form of folder. One save may have both, so their shared code asks here.
+fn part_reader(form: Form) -> &'static dyn PartReader {
+    match form {
+        Form::Dcp => &dcp::DcpFolders,
+        Form::RankFiles => &fsdp::RankFolders,
+    }
 }

@@ -28,7 +28,7 @@ impl Form {
     }
 
     pub(super) fn reader(self) -> &'static dyn PartReader {
-        crate::framework::part_reader(self)
+        crate::part_reader(self)
     }
 }
 
