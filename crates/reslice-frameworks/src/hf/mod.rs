@@ -18,7 +18,6 @@ use reslice_discovery::{Family, Folder, Found, Need, Save, Selection};
 use crate::common::contents::Contents;
 use crate::common::trainer_files;
 use crate::{Audit, Framework, ReadOptions, Writer};
-pub(crate) use reslice_conventions::hf_trainer::TRAINER_STATE;
 pub use rivals::check_rival_weights;
 use weights::Weights;
 
