@@ -382,7 +382,9 @@ fn reshard_drops_an_optimizer_only_with_state_model() {
         scratch.ok(&format!("{line} --state model"));
     };
     let scratch = Scratch::of("megatron/llama-tp2-pp2-bf16");
-    needs_state_model(&scratch, "reshard input dcp --to dcp");
+    scratch.ok("reshard input dcp --to dcp");
+    let keys = String::from_utf8_lossy(&scratch.read("dcp/.metadata")).into_owned();
+    assert!(keys.contains("optimizer.param_groups.0.params") && keys.contains("lr_scheduler."));
     for file in scratch
         .files("input")
         .iter()
