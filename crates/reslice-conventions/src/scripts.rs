@@ -34,7 +34,7 @@ pub static TORCH_SAVE: Convention = Convention {
     ..Convention::named("torch.save")
 };
 
-/// The folder of unjoined shards from `HuggingFaceStorageWriter` (`distributed/checkpoint/hf_storage.py`, torch 2.13).
+/// The folder of unjoined shards from `HuggingFaceStorageWriter` (`distributed/checkpoint/_hf_utils.py`, torch 2.13).
 pub const HF_SHARDS_FOLDER: &str = "sharded";
 
 /// Scripts that give one dict to `torch.distributed.checkpoint.save`.
