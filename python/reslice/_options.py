@@ -138,7 +138,7 @@ class Call(NamedTuple):
 
 
 def check(options: Mapping[str, Any], allowed: type) -> None:
-    """Refuse a keyword that the call would not heed."""
+    """Refuse a keyword that the call has no use for."""
     for name in options:
         if name not in allowed.__annotations__:
             import difflib
@@ -152,7 +152,7 @@ def calling(options: Mapping[str, Any], allowed: type | None = None) -> Iterator
     """A call with these options. None stands for an option's default."""
     if allowed is not None:
         check(options, allowed)
-    given = {name: _as_flag(name, value) for name, value in options.items() if value is not None}
+    given = {name: _as_option(name, value) for name, value in options.items() if value is not None}
     progress = given.pop("progress", None)
     with ExitStack() as stack:
         if isinstance(given.get("name_map"), Mapping):
@@ -165,7 +165,7 @@ def calling(options: Mapping[str, Any], allowed: type | None = None) -> Iterator
         yield Call(json.dumps(given, default=_as_json), progress=progress)
 
 
-def _as_flag(name: str, value: Any) -> Any:
+def _as_option(name: str, value: Any) -> Any:
     if name in _REPEATABLE and isinstance(value, str):
         return [value]
     if name == "source_files" and isinstance(value, Mapping):

@@ -11,6 +11,14 @@ class FileReport(TypedDict):
     bytes_read: int
 
 
+class Loss(TypedDict):
+    """A part of the run that the output lacks."""
+
+    kind: str
+    names: list[str]
+    message: str
+
+
 class Report(TypedDict):
     """What was written, or would be."""
 
@@ -27,6 +35,7 @@ class Report(TypedDict):
     bytes_unchecked: int
     bytes_written: int
     job_flags: list[str]
+    losses: list[Loss]
     warnings: list[str]
 
 

@@ -1,4 +1,4 @@
-"""One job on many machines: its shares, as `--part I/N` makes them, run as Ray tasks.
+"""One job on many machines: its shares, as `part=(I, N)` makes them, run as Ray tasks.
 
 Every worker needs reslice, and must see the source and the destination under the same paths.
 """
@@ -113,7 +113,7 @@ class _Shares:
         self.parts, self.retries, self.plan, self.progress = parts, retries, plan, progress
         self.is_complete = False
         self.skipped: list[str] = []
-        self._owed = {file["path"]: file["bytes"] for file in plan["files"]}
+        self._pending = {file["path"]: file["bytes"] for file in plan["files"]}
 
     def run(self, indices: range, *, is_again: bool) -> None:
         import ray
@@ -149,9 +149,9 @@ class _Shares:
         self.is_complete |= report["complete"]
         self.skipped += [] if is_again else report["skipped"]
         for path in [*report["skipped"], *(file["path"] for file in report["files"])]:
-            self._owed.pop(path, None)
+            self._pending.pop(path, None)
         total = self.plan["bytes_written"]
-        done = total - sum(self._owed.values())
+        done = total - sum(self._pending.values())
         logger.info("wrote %d of %d bytes to %s", done, total, self.plan["destination"])
         if self.progress is not None:
             self.progress(done, total)

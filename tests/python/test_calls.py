@@ -114,12 +114,28 @@ def test_errors(tmp_path):
         (lambda: reslice.open(TAGS / "input", step=-1), reslice.OptionError, "step: "),
         (lambda: reslice.open(TAGS / "input", dtype="int8"), reslice.OptionError, "int8"),
         (lambda: reslice.open(TAGS / "input", framework="jax"), reslice.OptionError, "jax"),
-        (lambda: reslice.convert(TAGS / "input", tmp_path / "bad.pt"), reslice.ExistsError, "bad.pt"),
+        (lambda: reslice.convert(TAGS / "input", tmp_path / "bad.pt"), reslice.ExistsError, "bad.pt.*force=True"),
         (lambda: reslice.load(TAGS / "input", tp=2), TypeError, "'tp'"),
         (lambda: reslice.load(TAGS / "input", includes="*"), TypeError, "did you mean 'include'"),
     ]:
         with pytest.raises(error, match=words):
             call()
+
+
+def test_messages_name_options_as_keywords(tmp_path, caplog):
+    src = TAGS / "input"
+    for call, words in [
+        (lambda: reslice.convert(src, tmp_path / "a.gguf"), 'With to="hf", it'),
+        (lambda: reslice.convert(src, tmp_path / "a.pt", rank=2), "^rank=2: the output has no ranks"),
+        (lambda: reslice.convert(src, tmp_path / "a.pt", match="x"), "^`match` needs per_file=True"),
+    ]:
+        with pytest.raises(reslice.OptionError, match=words):
+            call()
+    report = reslice.convert(src, tmp_path / "a.pt", wrap="app")
+    warning = "`wrap` has no effect on torch files"
+    assert warning in report["warnings"]
+    assert warning in caplog.text
+    assert report["losses"] == []
 
 
 def test_the_command_has_its_exit_statuses(tmp_path):

@@ -7,7 +7,7 @@ use crate::commands::{
     Answer, convert, diff, inspect, latest, manual, plan, stats, strategy, verify, watch,
     zero_to_fp32,
 };
-use crate::flags::Manners;
+use crate::flags::GlobalFlags;
 use crate::terminal::Terminal;
 
 /// Find, inspect, merge, reshard and convert training checkpoints
@@ -24,7 +24,7 @@ pub(crate) struct Cli {
     #[command(subcommand)]
     pub(crate) command: Command,
     #[command(flatten)]
-    pub(crate) manners: Manners,
+    pub(crate) global: GlobalFlags,
 }
 
 #[derive(Subcommand, Debug)]

@@ -21,9 +21,13 @@ pub(crate) fn format() -> PossibleValuesParser {
 pub(crate) fn spell(hint: &Hint) -> String {
     let flag = match hint.setting {
         Setting::SourceFiles => "source-file".into(),
+        // Only `zero-to-fp32` has it, under the name that DeepSpeed's script gives it.
+        Setting::ExcludeFrozen => "exclude_frozen_parameters".into(),
         setting => setting.name().replace('_', "-"),
     };
     match &hint.value {
+        // Its value is optional, so it cannot be a word of its own.
+        Some(value) if hint.setting == Setting::MoeGroupedGemm => format!("--{flag}={value}"),
         Some(value) => format!("--{flag} {value}"),
         None => format!("--{flag}"),
     }
@@ -223,7 +227,7 @@ impl Reading {
 /// What every command takes.
 #[derive(Args, Debug)]
 #[command(next_help_heading = "Running", next_display_order = 900)]
-pub(crate) struct Manners {
+pub(crate) struct GlobalFlags {
     /// Warn of this kind of fault, and go on (repeatable)
     #[arg(long, global = true, value_name = "FAULT", value_delimiter = ',', value_parser = allow())]
     pub(crate) allow: Vec<Allow>,
@@ -255,4 +259,55 @@ fn rank_and_path(text: &str) -> Result<(Rank, PathBuf), &'static str> {
         .split_once('=')
         .and_then(|(rank, path)| Some((rank.parse().ok()?, path.into())));
     pair.ok_or("expected a rank and a path, such as 3=run/rank_3/net.ckpt")
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+    use std::fs;
+    use std::path::Path;
+
+    use clap::{Command, CommandFactory};
+
+    use super::*;
+    use crate::cli::Cli;
+
+    fn collect_flags(command: &Command, flags: &mut HashSet<String>) {
+        let names = command
+            .get_arguments()
+            .filter_map(|argument| argument.get_long());
+        flags.extend(names.map(|name| format!("--{name}")));
+        for subcommand in command.get_subcommands() {
+            collect_flags(subcommand, flags);
+        }
+    }
+
+    fn collect_sources(folder: &Path, sources: &mut String) {
+        for entry in fs::read_dir(folder).unwrap() {
+            let path = entry.unwrap().path();
+            if path.is_dir() {
+                collect_sources(&path, sources);
+            } else if path.extension().is_some_and(|extension| extension == "rs") {
+                *sources += &fs::read_to_string(path).unwrap();
+            }
+        }
+    }
+
+    #[test]
+    fn a_setting_is_spelled_as_a_real_flag_or_is_in_no_message() {
+        let mut flags = HashSet::new();
+        collect_flags(&Cli::command(), &mut flags);
+        let mut sources = String::new();
+        let crates = Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap();
+        collect_sources(crates, &mut sources);
+        assert!(sources.contains("Setting::Force"));
+        for &setting in Setting::ALL {
+            let flag = spell(&setting.into());
+            let is_named = sources.contains(&format!("Setting::{setting:?}"));
+            assert!(
+                flags.contains(&flag) || !is_named,
+                "a message may name {flag}, which is no flag"
+            );
+        }
+    }
 }

@@ -39,10 +39,10 @@ pub fn run(words: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
         Ok(cli) => cli,
         Err(usage) => return show_usage(&usage, &words),
     };
-    let (terminal, signals) = (Terminal::new(&cli.manners), Signals::catch());
-    let result = cli
-        .command
-        .run(&terminal, terminal.options(&cli.manners, signals.stop()));
+    let terminal = Terminal::new(&cli.global);
+    let signals = Signals::catch();
+    let options = terminal.options(&cli.global, signals.stop());
+    let result = cli.command.run(&terminal, options);
     terminal.clear_progress();
     match result {
         Ok(Answer::Yes) => 0,

@@ -10,7 +10,7 @@ use reslice::{Error, Notes, Options, Result};
 use serde::Serialize;
 use tracing::Level;
 
-use crate::flags::Manners;
+use crate::flags::GlobalFlags;
 
 const BAR: &str =
     "{wide_bar} {binary_bytes} of {binary_total_bytes}, {binary_bytes_per_sec}, {eta} left";
@@ -24,15 +24,13 @@ pub(crate) struct Terminal {
 }
 
 impl Terminal {
-    pub(crate) fn new(manners: &Manners) -> Self {
-        if manners.verbose > 0 {
-            crate::trace::start(if manners.verbose == 1 {
-                Level::DEBUG
-            } else {
-                Level::TRACE
-            });
+    pub(crate) fn new(flags: &GlobalFlags) -> Self {
+        match flags.verbose {
+            0 => {}
+            1 => crate::trace::start(Level::DEBUG),
+            _ => crate::trace::start(Level::TRACE),
         }
-        let target = if manners.quiet || manners.verbose > 0 {
+        let target = if flags.quiet || flags.verbose > 0 {
             ProgressDrawTarget::hidden()
         } else {
             ProgressDrawTarget::stderr()
@@ -40,21 +38,22 @@ impl Terminal {
         let style =
             ProgressStyle::with_template(BAR).unwrap_or_else(|_| ProgressStyle::default_bar());
         Self {
-            json: manners.json,
-            quiet: manners.quiet,
+            json: flags.json,
+            quiet: flags.quiet,
             bar: ProgressBar::with_draw_target(None, target).with_style(style),
         }
     }
 
     /// Options that report to this terminal.
-    pub(crate) fn options(&self, manners: &Manners, stop: Arc<AtomicBool>) -> Options {
-        let (mut options, terminal, bar) = (Options::default(), self.clone(), self.bar.clone());
-        (options.threads, options.reads) = (
-            manners.threads.map(Into::into),
-            manners.reads.map(Into::into),
-        );
-        (options.block_size, options.no_mmap) = (manners.block_size, manners.no_mmap);
-        options.allow = manners.allow.clone();
+    pub(crate) fn options(&self, flags: &GlobalFlags, stop: Arc<AtomicBool>) -> Options {
+        let terminal = self.clone();
+        let bar = self.bar.clone();
+        let mut options = Options::default();
+        options.threads = flags.threads.map(Into::into);
+        options.reads = flags.reads.map(Into::into);
+        options.block_size = flags.block_size;
+        options.no_mmap = flags.no_mmap;
+        options.allow = flags.allow.clone();
         options.control.stop = stop;
         options.control.notes = Notes::with_listener(move |warning| terminal.warn(warning))
             .with_spelling(crate::flags::spell);

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use reslice::stand_in::{self, Files};
+use reslice::compat::{self, Files};
 use reslice::{Rank, strategy, workers};
 
 use crate::running::{Call, place};
@@ -117,17 +117,17 @@ pub(crate) fn overwrite(
             )));
         }
     };
-    call.report(|options| stand_in::overwrite(&place(src)?, &place(dst)?, files, options))
+    call.report(|options| compat::overwrite(&place(src)?, &place(dst)?, files, options))
 }
 
 #[pyfunction]
 pub(crate) fn tracked_step(call: Call<'_>, root: PathBuf) -> PyResult<Option<u64>> {
-    call.run(|_| stand_in::tracked_step(&place(root)?))
+    call.run(|_| compat::tracked_step(&place(root)?))
 }
 
 #[pyfunction]
 pub(crate) fn newest_step(call: Call<'_>, root: PathBuf) -> PyResult<Option<u64>> {
-    call.run(|options| stand_in::newest_step(&place(root)?, options))
+    call.run(|options| compat::newest_step(&place(root)?, options))
 }
 
 /// Between the options' `strategy` and `to_strategy`.
@@ -139,7 +139,8 @@ pub(crate) fn rank_list_for_transform(call: Call<'_>, rank: Rank) -> PyResult<Ve
             .transpose()
     };
     call.run(|options| {
-        let (source, target) = (open(&options.strategy)?, open(&options.to_strategy)?);
+        let source = open(&options.strategy)?;
+        let target = open(&options.to_strategy)?;
         strategy::rank_list_for_transform(rank, source.as_ref(), target.as_ref())
     })
 }

@@ -84,7 +84,8 @@ impl Checkpoint {
 
     /// The same checkpoint in the names, shapes and dtypes of `template`.
     fn fitted(&self, call: Call<'_>, template: Named<'_>) -> PyResult<Self> {
-        let (mut inner, template) = (self.inner.clone(), checkpoint_of(template));
+        let mut inner = self.inner.clone();
+        let template = checkpoint_of(template);
         call.run(|options| memory::fit(&mut inner, &template, options))?;
         Ok(Self {
             inner,
@@ -103,7 +104,8 @@ pub(crate) fn fit(
     tensors: Named<'_>,
     template: Named<'_>,
 ) -> PyResult<Vec<(String, Tensor)>> {
-    let (mut checkpoint, template) = (checkpoint_of(tensors), checkpoint_of(template));
+    let mut checkpoint = checkpoint_of(tensors);
+    let template = checkpoint_of(template);
     call.run(|options| memory::fit(&mut checkpoint, &template, options))?;
     Ok(named(&checkpoint, None))
 }

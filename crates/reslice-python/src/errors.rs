@@ -4,6 +4,8 @@ use pyo3::exceptions::PyKeyboardInterrupt;
 use pyo3::prelude::*;
 use reslice::{Error, StoreError};
 
+use crate::spelling::spell;
+
 pub(crate) trait OrRaise<T> {
     fn or_raise(self, py: Python<'_>) -> PyResult<T>;
 }
@@ -29,7 +31,7 @@ pub(crate) fn exception(py: Python<'_>, error: &Error) -> PyErr {
         _ => "Error",
     };
     // A traceback puts the message on a terminal.
-    let message = reslice_cli::printable_lines(&error.to_string());
+    let message = reslice_cli::printable_lines(&error.message().spelled(spell));
     let made = py
         .import("reslice._errors")
         .and_then(|module| module.call_method1(class, (message,)));

@@ -110,10 +110,8 @@ impl<'py> Reader<'_, 'py> {
             self.value(&record.getattr("callee")?)?,
             self.items(&record.getattr("args")?)?,
         );
-        let (call, entries) = (
-            call.with_state(self.value(&record.getattr("state")?)?),
-            record.getattr("entries")?,
-        );
+        let call = call.with_state(self.value(&record.getattr("state")?)?);
+        let entries = record.getattr("entries")?;
         Ok(if entries.is_none() {
             call
         } else {

@@ -7,6 +7,7 @@ mod checkpoint;
 mod errors;
 mod from_python;
 mod running;
+mod spelling;
 mod tensor;
 mod to_python;
 

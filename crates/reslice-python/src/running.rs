@@ -12,6 +12,7 @@ use reslice::{Error, Location, Notes, Options};
 use serde::Serialize;
 
 use crate::errors::OrRaise;
+use crate::spelling::spell;
 
 /// How long Ctrl-C, a stop event or progress may go unnoticed.
 const TICK: Duration = Duration::from_millis(50);
@@ -60,30 +61,8 @@ struct Meter(Mutex<(u64, u64)>);
 
 impl Call<'_> {
     pub(crate) fn options(&self) -> PyResult<Options> {
-        let parsed =
-            serde_json::from_str::<serde_json::Map<_, _>>(&self.options.extract::<String>()?);
-        let parsed =
-            parsed.map_err(|cause| Error::invalid(format!("the options cannot be read: {cause}")));
-        let options = parsed.and_then(|mut all| {
-            all.values().try_for_each(refuse_credentials)?;
-            // A mapped file that shrinks raises SIGBUS, and a handler for that does not last in another's process:
-            // Lightning, for one, resets every signal after `fit`.
-            if all.entry("no_mmap").or_insert(true.into()) == false {
-                reslice::guard_mappings();
-            }
-            let read = |map| serde_json::from_value::<Options>(serde_json::Value::Object(map));
-            read(all.clone()).map_err(|cause| {
-                let is_bad =
-                    |entry: &(String, _)| read([entry.clone()].into_iter().collect()).is_err();
-                let name = all
-                    .into_iter()
-                    .find(is_bad)
-                    .map(|(name, _)| name)
-                    .unwrap_or_default();
-                Error::invalid(format!("{name}: {cause}"))
-            })
-        });
-        options.or_raise(self.options.py())
+        let json: String = self.options.extract()?;
+        parse_options(&json).or_raise(self.options.py())
     }
 
     /// The result of `work`, as JSON.
@@ -107,17 +86,18 @@ impl Call<'_> {
         mut options: Options,
         work: impl FnOnce(&Options, &Events) -> reslice::Result<R> + Send,
     ) -> PyResult<R> {
-        let (py, (sender, mut receiver), meter) = (
-            self.options.py(),
-            mpsc::channel(),
-            Arc::new(Meter::default()),
-        );
-        let (warnings, counted) = (sender.clone(), meter.clone());
+        let py = self.options.py();
+        let (sender, mut receiver) = mpsc::channel();
+        let meter = Arc::new(Meter::default());
+        let warnings = sender.clone();
+        let counted = meter.clone();
         options.control = Default::default();
         options.control.notes =
-            Notes::with_listener(move |text| drop(warnings.send(Message::Warning(text.into()))));
+            Notes::with_listener(move |text| drop(warnings.send(Message::Warning(text.into()))))
+                .with_spelling(spell);
         options.control.progress = Some(Arc::new(move |done, total| counted.set(done, total)));
-        let (options, events) = (&options, Events(sender));
+        let options = &options;
+        let events = Events(sender);
         thread::scope(|scope| {
             let builder = thread::Builder::new()
                 .name("reslice".into())
@@ -139,13 +119,16 @@ impl Call<'_> {
         meter: &Meter,
         options: &Options,
     ) -> PyResult<()> {
-        let (py, mut shown) = (self.options.py(), (0, 0));
+        let py = self.options.py();
+        let mut shown = (0, 0);
         loop {
             let receiver = &mut *receiver;
             let message = py.detach(move || receiver.recv_timeout(TICK));
             py.check_signals()?;
             let now = *meter.lock();
-            if let Some(progress) = self.progress.as_ref().filter(|_| now != shown) {
+            if let Some(progress) = &self.progress
+                && now != shown
+            {
                 shown = now;
                 progress.call1(now)?;
             }
@@ -170,19 +153,39 @@ impl Meter {
     /// Threads report out of order, and a new total means a new batch of files.
     fn set(&self, done: u64, total: u64) {
         let mut state = self.lock();
-        *state = (
-            if state.1 == total {
-                done.max(state.0)
-            } else {
-                done
-            },
-            total,
-        );
+        let (done_before, total_before) = *state;
+        if total == total_before {
+            *state = (done.max(done_before), total);
+        } else {
+            *state = (done, total);
+        }
     }
 
     fn lock(&self) -> MutexGuard<'_, (u64, u64)> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+/// Reads a JSON object of keywords.
+fn parse_options(json: &str) -> reslice::Result<Options> {
+    let mut keywords: serde_json::Map<_, _> = serde_json::from_str(json)
+        .map_err(|cause| Error::invalid(format!("the options cannot be read: {cause}")))?;
+    for value in keywords.values() {
+        refuse_credentials(value)?;
+    }
+    // A mapped file that shrinks raises SIGBUS, and a handler for that does not last in another's process:
+    // Lightning, for one, resets every signal after `fit`.
+    let no_mmap = keywords.entry("no_mmap").or_insert(true.into());
+    if no_mmap == false {
+        reslice::guard_mappings();
+    }
+    // serde does not say which key an error is about, so each is read alone first.
+    for (name, value) in &keywords {
+        if let Err(cause) = serde_json::from_value::<Options>(serde_json::json!({ name: value })) {
+            return Err(Error::invalid(format!("{name}: {cause}")));
+        }
+    }
+    serde_json::from_value(keywords.into()).map_err(|cause| Error::invalid(cause.to_string()))
 }
 
 /// Messages quote options, also those that were not meant to get a URL.

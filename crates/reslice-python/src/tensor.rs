@@ -142,12 +142,10 @@ pub(crate) fn read<'py>(
         .iter()
         .zip(&mut buffers)
         .map(|(it, buffer)| (it.name.as_str(), &it.inner, unsafe { buffer.bytes_mut() }));
-    let (reads, options) = (
-        reads.collect(),
-        origin
-            .map(|origin| origin.options.clone())
-            .unwrap_or_default(),
-    );
+    let reads = reads.collect();
+    let options = origin
+        .map(|origin| origin.options.clone())
+        .unwrap_or_default();
     call.run_with(options, |options, _| {
         memory::read_into(reads, origin.map(|origin| &origin.location), options)
     })?;

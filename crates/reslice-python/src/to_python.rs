@@ -27,7 +27,8 @@ pub(crate) fn object_of<'py>(
     origin: &Arc<Origin>,
     make: &Object<'py>,
 ) -> PyResult<Object<'py>> {
-    let (py, made) = (make.py(), HashMap::new());
+    let py = make.py();
+    let made = HashMap::new();
     let records = py.import("reslice._records")?;
     Builder {
         py,
@@ -121,7 +122,8 @@ impl<'py> Builder<'_, 'py> {
 
     /// The containers of the standard library are made; any other object becomes a record.
     fn call(&mut self, value: &Value) -> PyResult<Object<'py>> {
-        let (py, has_items) = (self.py, value.item_count().is_some());
+        let py = self.py;
+        let has_items = value.item_count().is_some();
         match value.class().unwrap_or_default() {
             ("builtins" | "__builtin__", "set") if has_items => {
                 Ok(PySet::new(py, self.keys(value)?)?.into_any())
@@ -225,7 +227,8 @@ impl<'py> Builder<'_, 'py> {
     }
 
     fn key(&mut self, key: &Value) -> PyResult<Object<'py>> {
-        let (mut pending, mut parts) = (vec![key.clone()], 1);
+        let mut pending = vec![key.clone()];
+        let mut parts = 1;
         while let Some(part) = pending.pop() {
             parts += part.item_count().unwrap_or(0);
             if parts > KEY_LIMIT {

@@ -1,6 +1,8 @@
 //! Finds, inspects, merges, reshards and converts training checkpoints, without their frameworks.
 //!
-//! Each function takes a source, which is a file, a save or a run's root, and the command line's [`Options`].
+//! Each function takes a source, which is a file, a save or a run's root, and [`Options`]. An [`Error`] names the
+//! options that would help as values, in the [hints](Message::hints) of its [message](Error::message), and a [`Report`]
+//! lists what an output [lacks](Report::losses) of its source.
 //!
 //! ```
 //! use reslice::{Checkpoint, DType, Entry, Location, Options, Role, Span, Tensor};
@@ -20,49 +22,19 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-mod code;
-mod convert;
-mod deliver;
-mod describe;
-mod diff;
-mod edit;
-mod existing;
-mod exports;
-mod guard;
-mod inspect;
-mod job;
-mod latest;
-pub mod memory;
-mod open;
-mod options;
-mod origin;
-mod per_file;
-mod privacy;
-mod records;
+mod commit;
+pub mod compat;
+mod context;
+mod edits;
+mod output;
 mod report;
-mod same_bytes;
-mod sha256;
-mod shared_output;
-mod shares;
-mod stale;
-pub mod stand_in;
-mod stats;
-pub mod strategy;
-pub mod tree;
-mod unheeded;
-mod values;
-mod verify;
-mod watch;
-pub mod workers;
-mod zero_to_fp32;
+mod request;
+mod source;
+mod verbs;
 
-pub use convert::{convert, plan, reshard, write};
-pub use diff::{Diff, Difference, diff};
-pub use inspect::{Inspection, TensorInfo, inspect};
-pub use latest::{Latest, SaveInfo, latest, saves};
-pub use open::{Opened, explain, open};
-pub use options::{Control, Options};
-pub use report::{FileReport, Report};
+pub use compat::zero_to_fp32::{zero_to_fp32, zero_to_lightning};
+pub use report::{FileReport, LossReport, Report};
+pub use request::{ByteSize, Control, Options, Part, parse_dtype, parse_state};
 pub use reslice_core::{
     Allow, Checkpoint, DType, Entry, Error, Extras, Hint, Key, Location, Loss, LossKind, Message,
     Notes, Parameter, Rank, Region, Result, Role, Setting, SideFile, Span, Spelling, State, Tensor,
@@ -71,11 +43,15 @@ pub use reslice_core::{
 pub use reslice_exec::Progress;
 pub use reslice_plan::edit::nearest;
 pub use reslice_store::{Error as StoreError, guard_mappings};
-pub use stats::{Holder, Stats, TensorStats, stats};
-pub use values::{ByteSize, Part, parse_dtype, parse_state};
-pub use verify::{Verification, verify};
-pub use watch::{Watched, watch};
-pub use zero_to_fp32::{zero_to_fp32, zero_to_lightning};
+pub use verbs::convert::{convert, plan, reshard, write};
+pub use verbs::diff::{Diff, Difference, diff};
+pub use verbs::inspect::{Inspection, TensorInfo, inspect};
+pub use verbs::latest::{Latest, SaveInfo, latest, saves};
+pub use verbs::open::{Opened, explain, open};
+pub use verbs::stats::{Holder, Stats, TensorStats, stats};
+pub use verbs::verify::{Verification, verify};
+pub use verbs::watch::{Watched, watch};
+pub use verbs::{memory, strategy, tree, workers};
 
 /// The names that [`Options::to`] takes.
 pub fn formats() -> Vec<&'static str> {

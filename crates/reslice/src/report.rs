@@ -1,10 +1,10 @@
 //! What was written, or would be.
 
-use reslice_core::{Location, Rank};
+use reslice_core::{Location, LossKind, Notes, Rank};
 use reslice_plan::FilePlan;
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 
-use crate::describe::Described;
+use crate::output::OutputPlan;
 
 /// The result of `convert`, `reshard` or `plan`.
 #[derive(Clone, Debug, Serialize)]
@@ -26,7 +26,7 @@ pub struct Report {
     pub files: Vec<FileReport>,
     /// The files that were there already.
     pub skipped: Vec<String>,
-    /// Whether every file of the output is there now. Other workers may still owe some.
+    /// Whether every file of the output is there now. Other workers may not have written theirs yet.
     pub complete: bool,
     /// Bytes taken from source files.
     pub bytes_read: u64,
@@ -36,8 +36,27 @@ pub struct Report {
     pub bytes_written: u64,
     /// The words to add to the command line of the Megatron job that loads the output. Empty for other formats.
     pub job_flags: Vec<String>,
+    /// What the output lacks of the source, the most important first. Each is among the warnings too.
+    pub losses: Vec<LossReport>,
     /// What the user may not expect.
     pub warnings: Vec<String>,
+}
+
+/// A part of the run that the output lacks.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct LossReport {
+    /// Which part. It is serialized as its [name](LossKind::name).
+    #[serde(serialize_with = "kind_name")]
+    pub kind: LossKind,
+    /// Every key or file of the source that holds it. May be empty.
+    pub names: Vec<String>,
+    /// The warning about it, which shows only the first few names.
+    pub message: String,
+}
+
+fn kind_name<S: Serializer>(kind: &LossKind, to: S) -> Result<S::Ok, S::Error> {
+    to.serialize_str(kind.name())
 }
 
 /// One output file.
@@ -57,41 +76,54 @@ pub struct FileReport {
 }
 
 impl Report {
-    pub(crate) fn new(described: &Described, target: Option<&Location>) -> Self {
-        let save = described.saves.first();
+    pub(crate) fn new(planned: &OutputPlan, target: Option<&Location>) -> Self {
+        let save = planned.saves.first();
         Self {
             source: save.map(|save| save.path.to_string()),
             source_format: save.map(|save| save.family),
-            step: described.step,
+            step: planned.step,
             destination: target.map(Location::to_string),
-            format: described.format,
-            tensors: described.tensors,
+            format: planned.writer.name,
+            tensors: planned.tensors,
             files: Vec::new(),
             skipped: Vec::new(),
             complete: false,
             bytes_read: 0,
             bytes_unchecked: 0,
             bytes_written: 0,
-            job_flags: described.output.job_flags(),
+            job_flags: planned.output.job_flags(),
+            losses: Vec::new(),
             warnings: Vec::new(),
         }
     }
 
     pub(crate) fn add(&mut self, files: &[FilePlan]) {
         for plan in files {
-            let (path, bytes, bytes_read) =
-                (plan.file.path.clone(), plan.byte_len(), plan.bytes_read);
-            self.bytes_read = self.bytes_read.saturating_add(bytes_read);
-            self.bytes_unchecked = self.bytes_unchecked.saturating_add(plan.bytes_unchecked);
-            self.bytes_written = self.bytes_written.saturating_add(bytes);
-            let source_ranks = plan.ranks.iter().copied().collect();
-            self.files.push(FileReport {
-                path,
-                bytes,
+            let file = FileReport {
+                path: plan.file.path.clone(),
+                bytes: plan.byte_len(),
                 rank: plan.file.rank,
-                source_ranks,
-                bytes_read,
+                source_ranks: plan.ranks.iter().copied().collect(),
+                bytes_read: plan.bytes_read,
+            };
+            self.bytes_read = self.bytes_read.saturating_add(file.bytes_read);
+            self.bytes_unchecked = self.bytes_unchecked.saturating_add(plan.bytes_unchecked);
+            self.bytes_written = self.bytes_written.saturating_add(file.bytes);
+            self.files.push(file);
+        }
+    }
+
+    /// The same report, with the losses and the warnings of its call.
+    pub(crate) fn with_notes(mut self, notes: &Notes) -> Self {
+        for loss in notes.losses() {
+            let message = notes.spell(loss.message());
+            self.losses.push(LossReport {
+                kind: loss.kind,
+                names: loss.names,
+                message,
             });
         }
+        self.warnings = notes.warnings();
+        self
     }
 }

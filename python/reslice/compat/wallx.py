@@ -79,6 +79,6 @@ def _fitted(name: str, tensor: Any, model_tensor: Any, log: Callable[[str], obje
         tensor = tensor.to(model_tensor.dtype)
     needs_padding = any(have < want for have, want in zip(tensor.shape, model_tensor.shape, strict=True))
     template = borrower.borrow(model_tensor, with_data=needs_padding)
-    call = Call(warn=lambda text: log(" ".join(text.removeprefix("--like: 1 ").split())))
+    call = Call(warn=lambda text: log(" ".join(text.removeprefix("`like`: 1 ").split())))
     ((_, fitted),) = _native.fit(call, [(name, borrower.borrow(tensor))], [(name, template)])
     return _checkpoint.read_all([(fitted, framework)])[0]

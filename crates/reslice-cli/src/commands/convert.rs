@@ -86,14 +86,15 @@ pub(crate) fn job_flags(report: &Report) -> Option<String> {
         .allow_nul(true)
         .join(report.job_flags.iter().map(String::as_str))
         .ok()?;
-    (!words.is_empty()).then(|| format!("start the job with: {words}"))
+    if words.is_empty() {
+        return None;
+    }
+    Some(format!("start the job with: {words}"))
 }
 
 pub(crate) fn summary(report: &Report) -> String {
-    let (source, destination) = (
-        report.source.as_deref().unwrap_or_default(),
-        report.destination.as_deref().unwrap_or_default(),
-    );
+    let source = report.source.as_deref().unwrap_or_default();
+    let destination = report.destination.as_deref().unwrap_or_default();
     let mut text = format!(
         "{source} -> {destination} ({}): {}, {} in {}",
         report.format,

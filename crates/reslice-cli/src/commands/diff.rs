@@ -40,8 +40,11 @@ pub(crate) struct Diff {
 impl Diff {
     pub(crate) fn run(self, terminal: &Terminal, mut options: Options) -> Result<Answer> {
         self.reading.set(&mut options);
-        (options.atol, options.rtol, options.to) = (self.atol, self.rtol, self.to);
-        (options.step_b, options.strategy_b) = (self.step_b, self.strategy_b);
+        options.atol = self.atol;
+        options.rtol = self.rtol;
+        options.to = self.to;
+        options.step_b = self.step_b;
+        options.strategy_b = self.strategy_b;
         let diff = reslice::diff(&self.a, &self.b, &options)?;
         terminal.result(&diff, || text(&diff))?;
         Ok(diff.equal.into())
@@ -67,10 +70,8 @@ fn text(diff: &reslice::Diff) -> Vec<String> {
         rows.chain(alone(&diff.only_in_a, &diff.a))
             .chain(alone(&diff.only_in_b, &diff.b)),
     );
-    let (differ, alone) = (
-        diff.differences.len(),
-        diff.only_in_a.len() + diff.only_in_b.len(),
-    );
+    let differ = diff.differences.len();
+    let alone = diff.only_in_a.len() + diff.only_in_b.len();
     lines.push(format!(
         "different: {differ} of {} in both, and {alone} on one side only",
         counted(diff.compared, "tensor")
@@ -79,22 +80,22 @@ fn text(diff: &reslice::Diff) -> Vec<String> {
 }
 
 fn how(difference: &Difference) -> String {
-    let ([dtype_a, dtype_b], [shape_a, shape_b]) = (difference.dtypes, &difference.shapes);
-    let values = difference.at.as_ref().map(|at| {
-        let (size, total) = (
-            difference.max_abs.map_or("NaN or Inf".into(), number),
-            shape_a.iter().product::<u64>(),
-        );
-        format!(
-            "up to {size} at {at:?}, in {} of {total} elements",
-            difference.count
-        )
-    });
-    let shapes = (shape_a != shape_b).then(|| format!("shape {shape_a:?} against {shape_b:?}"));
-    let dtypes = (dtype_a != dtype_b).then(|| format!("dtype {dtype_a} against {dtype_b}"));
-    [values, shapes, dtypes]
-        .into_iter()
-        .flatten()
-        .collect::<Vec<_>>()
-        .join("; ")
+    let [dtype_a, dtype_b] = difference.dtypes;
+    let [shape_a, shape_b] = &difference.shapes;
+    let mut ways = Vec::new();
+    if let Some(at) = &difference.at {
+        let size = difference.max_abs.map_or("NaN or Inf".into(), number);
+        let count = difference.count;
+        let total: u64 = shape_a.iter().product();
+        ways.push(format!(
+            "up to {size} at {at:?}, in {count} of {total} elements"
+        ));
+    }
+    if shape_a != shape_b {
+        ways.push(format!("shape {shape_a:?} against {shape_b:?}"));
+    }
+    if dtype_a != dtype_b {
+        ways.push(format!("dtype {dtype_a} against {dtype_b}"));
+    }
+    ways.join("; ")
 }

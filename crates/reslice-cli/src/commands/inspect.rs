@@ -22,15 +22,14 @@ impl Inspect {
         self.reading.set(&mut options);
         let inspection = reslice::inspect(&self.src, &options)?;
         terminal.result(&inspection, || text(&inspection))?;
-        let unreadable = inspection
-            .tensors
-            .iter()
-            .filter_map(|tensor| Some((&tensor.name, tensor.unreadable.as_ref()?)));
-        unreadable.for_each(|(name, why)| terminal.warn(format_args!("tensor {name}: {why}")));
-        inspection
-            .problems
-            .iter()
-            .for_each(|problem| terminal.warn(problem));
+        for tensor in &inspection.tensors {
+            if let Some(why) = &tensor.unreadable {
+                terminal.warn(format_args!("tensor {}: {why}", tensor.name));
+            }
+        }
+        for problem in &inspection.problems {
+            terminal.warn(problem);
+        }
         Ok(Answer::Yes)
     }
 }

@@ -2,9 +2,10 @@
 
 use clap::{Args, ValueEnum};
 use reslice::{Error, Location, Options, Rank, Result, SaveInfo};
+use serde_json::json;
 
 use super::Answer;
-use crate::flags::{WhichSave, place};
+use crate::flags::{WhichSave, place, spell};
 use crate::table::{bytes, or_dash, table};
 use crate::terminal::{Terminal, printable};
 
@@ -47,8 +48,9 @@ enum Field {
 impl Latest {
     pub(crate) fn run(self, terminal: &Terminal, mut options: Options) -> Result<Answer> {
         self.save.set(&mut options);
-        (options.rank, options.require, options.trust_tracker) =
-            (self.rank, self.require, self.trust_tracker);
+        options.rank = self.rank;
+        options.require = self.require;
+        options.trust_tracker = self.trust_tracker;
         let shown = if self.all {
             list(terminal, &self.root, &options)
         } else {
@@ -56,10 +58,10 @@ impl Latest {
         };
         match shown {
             Err(fresh @ Error::NoSave(_)) => {
-                terminal.warn(fresh);
-                terminal
-                    .result(&self.all.then_some([(); 0]), Vec::new)
-                    .map(|()| Answer::No)
+                terminal.warn(fresh.message().spelled(spell));
+                let nothing = if self.all { json!([]) } else { json!(null) };
+                terminal.result(&nothing, Vec::new)?;
+                Ok(Answer::No)
             }
             shown => shown.map(|()| Answer::Yes),
         }

@@ -208,7 +208,8 @@ impl<'a> Shown<'a> {
 
     /// Each layout of each stage once, with the tensors that have it.
     fn lines(&self) -> Vec<String> {
-        let (mut groups, mut places) = (Vec::<(&Placed, Vec<String>)>::new(), HashMap::new());
+        let mut groups: Vec<(&Placed, Vec<String>)> = Vec::new();
+        let mut places = HashMap::new();
         for placed in &self.tensors {
             let place = *places
                 .entry((placed.stage, placed.layout))
@@ -282,7 +283,9 @@ fn picture(layout: &Layout, first_rank: Rank) -> Vec<String> {
         };
         let mut block = grid.clone();
         for index in block.iter_mut().rev() {
-            (*index, number) = (number % *index, number / *index);
+            let len = *index;
+            *index = number % len;
+            number /= len;
         }
         holders(
             &layout

@@ -21,19 +21,16 @@ impl Verify {
     pub(crate) fn run(self, terminal: &Terminal, mut options: Options) -> Result<Answer> {
         self.reading.set(&mut options);
         let found = reslice::verify(&self.src, &options)?;
-        found
-            .problems
-            .iter()
-            .for_each(|problem| terminal.error(problem));
+        for problem in &found.problems {
+            terminal.error(problem);
+        }
         let verdict = if found.ok {
             "ok".into()
         } else {
             counted(found.problems.len(), "problem")
         };
-        let (tensors, checksums) = (
-            counted(found.tensors, "tensor"),
-            counted(found.checksums, "checksum"),
-        );
+        let tensors = counted(found.tensors, "tensor");
+        let checksums = counted(found.checksums, "checksum");
         let line = format!(
             "{}: {verdict}; read {tensors} of {}, and {checksums}",
             found.path,

@@ -38,7 +38,9 @@ impl Watch {
     pub(crate) fn run(self, terminal: &Terminal, mut options: Options) -> Result<Answer> {
         self.reading.set(&mut options);
         self.output.set(&mut options);
-        (options.once, options.every, options.interval) = (self.once, self.every, self.interval);
+        options.once = self.once;
+        options.every = self.every;
+        options.interval = self.interval;
         let mut failures = 0;
         reslice::watch(&self.root, &self.dst, &options, |event| {
             // Converting goes on even if nobody reads the results any more.
@@ -52,12 +54,10 @@ impl Watch {
                 _ => {}
             }
         })?;
-        match failures {
-            1.. if self.once => Err(Error::incomplete(format!(
-                "{} failed",
-                counted(failures, "conversion")
-            ))),
-            _ => Ok(Answer::Yes),
+        if self.once && failures > 0 {
+            let conversions = counted(failures, "conversion");
+            return Err(Error::incomplete(format!("{conversions} failed")));
         }
+        Ok(Answer::Yes)
     }
 }

@@ -57,8 +57,9 @@ pub(crate) struct ZeroToFp32 {
 
 impl ZeroToFp32 {
     pub(crate) fn run(self, terminal: &Terminal, mut options: Options) -> Result<Answer> {
-        (options.tag, options.exclude_frozen, options.no_sync) =
-            (self.tag, self.exclude_frozen_parameters, self.no_sync);
+        options.tag = self.tag;
+        options.exclude_frozen = self.exclude_frozen_parameters;
+        options.no_sync = self.no_sync;
         let report = match (self.input, self.checkpoint_dir.zip(self.output_dir)) {
             (Some(input), _) => reslice::zero_to_lightning(&input, self.output.as_ref(), &options)?,
             (None, Some((source, target))) => {

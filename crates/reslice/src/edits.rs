@@ -1,0 +1,255 @@
+//! The edits of a call, in their order.
+
+use std::fmt::Display;
+
+use reslice_core::{
+    Allow, Checkpoint, DType, Entry, Error, Location, Notes, Result, Role, Setting, State, message,
+};
+use reslice_frameworks::{Preset, PresetOptions, Writer, presets};
+use reslice_plan::edit::{self, Changes, Fit, Globs, NameMap, Substitution, subject};
+use reslice_plan::rules::Rules;
+
+/// The edits, with their patterns compiled and their files loaded.
+pub(crate) struct Edits {
+    pub(crate) include: Globs,
+    pub(crate) exclude: Globs,
+    pub(crate) strip_prefix: Option<String>,
+    pub(crate) substitutions: Vec<Substitution>,
+    pub(crate) name_map: Option<NameMap>,
+    pub(crate) rules: Rules,
+    pub(crate) preset: Option<&'static Preset>,
+    pub(crate) preset_options: PresetOptions,
+    pub(crate) vocab_size: Option<u64>,
+    pub(crate) template: Option<Template>,
+    pub(crate) cast: Option<Cast>,
+    pub(crate) state: Option<State>,
+    pub(crate) stage: Option<u32>,
+    /// Whether the call reads less than a whole model.
+    pub(crate) reads_a_part: bool,
+}
+
+/// The checkpoint whose names, shapes and dtypes the output gets.
+pub(crate) struct Template {
+    pub(crate) location: Location,
+    pub(crate) checkpoint: Checkpoint,
+    pub(crate) is_strict: bool,
+}
+
+/// A cast of the floats.
+pub(crate) struct Cast {
+    pub(crate) dtype: DType,
+    /// The tensors that keep their dtype.
+    pub(crate) keep: Globs,
+}
+
+impl Cast {
+    /// `writer` is the output format, if there is one.
+    pub(crate) fn apply(
+        &self,
+        checkpoint: &mut Checkpoint,
+        writer: Option<&Writer>,
+        notes: &Notes,
+    ) -> Result<()> {
+        if writer.is_some_and(|writer| writer.keeps_masters) {
+            return edit::cast_working_copies(checkpoint, self.dtype, &self.keep, notes);
+        }
+        edit::cast(checkpoint, self.dtype, &self.keep, notes)
+    }
+}
+
+impl Edits {
+    /// The edited checkpoint, and what the edits changed. `writer` is the output format, if there is one.
+    pub(crate) fn apply(
+        &self,
+        mut checkpoint: Checkpoint,
+        writer: Option<&Writer>,
+        notes: &Notes,
+    ) -> Result<(Checkpoint, Changes)> {
+        let has_cuts = self.rules.has_splits() || self.rules.has_layers();
+        let mut names_as_read: Vec<String> = Vec::new();
+        if has_cuts {
+            names_as_read.extend(checkpoint.entries.iter().map(|entry| subject(entry).into()));
+        }
+        let unselected = edit::select(&mut checkpoint, &self.include, &self.exclude, notes);
+
+        // A writer that pads anew keeps the rows that its padding covers.
+        let vocab_size = match writer {
+            Some(writer) if writer.pads_vocabulary => None,
+            _ => self.vocab_size,
+        };
+        // The embedding may have a known name only before the renames, or only after them.
+        let mut was_cropped = false;
+        if let Some(size) = vocab_size {
+            was_cropped = edit::crop_vocabulary(&mut checkpoint, size)?;
+        }
+        self.rename(&mut checkpoint, notes)?;
+        let mut changes = edit::apply_rules(&mut checkpoint, &self.rules, notes)?;
+        changes.left_out.extend(unselected);
+        if let Some(size) = vocab_size {
+            was_cropped |= edit::crop_vocabulary(&mut checkpoint, size)?;
+            if !was_cropped {
+                self.report_no_embedding(&changes, notes)?;
+            }
+        }
+
+        let is_for_hf = writer.is_some_and(|writer| writer.wants_hf_names);
+        checkpoint = self.apply_preset(checkpoint, is_for_hf, notes)?;
+        if let Some(template) = &self.template {
+            let fit = self.fit_to(template, &mut checkpoint, notes)?;
+            changes.reshaped.extend(fit.names().map(String::from));
+        }
+        if let Some(cast) = &self.cast
+            && self.may_cast(&checkpoint)
+        {
+            cast.apply(&mut checkpoint, writer, notes)?;
+        }
+        if has_cuts {
+            // A cut may be meant for the reader or for the writer.
+            let mut names: Vec<_> = names_as_read.iter().map(String::as_str).collect();
+            names.extend(checkpoint.entries.iter().map(subject));
+            self.rules.warn_about_idle_cuts(&names, notes);
+        }
+        checkpoint.check_names()?;
+        if writer.is_none_or(|writer| writer.is_flat) {
+            checkpoint.flatten_names();
+            checkpoint.check_names()?;
+        }
+        Ok((checkpoint, changes))
+    }
+
+    fn rename(&self, checkpoint: &mut Checkpoint, notes: &Notes) -> Result<()> {
+        if let Some(prefix) = &self.strip_prefix {
+            edit::strip_prefix(checkpoint, prefix, notes);
+        }
+        for substitution in &self.substitutions {
+            substitution.apply(checkpoint, notes);
+        }
+        if let Some(name_map) = &self.name_map {
+            name_map.apply(checkpoint, notes);
+        }
+        checkpoint.check_names()
+    }
+
+    /// An error for a whole model, and a warning for a part of one, which need not have an embedding.
+    fn report_no_embedding(&self, changes: &Changes, notes: &Notes) -> Result<()> {
+        let fault = message!(
+            "{} finds no embedding or output layer of a name that it knows; {} crops any",
+            Setting::VocabSize,
+            Setting::Like
+        );
+        if !self.reads_a_part && changes.left_out.is_empty() {
+            return Err(Error::invalid(fault));
+        }
+        notes.warn(fault);
+        Ok(())
+    }
+
+    /// The preset that was asked for; or for a Hugging Face folder, the one whose names the tensors still have.
+    fn apply_preset(
+        &self,
+        mut checkpoint: Checkpoint,
+        is_for_hf: bool,
+        notes: &Notes,
+    ) -> Result<Checkpoint> {
+        if !is_for_hf && self.preset.is_none() {
+            return Ok(checkpoint);
+        }
+        edit::drop_wrappers(&mut checkpoint);
+        checkpoint.check_names()?;
+        let implied = || presets().find(|preset| (preset.implied_by_hf)(&checkpoint));
+        if let Some(preset) = self.preset.or_else(implied) {
+            for entry in &checkpoint.entries {
+                if entry.role.is_model() {
+                    edit::check_readable(entry)?;
+                }
+            }
+            checkpoint = (preset.apply)(checkpoint, &self.preset_options, notes)?;
+        }
+        if is_for_hf && let Some(stage) = self.stage {
+            notes.warn(format!("the folder will hold only the tensors of stage {stage}, and no other stage can add to it"));
+        }
+        if is_for_hf && checkpoint.extras.derived_config.is_some() {
+            notes.warn(message!("config.json is worked out from the source, which has no token ids; {} gives the model's own", Setting::Assets));
+        }
+        Ok(checkpoint)
+    }
+
+    /// Unless a state was asked for, only the template's weights are read. The run's other tensors then stay.
+    fn fit_to(
+        &self,
+        template: &Template,
+        checkpoint: &mut Checkpoint,
+        notes: &Notes,
+    ) -> Result<Fit> {
+        let stays = |entry: &mut Entry| {
+            self.state.is_none() && matches!(entry.role, Role::Optimizer | Role::Other)
+        };
+        let others: Vec<_> = checkpoint.entries.extract_if(.., stays).collect();
+        let fit = fit(
+            checkpoint,
+            &template.checkpoint,
+            &template.location,
+            template.is_strict,
+            notes,
+        )?;
+        let nameless = others
+            .iter()
+            .find(|entry| entry.role.is_optimizer() && entry.tensor.element_count() > 1);
+        if let Some(state) = nameless
+            && let Some(weight) = fit.names().next()
+        {
+            return Err(Error::unsupported(message!(
+                "{weight} does not fit the template as it is, and the save does not say which weight {} belongs to; use {}",
+                &state.name,
+                Setting::State.to("model")
+            )));
+        }
+        checkpoint.entries.extend(others);
+        Ok(fit)
+    }
+
+    /// Rounded moments would spoil a resumed job, so they are cast only if nothing else was asked for.
+    fn may_cast(&self, checkpoint: &Checkpoint) -> bool {
+        let has_weights = checkpoint.entries.iter().any(|entry| entry.role.is_model());
+        has_weights || self.state == Some(State::Optimizer) || !self.include.is_empty()
+    }
+}
+
+/// Gives `checkpoint` the names, shapes and dtypes of `template`, which messages call `name`.
+pub(crate) fn fit(
+    checkpoint: &mut Checkpoint,
+    template: &Checkpoint,
+    name: impl Display,
+    is_strict: bool,
+    notes: &Notes,
+) -> Result<Fit> {
+    let example = checkpoint.entries.first().map(|entry| entry.name.clone());
+    let fit = edit::fit(checkpoint, template)?;
+    if fit.absent.len() + fit.skipped.len() == template.entries.len() {
+        let names = match example.zip(template.entries.first()) {
+            Some((ours, theirs)) => {
+                format!(" (the source has {ours}, and the template {})", theirs.name)
+            }
+            None => String::new(),
+        };
+        let fault = message!(
+            "{}: no tensor of the source fits {name}{names}, so the output would be a copy of the template; see {} and {}",
+            Setting::Like,
+            Setting::StripPrefix,
+            Setting::Rename
+        );
+        notes.refuse(Allow::Missing, Error::mismatch(fault))?;
+    }
+    let report = fit.report();
+    if is_strict && !report.is_empty() {
+        let report = report.join("\n  ");
+        return Err(Error::mismatch(message!(
+            "{}: the tensors do not fit {name} as they are:\n  {report}",
+            Setting::Strict
+        )));
+    }
+    for paragraph in report {
+        notes.warn(message!("{}: {paragraph}", Setting::Like));
+    }
+    Ok(fit)
+}

@@ -1,0 +1,165 @@
+//! From a request to the files of its output: read, edit and describe. No tensor data is read or written.
+
+mod format;
+mod per_file;
+
+use std::fmt::Display;
+
+use reslice_core::{Checkpoint, Error, Location, Output, Result, Setting, State, message};
+use reslice_discovery::Save;
+use reslice_frameworks::{Writer, check_rival_weights, check_side_file_links};
+
+pub(crate) use self::format::{Format, STRATEGY_FORMAT, Verb, format_by_extension};
+use crate::request::{Situation, WriteRequest};
+use crate::source::{framework_named, framework_of};
+
+/// The files that an output will have, and what they are made from.
+pub(crate) struct OutputPlan {
+    pub(crate) output: Output,
+    pub(crate) writer: &'static Writer,
+    /// Empty for tensors in memory, and many if each file is converted on its own.
+    pub(crate) saves: Vec<Save>,
+    pub(crate) step: Option<u64>,
+    pub(crate) tensors: usize,
+}
+
+impl OutputPlan {
+    /// One that is made from no save.
+    pub(crate) fn new(output: Output, writer: &'static Writer, tensors: usize) -> Self {
+        Self {
+            output,
+            writer,
+            saves: Vec::new(),
+            step: None,
+            tensors,
+        }
+    }
+
+    /// Where it goes if the caller names no target.
+    pub(crate) fn default_target(&self) -> Option<Location> {
+        let save = self.saves.first()?;
+        let default = framework_named(save.family)?.default_output(save)?;
+        if default.format == self.writer.name {
+            Some(default.target)
+        } else {
+            None
+        }
+    }
+}
+
+/// The output for `path`, and where it goes if that is given or has a default.
+pub(crate) fn describe(
+    request: &WriteRequest,
+    path: &Location,
+    target: Option<&Location>,
+) -> Result<(OutputPlan, Option<Location>)> {
+    if let Some(pattern) = &request.per_file {
+        let (planned, folder) = per_file::describe(request, path, pattern)?;
+        return Ok((planned, target.cloned().or(Some(folder))));
+    }
+    let chosen = request.source.choose(path, request.default_state())?;
+    if request.commit.share.part.is_some() && !chosen.is_pinned {
+        return Err(Error::invalid(message!(
+            "{path} holds several saves; {} needs {} or {}, so that all workers take the same: {}",
+            Setting::Part,
+            Setting::Step,
+            Setting::Tag,
+            Setting::Tag.to(&chosen.candidate.tag)
+        )));
+    }
+    let planned = describe_save(request, chosen.save, target)?;
+    let target = target.cloned().or_else(|| planned.default_target());
+    Ok((planned, target))
+}
+
+/// Reads `save`, edits it and describes the files.
+pub(crate) fn describe_save(
+    request: &WriteRequest,
+    save: Save,
+    target: Option<&Location>,
+) -> Result<OutputPlan> {
+    let format = Format::for_save(request, &save, target)?;
+    let state = state_to_write(request, &save)?;
+    let checkpoint = request.source.read_exactly(&save, state)?;
+    let planned = describe_checkpoint(request, checkpoint, format, Some(save))?;
+    // Other jobs clear the earlier checkpoint out of their folder, but one stage's does not.
+    if let Some(target) = target
+        && request.commit.share.stage.is_some()
+    {
+        check_rival_weights(&planned.output.files, target, |_| false)?;
+    }
+    Ok(planned)
+}
+
+fn state_to_write(request: &WriteRequest, save: &Save) -> Result<State> {
+    if let Some(state) = request.source.state {
+        return Ok(state);
+    }
+    if request.verb == Verb::Convert || framework_of(save)?.reshards_to(save).is_some() {
+        return Ok(request.default_state());
+    }
+    // Of a save that is no job's ranks, `reshard` takes the weights, unless that would drop an optimizer.
+    if request.source.holds_optimizer(save)? == Some(true) {
+        return Err(Error::invalid(message!(
+            "{} holds an optimizer but no job's ranks; give {} to write the weights alone, or {} to carry the \
+             optimizer if the format has a place for it",
+            &save.path,
+            Setting::State.to("model"),
+            Setting::State.to("all")
+        )));
+    }
+    Ok(State::Model)
+}
+
+/// Edits `checkpoint`, which was read from `save` or else is the caller's, and describes its files.
+pub(crate) fn describe_checkpoint(
+    request: &WriteRequest,
+    checkpoint: Checkpoint,
+    format: Format,
+    save: Option<Save>,
+) -> Result<OutputPlan> {
+    let notes = &request.runtime.notes;
+    let writer = format.writer;
+    request.given.check(Situation::Format(writer), notes)?;
+
+    let had_tensors = !checkpoint.entries.is_empty();
+    let names_for = if request.write_options.weights_only {
+        None
+    } else {
+        Some(writer)
+    };
+    let (checkpoint, changes) = request.edits.apply(checkpoint, names_for, notes)?;
+    if checkpoint.entries.is_empty() {
+        return Err(match &save {
+            Some(save) => empty_output(&save.path, had_tensors),
+            None => empty_output("the checkpoint", had_tensors),
+        });
+    }
+
+    let mut options = request.write_options.clone();
+    options.source = save.clone();
+    options.changes = changes;
+    let mut output = (format.describe)(&checkpoint, &options, notes)?;
+    check_side_file_links(&mut output, &checkpoint.extras, notes)?;
+    notes.warn_of_losses();
+    let is_file = output.is_single_file();
+    request
+        .given
+        .check(Situation::Output { writer, is_file }, notes)?;
+    Ok(OutputPlan {
+        output,
+        writer,
+        saves: save.into_iter().collect(),
+        step: checkpoint.extras.step,
+        tensors: checkpoint.entries.len(),
+    })
+}
+
+fn empty_output(source: impl Display, had_tensors: bool) -> Error {
+    let why = if had_tensors {
+        message!("the patterns and rules leave no tensor of {source}")
+    } else {
+        message!("there is no tensor of that {} in {source}", Setting::State)
+    };
+    Error::invalid(message!("the output would be empty: {}", why))
+}

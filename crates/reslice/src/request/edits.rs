@@ -1,0 +1,98 @@
+//! Compiles the patterns and loads the files that the edits name, so that a bad one fails before any save is opened.
+
+use reslice_core::{Error, Location, Result, Setting, State, message};
+use reslice_frameworks::{Preset, PresetOptions, presets};
+use reslice_plan::edit::{Globs, NameMap, Substitution, nearest};
+use reslice_plan::rules::Rules;
+
+use super::{Given, Options, Situation, location, plain_source};
+use crate::context::Runtime;
+use crate::edits::{Cast, Edits, Template};
+
+pub(super) fn load(options: &Options, state: Option<State>, runtime: &Runtime) -> Result<Edits> {
+    Given::of(options).check(Situation::Edits, &runtime.notes)?;
+    let mut preset_options = PresetOptions::default();
+    preset_options.assets = location(&options.assets)?;
+    preset_options.vocab_size = options.vocab_size;
+    let substitutions = options.rename.iter().map(|text| Substitution::parse(text));
+    let name_map = location(&options.name_map)?;
+    Ok(Edits {
+        include: Globs::new(Setting::Include, &options.include)?,
+        exclude: Globs::new(Setting::Exclude, &options.exclude)?,
+        strip_prefix: options.strip_prefix.clone(),
+        substitutions: substitutions.collect::<Result<_>>()?,
+        name_map: name_map.as_ref().map(NameMap::load).transpose()?,
+        rules: rules(options)?,
+        preset: preset(options),
+        preset_options,
+        vocab_size: options.vocab_size,
+        template: template(options, state, runtime)?,
+        cast: cast(options)?,
+        state,
+        stage: options.stage,
+        reads_a_part: options.stage.is_some() || options.per_file || options.exclude_frozen,
+    })
+}
+
+pub(super) fn cast(options: &Options) -> Result<Option<Cast>> {
+    let Some(dtype) = options.dtype else {
+        return Ok(None);
+    };
+    let keep = Globs::new(Setting::KeepDtype, &options.keep_dtype)?;
+    Ok(Some(Cast { dtype, keep }))
+}
+
+fn preset(options: &Options) -> Option<&'static Preset> {
+    let name = options.rules.as_ref()?.as_os_str();
+    presets().find(|preset| name == preset.name)
+}
+
+/// The rules file. Empty if there is none, or if a preset was named in its place.
+pub(super) fn rules(options: &Options) -> Result<Rules> {
+    let file = match location(&options.rules)? {
+        Some(file) if preset(options).is_none() => file,
+        _ => return Ok(Rules::default()),
+    };
+    if file.stat()?.is_none() {
+        return Err(no_such_rules(&file));
+    }
+    Rules::load(&file)
+}
+
+fn no_such_rules(file: &Location) -> Error {
+    let known: Vec<_> = presets().map(|preset| preset.name).collect();
+    let typed = file.name().replace('_', "-").to_lowercase();
+    let advice = match nearest(&typed, known.iter().copied()) {
+        Some(near) if !typed.ends_with(".toml") => format!("did you mean {near}?"),
+        _ => format!("the presets are {}", known.join(", ")),
+    };
+    Error::invalid(message!(
+        "{} is neither a file nor a preset; {advice}",
+        Setting::Rules.to(file)
+    ))
+}
+
+fn template(
+    options: &Options,
+    state: Option<State>,
+    runtime: &Runtime,
+) -> Result<Option<Template>> {
+    let Some(location) = location(&options.like)? else {
+        return Ok(None);
+    };
+    let source = plain_source(state, &runtime.notes);
+    let read = runtime.run(&[&location], |_| {
+        let save = source.choose(&location, State::Model)?.save;
+        source.read(&save, State::Model)
+    });
+    match read {
+        Ok(checkpoint) => Ok(Some(Template {
+            location,
+            checkpoint,
+            is_strict: options.strict,
+        })),
+        Err(error) if error.is_transient() => Err(error.within(Setting::Like)),
+        // An absent template must not read as a run that has no saves yet.
+        Err(error) => Err(Error::invalid(error.within(Setting::Like))),
+    }
+}

@@ -1,0 +1,144 @@
+//! From a path to a save, and from a save to its whole tensors.
+
+use reslice_core::{Checkpoint, Error, Location, Notes, Optional, Result, Setting, State};
+use reslice_discovery::{Chosen, Contents, Family, Finder, Save, Selection};
+use reslice_frameworks::{Framework, ReadOptions, frameworks};
+
+use crate::request::{Given, Situation};
+
+/// Which save a call means, and how it is read.
+#[derive(Clone)]
+pub(crate) struct Source {
+    pub(crate) selection: Selection,
+    /// The tensors that the caller asked for. Each verb has its own default.
+    pub(crate) state: Option<State>,
+    pub(crate) read_options: ReadOptions,
+    pub(crate) given: Given,
+    pub(crate) notes: Notes,
+}
+
+impl Source {
+    pub(crate) fn finder(&self) -> Finder<'_> {
+        self.finder_with(self.selection.clone(), self.notes.clone())
+    }
+
+    /// A finder for other saves than the one that the call means. It gives no warnings.
+    pub(crate) fn quiet_finder(&self, selection: Selection) -> Finder<'_> {
+        self.finder_with(selection, self.notes.quiet())
+    }
+
+    /// A quiet finder for every save that has the call's suffix.
+    pub(crate) fn finder_of_all_steps(&self) -> Finder<'_> {
+        self.quiet_finder(Selection::with_suffix(self.selection.suffix.clone()))
+    }
+
+    fn finder_with(&self, selection: Selection, notes: Notes) -> Finder<'_> {
+        let families = frameworks().map(|framework| framework as &dyn Family);
+        Finder::new(families.collect(), selection, notes).with_contents(self)
+    }
+
+    /// The save under `path` that has the caller's state, or else `default`.
+    pub(crate) fn choose(&self, path: &Location, default: State) -> Result<Chosen> {
+        self.finder()
+            .for_reading(path, self.state.unwrap_or(default))
+    }
+
+    /// The caller's state of `save`, unedited. Or else `default`, and then what cannot be had is only a warning.
+    pub(crate) fn read(&self, save: &Save, default: State) -> Result<Checkpoint> {
+        self.check_settings(save)?;
+        let best_effort = self.state.is_none();
+        self.read_with(
+            save,
+            self.state.unwrap_or(default),
+            best_effort,
+            &self.notes,
+        )
+    }
+
+    /// All of `state`, unedited.
+    pub(crate) fn read_exactly(&self, save: &Save, state: State) -> Result<Checkpoint> {
+        self.check_settings(save)?;
+        self.read_with(save, state, false, &self.notes)
+    }
+
+    /// Reads `save` for a fact about it, and gives no warnings. `None` if it is damaged or unsupported.
+    pub(crate) fn peek(&self, save: &Save, state: State) -> Result<Option<Checkpoint>> {
+        self.read_with(save, state, true, &self.notes.quiet())
+            .optional()
+    }
+
+    /// The step of `save`, by its name or else by its contents.
+    pub(crate) fn step_of(&self, save: &Save) -> Result<Option<u64>> {
+        match save.step {
+            Some(step) => Ok(Some(step)),
+            None => self.recorded_step(save),
+        }
+    }
+
+    /// The step that the files of `save` record, or else that of its name.
+    pub(crate) fn recorded_step(&self, save: &Save) -> Result<Option<u64>> {
+        let checkpoint = self.peek(save, State::Model)?;
+        Ok(checkpoint.and_then(|checkpoint| checkpoint.extras.step))
+    }
+
+    /// `None` if that cannot be told.
+    pub(crate) fn holds_optimizer(&self, save: &Save) -> Result<Option<bool>> {
+        let Some(checkpoint) = self.peek(save, State::All)? else {
+            return Ok(None);
+        };
+        let mut entries = checkpoint.entries.iter();
+        Ok(Some(entries.any(|entry| entry.role.is_optimizer())))
+    }
+
+    fn read_with(
+        &self,
+        save: &Save,
+        state: State,
+        best_effort: bool,
+        notes: &Notes,
+    ) -> Result<Checkpoint> {
+        let mut options = self.read_options.clone();
+        options.state = state;
+        options.best_effort = best_effort;
+        let mut checkpoint = framework_of(save)?.read(save, &options, notes)?;
+        checkpoint.extras.format = save.family;
+        checkpoint.extras.step = checkpoint.extras.step.or(save.step);
+        tracing::debug!(path = %save.path, tensors = checkpoint.entries.len(), "read the headers");
+        Ok(checkpoint)
+    }
+
+    fn check_settings(&self, save: &Save) -> Result<()> {
+        let mut given = self.given.clone();
+        // A whole file may be given as its own only rank.
+        let mut files = self.read_options.source_files.iter();
+        if self.read_options.strategy.is_none() && files.all(|(_, file)| is_file_of(save, file)) {
+            given = given.without(Setting::SourceFiles);
+        }
+        given.check(Situation::Source(save, framework_of(save)?), &self.notes)
+    }
+}
+
+impl Contents for Source {
+    fn step(&self, save: &Save) -> Result<Option<u64>> {
+        self.recorded_step(save)
+    }
+
+    fn has_optimizer(&self, save: &Save) -> Result<Option<bool>> {
+        self.holds_optimizer(save)
+    }
+}
+
+fn is_file_of(save: &Save, file: &Location) -> bool {
+    let mut own_files = save.files.iter().chain([&save.path]);
+    own_files.any(|own| own.path() == file.path())
+}
+
+pub(crate) fn framework_of(save: &Save) -> Result<&'static dyn Framework> {
+    framework_named(save.family).ok_or_else(|| {
+        Error::unsupported(format!("{} is in no format that can be read", save.path))
+    })
+}
+
+pub(crate) fn framework_named(family: &str) -> Option<&'static dyn Framework> {
+    frameworks().find(|framework| framework.name() == family)
+}

@@ -1,0 +1,71 @@
+//! The calls that write, and the one that says what they would write.
+
+use reslice_core::{Checkpoint, Error, Location, Result, Setting, message};
+
+use crate::commit::{self, Target};
+use crate::output::{self, Format, STRATEGY_FORMAT, Verb, format_by_extension};
+use crate::request::WriteRequest;
+use crate::source::framework_named;
+use crate::{Options, Report};
+
+/// Writes the whole tensors of `source` in another format: `options.to`, or else the one that `target`'s name implies.
+///
+/// Without a target, a ZeRO save goes to `converted.ckpt` in its root, and `per_file` writes beside each input.
+pub fn convert(source: &Location, target: Option<&Location>, options: &Options) -> Result<Report> {
+    let request = WriteRequest::new(options, Verb::Convert)?;
+    write_save(&request, source, target)
+}
+
+/// Writes the files of `source` for the layout that `options` give, with all that its job needs to resume.
+pub fn reshard(source: &Location, target: &Location, options: &Options) -> Result<Report> {
+    let request = WriteRequest::new(options, Verb::Reshard)?;
+    write_save(&request, source, Some(target))
+}
+
+/// What [`reshard`] would write if `options` name a layout, and else what [`convert`] would. Writes nothing.
+pub fn plan(source: &Location, target: Option<&Location>, options: &Options) -> Result<Report> {
+    let request = WriteRequest::plan(options)?;
+    request.runtime.run(&[source], |context| {
+        let (planned, target) = output::describe(&request, source, target)?;
+        commit::preview(context, &request.commit, planned, target.as_ref())
+    })
+}
+
+/// Edits and writes a checkpoint that the caller holds, as [`convert`] or, if `options` name a layout, [`reshard`] does.
+pub fn write(checkpoint: Checkpoint, target: &Location, options: &Options) -> Result<Report> {
+    let request = WriteRequest::in_memory(options)?;
+    write_checkpoint(&request, checkpoint, target)
+}
+
+fn write_save(
+    request: &WriteRequest,
+    source: &Location,
+    target: Option<&Location>,
+) -> Result<Report> {
+    request.runtime.run(&[source, target.unwrap_or(source)], |context| {
+        let (planned, target) = output::describe(request, source, target)?;
+        let Some(target) = target else {
+            return Err(Error::invalid(message!("say where to write {source}: the destination has a default only for ZeRO and {}", Setting::PerFile)));
+        };
+        Target::new(&target, context, request).write(planned)
+    })
+}
+
+pub(super) fn write_checkpoint(
+    request: &WriteRequest,
+    checkpoint: Checkpoint,
+    target: &Location,
+) -> Result<Report> {
+    let format = match (request.format, request.verb) {
+        (Some(format), _) => format,
+        (None, Verb::Reshard) => Format::named(STRATEGY_FORMAT, Verb::Reshard)?,
+        (None, Verb::Convert) => {
+            let framework = framework_named(checkpoint.extras.format);
+            Format::named(format_by_extension(target, framework), Verb::Convert)?
+        }
+    };
+    request.runtime.run(&[target], |context| {
+        let planned = output::describe_checkpoint(request, checkpoint, format, None)?;
+        Target::new(target, context, request).write(planned)
+    })
+}

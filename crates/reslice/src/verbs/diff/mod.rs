@@ -1,0 +1,206 @@
+//! Holds two checkpoints against each other, whatever their formats and world sizes.
+
+mod values;
+
+use std::collections::{HashMap, HashSet};
+
+use reslice_core::{Checkpoint, Error, Location, Notes, Result, State, Tensor, row_major_strides};
+use reslice_plan::Choice;
+use reslice_plan::edit::select;
+use serde::Serialize;
+
+use self::values::{Comparison, Gap, numbers_in};
+use crate::Options;
+use crate::context::Context;
+use crate::edits::Edits;
+use crate::request::{DiffRequest, Tolerance};
+
+/// How two checkpoints differ.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Diff {
+    /// The first save.
+    pub a: String,
+    /// The second save.
+    pub b: String,
+    /// Whether they have the same names, and no tensor differs.
+    pub equal: bool,
+    /// How many names they have in common.
+    pub compared: usize,
+    /// Names that only the first has.
+    pub only_in_a: Vec<String>,
+    /// Names that only the second has.
+    pub only_in_b: Vec<String>,
+    /// The tensors that differ, the largest difference first.
+    pub differences: Vec<Difference>,
+    /// What the user may not expect.
+    pub warnings: Vec<String>,
+}
+
+/// How two tensors of one name differ.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Difference {
+    /// Their name.
+    pub name: String,
+    /// `shape`; else `values`; else `dtype`, where that is all.
+    pub kind: &'static str,
+    /// The dtype on each side.
+    pub dtypes: [&'static str; 2],
+    /// The shape on each side.
+    pub shapes: [Vec<u64>; 2],
+    /// How many elements differ.
+    pub count: u64,
+    /// The largest difference among those. `None` if it is not finite, or if the shapes differ.
+    pub max_abs: Option<f64>,
+    /// The index of that element.
+    pub at: Option<Vec<u64>>,
+}
+
+/// Compares the tensors of `a`, after the edits, with those of `b`.
+///
+/// Elements differ if `|a - b| > atol + rtol * |b|`; two NaNs do not. With no tolerance, dtypes must be equal too, and
+/// zeros of one sign. `b` is read with the same `state`, and by `step_b`, `strategy_b` and the cuts of `rules`.
+pub fn diff(a: &Location, b: &Location, options: &Options) -> Result<Diff> {
+    let request = DiffRequest::new(options)?;
+    request.a.runtime.run(&[a, b], |context| {
+        let (save_a, checkpoint_a) = request.a.open(a, State::Model)?;
+        let save_b = request.b.choose(b, State::Model)?.save;
+        let mut checkpoint_b = request.b.read(&save_b, State::Model)?;
+        checkpoint_b.flatten_names();
+
+        let (pairs, only_in_a) = pair_up(&checkpoint_a, &checkpoint_b);
+        let differences = compare(context, &pairs, request.tolerance)?;
+        let only_in_b = only_in_b(&checkpoint_a, &checkpoint_b, &request.a.edits);
+        if checkpoint_a.entries.is_empty() && only_in_b.is_empty() {
+            return Err(Error::invalid(format!(
+                "neither {a} nor {b} has a tensor to compare"
+            )));
+        }
+        Ok(Diff {
+            a: save_a.path.to_string(),
+            b: save_b.path.to_string(),
+            equal: differences.is_empty() && only_in_a.is_empty() && only_in_b.is_empty(),
+            compared: pairs.len(),
+            only_in_a,
+            only_in_b,
+            differences,
+            warnings: context.notes.warnings(),
+        })
+    })
+}
+
+/// The two tensors of one name.
+struct Pair<'a> {
+    name: &'a str,
+    a: &'a Tensor,
+    b: &'a Tensor,
+}
+
+/// The pairs, and the names that only `a` has.
+fn pair_up<'a>(a: &'a Checkpoint, b: &'a Checkpoint) -> (Vec<Pair<'a>>, Vec<String>) {
+    let in_b: HashMap<_, _> = b
+        .entries
+        .iter()
+        .map(|entry| (&entry.name, &entry.tensor))
+        .collect();
+    let mut pairs = Vec::new();
+    let mut only_in_a = Vec::new();
+    for entry in &a.entries {
+        match in_b.get(&entry.name) {
+            Some(b) => pairs.push(Pair {
+                name: &entry.name,
+                a: &entry.tensor,
+                b,
+            }),
+            None => only_in_a.push(entry.name.clone()),
+        }
+    }
+    (pairs, only_in_a)
+}
+
+/// The names that only `b` has, apart from those that the user's globs leave out.
+fn only_in_b(a: &Checkpoint, b: &Checkpoint, edits: &Edits) -> Vec<String> {
+    let in_a: HashSet<_> = a.entries.iter().map(|entry| &entry.name).collect();
+    let unmatched = b.entries.iter().filter(|entry| !in_a.contains(&entry.name));
+    let mut rest = Checkpoint {
+        entries: unmatched.cloned().collect(),
+        ..Checkpoint::default()
+    };
+    select(&mut rest, &edits.include, &edits.exclude, &Notes::default());
+    rest.entries.into_iter().map(|entry| entry.name).collect()
+}
+
+/// The largest difference first.
+fn compare(
+    context: &Context,
+    pairs: &[Pair],
+    tolerance: Option<Tolerance>,
+) -> Result<Vec<Difference>> {
+    let mut rows = Vec::new();
+    for pair in pairs {
+        // What cannot be read may not even have its true shape.
+        if let Some(why) = pair.a.refusal().or(pair.b.refusal()) {
+            return Err(why.clone().in_tensor(pair.name));
+        }
+        if pair.is_comparable() {
+            rows.push(vec![pair.a.clone(), pair.b.clone()]);
+        } else {
+            rows.push(Vec::new());
+        }
+    }
+    let comparison = Comparison {
+        rows: &rows,
+        tolerance,
+    };
+    let gaps = context
+        .executor
+        .scan(&rows, &Choice::default(), &comparison)?;
+    let mut differences = Vec::new();
+    for (pair, gap) in pairs.iter().zip(gaps) {
+        let gap = gap.map_err(|error| error.in_tensor(pair.name))?;
+        differences.extend(pair.difference(gap.unwrap_or_default(), tolerance));
+    }
+    let size = |difference: &Difference| difference.max_abs.unwrap_or(f64::INFINITY);
+    differences.sort_by(|a, b| size(b).total_cmp(&size(a)));
+    Ok(differences)
+}
+
+impl Pair<'_> {
+    fn is_comparable(&self) -> bool {
+        self.a.shape() == self.b.shape() && numbers_in(self.a.dtype()) == numbers_in(self.b.dtype())
+    }
+
+    fn difference(&self, gap: Gap, tolerance: Option<Tolerance>) -> Option<Difference> {
+        let Self { name, a, b } = *self;
+        let dtypes_must_match = tolerance.is_none() || !self.is_comparable();
+        let (kind, size, at) = if a.shape() != b.shape() {
+            ("shape", f64::INFINITY, None)
+        } else if gap.count > 0 {
+            ("values", gap.largest, Some(coordinates(gap.at, a.shape())))
+        } else if dtypes_must_match && a.dtype() != b.dtype() {
+            ("dtype", 0.0, None)
+        } else {
+            return None;
+        };
+        Some(Difference {
+            name: name.into(),
+            kind,
+            dtypes: [a.dtype().name(), b.dtype().name()],
+            shapes: [a.shape().to_vec(), b.shape().to_vec()],
+            count: gap.count,
+            max_abs: size.is_finite().then_some(size),
+            at,
+        })
+    }
+}
+
+/// The index in each dimension of the element at `flat_index`.
+fn coordinates(flat_index: u64, shape: &[u64]) -> Vec<u64> {
+    let strides = row_major_strides(shape);
+    strides
+        .iter()
+        .zip(shape)
+        .map(|(stride, len)| flat_index / stride % len)
+        .collect()
+}

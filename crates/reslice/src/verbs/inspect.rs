@@ -1,0 +1,185 @@
+//! What a checkpoint holds, from its headers.
+
+use std::collections::{BTreeMap, HashSet};
+
+use reslice_core::{
+    Checkpoint, Entry, Extras, Location, Notes, Optional, Rank, Result, Role, State, Value,
+};
+use reslice_discovery::{Need, Save};
+use reslice_pickle::{Audit, Kind};
+use reslice_plan::in_parallel;
+use reslice_torch_zip::{audit_bytes, audit_file};
+use serde::Serialize;
+
+use crate::Options;
+use crate::commit::privacy::files_of;
+use crate::request::ReadRequest;
+use crate::source::framework_of;
+
+/// What the headers of a save say.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Inspection {
+    /// The save.
+    pub path: String,
+    /// Its format.
+    pub format: &'static str,
+    /// Its step, where it has one.
+    pub step: Option<u64>,
+    /// How many ranks wrote it.
+    pub world_size: Option<Rank>,
+    /// How it is cut, in a few words.
+    pub layout: Option<String>,
+    /// Bytes of whole tensors, by [role](TensorInfo::role). The optimizer counts even if it is not listed.
+    pub bytes_by_role: BTreeMap<&'static str, u64>,
+    /// The tensors asked for.
+    pub tensors: Vec<TensorInfo>,
+    /// The classes and functions of other modules than Python's own that its pickles name. Loading it imports them.
+    pub classes: Vec<String>,
+    /// What its pickles name that could run code. An output takes these only with [`Allow::Code`](crate::Allow::Code).
+    pub code: Vec<String>,
+    /// What the save lacks.
+    pub problems: Vec<String>,
+}
+
+/// One whole tensor.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct TensorInfo {
+    /// Its name.
+    pub name: String,
+    /// torch's name for its dtype.
+    pub dtype: &'static str,
+    /// Its shape.
+    pub shape: Vec<u64>,
+    /// Its size.
+    pub bytes: u64,
+    /// `weight`, `buffer`, `optimizer` or `other`.
+    pub role: &'static str,
+    /// Why it cannot be read, if it cannot. Its dtype and shape may then be placeholders.
+    pub unreadable: Option<String>,
+}
+
+/// Says what `source` holds, from headers alone.
+pub fn inspect(source: &Location, options: &Options) -> Result<Inspection> {
+    let request = ReadRequest::new(options)?;
+    request.runtime.run(&[source], |context| {
+        let (save, checkpoint) = request.open(source, State::Model)?;
+        let optimizer = match request.source.state {
+            None => request.source.peek(&save, State::Optimizer)?,
+            Some(_) => None,
+        };
+        let names = names_in_pickles(&save, &optimizer.as_ref().unwrap_or(&checkpoint).extras)?;
+        let framework = framework_of(&save)?;
+        let world_size = match checkpoint.extras.world_size {
+            None => framework.world_size(&save).optional()?.flatten(),
+            known => known,
+        };
+        let problems = framework.check(&save, Need::Tensors(State::All));
+        let tensors = checkpoint
+            .entries
+            .iter()
+            .map(|entry| TensorInfo::of(entry, &context.notes));
+        Ok(Inspection {
+            path: save.path.to_string(),
+            format: save.family,
+            step: checkpoint.extras.step,
+            world_size,
+            layout: checkpoint.extras.layout.clone(),
+            bytes_by_role: bytes_by_role(&checkpoint, optimizer.as_ref()),
+            tensors: tensors.collect(),
+            classes: names.classes.into_iter().collect(),
+            code: names.code.into_iter().collect(),
+            problems: context.spell_problems(&problems)?,
+        })
+    })
+}
+
+fn bytes_by_role(
+    listed: &Checkpoint,
+    unlisted: Option<&Checkpoint>,
+) -> BTreeMap<&'static str, u64> {
+    let mut by_role = BTreeMap::new();
+    for checkpoint in [listed].into_iter().chain(unlisted) {
+        for entry in &checkpoint.entries {
+            let bytes: &mut u64 = by_role.entry(role_name(&entry.role)).or_default();
+            *bytes = bytes.saturating_add(entry.tensor.byte_len());
+        }
+    }
+    by_role
+}
+
+/// What the pickles of `save` name, apart from torch's own means to rebuild tensors. A damaged file is left out.
+fn names_in_pickles(save: &Save, extras: &Extras) -> Result<Audit> {
+    let files = files_to_audit(save, extras)?;
+    let read = |file: &Location| audit_file(&file.name(), &file.open()?);
+    let mut audit = Audit::default();
+    for found in in_parallel(&files, read) {
+        if let Some(found) = found.optional()? {
+            audit.merge(found);
+        }
+    }
+    let values = Value::list(extras.entries.iter().map(|(_, value)| value.clone()));
+    let without_tensors = &mut |value: &Value| match value.kind() {
+        Kind::Opaque => Some(Value::none()),
+        _ => None,
+    };
+    if let Ok(pickle) = reslice_pickle::write(&values, without_tensors) {
+        audit.merge(audit_bytes(&pickle));
+    }
+    audit.classes.retain(|name| !is_of_tensors(name));
+    Ok(audit)
+}
+
+/// Of files whose names differ only in numbers, as those of ranks do, one is enough.
+fn files_to_audit(save: &Save, extras: &Extras) -> Result<Vec<Location>> {
+    let mut candidates = files_of(save)?;
+    if save.path.is_folder()? {
+        candidates.retain(|file| file.path() != save.path.path());
+    }
+    candidates.extend(extras.side_files.iter().map(|file| file.location.clone()));
+    let mut kinds = HashSet::new();
+    let mut files = Vec::new();
+    for file in candidates {
+        let name = file.name();
+        // DCP's data files are many archives end to end. Its values are among the extras.
+        if name.ends_with(".distcp") || name.ends_with(".safetensors") {
+            continue;
+        }
+        if kinds.insert(name.replace(|letter: char| letter.is_ascii_digit(), "")) {
+            files.push(file);
+        }
+    }
+    Ok(files)
+}
+
+fn is_of_tensors(name: &str) -> bool {
+    let module = name.rsplit_once('.').map_or("", |(module, _)| module);
+    matches!(
+        module,
+        "torch" | "torch._tensor" | "torch._utils" | "torch.serialization" | "torch.storage"
+    ) || module.starts_with("torch.distributed.")
+}
+
+impl TensorInfo {
+    fn of(entry: &Entry, notes: &Notes) -> Self {
+        let tensor = &entry.tensor;
+        Self {
+            name: entry.name.clone(),
+            dtype: tensor.dtype().name(),
+            shape: tensor.shape().to_vec(),
+            bytes: tensor.byte_len(),
+            role: role_name(&entry.role),
+            unreadable: tensor.refusal().map(|why| notes.spell(why)),
+        }
+    }
+}
+
+fn role_name(role: &Role) -> &'static str {
+    match role {
+        Role::Weight => "weight",
+        Role::Buffer => "buffer",
+        role if role.is_optimizer() => "optimizer",
+        _ => "other",
+    }
+}
