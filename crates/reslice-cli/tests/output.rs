@@ -506,3 +506,25 @@ fn weights_named_like_a_tokenizer_are_not_carried_as_one() {
     scratch.ok("convert run/best.model out");
     assert!(scratch.path("out/spiece.model").exists() && !scratch.path("out/best.model").exists());
 }
+
+#[test]
+fn a_report_lists_each_loss_whole_and_the_most_important_first() {
+    let scratch = Scratch::of("zero/lightning-stage2-w2");
+    let flags = "input out --to dcp --world-size 2 --json";
+    let planned = scratch.ok(&format!("plan {flags}")).json();
+    let report = scratch.ok(&format!("reshard {flags}")).json();
+    assert_eq!(report["losses"], planned["losses"]);
+
+    let losses = report["losses"].as_array().unwrap();
+    let place = |kind: &str| losses.iter().position(|loss| loss["kind"] == kind).unwrap();
+    assert!(place("data_position") < place("values"));
+    let values = &losses[place("values")];
+    let names = values["names"].as_array().unwrap();
+    assert!(names.contains(&"hyper_parameters".into()));
+    // The warning has room for only the first few.
+    assert!(values["message"].as_str().unwrap().contains(" more)"));
+    let warnings = report["warnings"].as_array().unwrap();
+    for loss in losses {
+        assert!(warnings.contains(&loss["message"]));
+    }
+}
