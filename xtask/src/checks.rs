@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use crate::peers::Peers;
-use crate::servers;
 use crate::shell::{cargo, command, repository, succeed, target};
+use crate::{layers, servers};
 
 pub(crate) fn all() -> Result<()> {
     lint()?;
@@ -20,6 +20,7 @@ pub(crate) fn all() -> Result<()> {
 }
 
 pub(crate) fn lint() -> Result<()> {
+    layers::check()?;
     let peers = Peers::locate()?;
     succeed(&mut cargo("fmt --all --check"))?;
     succeed(&mut cargo("fmt --check --manifest-path fuzz/Cargo.toml"))?;

@@ -7,6 +7,7 @@
 
 mod bench;
 mod checks;
+mod layers;
 mod measure;
 mod peers;
 mod servers;
@@ -24,7 +25,7 @@ use clap::Parser;
 enum Task {
     /// Everything that CI runs: lint, the Rust tests, servers, python and interop
     Test,
-    /// rustfmt, clippy, rustdoc, ruff and mypy
+    /// The rules between layers, rustfmt, clippy, rustdoc, ruff and mypy
     Lint,
     /// The tests of the Python package, from an installed wheel
     Python {

@@ -78,10 +78,8 @@ fn run_family(family: &str) {
 }
 
 fn run_check(case: &str, check: &Check) {
-    let (scratch, about) = (
-        Scratch::of(case),
-        format!("{case}: {}", check.args.join(" ")),
-    );
+    let scratch = Scratch::of(case);
+    let about = format!("{case}: {}", check.args.join(" "));
     assert!(
         !check.tensors.is_empty() || !check.stdout_has.is_empty() || check.fails_naming.is_some(),
         "{about} expects nothing"
@@ -94,10 +92,8 @@ fn run_check(case: &str, check: &Check) {
         assert_eq!(step.status, Some(0), "{case}: {args:?}: {}", step.stderr);
     }
     let before = scratch.snapshot("");
-    let (result, after) = (
-        outcome(&mut scratch.command(&check.args)),
-        scratch.snapshot(""),
-    );
+    let result = outcome(&mut scratch.command(&check.args));
+    let after = scratch.snapshot("");
     assert!(
         input
             .iter()

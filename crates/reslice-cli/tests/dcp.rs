@@ -254,7 +254,8 @@ fn resuming_asks_for_more_than_converting() {
         .chain(["critic/model_world_size_2_rank_0.pt"])
     {
         for is_removed in [false, true] {
-            let (scratch, file) = (Scratch::of("fsdp/verl-run"), format!("{STEP}/{part}"));
+            let scratch = Scratch::of("fsdp/verl-run");
+            let file = format!("{STEP}/{part}");
             copy(
                 &scratch.path(format!("{STEP}/actor")),
                 &scratch.path(format!("{STEP}/critic")),
@@ -394,7 +395,8 @@ fn damaged_metadata_never_panics() {
         ("dcp/megatron-flattened", "iter_0000020"),
         ("dcp/bytecheckpoint-flat", "global_step_5/model"),
     ] {
-        let (scratch, file) = (Scratch::of(case), format!("input/{folder}/.metadata"));
+        let scratch = Scratch::of(case);
+        let file = format!("input/{folder}/.metadata");
         let sound = scratch.read(&file);
         // The operands of BININT1 are the sizes, offsets and lengths.
         let numbers: Vec<_> = (1..sound.len())

@@ -51,7 +51,8 @@ fn examples(page: &str) -> Vec<Example> {
         .skip(1)
         .map(|rest| rest.split("```").next().unwrap())
     {
-        let (mut lines, mut here_document) = (block.lines(), None::<String>);
+        let mut lines = block.lines();
+        let mut here_document = None::<String>;
         while let Some(line) = lines.next() {
             let Some(command) = line.strip_prefix("$ ") else {
                 examples.last_mut().unwrap().output.push(line.into());
@@ -106,7 +107,8 @@ fn run(page: &Path, examples: &[Example]) {
             .split_once(DIVIDER)
             .unwrap_or_else(|| panic!("{}: {command}\n{rest}", page.display()));
         let (status, whole);
-        ((status, rest), whole) = (after.split_once('\n').unwrap(), said);
+        (status, rest) = after.split_once('\n').unwrap();
+        whole = said;
         assert_eq!(status, "0", "{}: {command}\n{whole}", page.display());
         for text in output
             .iter()

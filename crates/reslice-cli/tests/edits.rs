@@ -147,7 +147,8 @@ fn selection_comes_first_and_then_each_kind_of_renaming() {
 
 #[test]
 fn a_slip_gets_a_suggestion() {
-    let (scratch, convert) = (scratch(), "convert in.safetensors out.safetensors");
+    let scratch = scratch();
+    let convert = "convert in.safetensors out.safetensors";
     scratch.refuses(
         &format!("{convert} --rules megatron_to_HF"),
         &["did you mean megatron-to-hf"],
@@ -203,10 +204,8 @@ fn a_tensor_of_a_missing_shard_is_not_taken_for_one_of_another_shape() {
 
 #[test]
 fn strict_makes_each_misfit_an_error() {
-    let (scratch, line) = (
-        scratch(),
-        "convert in.safetensors out.safetensors --like like.safetensors --strict",
-    );
+    let scratch = scratch();
+    let line = "convert in.safetensors out.safetensors --like like.safetensors --strict";
     type Row<'a> = (&'a str, &'a [u64], &'a [f32]);
     let same: Row = ("b", &[1], &[0.0]);
     let misfits: [(&[Row], &str); 5] = [

@@ -68,16 +68,14 @@ fn every_sound_save_of_the_corpus_verifies_and_equals_its_export() {
                 .map(|word| word.as_str().unwrap())
                 .collect();
             let scratch = Scratch::of(case.path().to_str().unwrap());
-            let (source, flags) = (
-                scratch
-                    .ok(&format!(
-                        "inspect {} {} --json",
-                        args[1],
-                        args[3..].join(" ")
-                    ))
-                    .json(),
-                args[3..].join(" "),
-            );
+            let source = scratch
+                .ok(&format!(
+                    "inspect {} {} --json",
+                    args[1],
+                    args[3..].join(" ")
+                ))
+                .json();
+            let flags = args[3..].join(" ");
             let source = source["path"].as_str().unwrap();
             scratch.ok(&args.join(" "));
             scratch.ok(&format!("verify {source} {flags}"));
@@ -206,7 +204,8 @@ fn stats_gives_range_mean_and_norm_and_notices_zeros() {
 #[test]
 fn diff_puts_the_largest_difference_first() {
     let scratch = Scratch::empty();
-    let (ones, nan) = (&[1.0; 4], &[f32::NAN]);
+    let ones = &[1.0; 4];
+    let nan = &[f32::NAN];
     scratch.write_tensors(
         "a",
         &[
@@ -217,7 +216,8 @@ fn diff_puts_the_largest_difference_first() {
             ("mine", &[4], ones),
         ],
     );
-    let (small, large) = (&[1.0, 1.0, 1.0, 1.25], &[1.5, 1.0, 4.0, 1.0]);
+    let small = &[1.0, 1.0, 1.0, 1.25];
+    let large = &[1.5, 1.0, 4.0, 1.0];
     scratch.write_tensors(
         "b",
         &[

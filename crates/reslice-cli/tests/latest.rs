@@ -284,10 +284,8 @@ impl Watcher {
             .stderr(Stdio::null())
             .spawn()
             .expect("run");
-        let (lines, (sender, events)) = (
-            BufReader::new(child.stdout.take().expect("a pipe")).lines(),
-            mpsc::channel(),
-        );
+        let lines = BufReader::new(child.stdout.take().expect("a pipe")).lines();
+        let (sender, events) = mpsc::channel();
         std::thread::spawn(move || {
             lines
                 .map_while(Result::ok)
@@ -329,10 +327,8 @@ fn watch_follows_a_run_outlives_a_failure_and_stops_on_sigterm() {
         .unwrap();
     }
     // SAFETY: the id is that of our own child, which has not been waited for.
-    assert_eq!(
-        unsafe { libc::kill(watcher.child.id() as i32, libc::SIGTERM) },
-        0
-    );
+    let sent = unsafe { libc::kill(watcher.child.id() as i32, libc::SIGTERM) };
+    assert_eq!(sent, 0);
     assert_eq!(watcher.child.wait().unwrap().code(), Some(0));
     assert_eq!(
         scratch.digests("out/10/model.safetensors"),
@@ -438,10 +434,8 @@ fn what_a_crash_left_is_not_the_save_to_compare_with() {
 #[test]
 fn a_trainers_own_files_must_be_whole_beside_deepspeeds() {
     for name in ["trainer_state.json", "scheduler.pt"] {
-        let (scratch, file) = (
-            Scratch::of("zero/trainer-stage3-w2"),
-            format!("input/checkpoint-2/{name}"),
-        );
+        let scratch = Scratch::of("zero/trainer-stage3-w2");
+        let file = format!("input/checkpoint-2/{name}");
         scratch.write(&file, &scratch.read(&file)[..100]);
         scratch.exits(2, "latest input", &[name]);
         scratch.exits(1, "verify input", &[name]);

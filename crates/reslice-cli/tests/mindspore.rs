@@ -85,10 +85,8 @@ fn the_bytes_do_not_depend_on_how_the_work_is_shared() {
         "mindspore/dedup-dp2mp2pp2",
         "mindspore/mp4-to-mp2",
     ] {
-        let (scratch, job) = (
-            Scratch::of(case),
-            "--strategy src.ckpt --to-strategy dst.ckpt",
-        );
+        let scratch = Scratch::of(case);
+        let job = "--strategy src.ckpt --to-strategy dst.ckpt";
         scratch.ok(&format!("reshard input all {job}"));
         for number in 0..2 {
             scratch.ok(&format!("reshard input by-rank {job} --rank {number}"));

@@ -141,7 +141,8 @@ fn run(scratch: &Scratch, args: &[&str]) -> (Option<i32>, String) {
         std::thread::sleep(Duration::from_millis(2));
     }
     child.kill().unwrap();
-    let (status, mut said) = (child.wait().unwrap(), Vec::new());
+    let status = child.wait().unwrap();
+    let mut said = Vec::new();
     log.rewind().unwrap();
     log.read_to_end(&mut said).unwrap();
     (status.code(), String::from_utf8_lossy(&said).into())

@@ -341,10 +341,8 @@ fn zero_to_fp32_takes_both_scripts_arguments_and_overwrites() {
     assert!(scratch.digests("out/model.safetensors").len() < scratch.expected("fp32.json").len());
     for flags in ["--max_shard_size 300", "", "--max_shard_size 500"] {
         scratch.ok(&format!("zero-to-fp32 input input {flags}"));
-        let (whole, index) = (
-            scratch.path("input/pytorch_model.bin"),
-            scratch.path("input/pytorch_model.bin.index.json"),
-        );
+        let whole = scratch.path("input/pytorch_model.bin");
+        let index = scratch.path("input/pytorch_model.bin.index.json");
         assert_eq!(
             (whole.exists(), index.exists()),
             (flags.is_empty(), !flags.is_empty())

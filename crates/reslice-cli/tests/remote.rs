@@ -79,7 +79,8 @@ fn upload(files: &Files, folder: &Location) -> reslice_store::Result<()> {
 
 /// A scratch copy of `case`, and a remote folder with its `input`.
 fn uploaded(case: &str, store: &str) -> (Scratch, Location) {
-    let (scratch, remote) = (Scratch::of(case), folder_in(store));
+    let scratch = Scratch::of(case);
+    let remote = folder_in(store);
     upload(&local_files(scratch.path("input")), &remote.join("input")).expect("upload");
     (scratch, remote)
 }
@@ -238,10 +239,8 @@ fn parts_add_up_and_a_job_that_was_cut_off_is_taken_up() {
 /// An address that passes all on to the server whose URL is in the variable `server`, but holds back requests that have
 /// `trigger` in them. Each goes on when the sender that comes through the channel is dropped.
 fn gate(server: &str, trigger: &'static str) -> (SocketAddr, mpsc::Receiver<mpsc::Sender<()>>) {
-    let (listener, (reached, receiver)) = (
-        TcpListener::bind("127.0.0.1:0").expect("listen"),
-        mpsc::channel(),
-    );
+    let listener = TcpListener::bind("127.0.0.1:0").expect("listen");
+    let (reached, receiver) = mpsc::channel();
     let address = listener.local_addr().expect("an address");
     let server: SocketAddr = variable(server)
         .rsplit('/')
@@ -252,8 +251,9 @@ fn gate(server: &str, trigger: &'static str) -> (SocketAddr, mpsc::Receiver<mpsc
         loop {
             let (mut client, _) = listener.accept()?;
             let mut server = TcpStream::connect(server)?;
-            let (mut from_server, mut to_client, reached) =
-                (server.try_clone()?, client.try_clone()?, reached.clone());
+            let mut from_server = server.try_clone()?;
+            let mut to_client = client.try_clone()?;
+            let reached = reached.clone();
             thread::spawn(move || std::io::copy(&mut from_server, &mut to_client));
             thread::spawn(move || {
                 let mut buffer = vec![0; 1 << 16];
@@ -307,7 +307,8 @@ fn write_large(scratch: &Scratch, value: f32) {
 #[test]
 #[ignore = "needs MinIO: run `cargo xtask servers`"]
 fn an_object_that_changes_midway_is_an_error() {
-    let (scratch, remote) = (Scratch::empty(), folder_in("S3"));
+    let scratch = Scratch::empty();
+    let remote = folder_in("S3");
     let put = |value| {
         write_large(&scratch, value);
         upload(&local_files(scratch.path("input")), &remote).unwrap();
@@ -327,7 +328,8 @@ fn an_object_that_changes_midway_is_an_error() {
 fn an_interrupted_upload_is_aborted() {
     use sha2::{Digest, Sha256};
 
-    let (scratch, target) = (Scratch::empty(), folder_in("S3").join("out.safetensors"));
+    let scratch = Scratch::empty();
+    let target = folder_in("S3").join("out.safetensors");
     write_large(&scratch, 1.0);
     // MinIO keeps an object's unfinished uploads under the hash of its name.
     let hash = Sha256::digest(target.to_string().trim_start_matches("s3://"));
@@ -367,10 +369,11 @@ fn closed_address() -> (Socket, SocketAddr) {
 #[test]
 #[ignore = "needs MinIO and HDFS: run `cargo xtask servers`"]
 fn a_wrong_key_an_absent_bucket_and_an_unreachable_server_each_get_one_line() {
-    let (scratch, url) = (Scratch::of(ZERO), folder_in("S3").to_string());
+    let scratch = Scratch::of(ZERO);
+    let url = folder_in("S3").to_string();
     let (_held, closed) = closed_address();
-    let (closed_endpoint, closed_hdfs) =
-        (format!("http://{closed}"), format!("hdfs://{closed}/run"));
+    let closed_endpoint = format!("http://{closed}");
+    let closed_hdfs = format!("hdfs://{closed}/run");
     let cases = [
         (
             url.as_str(),
@@ -415,7 +418,8 @@ fn a_wrong_key_an_absent_bucket_and_an_unreachable_server_each_get_one_line() {
 #[test]
 #[ignore = "waits out time limits: run `cargo xtask servers`"]
 fn a_name_node_that_refuses_is_told_from_one_that_is_silent() {
-    let (scratch, (_held, closed)) = (Scratch::empty(), closed_address());
+    let scratch = Scratch::empty();
+    let (_held, closed) = closed_address();
     let silent = TcpListener::bind("127.0.0.1:0").unwrap();
     let settings = [
         ("fs.defaultFS", format!("hdfs://{closed}")),
@@ -481,7 +485,8 @@ fn a_slow_first_answer_from_a_live_name_node_is_waited_for() {
 fn hdfs_heeds_the_clusters_umask_and_a_private_source() {
     use std::os::unix::fs::PermissionsExt;
 
-    let (scratch, remote) = (Scratch::empty(), folder_in("HDFS"));
+    let scratch = Scratch::empty();
+    let remote = folder_in("HDFS");
     let mode = |place: Location| {
         place
             .store()
@@ -525,7 +530,8 @@ fn hdfs_heeds_the_clusters_umask_and_a_private_source() {
 #[ignore = "needs MinIO and HDFS: run `cargo xtask servers`"]
 fn records_prove_whose_a_remote_file_is() {
     for store in ["S3", "HDFS"] {
-        let (scratch, remote) = (Scratch::empty(), folder_in(store));
+        let scratch = Scratch::empty();
+        let remote = folder_in(store);
         let save = |step: u8| {
             scratch.write_tensors(
                 &format!("run/checkpoint-{step}/model.safetensors"),

@@ -27,7 +27,8 @@ fn a_chain_of_sizes_and_stages_keeps_every_tensor() {
         ("moe-stage2-w4-ep2", &[(6, 1), (2, 2)]),
         ("pipeline-stage1-pp2-dp2", &[(3, 1), (1, 1)]),
     ] {
-        let (scratch, mut source) = (Scratch::of(&format!("zero/{case}")), "input".to_owned());
+        let scratch = Scratch::of(&format!("zero/{case}"));
+        let mut source = "input".to_owned();
         let expected = tensors(&scratch, &source);
         for (ranks, stage) in chain {
             let target = format!("w{ranks}-stage{stage}");
@@ -341,10 +342,8 @@ fn nvme_offload_and_auto_ep_are_refused() {
         ("mp_rank_00_model_states.pt", model),
         ("bf16_zero_pp_rank_1_mp_rank_00_optim_states.pt", optimizer),
     ] {
-        let (scratch, path) = (
-            Scratch::of("zero/stage2-tags"),
-            format!("input/global_step10/{file}"),
-        );
+        let scratch = Scratch::of("zero/stage2-tags");
+        let path = format!("input/global_step10/{file}");
         let mut bytes = scratch.read(&path);
         let at = bytes.windows(old.len()).position(|it| it == old).unwrap();
         bytes[at..at + old.len()].copy_from_slice(new);

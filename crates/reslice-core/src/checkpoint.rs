@@ -1,6 +1,5 @@
 //! A checkpoint: named whole tensors, and all that is not a tensor.
 
-use std::any::Any;
 use std::borrow::Cow;
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
@@ -198,7 +197,7 @@ pub struct Extras {
     /// How it is cut, in a few words for `inspect`: `stage 3`, `tp 2 x pp 4`.
     pub layout: Option<String>,
     /// Inert values under the source's own top-level keys: `epoch`, `hyper_parameters`, `args`, `lr_scheduler`.
-    /// The optimizer's groups are under `param_groups`.
+    /// The optimizer's groups are under `param_groups`, as they were saved: those that follow edits are in `training`.
     pub entries: Vec<(String, Value)>,
     /// Texts from a file's header, such as safetensors' `__metadata__` and MindSpore's strings.
     pub metadata: BTreeMap<String, String>,
@@ -208,8 +207,6 @@ pub struct Extras {
     pub asset_folders: Vec<Location>,
     /// A `config.json` worked out from the source, for when no folder has one.
     pub derived_config: Option<String>,
-    /// What only the family's own writer and presets understand.
-    pub native: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 impl Extras {
@@ -219,11 +216,6 @@ impl Extras {
             .iter()
             .find(|(name, _)| name == key)
             .map(|(_, value)| value)
-    }
-
-    /// [`native`](Self::native), if it is a `T`.
-    pub fn native<T: Any>(&self) -> Option<&T> {
-        self.native.as_ref()?.downcast_ref()
     }
 }
 

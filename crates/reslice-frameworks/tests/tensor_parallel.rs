@@ -61,11 +61,10 @@ fn save(file: &Path, root: Vec<(&str, Value)>) {
 }
 
 fn read(folder: &Path, rules_text: &str) -> Result<Checkpoint> {
-    let (folder, mut options) = (
-        Folder::list(&Location::local(folder))?,
-        ReadOptions::default(),
-    );
-    (options.rules, options.state) = (rules(rules_text), State::All);
+    let folder = Folder::list(&Location::local(folder))?;
+    let mut options = ReadOptions::default();
+    options.rules = rules(rules_text);
+    options.state = State::All;
     let find = |it| {
         Some((
             it,
@@ -114,7 +113,8 @@ fn megatron(
 #[test]
 fn virtual_stages_interleave_and_a_tied_copy_is_compared() {
     let merge = |layers: u64, copy: u8| {
-        let (layer, embedding) = ("decoder.layers.0.w", "embedding.word_embeddings.weight");
+        let layer = "decoder.layers.0.w";
+        let embedding = "embedding.word_embeddings.weight";
         let first = vec![
             ("model0", state_dict(&[(embedding, 9), (layer, 0)])),
             ("model1", state_dict(&[(layer, 2)])),
@@ -268,10 +268,8 @@ fn a_legacy_model_is_flattened_unless_its_qkv_order_is_the_old_one() {
 
 #[test]
 fn an_epoch_that_lost_its_highest_rank_shows_against_the_one_before() {
-    let (folder, split) = (
-        tempfile::tempdir().unwrap(),
-        "[[split]]\nname = 'w'\ndim = 0",
-    );
+    let folder = tempfile::tempdir().unwrap();
+    let split = "[[split]]\nname = 'w'\ndim = 0";
     let write = |epoch: u8, rank: u8| {
         let root = vec![
             ("epoch", epoch.into()),
@@ -368,10 +366,8 @@ fn layers_without_tensors_count_and_spreading_undoes_merging() {
 
 #[test]
 fn optimizer_state_follows_its_weight_and_ties_hold() {
-    let (weight, step) = (
-        tensor(&[2, 4], &[0, 1, 2, 3, 4, 5, 6, 7]),
-        tensor(&[], &[9]),
-    );
+    let weight = tensor(&[2, 4], &[0, 1, 2, 3, 4, 5, 6, 7]);
+    let step = tensor(&[], &[9]);
     let entries = vec![
         Entry::state("a.w", "step", step),
         Entry::state(

@@ -156,7 +156,7 @@ impl Lattice {
                 .filter(|run| run.dim == dim && run.step.is_multiple_of(row))
             {
                 run.dim = dim - 1;
-                run.step = run.step / row;
+                run.step /= row;
             }
             return self.carry(shape, dim - 1, emit);
         };

@@ -146,7 +146,7 @@ impl Plan {
             for taken in &file.taken {
                 due.extend(unclaimed.remove(&taken.id()));
             }
-            bytes = bytes + file.byte_len();
+            bytes += file.byte_len();
             open_until = open_until.max(last_sibling[index]);
             files.push(file);
             if index + 1 == last_sibling.len() || (bytes >= least_bytes && index == open_until) {

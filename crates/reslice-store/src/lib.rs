@@ -28,7 +28,6 @@ mod spill;
 mod staging;
 mod store;
 mod url;
-mod witness;
 mod writer;
 
 pub use checksum::{Checksum, Covered};

@@ -6,7 +6,6 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use crate::local::Local;
-use crate::witness::Witness;
 use crate::{
     Entry, Error, Kind, Result, Span, Stat, Store, Writer, is_staging_name, parallel, url,
 };
@@ -19,7 +18,6 @@ const TEXT_LIMIT: u64 = 256 << 20;
 pub struct Location {
     store: Arc<dyn Store>,
     path: PathBuf,
-    witness: Witness,
 }
 
 impl Location {
@@ -49,7 +47,6 @@ impl Location {
         Self {
             store,
             path: path.into().components().collect(),
-            witness: Witness::default(),
         }
     }
 
@@ -115,7 +112,7 @@ impl Location {
 
     /// What is here; `None` if nothing is.
     pub fn stat(&self) -> Result<Option<Stat>> {
-        self.witness.see(self.store.stat(&self.path))
+        self.store.stat(&self.path)
     }
 
     /// Whether a file is here.
@@ -130,7 +127,7 @@ impl Location {
 
     /// What this folder holds, sorted by name. Unfinished output is left out.
     pub fn list(&self) -> Result<Vec<Entry>> {
-        let mut entries = self.witness.see(self.store.list(&self.path))?;
+        let mut entries = self.store.list(&self.path)?;
         entries.retain(|entry| !is_staging_name(&entry.name));
         entries.sort_unstable_by(|a, b| a.name.cmp(&b.name));
         Ok(entries)
@@ -164,8 +161,7 @@ impl Location {
 
     /// Opens this file, and reads nothing yet.
     pub fn open(&self) -> Result<Span> {
-        let source = self.witness.see(self.store.open(&self.path))?;
-        Ok(Span::new(self.witness.watch(source)))
+        Ok(Span::new(self.store.open(&self.path)?))
     }
 
     /// Removes this file, if it is there.
@@ -203,19 +199,8 @@ impl Location {
         Ok(text.into_owned())
     }
 
-    /// The first failure of the disk or the network since the last call, here or at a location that came from this one.
-    ///
-    /// Code that looks for optional files takes any error for "not there". Ask this before acting on what it found.
-    /// An absent, forbidden or damaged file is no outage.
-    pub fn take_outage(&self) -> Option<Error> {
-        self.witness.take()
-    }
-
     fn with_path(&self, path: impl Into<PathBuf>) -> Self {
-        Self {
-            witness: self.witness.clone(),
-            ..Self::new(self.store.clone(), path)
-        }
+        Self::new(self.store.clone(), path)
     }
 }
 

@@ -77,7 +77,8 @@ fn latest_of_a_thousand_steps_looks_into_the_newest_few() {
         ("dcp/fsdp2-adam/input", "global_step_"),
         ("zero/stage3-bf16-w4/input/global_step2", "global_step"),
     ] {
-        let (root, store) = (tempfile::tempdir().unwrap(), Logged::new());
+        let root = tempfile::tempdir().unwrap();
+        let store = Logged::new();
         for step in 0..999 {
             std::os::unix::fs::symlink(
                 corpus.join(save),
@@ -105,12 +106,12 @@ fn latest_of_a_thousand_steps_looks_into_the_newest_few() {
 
 #[test]
 fn one_rank_of_a_reshard_opens_only_the_files_that_it_needs() {
-    let (folder, store) = (tempfile::tempdir().unwrap(), Logged::new());
-    let (root, strategy) = (folder.path().join("run"), |ranks: u64| {
-        let (file, layout) = (
-            folder.path().join(format!("{ranks}.json")),
-            json!({ "dev_matrix": [ranks], "tensor_map": [0] }),
-        );
+    let folder = tempfile::tempdir().unwrap();
+    let store = Logged::new();
+    let root = folder.path().join("run");
+    let strategy = |ranks: u64| {
+        let file = folder.path().join(format!("{ranks}.json"));
+        let layout = json!({ "dev_matrix": [ranks], "tensor_map": [0] });
         fs::write(
             &file,
             json!({ "parallel_strategy_item": {}, "parallel_layout_item": { "w": layout } })
@@ -118,7 +119,7 @@ fn one_rank_of_a_reshard_opens_only_the_files_that_it_needs() {
         )
         .unwrap();
         Some(file)
-    });
+    };
     let entries = vec![Entry::new(
         "w",
         Tensor::zeros(DType::F32, vec![64]).unwrap(),
@@ -136,7 +137,9 @@ fn one_rank_of_a_reshard_opens_only_the_files_that_it_needs() {
     )
     .unwrap();
 
-    (options.strategy, options.to_strategy, options.rank) = (strategy(64), strategy(32), Some(5));
+    options.strategy = strategy(64);
+    options.to_strategy = strategy(32);
+    options.rank = Some(5);
     let report = reslice::reshard(
         &Location::new(store.clone(), &root),
         &Location::local(folder.path().join("new")),

@@ -103,7 +103,8 @@ impl Scratch {
     /// Runs a line that must exit with 2, name all `words` on stderr, and change nothing.
     #[track_caller]
     pub fn refuses(&self, line: &str, words: &[&str]) -> Outcome {
-        let (before, outcome) = (self.snapshot(""), self.exits(2, line, words));
+        let before = self.snapshot("");
+        let outcome = self.exits(2, line, words);
         assert_eq!(self.snapshot(""), before, "{line}");
         outcome
     }
@@ -131,7 +132,8 @@ impl Scratch {
 
     /// The hash of every file under `folder`, hidden ones too, by relative path.
     pub fn snapshot(&self, folder: &str) -> BTreeMap<PathBuf, String> {
-        let (root, mut files) = (self.path(folder), BTreeMap::new());
+        let root = self.path(folder);
+        let mut files = BTreeMap::new();
         let mut pending = vec![root.clone()];
         while let Some(path) = pending.pop() {
             if path.is_dir() {
@@ -188,7 +190,8 @@ impl Scratch {
 
     /// Writes a safetensors file of fp32 tensors.
     pub fn write_tensors(&self, name: &str, tensors: &[(&str, &[u64], &[f32])]) {
-        let (mut header, mut body) = (serde_json::Map::new(), Vec::new());
+        let mut header = serde_json::Map::new();
+        let mut body = Vec::new();
         for (name, shape, values) in tensors {
             let start = body.len();
             body.extend(values.iter().flat_map(|value| value.to_le_bytes()));

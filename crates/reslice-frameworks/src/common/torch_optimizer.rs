@@ -3,12 +3,11 @@
 use std::collections::HashMap;
 
 use reslice_conventions::{names, torch};
-use reslice_core::{
-    DType, Key, Member, MemberId, Optimizer, Optional, Result, Role, Tensor, Value,
-};
+use reslice_core::{Key, Member, MemberId, Optimizer, Result, Role, Value};
 use reslice_torch_zip::tensor_of;
 
 use super::support::in_parallel;
+use crate::common::support::read_number;
 
 /// No optimizer keeps more for one parameter, so a longer dict is not looked into.
 const MAX_STATE_KEYS: usize = 64;
@@ -121,21 +120,9 @@ fn common_step(steps: &[Value]) -> Result<Option<u64>> {
 /// Adam's step is a float tensor of one element (`optim/adam.py`, torch 2.13), and in older saves an integer.
 fn read_step(step: &Value) -> Result<Option<u64>> {
     let number = match tensor_of(step) {
-        Some(tensor) if tensor.element_count() == 1 => read_number(&tensor).optional()?.flatten(),
-        Some(_) => None,
+        Some(tensor) => read_number(&tensor)?,
         None => step.as_f64(),
     };
     let whole = number.filter(|number| *number >= 0.0 && number.fract() == 0.0);
     Ok(whole.map(|number| number as u64))
-}
-
-fn read_number(tensor: &Tensor) -> Result<Option<f64>> {
-    let bytes = reslice_exec::read(tensor)?;
-    let bytes = bytes.as_slice();
-    Ok(match tensor.dtype() {
-        DType::F32 => bytes.first_chunk().map(|it| f32::from_le_bytes(*it).into()),
-        DType::F64 => bytes.first_chunk().map(|it| f64::from_le_bytes(*it)),
-        DType::I32 | DType::I64 => Value::big_int(bytes).as_f64(),
-        _ => None,
-    })
 }

@@ -18,7 +18,8 @@ use super::write::META;
 use super::{NAME, by_strategy, roles, strategy};
 use crate::ReadOptions;
 use crate::common::model_size;
-use crate::common::tensor_parallel::{of_rank, read_number};
+use crate::common::support::read_number;
+use crate::common::tensor_parallel::of_rank;
 
 const EVERY_RANK: std::ops::Range<Rank> = 0..Rank::MAX;
 
@@ -126,7 +127,7 @@ pub(super) fn read(save: &Save, options: &ReadOptions, notes: &Notes) -> Result<
 /// The run that the counters in `file` describe. A counter that cannot be read fails only if it is selected.
 fn read_training(file: &RankFile) -> Result<Training> {
     convention::read_training(|name| match file.tensor(name)? {
-        Some(tensor) => Ok(read_number(&tensor).optional()?.flatten()),
+        Some(tensor) => read_number(&tensor),
         None => Ok(None),
     })
 }

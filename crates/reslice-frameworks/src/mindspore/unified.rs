@@ -15,8 +15,8 @@ use super::names::Format;
 use super::origin::Origin;
 use super::roles::{self, some_of};
 use super::write::{Encoder, SAFETENSORS};
+use crate::common::support::read_number;
 use crate::common::support::{in_parallel, read_json};
-use crate::common::tensor_parallel::read_number;
 use crate::{Audit, Framework, ReadOptions, WriteOptions, Writer};
 
 const NAME: &str = "mindspore-unified";
@@ -88,7 +88,7 @@ impl Framework for Unified {
         }
         checkpoint.extras.training = convention::read_training(|counter| {
             match tensors.iter().find(|(name, _)| name == counter) {
-                Some((_, tensor)) => Ok(read_number(tensor).optional()?.flatten()),
+                Some((_, tensor)) => read_number(tensor),
                 None => Ok(None),
             }
         })?;

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use std::fmt;
 
 use regex::Regex;
-use reslice_core::{Checkpoint, Entry, Error, Location, Notes, Result, Setting, Value, message};
+use reslice_core::{Checkpoint, Entry, Error, Location, Notes, Result, Setting, message};
 use serde::de::{Deserializer, MapAccess, Visitor};
 
 use super::groups::Successors;
@@ -36,7 +36,6 @@ fn rename_as(
     naming: Naming,
     mut rename: impl FnMut(&str) -> Option<String>,
 ) -> bool {
-    let mut new_names = HashMap::new();
     let mut successors = Successors::default();
     let mut matched = false;
     for entry in &mut checkpoint.entries {
@@ -46,7 +45,6 @@ fn rename_as(
             if name != old {
                 let renamed = naming.derived(entry, &name, entry.tensor.clone());
                 successors.add(entry, &renamed);
-                new_names.insert(subject(entry).to_owned(), subject(&renamed).to_owned());
                 *entry = renamed;
             }
         } else if subject(entry) != entry.name
@@ -58,35 +56,7 @@ fn rename_as(
         }
     }
     successors.apply(&mut checkpoint.extras.training);
-    if let Some((_, groups)) = checkpoint
-        .extras
-        .entries
-        .iter_mut()
-        .find(|(key, _)| key == "param_groups")
-        && let Some(items) = groups.items().filter(|_| !new_names.is_empty())
-    {
-        *groups = Value::list(
-            items
-                .into_iter()
-                .map(|group| renamed_group(group, &new_names)),
-        );
-    }
     matched
-}
-
-/// One of the optimizer's groups, with the parameters that it lists by name under their new names.
-fn renamed_group(mut group: Value, new_names: &HashMap<String, String>) -> Value {
-    let renamed = |old: Value| {
-        old.as_str()
-            .and_then(|name| new_names.get(name))
-            .map_or(old.clone(), Value::from)
-    };
-    for key in ["params", "param_names"] {
-        if let Some(names) = group.get(key).and_then(|names| names.items()) {
-            group = group.with_entry(key, Value::list(names.into_iter().map(renamed)));
-        }
-    }
-    group
 }
 
 /// Takes `prefix` off the front of each name that has it, once.
@@ -239,7 +209,7 @@ impl NameMap {
         idle.sort_unstable();
         let mut unmatched = Unmatched::new(notes);
         for name in idle {
-            unmatched.warn(&format!("{}:", self.file), name, names(checkpoint));
+            unmatched.warn(format!("{}:", self.file), name, names(checkpoint));
         }
         // Optimizer state follows its weight, unless the map lists it too.
         let own_name = |entry: &Entry| {

@@ -272,7 +272,7 @@ fn starts(
             next = counts[..index].iter().sum();
         }
         *run = next;
-        next = next + length;
+        next += length;
     }
     Ok(runs)
 }

@@ -5,7 +5,7 @@
 use std::collections::HashSet;
 
 use reslice_core::{Error, Location, OutputFile, Result, Setting, message};
-use reslice_frameworks::is_checkpoint_file;
+use reslice_frameworks::{is_checkpoint_file, is_rank_folder};
 use reslice_plan::in_parallel;
 
 use super::Target;
@@ -56,14 +56,14 @@ pub(crate) fn stale_files<'f>(
 /// The files at the top of `target`, in the folders that `paths` lie in, and in those of other ranks.
 fn files_among(paths: &HashSet<&str>, target: &Location) -> Result<Vec<String>> {
     let tops: HashSet<_> = paths.iter().map(|path| top_of(path)).collect();
-    let has_ranks = tops.iter().any(|top| top.starts_with("rank_"));
+    let has_ranks = tops.iter().any(|top| is_rank_folder(top));
     let mut found = Vec::new();
     let mut folders = Vec::new();
     for entry in target.list()? {
         let name = entry.name;
         if !entry.stat.is_folder {
             found.push(name);
-        } else if tops.contains(name.as_str()) || (has_ranks && name.starts_with("rank_")) {
+        } else if tops.contains(name.as_str()) || (has_ranks && is_rank_folder(&name)) {
             folders.push(name);
         }
     }

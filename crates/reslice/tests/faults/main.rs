@@ -70,7 +70,8 @@ impl Case {
         let source =
             Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/corpus/hf/sharded/input");
         let mut options = Options::default();
-        (options.force, options.threads) = (!self.before.is_empty(), Some(1));
+        options.force = !self.before.is_empty();
+        options.threads = Some(1);
         options.max_shard_size =
             (self.layout == Layout::Folder).then(|| "4KB".parse().expect("a size"));
         reslice::convert(
@@ -130,7 +131,8 @@ impl Case {
         check: impl Fn(&Path, &Faulty, bool),
     ) {
         for number in 0.. {
-            let (scene, store) = (self.prepare(), Faulty::new(disk, fault(number)));
+            let scene = self.prepare();
+            let store = Faulty::new(disk, fault(number));
             let result = self.run(scene.path(), &store);
             if !store.has_failed() {
                 return assert!(number > 0 && result.is_ok(), "{store:?}: {result:?}");
@@ -260,12 +262,11 @@ fn a_killed_replacement_of_a_folder_is_mended_by_the_next_run() {
 #[test]
 fn every_file_is_synced_before_it_shows_and_its_name_after() {
     for case in [NEW_FILE, NEW_FOLDER, OLD_FILE, OLD_FOLDER] {
-        let (scene, store) = (case.prepare(), Faulty::new(Disk::Ordinary, Fault::None));
+        let scene = case.prepare();
+        let store = Faulty::new(Disk::Ordinary, Fault::None);
         case.run(scene.path(), &store).unwrap();
-        let (calls, target) = (
-            store.calls(),
-            scene.path().canonicalize().unwrap().join(case.target),
-        );
+        let calls = store.calls();
+        let target = scene.path().canonicalize().unwrap().join(case.target);
         let shown = calls
             .iter()
             .rposition(|call| *call == (Call::Rename, target.clone()))

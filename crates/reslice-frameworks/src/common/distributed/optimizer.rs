@@ -13,13 +13,14 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use reslice_conventions::names::{join, text};
 use reslice_conventions::torch::{self, PARAM_GROUPS, PARAM_NAMES, STATE, STEP};
 use reslice_core::{
-    Checkpoint, DType, Group, Key, KeyedValue, Member, MemberId, Nesting, Optimizer, OptimizerKeys,
+    Checkpoint, Group, Key, KeyedValue, Member, MemberId, Nesting, Optimizer, OptimizerKeys,
     Optional, Parameter, Result, Tensor, Value, ValueContent,
 };
 
 use super::flatten::{Leaves, extended, flatten, key_text, keyed, load, nest};
 use super::pickled::Budget;
 use crate::common::support::in_parallel;
+use crate::common::support::read_number;
 
 /// The most optimizers whose keys are told apart.
 pub(crate) const OPTIMIZER_LIMIT: usize = 64;
@@ -265,24 +266,6 @@ fn common_step(group: &Group, tensor_steps: &HashMap<String, Option<u64>>) -> Op
 pub(crate) fn read_count(tensor: &Tensor) -> Result<Option<u64>> {
     let count = read_number(tensor)?.filter(|number| *number >= 0.0 && number.fract() == 0.0);
     Ok(count.map(|count| count as u64))
-}
-
-/// The number that a tensor of one element holds, unless it is damaged.
-pub(super) fn read_number(tensor: &Tensor) -> Result<Option<f64>> {
-    if tensor.element_count() != 1 {
-        return Ok(None);
-    }
-    let Some(bytes) = reslice_exec::read_checked(tensor).optional()? else {
-        return Ok(None);
-    };
-    Ok(match tensor.dtype() {
-        DType::I32 | DType::I64 => Value::big_int(&bytes).as_f64(),
-        DType::F32 => bytes
-            .first_chunk()
-            .map(|four| f32::from_le_bytes(*four).into()),
-        DType::F64 => bytes.first_chunk().map(|eight| f64::from_le_bytes(*eight)),
-        _ => None,
-    })
 }
 
 /// The groups and the plain state of `optimizer`, as the keys of a save.

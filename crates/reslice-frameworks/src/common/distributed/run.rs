@@ -9,7 +9,7 @@ use reslice_core::{
 };
 use reslice_torch_zip::{Archive, tensor_of};
 
-use super::optimizer::read_number;
+use crate::common::support::read_number;
 use crate::common::trainer_files::read_trainer_state;
 
 const SCHEDULER: &str = "lr_scheduler";

@@ -9,8 +9,7 @@ mod optimizer;
 mod rank_file;
 
 use reslice_core::{
-    DType, Entry, Error, Location, Placement, Result, Role, Setting, Tensor, Training, Value,
-    message,
+    Entry, Error, Location, Placement, Result, Role, Setting, Training, Value, message,
 };
 use reslice_torch_zip::{Archive, named_tensors};
 
@@ -81,23 +80,6 @@ pub(crate) fn top_level_entries(root: &Value) -> Vec<(String, Value)> {
 pub(crate) fn own_placement<'a>(training: &'a Training, owner: &str) -> Option<&'a Placement> {
     training.remainder.of(owner)?;
     training.grid.as_ref()?.placement.as_ref()
-}
-
-/// The number in a tensor of one element, if it has a dtype that counters and scales have.
-pub(crate) fn read_number(tensor: &Tensor) -> Result<Option<f64>> {
-    if tensor.element_count() != 1 || tensor.refusal().is_some() {
-        return Ok(None);
-    }
-    let bytes = reslice_exec::read(tensor)?;
-    let four = <[u8; 4]>::try_from(bytes.as_slice()).ok();
-    let eight = <[u8; 8]>::try_from(bytes.as_slice()).ok();
-    Ok(match tensor.dtype() {
-        DType::I32 => four.map(|bytes| i32::from_le_bytes(bytes).into()),
-        DType::F32 => four.map(|bytes| f32::from_le_bytes(bytes).into()),
-        DType::I64 => eight.map(|bytes| i64::from_le_bytes(bytes) as f64),
-        DType::F64 => eight.map(f64::from_le_bytes),
-        _ => None,
-    })
 }
 
 pub(crate) fn audit(files: &[Location]) -> Audit {

@@ -12,7 +12,7 @@ use reslice_torch_zip::{named_tensors, tensor_of};
 
 use super::{Grouping, has_master, masters_key, unwrapped, with_contents};
 use crate::common::support::in_parallel;
-use crate::common::tensor_parallel::read_number;
+use crate::common::support::read_number;
 
 /// One rank's optimizer and its tensors, named by the order of `weights` within each group; or why that cannot be.
 pub(crate) fn name_state(
