@@ -20,7 +20,7 @@ mod local;
 mod location;
 mod parallel;
 mod privacy;
-#[cfg(any(feature = "s3", feature = "hdfs"))]
+#[cfg(any(feature = "objects", feature = "hdfs"))]
 mod remote;
 mod sink;
 mod span;

@@ -55,7 +55,7 @@ fn open(scheme: &str, host: &str, path: &str) -> Result<Location> {
     let refused = |reason: String| Err(Error::refused(format!("{scheme}://{host}{path}"), reason));
     match scheme {
         #[cfg(feature = "s3")]
-        "s3" => crate::remote::s3::locate(host, path),
+        "s3" | "s3a" => crate::remote::s3::locate(scheme, host, path),
         #[cfg(feature = "hdfs")]
         "hdfs" => crate::remote::hdfs::locate(host, path),
         _ if ["s3", "hdfs"].contains(&scheme) => {

@@ -3,6 +3,8 @@
 mod cached;
 #[cfg(feature = "hdfs")]
 pub(crate) mod hdfs;
+#[cfg(feature = "objects")]
+mod objects;
 mod runtime;
 #[cfg(feature = "s3")]
 pub(crate) mod s3;
@@ -13,7 +15,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crate::Error;
 
-/// An absolute path without `.` and `..`. Neither store has links, so spelling settles it.
+/// An absolute path without `.` and `..`. No remote store has links, so spelling settles it.
 fn normalize(path: &Path) -> PathBuf {
     let mut normal = PathBuf::from("/");
     for part in path.components() {

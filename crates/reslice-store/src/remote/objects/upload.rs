@@ -2,21 +2,19 @@
 
 use std::path::Path;
 use std::sync::Mutex;
-use std::time::Duration;
 
 use bytes::Bytes;
 use memmap2::MmapMut;
-use object_store::multipart::{MultipartStore, PartId};
+use object_store::multipart::PartId;
 use object_store::path::Path as Key;
 use object_store::{
-    Attribute, Attributes, GetOptions, MultipartId, ObjectStore, ObjectStoreExt,
-    PutMultipartOptions,
+    Attribute, Attributes, GetOptions, MultipartId, ObjectStoreExt, PutMultipartOptions,
 };
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::task::{JoinError, JoinSet};
 
-use super::S3;
-use super::fault::Fault;
+use super::Fault;
+use super::bucket::Bucket;
 use crate::remote::{failure, lock};
 use crate::{Error, Result, Sink, Store, Upload};
 
@@ -35,9 +33,6 @@ const SMALL_OBJECT: u64 = MIB;
 static SENDING: Semaphore = Semaphore::const_new(SENDING_BYTES as usize);
 static WAITING: Semaphore = Semaphore::const_new(WAITING_BYTES as usize);
 
-/// For sending a part over a slow link, and for the server to join the parts.
-const SLOW_REQUEST: Option<Duration> = Some(Duration::from_secs(600));
-
 fn part_len(object_len: u64) -> u64 {
     object_len
         .div_ceil(MOST_PARTS)
@@ -50,7 +45,7 @@ pub(super) fn files_at_once(largest: u64) -> usize {
 }
 
 pub(super) struct ObjectUpload {
-    store: S3,
+    store: Bucket,
     key: Key,
     url: String,
     len: u64,
@@ -73,7 +68,7 @@ struct State {
 }
 
 impl ObjectUpload {
-    pub(super) fn new(store: &S3, path: &Path, len: u64) -> Result<Self> {
+    pub(super) fn new(store: &Bucket, path: &Path, len: u64) -> Result<Self> {
         let key = store.key(path)?;
         let url = store.display(path);
         if part_len(len) > LARGEST_PART {
@@ -110,13 +105,8 @@ impl ObjectUpload {
             attributes,
             ..Default::default()
         };
-        self.store
-            .request(|| {
-                self.store
-                    .client
-                    .create_multipart_opts(&self.key, options.clone())
-            })
-            .await
+        let begun = self.store.client.create_multipart_opts(&self.key, options);
+        Ok(begun.await?)
     }
 
     async fn send(&self, state: &mut State, part: Bytes) -> Result<(), Fault> {
@@ -135,36 +125,24 @@ impl ObjectUpload {
         let index = state.sent.len() + state.sending.len();
         state.sending.spawn(async move {
             let _permit = permit;
-            let put = || store.client.put_part(&key, &id, index, part.clone().into());
-            Ok((index, store.request_within(SLOW_REQUEST, put).await?))
+            let put = store.client.put_part(&key, &id, index, part.into());
+            Ok((index, put.await?))
         });
         Ok(())
     }
 
     async fn complete(&self, id: &MultipartId, parts: Vec<PartId>) -> Result<(), Fault> {
-        let complete = || {
-            self.store
-                .client
-                .complete_multipart(&self.key, id, parts.clone())
-        };
-        let Err(fault) = self.store.request_within(SLOW_REQUEST, complete).await else {
+        let client = &self.store.client;
+        let Err(error) = client.complete_multipart(&self.key, id, parts).await else {
             return Ok(());
         };
-        let head = || {
-            self.store
-                .client
-                .get_opts(&self.key, GetOptions::new().with_head(true))
-        };
-        let found = self
-            .store
-            .request(head)
-            .await
-            .ok()
-            .and_then(|answer| answer.attributes.get(&token_attribute()).cloned());
-        if found.is_some_and(|token| token.as_ref() == self.token) {
+        let head = client.get_opts(&self.key, GetOptions::new().with_head(true));
+        let found = head.await.ok();
+        let token = found.and_then(|answer| answer.attributes.get(&token_attribute()).cloned());
+        if token.is_some_and(|token| token.as_ref() == self.token) {
             Ok(())
         } else {
-            Err(fault)
+            Err(error.into())
         }
     }
 }
@@ -249,12 +227,12 @@ impl Upload for ObjectUpload {
             return Ok(());
         }
         let bytes = Bytes::copy_from_slice(state.part.as_deref().unwrap_or_default());
-        let put = store.request(|| store.client.put(&self.key, bytes.clone().into()));
+        let put = store.client.put(&self.key, bytes.into());
         store
             .runtime
             .wait(put)
             .map(drop)
-            .map_err(|fault| self.failed(fault))
+            .map_err(|error| self.failed(error.into()))
     }
 }
 
@@ -266,7 +244,8 @@ impl Drop for ObjectUpload {
         store.runtime.wait(state.sending.shutdown());
         match store
             .runtime
-            .wait(store.request(|| store.client.abort_multipart(&self.key, id)))
+            .wait(store.client.abort_multipart(&self.key, id))
+            .map_err(Fault::from)
         {
             Err(fault) if !fault.is_absent() => {
                 tracing::warn!("{}", store.error("abort the upload of", &self.url, &fault))
