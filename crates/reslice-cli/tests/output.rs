@@ -519,8 +519,7 @@ fn a_report_lists_each_loss_whole_and_the_most_important_first() {
     let values = &losses[place("values")];
     let names = values["names"].as_array().unwrap();
     assert!(names.contains(&"hyper_parameters".into()));
-    // The warning has room for only the first few.
-    assert!(values["message"].as_str().unwrap().contains(" more)"));
+    assert!(!names.contains(&"param_shapes".into()));
     let warnings = report["warnings"].as_array().unwrap();
     for loss in losses {
         assert!(warnings.contains(&loss["message"]));

@@ -18,6 +18,18 @@ pub const ENGINE_KEYS: [&str; 8] = [
     "dp_world_size",
     "mp_world_size",
 ];
+/// The entries that the neutral form says all of, so that no output loses anything with them.
+pub const ABSORBED_KEYS: [&str; 9] = [
+    "param_shapes",
+    "buffer_names",
+    "frozen_param_shapes",
+    "frozen_param_fragments",
+    "shared_params",
+    "checkpoint_parallel_dimensions",
+    "universal_checkpoint_info",
+    SAMPLES,
+    VERSION,
+];
 /// The key of the job's step.
 pub const STEP: &str = "global_steps";
 /// The key of the scheduler's state dict.

@@ -100,3 +100,18 @@ impl Loss {
         message!("not carried: {what}{names}: {}", &self.reason)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_warning_has_room_for_only_the_first_few_names() {
+        let loss = Loss::new(LossKind::Files, "no place").of("a b c d e f g h".split(' '));
+        assert_eq!(loss.names.len(), 8);
+        assert_eq!(
+            loss.message().to_string(),
+            "not carried: other files (a, b, c, d, e, f and 2 more): no place"
+        );
+    }
+}

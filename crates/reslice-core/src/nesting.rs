@@ -21,6 +21,8 @@ pub struct Nesting {
     pub model_path: Vec<Key>,
     /// Whether the weights were read with those keys as their [prefix](crate::Entry::prefix).
     pub has_prefix: bool,
+    /// Whether only the save's name tells its step, as in verl.
+    pub has_step_only_in_name: bool,
     /// Where each optimizer lies. Those whose groups are known come first, in the order of
     /// [`Training::optimizers`](crate::Training::optimizers).
     pub optimizers: Vec<OptimizerKeys>,

@@ -257,7 +257,7 @@ fn reads_into_memory_count_together_and_damage_can_be_allowed() {
         .unwrap_err()
         .to_string();
     assert!(
-        error.starts_with("tensor w: damaged.pt") && error.ends_with("--allow damaged"),
+        error.starts_with("tensor w: damaged.pt") && error.ends_with("`allow = damaged`"),
         "{error}"
     );
     assert!(reslice_exec::read_checked(&tensor).is_err());

@@ -39,9 +39,34 @@ const RESUMABLE: &[&str] = &[
 
 /// `SOURCE FORMAT OUTCOME`, where `*` stands for all. The first line that fits counts.
 ///
-/// An outcome is `same`; or `loses` and what the report says is lost; or `refused` and words of the error.
+/// An outcome is `same`; or `loses` and what the report says is lost; or `refused` and words of the error; or
+/// `rearranges`, where the format gives the same numbers other names and shapes.
 const EXPECTED: &str = "
-    * * same
+    adapter       peft       same
+    *             peft       refused LoRA
+    adapter       hf         refused LoRA
+    torch_dist    hf         refused head counts
+
+    meta          meta       same
+    *             meta       refused Meta's files need names
+
+    megatron      megatron   same
+    torch_dist    megatron   rearranges
+    *             megatron   refused Megatron's names
+
+    zero,universal,dcp,megatron              colossalai   refused order of parameters
+    fsdp,mindspore,unified                   colossalai   refused fit no parameter
+    trainer,lightning,torch                  colossalai   refused cannot carry
+    torch_dist                               colossalai   loses step
+
+    torch_dist,meta,adapter,safetensors      zero,deepspeed-universal   refused weights and optimizer state
+    fsdp,trainer,lightning,torch             zero,deepspeed-universal   refused only numbers its parameters
+    mindspore,unified                        zero,deepspeed-universal   refused only numbers its parameters
+
+    mindspore,unified                        dcp   loses groups
+    fsdp                                     dcp   loses step
+
+    *             *          same
 ";
 
 /// What a resumed job depends on.
@@ -105,7 +130,7 @@ fn source(name: &str, path: &str, scratch: &Path) -> Location {
 }
 
 fn expected(source: &str, format: &str) -> &'static str {
-    for line in EXPECTED.trim().lines() {
+    for line in EXPECTED.lines().filter(|line| !line.is_empty()) {
         let (sources, rest) = line.trim().split_once(' ').unwrap();
         let (formats, outcome) = rest.trim_start().split_once(' ').unwrap();
         let lists = |list: &str, name| list == "*" || list.split(',').any(|listed| listed == name);
@@ -122,19 +147,32 @@ fn outcome(name: &str, source: &Location, format: &str, target: &Location) -> St
     if name == "colossalai" {
         reading.rules = Some(corpus().join("colossalai/1d-tp2-pp2-fused/rules.toml"));
     }
+    let is_resumable = RESUMABLE.contains(&format)
+        || (["mindspore", "unified"].contains(&name) && format.starts_with("mindspore"));
+    reading.state = Some(if is_resumable {
+        State::All
+    } else {
+        State::Model
+    });
     let report = match write(name, source, format, target, reading.clone()) {
         Ok(report) => report,
         Err(error) => return format!("refused {error}"),
     };
     // A format may imply other names for the tensors.
     reading.to = Some(format.into());
-    let before = read(source, &reading);
-    let after = read(target, &Options::default());
+    let before = read(source, &reading, is_resumable);
+    let after = read(target, &Options::default(), is_resumable);
     assert!(!before.weights.is_empty(), "{name}");
     if after.weights != before.weights {
-        return "gives other weights".into();
+        let is_rearranged = all_numbers(&after.weights) == all_numbers(&before.weights);
+        return if is_rearranged {
+            "rearranges"
+        } else {
+            "gives other weights"
+        }
+        .into();
     }
-    if !RESUMABLE.contains(&format) {
+    if !is_resumable {
         return "same".into();
     }
     let parts = [
@@ -148,6 +186,8 @@ fn outcome(name: &str, source: &Location, format: &str, target: &Location) -> St
         match (is_same, is_reported) {
             (true, false) => {}
             (false, true) => lost.push(part),
+            // The source has none, so the job must set them.
+            (true, true) if part == "groups" && before.groups.is_empty() => lost.push(part),
             (true, true) => return format!("reports the {part} as lost, but has it"),
             (false, false) => return format!("changes the {part} in silence"),
         }
@@ -168,7 +208,11 @@ fn write(
 ) -> Result<Report, Error> {
     options.to = Some(format.into());
     match format {
-        "dcp" | "zero" => options.world_size = Some(3),
+        "dcp" => options.world_size = Some(3),
+        "zero" => {
+            options.world_size = Some(3);
+            options.zero_stage = Some(3);
+        }
         // Megatron pads the vocabulary for each tensor-parallel size.
         "megatron" if name == "megatron" => options.pp = Some(1),
         "colossalai" | "megatron" => {
@@ -180,7 +224,18 @@ fn write(
     reslice::reshard(source, target, &options)
 }
 
-fn read(save: &Location, options: &Options) -> Run {
+fn all_numbers(tensors: &Tensors) -> Vec<u64> {
+    let mut numbers: Vec<u64> = tensors
+        .values()
+        .flat_map(|(_, numbers)| numbers)
+        .copied()
+        .collect();
+    numbers.sort_unstable();
+    numbers
+}
+
+/// With `takes_masters`, a weight's master stands for it: ZeRO keeps nothing else, and Megatron keeps both.
+fn read(save: &Location, options: &Options, takes_masters: bool) -> Run {
     let open = |state| {
         let mut options = options.clone();
         options.state = Some(state);
@@ -203,7 +258,17 @@ fn read(save: &Location, options: &Options) -> Run {
             let mut numbers = Vec::new();
             entry.tensor.dtype().widen(&bytes, &mut numbers);
             let bits = numbers.into_iter().map(f64::to_bits).collect();
-            tensors.insert(entry.name.clone(), (entry.tensor.shape().to_vec(), bits));
+            let name = match entry.role {
+                // Each format puts other keys before state that belongs to no named parameter.
+                Role::Optimizer => entry
+                    .name
+                    .replace("optimizer.", "")
+                    .rsplit('.')
+                    .take(2)
+                    .collect(),
+                _ => entry.name.clone(),
+            };
+            tensors.insert(name, (entry.tensor.shape().to_vec(), bits));
         }
         tensors
     };
@@ -223,9 +288,16 @@ fn read(save: &Location, options: &Options) -> Run {
             eps: group.eps(),
             weight_decay: group.weight_decay(),
         });
+    let mut weights = tensors(&open(State::Model), Role::is_model);
+    let mut moments = tensors(&whole, Role::is_optimizer);
+    for (name, weight) in weights.iter_mut().filter(|_| takes_masters) {
+        if let Some(master) = moments.remove(&format!("optimizer.{name}.fp32_param")) {
+            *weight = master;
+        }
+    }
     Run {
-        weights: tensors(&open(State::Model), Role::is_model),
-        moments: tensors(&whole, Role::is_optimizer),
+        weights,
+        moments,
         groups: groups.collect(),
         step: training.progress.step,
     }

@@ -50,7 +50,7 @@ pub(crate) fn read(save: &Save, options: &ReadOptions, notes: &Notes) -> Result<
     }
     extras.format = save.family;
     extras.asset_folders = survey.asset_folders();
-    run::read(extras, &nesting, save.step)?;
+    run::read(extras, &mut nesting, save.step)?;
     extras.step = save.step.or(extras.training.progress.step);
     extras.nesting = Some(Arc::new(nesting));
 

@@ -35,7 +35,11 @@ pub(crate) fn around(wrapper: &[Key]) -> &[Key] {
 }
 
 /// Fills in all of `extras.training` but torch's optimizers. `named_step` is what the save's name says.
-pub(super) fn read(extras: &mut Extras, nesting: &Nesting, named_step: Option<u64>) -> Result<()> {
+pub(super) fn read(
+    extras: &mut Extras,
+    nesting: &mut Nesting,
+    named_step: Option<u64>,
+) -> Result<()> {
     if nesting.style == KeyStyle::Megatron {
         extras.training = read_megatron(extras, nesting.state)?;
     } else {
@@ -52,6 +56,7 @@ pub(super) fn read(extras: &mut Extras, nesting: &Nesting, named_step: Option<u6
         read_side_files(extras, nesting)?;
     }
     let progress = &mut extras.training.progress;
+    nesting.has_step_only_in_name = progress.step.is_none() && named_step.is_some();
     progress.step = progress.step.or(named_step);
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! What a DCP folder cannot carry.
 
-use reslice_conventions::{losses_of_files, losses_of_keys};
+use reslice_conventions::{deepspeed, losses_of_files, losses_of_keys};
 use reslice_core::{Extras, KeyedValue, Loss, LossKind, Notes};
 
 use crate::common::distributed::run;
@@ -12,10 +12,22 @@ pub(super) fn lose_groups(notes: &Notes) {
     notes.lose(Loss::new(LossKind::Groups, why));
 }
 
+/// The output keeps the source's keys, and none of them holds the step.
+pub(super) fn lose_named_step(extras: &Extras, notes: &Notes) {
+    if let Some(step) = extras.step {
+        let why = format!(
+            "only the name of the save's folder says {step}, so the job needs the output under such a name"
+        );
+        notes.lose(Loss::new(LossKind::Step, why));
+    }
+}
+
 /// Another trainer's settings and side files mean nothing to a DCP job, but for what `Training` has of them.
 pub(super) fn lose_the_rest(extras: &Extras, notes: &Notes) {
     let written = run::values(extras);
-    let keys = extras.entries.iter().map(|(key, _)| key.as_str());
+    let with_values = extras.entries.iter().filter(|(_, value)| !value.is_none());
+    let keys = with_values.map(|(key, _)| key.as_str());
+    let keys = keys.filter(|key| !deepspeed::ABSORBED_KEYS.contains(key));
     let keys = keys.filter(|key| written.iter().all(|(_, written, _)| written != key));
     let files = extras.side_files.iter().map(|file| file.path.as_str());
     let why = format!("DCP has no place for this part of a {} save", extras.format);

@@ -118,6 +118,9 @@ fn with_own_keys(
     if let Some(why) = &nesting.listing_error {
         return Err(why.clone().within("the save's other files"));
     }
+    if nesting.has_step_only_in_name && has_more_than_the_model(checkpoint) {
+        losses::lose_named_step(&checkpoint.extras, notes);
+    }
     let mut files = restore(checkpoint, shares, notes)?;
     for (prefix, location) in &nesting.other_folders {
         let other = read_other_folder(prefix, location, nesting.state, notes)?;
