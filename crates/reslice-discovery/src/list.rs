@@ -15,8 +15,24 @@ impl Finder<'_> {
     ///
     /// A trainer's root may hold the final weights beside its step folders. `prefer_steps` says which count then.
     pub fn list(&self, path: &Location, prefer_steps: bool) -> Result<Run> {
+        let Some(reason) = path.store().why_partial()? else {
+            return self.list_visible(path, prefer_steps);
+        };
+        match self.list_visible(path, prefer_steps) {
+            // What cannot be seen may still be there, so this is no fresh run.
+            Err(Error::NoSave(_)) => Err(Error::incomplete(format!(
+                "found no checkpoint at {path}: {reason}"
+            ))),
+            result => {
+                self.notes.warn(reason);
+                result
+            }
+        }
+    }
+
+    fn list_visible(&self, path: &Location, prefer_steps: bool) -> Result<Run> {
         let Some(stat) = path.stat()? else {
-            return Err(Error::no_save(format!("{path} does not exist")));
+            return Err(Error::no_save(path.describe_absence()));
         };
         if !stat.is_folder {
             return Ok(Run::of(path, self.offer_file(path)?.into()));

@@ -1,6 +1,7 @@
 //! Lists, reads, maps, stages and commits files, wherever they are kept. Knows nothing of tensors.
 //!
 //! The features `s3` and `hdfs` let [`Location::parse`] take `s3://` and `hdfs://` URLs. Every call blocks.
+//! The feature `hub` adds `hf://`, for reading models on the Hugging Face hub.
 //!
 //! ```
 //! use reslice_store::Location;
@@ -18,6 +19,7 @@ mod decode;
 mod error;
 mod local;
 mod location;
+mod model_name;
 mod parallel;
 mod privacy;
 #[cfg(any(feature = "objects", feature = "hdfs"))]

@@ -164,6 +164,17 @@ impl Location {
         Ok(Span::new(self.store.open(&self.path)?))
     }
 
+    /// Fails if nothing can be written to this store. It asks no server.
+    pub fn check_writable(&self) -> Result<()> {
+        match self.store.writer() {
+            Some(_) => Ok(()),
+            None => Err(Error::refused(
+                self,
+                "this store can only be read; write to a folder, and upload that",
+            )),
+        }
+    }
+
     /// Removes this file, if it is there.
     pub fn remove_file(&self) -> Result<()> {
         let removed = match self.store.writer() {

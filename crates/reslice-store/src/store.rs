@@ -29,6 +29,10 @@ pub trait Store: Debug + Send + Sync {
     fn is_remote(&self) -> bool {
         false
     }
+    /// Why files may be missing from this store's listings, if they may, as from a cache that stands in for a server.
+    fn why_partial(&self) -> Result<Option<String>> {
+        Ok(None)
+    }
     /// How files are made here; `None` if the store can only be read.
     fn writer(&self) -> Option<Writer> {
         None

@@ -58,11 +58,15 @@ fn open(scheme: &str, host: &str, path: &str) -> Result<Location> {
         "s3" | "s3a" => crate::remote::s3::locate(scheme, host, path),
         #[cfg(feature = "hdfs")]
         "hdfs" => crate::remote::hdfs::locate(host, path),
+        #[cfg(feature = "hub")]
+        "hf" => crate::remote::hub::locate(&format!("{host}{path}")),
+        #[cfg(not(feature = "hub"))]
+        "hf" => refused("this build lacks the `hub` feature".into()),
         _ if ["s3", "hdfs"].contains(&scheme) => {
             refused(format!("this build lacks the `{scheme}` feature"))
         }
         _ => refused(format!(
-            "{scheme}:// is not supported; give a local path, s3://BUCKET/KEY or hdfs://HOST/PATH"
+            "{scheme}:// is not supported; give a local path, hf://ORG/NAME, s3://BUCKET/KEY or hdfs://HOST/PATH"
         )),
     }
 }

@@ -3,6 +3,8 @@
 mod cached;
 #[cfg(feature = "hdfs")]
 pub(crate) mod hdfs;
+#[cfg(feature = "hub")]
+pub(crate) mod hub;
 #[cfg(feature = "objects")]
 mod objects;
 mod runtime;

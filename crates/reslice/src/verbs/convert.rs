@@ -25,6 +25,7 @@ pub fn reshard(source: &Location, target: &Location, options: &Options) -> Resul
 /// What [`reshard`] would write if `options` name a layout, and else what [`convert`] would. Writes nothing.
 pub fn plan(source: &Location, target: Option<&Location>, options: &Options) -> Result<Report> {
     let request = WriteRequest::plan(options)?;
+    check_places(&request, target)?;
     request.runtime.run(&[source], |context| {
         let (planned, target) = output::describe(&request, source, target)?;
         commit::preview(context, &request.commit, planned, target.as_ref())
@@ -37,11 +38,30 @@ pub fn write(checkpoint: Checkpoint, target: &Location, options: &Options) -> Re
     write_checkpoint(&request, checkpoint, target)
 }
 
+/// What can be said of the target and the assets before the source is read.
+pub(super) fn check_places(request: &WriteRequest, target: Option<&Location>) -> Result<()> {
+    if let Some(target) = target {
+        target.check_writable()?;
+    }
+    let Some(assets) = &request.commit.assets else {
+        return Ok(());
+    };
+    if assets.as_hub_url().is_some() {
+        let absence = assets.describe_absence();
+        return Err(Error::invalid(message!("{}: {absence}", Setting::Assets)));
+    }
+    if let Some(reason) = assets.store().why_partial()? {
+        request.runtime.notes.warn(reason);
+    }
+    Ok(())
+}
+
 fn write_save(
     request: &WriteRequest,
     source: &Location,
     target: Option<&Location>,
 ) -> Result<Report> {
+    check_places(request, target)?;
     request.runtime.run(&[source, target.unwrap_or(source)], |context| {
         let (planned, target) = output::describe(request, source, target)?;
         let Some(target) = target else {
@@ -64,6 +84,7 @@ pub(super) fn write_checkpoint(
             Format::named(format_by_extension(target, framework), Verb::Convert)?
         }
     };
+    check_places(request, Some(target))?;
     request.runtime.run(&[target], |context| {
         let planned = output::describe_checkpoint(request, checkpoint, format, None)?;
         Target::new(target, context, request).write(planned)

@@ -37,6 +37,7 @@ pub fn prepare_reshard(
 }
 
 fn prepare(mut request: WriteRequest, source: &Location, target: &Location) -> Result<Prepared> {
+    super::convert::check_places(&request, Some(target))?;
     let context = request.runtime.start(&[source, target])?;
     context.executor.install(|| {
         let is_one_save = request.per_file.is_none();

@@ -56,6 +56,7 @@ pub fn watch(
     options: &Options,
     mut tell: impl FnMut(&Watched) + Send,
 ) -> Result<()> {
+    target.check_writable()?;
     let request = WatchRequest::new(options)?;
     let mut watcher = Watcher {
         root,
