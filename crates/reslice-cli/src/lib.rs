@@ -12,10 +12,11 @@ mod table;
 mod terminal;
 mod trace;
 
+use std::error::Error as _;
 use std::ffi::OsString;
 
 use clap::Parser;
-use reslice::{Error, Location};
+use reslice::{Error, Location, StoreError};
 
 use crate::cli::Cli;
 use crate::commands::Answer;
@@ -60,6 +61,13 @@ pub fn run(words: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
 
 /// Prints the help, the version or the parser's error, and returns the exit status.
 fn show_usage(usage: &clap::Error, words: &[OsString]) -> u8 {
+    // A URL also fails for its store's settings, with which `--help` cannot help.
+    if let Some(cause) = usage.source()
+        && cause.is::<StoreError>()
+    {
+        show_early_error(&format!("error: {}", printable(&cause.to_string())));
+        return COULD_NOT_RUN;
+    }
     let is_plain = |word: &OsString| printable(&word.to_string_lossy()) == word.to_string_lossy();
     if usage.use_stderr() && !words.iter().all(is_plain) {
         show_early_error(&usage.to_string());

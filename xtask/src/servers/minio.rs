@@ -70,6 +70,12 @@ impl Minio {
                 ("NO_PROXY", "127.0.0.1"),
                 ("no_proxy", "127.0.0.1"),
             ])
+            // Neither file exists, so no profile of the user's has a say.
+            .env("AWS_CONFIG_FILE", self.folder.path().join("aws-config"))
+            .env(
+                "AWS_SHARED_CREDENTIALS_FILE",
+                self.folder.path().join("aws-credentials"),
+            )
             .env("AWS_ENDPOINT_URL", format!("http://{}", self.address))
             .env("RESLICE_TEST_S3", format!("s3://{BUCKET}"))
             .env(
