@@ -61,7 +61,10 @@ impl Client {
         let token = settings::token()?;
         let runtime = Runtime::shared().map_err(|cause| cause.to_string())?;
         // This fails if the program has chosen a provider already, which is as good.
-        #[allow(deprecated, reason = "ring builds in seconds, and aws-lc in minutes")]
+        #[allow(
+            deprecated,
+            reason = "ring has no post-quantum key exchange, which the hub does not require"
+        )]
         let _ = rustls::crypto::ring::default_provider().install_default();
         let http = reqwest::Client::builder()
             .user_agent(concat!("reslice/", env!("CARGO_PKG_VERSION")))
