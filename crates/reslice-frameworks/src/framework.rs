@@ -114,6 +114,8 @@ pub struct Writer {
     pub name: &'static str,
     /// The tensors that `convert` takes when no state is given.
     pub default_state: State,
+    /// Whether `convert` of this save, with no state given and no edits, takes all of it instead.
+    pub takes_all_of: fn(&Save) -> Result<bool>,
     /// For `convert`: whole tensors.
     pub convert: Option<Describe>,
     /// For `reshard`: files for the layout that the options give. It refuses layout options that it cannot follow.
@@ -138,6 +140,7 @@ impl Writer {
         Self {
             name,
             default_state: State::Model,
+            takes_all_of: |_| Ok(false),
             convert: None,
             reshard: None,
             extensions: &[],

@@ -79,7 +79,7 @@ pub(crate) fn describe_save(
     target: Option<&Location>,
 ) -> Result<OutputPlan> {
     let format = Format::for_save(request, &save, target)?;
-    let state = state_to_write(request, &save)?;
+    let state = state_to_write(request, &save, format.writer)?;
     let checkpoint = request.source.read_exactly(&save, state)?;
     let planned = describe_checkpoint(request, checkpoint, format, Some(save))?;
     // Other jobs clear the earlier checkpoint out of their folder, but one stage's does not.
@@ -91,9 +91,12 @@ pub(crate) fn describe_save(
     Ok(planned)
 }
 
-fn state_to_write(request: &WriteRequest, save: &Save) -> Result<State> {
+fn state_to_write(request: &WriteRequest, save: &Save, writer: &Writer) -> Result<State> {
     if let Some(state) = request.source.state {
         return Ok(state);
+    }
+    if !request.write_options.has_edits && (writer.takes_all_of)(save)? {
+        return Ok(State::All);
     }
     if request.verb == Verb::Convert || framework_of(save)?.reshards_to(save).is_some() {
         return Ok(request.default_state());

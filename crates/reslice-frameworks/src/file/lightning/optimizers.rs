@@ -1,16 +1,31 @@
-//! The optimizers of a run, as the list of numbered state dicts that Lightning loads.
+//! The optimizers of a run, as the list of state dicts that Lightning loads.
 
 use std::collections::HashMap;
 
-use reslice_conventions::{decimal, names, torch};
-use reslice_core::{Entry, Group, MemberId, Optimizer, OptimizerKind, Role, Value};
+use reslice_conventions::{decimal, lightning, names, torch};
+use reslice_core::{Entry, Group, Member, MemberId, Optimizer, OptimizerKind, Role, Value};
 use reslice_torch_zip::tensor_value;
 
 /// The tensors of each parameter's state, by their keys.
 type States = HashMap<MemberId, Vec<(String, Value)>>;
 
+/// How a state dict refers to its parameters.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Keys {
+    /// By counting through the groups.
+    Positions,
+    /// By the module's names, where the source has them. A torch optimizer loads either, but the sharded strategies
+    /// take a number for a place in the model and not in the groups, and so would swap the moments of several groups
+    /// (`_rekey_optimizer_state_if_needed` in `fabric/strategies/model_parallel.py`, lightning 2.6).
+    Names,
+}
+
 /// The state dicts of `optimizers`, which hold all of `entries`. `None` if one of those has no certain place.
-pub(super) fn state_dicts(optimizers: &[Optimizer], entries: &[&Entry]) -> Option<Value> {
+pub(super) fn state_dicts(
+    optimizers: &[Optimizer],
+    entries: &[&Entry],
+    keys: Keys,
+) -> Option<Value> {
     let mut states = States::new();
     for entry in entries {
         let (id, key) = owner(entry)?;
@@ -27,7 +42,7 @@ pub(super) fn state_dicts(optimizers: &[Optimizer], entries: &[&Entry]) -> Optio
     }
     let mut state_dicts = Vec::new();
     for optimizer in optimizers {
-        state_dicts.push(state_dict(optimizer, &mut states)?);
+        state_dicts.push(state_dict(optimizer, &mut states, keys)?);
     }
     states.is_empty().then(|| Value::list(state_dicts))
 }
@@ -48,7 +63,7 @@ fn owner(entry: &Entry) -> Option<(MemberId, String)> {
 }
 
 /// Takes the optimizer's own out of `states`.
-fn state_dict(optimizer: &Optimizer, states: &mut States) -> Option<Value> {
+fn state_dict(optimizer: &Optimizer, states: &mut States, keys: Keys) -> Option<Value> {
     let mut ordered = Vec::new();
     for group in &optimizer.groups {
         // Loading replaces the job's settings with these.
@@ -62,7 +77,37 @@ fn state_dict(optimizer: &Optimizer, states: &mut States) -> Option<Value> {
             ordered.push(state);
         }
     }
-    Some(torch::write_state_dict(optimizer, ordered))
+    let members = optimizer.groups.iter().flat_map(|group| &group.members);
+    let names: Option<Vec<&str>> = members.map(Member::name).collect();
+    match names {
+        Some(names) if keys == Keys::Names => Some(named_state_dict(optimizer, &names, ordered)),
+        _ => Some(torch::write_state_dict(optimizer, ordered)),
+    }
+}
+
+/// `names` and `states` have an item for each parameter, group by group.
+fn named_state_dict(
+    optimizer: &Optimizer,
+    names: &[&str],
+    states: Vec<Vec<(String, Value)>>,
+) -> Value {
+    let names: Vec<&str> = names.iter().copied().map(lightning::weight_name).collect();
+    let mut groups = Vec::new();
+    let mut first = 0;
+    for group in &optimizer.groups {
+        let end = first + group.members.len();
+        let params = names[first..end].iter().copied().map(Value::from);
+        groups.push(torch::write_group(group, Value::list(params)));
+        first = end;
+    }
+    let named = names.into_iter().zip(states);
+    let state = named
+        .filter(|(_, state)| !state.is_empty())
+        .map(|(name, state)| (name, Value::dict(state)));
+    Value::dict([
+        (torch::STATE, Value::dict(state)),
+        (torch::PARAM_GROUPS, Value::list(groups)),
+    ])
 }
 
 /// Adam needs a step for each parameter, and makes a tensor of a plain one (`optim/adam.py`, torch 2.13).

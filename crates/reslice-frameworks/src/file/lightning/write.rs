@@ -4,21 +4,23 @@ use std::collections::HashSet;
 
 use reslice_conventions::deepspeed::ENGINE_KEYS;
 use reslice_conventions::lightning::{
-    self, LOOPS_KEY, MODEL_KEY, OPTIMIZERS_KEY, SCHEDULERS_KEY, STEP_KEY, VERSION_KEY,
+    self, LOOPS_KEY, META_FILE, MODEL_KEY, OPTIMIZERS_KEY, SCHEDULERS_KEY, STEP_KEY, VERSION_KEY,
 };
 use reslice_conventions::{losses_of_files, losses_of_keys, names, part_under_key, torch};
 use reslice_core::{
     Checkpoint, Entry, Error, Extras, Group, Loss, LossKind, Notes, Output, Result, Setting, Value,
     message,
 };
-use reslice_torch_zip::tensor_value;
+use reslice_discovery::Save;
+use reslice_torch_zip::{Archive, tensor_value};
 
-use super::optimizers;
+use super::optimizers::{self, Keys};
 use crate::{WriteOptions, Writer};
 
 pub(in crate::file) const WRITER: Writer = Writer {
     convert: Some(describe),
     extensions: &["ckpt"],
+    takes_all_of: is_sharded_save,
     ..Writer::named("lightning")
 };
 
@@ -30,6 +32,18 @@ const LEFT_OUT: [&str; 3] = ["frozen_param_fragments", torch::PARAM_GROUPS, MODE
 
 /// The top-level keys of the file, and their values.
 type Root = Vec<(String, Value)>;
+
+/// Whether a sharded strategy of Lightning's Trainer wrote `save`. Lightning's own tool keeps the optimizers of such a
+/// folder (`pytorch/utilities/consolidate_checkpoint.py`, lightning 2.6), and drops DeepSpeed's.
+fn is_sharded_save(save: &Save) -> Result<bool> {
+    let file = save.path.join(META_FILE);
+    if !save.path.is_folder()? || !file.is_file()? {
+        return Ok(false);
+    }
+    // Fabric writes this file too, but without a version.
+    let root = Archive::open(file.open()?)?.root();
+    Ok(root.get(VERSION_KEY).is_some())
+}
 
 fn describe(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> Result<Output> {
     checkpoint.check_names()?;
@@ -154,7 +168,12 @@ fn add_optimizers(root: &mut Root, extras: &Extras, state: &[&Entry]) -> Result<
     if !is_from_lightning(extras) && !training.groups().all(has_positions) {
         return Err(no_place_for(state[0]));
     }
-    let state_dicts = optimizers::state_dicts(&training.optimizers, state)
+    let keys = if is_from_lightning(extras) {
+        Keys::Names
+    } else {
+        Keys::Positions
+    };
+    let state_dicts = optimizers::state_dicts(&training.optimizers, state, keys)
         .ok_or_else(|| no_place_for(state[0]))?;
     root.retain(|(key, _)| part_under_key(key) != LossKind::Optimizer);
     root.push((OPTIMIZERS_KEY.into(), state_dicts));
