@@ -22,6 +22,7 @@ mod files;
 pub mod hf_trainer;
 pub mod lightning;
 pub mod megatron;
+pub mod mindformers;
 pub mod mindspore;
 pub mod names;
 pub mod nemo;
@@ -51,6 +52,7 @@ pub static CONVENTIONS: &[&Convention] = &[
     &verl::CONVENTION,
     &megatron::CONVENTION,
     &mindspore::CONVENTION,
+    &mindformers::CONVENTION,
     &scripts::DISTRIBUTED_SAVE,
 ];
 

@@ -14,6 +14,7 @@ mod fsdp;
 mod hf;
 mod megatron;
 mod meta;
+mod mindformers;
 pub mod mindspore;
 mod options;
 mod owned;
@@ -35,6 +36,7 @@ static FRAMEWORKS: &[&[&dyn Framework]] = &[
     megatron::FRAMEWORKS,
     meta::FRAMEWORKS,
     colossalai::FRAMEWORKS,
+    mindformers::FRAMEWORKS,
     hf::FRAMEWORKS,
     mindspore::FRAMEWORKS,
     file::FRAMEWORKS,

@@ -29,4 +29,4 @@ pub use describe::{Options, SLICE_LIMIT, describe};
 pub use index::Index;
 pub use kind::Kind;
 pub use strategy::StrategyFile;
-pub use types::type_name;
+pub use types::{dtype_named, type_name};

@@ -32,7 +32,8 @@ pub fn type_name(dtype: DType) -> Option<&'static str> {
         .map(|(_, name)| *name)
 }
 
-pub(crate) fn dtype_named(name: &str) -> Option<DType> {
+/// The dtype that MindSpore calls `name`, as in `BFloat16`.
+pub fn dtype_named(name: &str) -> Option<DType> {
     NAMES
         .iter()
         .find(|(_, known)| *known == name)

@@ -20,8 +20,9 @@ const OTHER_LAYERS: [&str; 7] = [
     "heterogeneous_layers_config_encoded_json",
 ];
 
-/// Refuses a model that lacks a tensor which `args` call for.
+/// Refuses a model that lacks a tensor which `args` call for, or has another trainer's under its name.
 pub(super) fn check(checkpoint: &Checkpoint, args: &Args, notes: &Notes) -> Result<()> {
+    reslice_conventions::mindformers::refuse_fused_mlp(checkpoint)?;
     if !args.is_known() {
         return Ok(());
     }

@@ -65,6 +65,7 @@ pub(super) fn apply(
     options: &PresetOptions,
     notes: &Notes,
 ) -> Result<Checkpoint> {
+    reslice_conventions::mindformers::refuse_fused_mlp(&checkpoint)?;
     let args = Args::of(&checkpoint.extras);
     let present = Config::find("config.json", &checkpoint, options)?;
     if let Some(setting) = REFUSED.into_iter().find(|name| args.is_on(name)) {

@@ -86,10 +86,11 @@ fn named_optimizer<'a>(
     let refuse = |why: &str| Error::unsupported(format!("{name} cannot become {format}: {why}"));
     let training = &checkpoint.extras.training;
     let mut members = training.groups().flat_map(|group| &group.members);
-    let has_nameless_state = checkpoint
-        .entries
-        .iter()
-        .any(|it| it.role == Role::Optimizer);
+    let mut roles = checkpoint.entries.iter().map(|entry| &entry.role);
+    // Where the moments have names and no groups, what has none is a counter, and the groups are what is lacking.
+    let lacks_only_groups = training.optimizers.is_empty()
+        && roles.clone().any(|role| matches!(role, Role::State { .. }));
+    let has_nameless_state = !lacks_only_groups && roles.any(|role| *role == Role::Optimizer);
     if has_nameless_state || members.any(|member| member.name().is_none()) {
         return Err(refuse(
             "its optimizer only numbers its parameters, so it has no names to say which weight each moment belongs \
