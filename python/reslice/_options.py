@@ -44,6 +44,7 @@ class Resuming(Choosing, total=False):
 
 class Editing(Choosing, total=False):
     state: Literal["model", "optimizer", "all"] | None
+    ema: bool
     include: Patterns | None
     exclude: Patterns | None
     exclude_frozen: bool

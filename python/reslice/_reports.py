@@ -58,6 +58,7 @@ class Inspection(TypedDict):
     layout: str | None
     bytes_by_role: dict[str, int]
     tensors: list[TensorInfo]
+    ema: list[str]
     classes: list[str]
     code: list[str]
     problems: list[str]

@@ -191,10 +191,28 @@ def test_an_adapter_is_what_peft_would_save(cli, tmp_path, options):
     assert_same_bits(load_file(tmp_path / "adapter/adapter_model.safetensors"), expected)
 
 
+def test_peft_loads_an_adapter_with_resized_embeddings(cli, tmp_path):
+    def resized(seed):
+        model = base_model()
+        torch.manual_seed(seed)
+        model.resize_token_embeddings(14, mean_resizing=False)
+        return model
+
+    base_model().config.save_pretrained(tmp_path / "base")
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(resized(1), config)
+    config.save_pretrained(tmp_path)
+    torch.save(model.state_dict(), tmp_path / "run.pt")
+    cli("convert", tmp_path / "run.pt", tmp_path / "adapter", "--assets", tmp_path / "base")
+    tokens = torch.tensor([[1, 13, 12]])
+    loaded = peft.PeftModel.from_pretrained(resized(2), tmp_path / "adapter")
+    assert torch.equal(loaded(tokens).logits, model(tokens).logits)
+
+
 def test_peft_loads_the_adapter_of_an_fsdp_run(cli, run, tmp_path):
     run(sys.executable, __file__, tmp_path)
-    assert "--to peft" in cli("convert", tmp_path / "save", tmp_path / "whole", status=2).stderr
-    cli("convert", tmp_path / "save", tmp_path / "adapter", "--to", "peft", "--assets", tmp_path / "config")
+    assert "--to peft" in cli("convert", tmp_path / "save", tmp_path / "whole", "--to", "hf", status=2).stderr
+    cli("convert", tmp_path / "save", tmp_path / "adapter", "--assets", tmp_path / "config")
     logits = peft.PeftModel.from_pretrained(base_model(), tmp_path / "adapter")(TOKENS).logits
     assert torch.equal(logits, torch.load(tmp_path / "logits.pt"))
     assert not torch.equal(logits, base_model()(TOKENS).logits)

@@ -77,6 +77,9 @@ flags!(WhichTensors, "Which tensors" {
     /// Weights and buffers, the optimizer's state, or every tensor
     #[arg(long, value_parser = PossibleValuesParser::new(["model", "optimizer", "all"]).try_map(|text| reslice::parse_state(&text)))]
     state: Option<State>,
+    /// The moving average (EMA) of the weights, which inspect shows if the save has one
+    #[arg(long)]
+    ema: bool,
     /// Only tensors whose names match; `*` crosses dots (repeatable)
     #[arg(long, value_name = "GLOB")]
     include: Vec<String>,

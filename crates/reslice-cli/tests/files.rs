@@ -94,7 +94,10 @@ fn native_names_are_refused() {
         ("model.tok_embeddings.embedding_weight", "MindSpore"),
         ("q_proj.lora_A.default.weight", "--to peft"),
     ] {
-        with_names(&[name]).refuses("convert run/weights.safetensors out", &[name, advice]);
+        with_names(&[name]).refuses(
+            "convert run/weights.safetensors out --to hf",
+            &[name, advice],
+        );
     }
 }
 

@@ -142,7 +142,13 @@ fn metas_names_in_another_format_take_their_head_counts_from_assets() {
 fn a_model_of_other_names_is_not_written_as_megatrons() {
     let scratch = Scratch::of("megatron/meta-llama3-mp2");
     scratch.ok("convert input hf");
-    scratch.refuses("convert hf out --to megatron", &["hf-to-megatron"]);
+    scratch.refuses(
+        "convert hf out --to megatron --rename self_attn=attn",
+        &["hf-to-megatron"],
+    );
+    scratch.ok("convert hf implied --to megatron");
+    scratch.ok("convert hf named --to megatron --rules hf-to-megatron");
+    assert_eq!(scratch.snapshot("implied"), scratch.snapshot("named"));
     let config = String::from_utf8(scratch.read("hf/config.json")).unwrap();
     scratch.write("hf/config.json", config.replace("\"llama\"", "\"gemma\""));
     scratch.refuses(

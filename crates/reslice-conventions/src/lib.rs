@@ -16,8 +16,11 @@
 
 pub mod accelerate;
 pub mod colossalai;
+pub mod composer;
 mod convention;
 pub mod deepspeed;
+pub mod diffusers;
+pub mod ema;
 mod files;
 pub mod hf_trainer;
 pub mod lightning;
@@ -26,6 +29,7 @@ pub mod mindformers;
 pub mod mindspore;
 pub mod names;
 pub mod nemo;
+pub mod peft;
 pub mod scripts;
 mod state;
 mod steps;

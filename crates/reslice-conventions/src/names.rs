@@ -6,9 +6,9 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use reslice_core::{Key, Role, Value};
+use reslice_core::{Key, LossKind, Role, Value};
 
-use crate::{Convention, all, decimal, scripts, torch};
+use crate::{Convention, all, composer, decimal, ema, part_under_key, scripts, torch};
 
 /// Where the model and the optimizers lie in one state dict.
 #[derive(Clone, Debug)]
@@ -45,7 +45,14 @@ impl Names {
             .into_iter()
             .filter(|path| optimizer_depth(path).is_none())
             .collect();
-        let model = match shallowest_wrapper(&paths) {
+        let is_average = |path: &&[Key]| path.len() > 1 && ema::is_key(text(&path[0]));
+        let mut live = paths.clone();
+        live.retain(|path| !is_average(path));
+        let wrapper = match lone_average(&paths) {
+            Some(key) => shallowest_wrapper(&paths).or(Some(key)),
+            None => shallowest_wrapper(&live),
+        };
+        let model = match wrapper {
             Some(keys) => Model::Under(keys.into()),
             None if paths.iter().any(|path| path.len() == 1) => Model::TopLevel,
             None => Model::Under(Vec::new()),
@@ -221,16 +228,20 @@ fn outermost_wrappers(root: &Value, mut paths: Vec<&[Key]>) -> Vec<Key> {
     let mut wrappers = Vec::new();
     let mut dict = root.clone();
     loop {
-        let model_under = |&key: &&'static str| {
+        let model_under = |key: &str| {
             let inner = dict.get(key)?;
             let is_list = inner.item_count().is_some();
             let has_tensors = paths.iter().any(|it| it.len() > 1 && text(&it[0]) == key);
-            (has_tensors && !is_list).then_some((key, inner))
+            (has_tensors && !is_list).then(|| (key.to_owned(), inner))
         };
-        let Some((key, inner)) = model_keys.iter().find_map(model_under) else {
+        let mut found = model_keys.iter().find_map(|key| model_under(key));
+        if found.is_none() && wrappers.is_empty() {
+            found = outer_key(root, &paths, &model_keys).and_then(model_under);
+        }
+        let Some((key, inner)) = found else {
             return wrappers;
         };
-        let key = [Key::Name(key.into())];
+        let key = [Key::Name(key)];
         paths = paths
             .iter()
             .filter_map(|it| it.strip_prefix(&key))
@@ -238,6 +249,43 @@ fn outermost_wrappers(root: &Value, mut paths: Vec<&[Key]>) -> Vec<Key> {
         wrappers.extend(key);
         dict = inner;
     }
+}
+
+/// In a dict with no model under a model key: the key that leads to one all the same.
+fn outer_key<'a>(root: &Value, paths: &[&'a [Key]], model_keys: &[&str]) -> Option<&'a str> {
+    let is_composers = |path: &&[Key]| {
+        matches!(path, [state, model, _, ..]
+            if text(state) == composer::STATE_KEY && model_keys.contains(&text(model)))
+    };
+    if paths.iter().any(is_composers) {
+        return Some(composer::STATE_KEY);
+    }
+    let is_none = |key: &&str| root.get(key).is_some_and(|value| value.is_none());
+    let mut paths = paths.to_vec();
+    if model_keys.iter().any(is_none) {
+        // Ultralytics saves no model but the average, beside metrics that may be arrays.
+        paths.retain(|path| path.len() > 1);
+    }
+    let optimizers = torch::find_state_dicts(root);
+    paths.retain(|path| !optimizers.iter().any(|(keys, _)| path.starts_with(keys)));
+    lone_average(&paths)?.first().map(text)
+}
+
+/// The top-level key of a moving average, if all other tensors are the run's and none is a weight.
+fn lone_average<'a>(paths: &[&'a [Key]]) -> Option<&'a [Key]> {
+    let is_of_run = |key: &str| {
+        part_under_key(key) != LossKind::Values
+            || starts_like_optimizer_key(key)
+            || all(|trainer| trainer.keys.epoch).any(|it| it == key)
+    };
+    let average = paths
+        .iter()
+        .find(|path| path.len() > 1 && ema::is_key(text(&path[0])))?;
+    let key = &average[..1];
+    let is_no_weight = |path: &&[Key]| {
+        path.starts_with(key) || path.first().is_some_and(|first| is_of_run(text(first)))
+    };
+    paths.iter().all(is_no_weight).then_some(key)
 }
 
 /// The keys up to the shallowest model key, and on through any that hold all of what is under it.
@@ -318,6 +366,16 @@ mod tests {
         );
         assert_eq!(wrappers(&["model/module"]), ["model"; 2]);
         assert_eq!(wrappers(&["model_state/w"]), ["model_state"; 2]);
+        assert_eq!(wrappers(&["state/model/w", "rng/0"]), ["state.model"; 2]);
+    }
+
+    #[test]
+    fn an_average_is_the_model_only_if_there_is_no_other() {
+        assert_eq!(wrappers(&["ema/w", "optimizer/m", "step"]), ["ema"; 2]);
+        assert_eq!(wrappers(&["ema/module/w"]), ["ema.module"; 2]);
+        assert_eq!(wrappers(&["ema/w", "model/w"]), ["model"; 2]);
+        assert_eq!(wrappers(&["ema/w", "net/w"]), [""; 2]);
+        assert_eq!(wrappers(&["ema/model/w", "w"]), [""; 2]);
     }
 
     #[test]

@@ -16,6 +16,8 @@ pub const EXTRA_STATE: KnownFile = KnownFile::torch(
 );
 /// The folder of a role's config and tokenizer.
 pub const ASSETS_FOLDER: &str = "huggingface";
+/// The folder of a LoRA run's adapter and its config.
+const ADAPTER_FOLDER: &str = "lora_adapter";
 
 /// verl's names.
 pub static CONVENTION: Convention = Convention {
@@ -25,7 +27,7 @@ pub static CONVENTION: Convention = Convention {
         roles: &["actor", "critic"],
         frozen_roles: &["ref", "reward"],
         filled_later: &["critic"],
-        assets: &[ASSETS_FOLDER],
+        assets: &[ASSETS_FOLDER, ADAPTER_FOLDER],
         ..Folders::NONE
     },
     files: &[

@@ -36,6 +36,7 @@ settings! {
     switches {
         AccountForEmbeddingInPipelineSplit = "account_for_embedding_in_pipeline_split",
         AccountForLossInPipelineSplit = "account_for_loss_in_pipeline_split",
+        Ema = "ema",
         ExcludeFrozen = "exclude_frozen",
         Force = "force",
         NoMmap = "no_mmap",

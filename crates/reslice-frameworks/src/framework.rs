@@ -49,8 +49,8 @@ pub trait Framework: Family {
     }
 
     /// What `convert` writes for this save when it is given no target.
-    fn default_output(&self, _save: &Save) -> Option<DefaultOutput> {
-        None
+    fn default_output(&self, _save: &Save) -> Result<Option<DefaultOutput>> {
+        Ok(None)
     }
 
     /// The formats that this module writes.
@@ -128,6 +128,8 @@ pub struct Writer {
     pub pads_vocabulary: bool,
     /// Whether it wants Hugging Face's names, so that wrappers are dropped and the source's preset applied unasked.
     pub wants_hf_names: bool,
+    /// The [name](Preset::name) of the preset that gives these tensors its names, if the caller named none.
+    pub default_preset: fn(&Checkpoint) -> Option<&'static str>,
     /// Whether it has one flat list of tensors, and so takes their [flat names](reslice_core::Entry::flat_name).
     pub is_flat: bool,
     /// Whether it saves a master beside each trained weight, so that a cast is meant for the working copy alone.
@@ -147,6 +149,7 @@ impl Writer {
             settings: &[],
             pads_vocabulary: false,
             wants_hf_names: false,
+            default_preset: |_| None,
             is_flat: false,
             keeps_masters: false,
         }

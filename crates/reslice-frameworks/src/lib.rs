@@ -22,8 +22,9 @@ mod zero;
 
 use common::distributed::{Form, PartReader};
 pub use common::links::check_side_file_links;
+pub use common::placeholders::refuse_placeholders;
 pub use framework::{Audit, DefaultOutput, Describe, Framework, Preset, Writer};
-pub use hf::check_rival_weights;
+pub use hf::{check_rival_weights, folder_of_assets, read_ema_folder};
 pub use megatron::MegatronOptions;
 pub use options::{PresetOptions, ReadOptions, WriteOptions};
 pub use owned::{CONFIG_FILES, is_checkpoint_file, is_rank_folder};

@@ -92,8 +92,7 @@ impl Edits {
             }
         }
 
-        let is_for_hf = writer.is_some_and(|writer| writer.wants_hf_names);
-        checkpoint = self.apply_preset(checkpoint, is_for_hf, notes)?;
+        checkpoint = self.apply_preset(checkpoint, writer, notes)?;
         if let Some(template) = &self.template {
             let fit = self.fit_to(template, &mut checkpoint, notes)?;
             changes.reshaped.extend(fit.names().map(String::from));
@@ -144,20 +143,25 @@ impl Edits {
         Ok(())
     }
 
-    /// The preset that was asked for; or for a Hugging Face folder, the one whose names the tensors still have.
+    /// The preset that was asked for, or else the one that leads from the tensors' names to those of `writer`.
     fn apply_preset(
         &self,
         mut checkpoint: Checkpoint,
-        is_for_hf: bool,
+        writer: Option<&Writer>,
         notes: &Notes,
     ) -> Result<Checkpoint> {
-        if !is_for_hf && self.preset.is_none() {
+        let is_for_hf = writer.is_some_and(|writer| writer.wants_hf_names);
+        let default = writer.and_then(|writer| (writer.default_preset)(&checkpoint));
+        let chosen = self
+            .preset
+            .or_else(|| presets().find(|preset| Some(preset.name) == default));
+        if !is_for_hf && chosen.is_none() {
             return Ok(checkpoint);
         }
         edit::drop_wrappers(&mut checkpoint);
         checkpoint.check_names()?;
         let implied = || presets().find(|preset| (preset.implied_by_hf)(&checkpoint));
-        if let Some(preset) = self.preset.or_else(implied) {
+        if let Some(preset) = chosen.or_else(implied) {
             for entry in &checkpoint.entries {
                 if entry.role.is_model() {
                     edit::check_readable(entry)?;

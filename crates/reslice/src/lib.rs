@@ -26,6 +26,7 @@ mod commit;
 pub mod compat;
 mod context;
 mod edits;
+mod ema;
 mod output;
 mod report;
 mod request;

@@ -1,9 +1,12 @@
 //! From a path to a save, and from a save to its whole tensors.
 
-use reslice_core::{Checkpoint, Error, Location, Notes, Optional, Result, Setting, State};
+use reslice_core::{
+    Checkpoint, Error, Location, Notes, Optional, Result, Role, Setting, State, message,
+};
 use reslice_discovery::{Chosen, Contents, Family, Finder, Save, Selection};
-use reslice_frameworks::{Framework, ReadOptions, frameworks};
+use reslice_frameworks::{Framework, ReadOptions, frameworks, refuse_placeholders};
 
+use crate::ema::{self, Average};
 use crate::request::{Given, Situation};
 
 /// Which save a call means, and how it is read.
@@ -12,6 +15,8 @@ pub(crate) struct Source {
     pub(crate) selection: Selection,
     /// The tensors that the caller asked for. Each verb has its own default.
     pub(crate) state: Option<State>,
+    /// Whether the weights are to be their moving average.
+    pub(crate) takes_ema: bool,
     pub(crate) read_options: ReadOptions,
     pub(crate) given: Given,
     pub(crate) notes: Notes,
@@ -46,6 +51,9 @@ impl Source {
     /// The caller's state of `save`, unedited. Or else `default`, and then what cannot be had is only a warning.
     pub(crate) fn read(&self, save: &Save, default: State) -> Result<Checkpoint> {
         self.check_settings(save)?;
+        if self.takes_ema {
+            return self.read_ema(save, self.state.unwrap_or(State::Model));
+        }
         let best_effort = self.state.is_none();
         self.read_with(
             save,
@@ -58,7 +66,45 @@ impl Source {
     /// All of `state`, unedited.
     pub(crate) fn read_exactly(&self, save: &Save, state: State) -> Result<Checkpoint> {
         self.check_settings(save)?;
+        if self.takes_ema {
+            return self.read_ema(save, state);
+        }
         self.read_with(save, state, false, &self.notes)
+    }
+
+    /// The model of `save`, with the values of its moving average.
+    fn read_ema(&self, save: &Save, state: State) -> Result<Checkpoint> {
+        if state != State::Model {
+            return Err(Error::invalid(message!(
+                "{} takes weights alone, since the optimizer's state is not the average's; give {}",
+                Setting::Ema,
+                Setting::State.to("model")
+            )));
+        }
+        let mut model = self.read_with(save, state, false, &self.notes)?;
+        let averages = self.averages(save, &model)?;
+        if averages.is_empty()
+            && let Some(all) = self.peek(save, State::All)?
+            && ema::is_the_model(&model, &all, &save.path)
+        {
+            return Ok(model);
+        }
+        ema::take(&mut model, &averages, &save.path)?;
+        refuse_placeholders(&mut model, &save.path, &self.notes);
+        Ok(model)
+    }
+
+    /// The moving averages that `save` holds beside `model`, its unedited weights.
+    pub(crate) fn averages(&self, save: &Save, model: &Checkpoint) -> Result<Vec<Average>> {
+        // In a table of keys, what lies beside the model is read only with the whole state.
+        let mut others = Vec::new();
+        if model.extras.nesting.is_some()
+            && let Some(all) = self.peek(save, State::All)?
+        {
+            others = all.entries;
+            others.retain(|entry| entry.role == Role::Other);
+        }
+        ema::find(model, others, &self.notes)
     }
 
     /// Reads `save` for a fact about it, and gives no warnings. `None` if it is damaged or unsupported.
@@ -101,6 +147,7 @@ impl Source {
         options.state = state;
         options.best_effort = best_effort;
         let mut checkpoint = framework_of(save)?.read(save, &options, notes)?;
+        refuse_placeholders(&mut checkpoint, &save.path, notes);
         checkpoint.extras.format = save.family;
         checkpoint.extras.step = checkpoint.extras.step.or(save.step);
         tracing::debug!(path = %save.path, tensors = checkpoint.entries.len(), "read the headers");

@@ -13,7 +13,7 @@ pub(crate) struct Convert {
     /// A file, a save, or a run's root
     #[arg(value_parser = place())]
     src: Location,
-    /// Where to write [default: SRC/converted.ckpt for ZeRO; beside each input with --per-file]
+    /// Where to write [default: SRC/converted.ckpt for ZeRO, but not Trainer's; beside each input with --per-file]
     #[arg(value_parser = place())]
     dst: Option<Location>,
     #[command(flatten)]

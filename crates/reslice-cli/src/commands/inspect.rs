@@ -49,6 +49,10 @@ fn text(inspection: &Inspection) -> Vec<String> {
         format!("layout      {}", or_dash(inspection.layout.as_ref())),
         format!("bytes       {}", sizes.join(", ")),
     ];
+    if !inspection.ema.is_empty() {
+        let keys = inspection.ema.join(", ");
+        lines.push(format!("average     {keys} (take it with --ema)"));
+    }
     for (label, names) in [("classes", &inspection.classes), ("code", &inspection.code)] {
         for (index, name) in names.iter().enumerate() {
             lines.push(format!("{:<12}{name}", if index == 0 { label } else { "" }));

@@ -1,10 +1,10 @@
 //! An open file of tensors: `torch.save`'s or safetensors, told apart by content.
 
-use reslice_core::{Checkpoint, Checksum, Error, Location, Result, Span, State};
+use reslice_core::{Checkpoint, Checksum, Error, Location, Optional, Result, Span, State};
 use reslice_safetensors::Header;
 use reslice_torch_zip::{Archive, SNIFF_BYTES, is_torch, named_tensors};
 
-use super::state_dict;
+use super::{placeholders, state_dict};
 
 pub(crate) enum Contents {
     Safetensors(Header),
@@ -51,6 +51,19 @@ impl Contents {
             Ok(problems) => problems,
             Err(problem) => vec![problem],
         }
+    }
+
+    /// The same for a file of weights, which must not be placeholders.
+    pub(crate) fn check_weights(file: &Location) -> Vec<Error> {
+        let check = || {
+            let contents = Self::open(file)?;
+            let mut problems = contents.damaged_tensors()?;
+            if let Some(model) = contents.into_checkpoint(State::Model).optional()? {
+                problems.extend(placeholders::check(&model.entries, file));
+            }
+            Ok(problems)
+        };
+        check().unwrap_or_else(|problem: Error| vec![problem])
     }
 
     fn damaged_tensors(&self) -> Result<Vec<Error>> {

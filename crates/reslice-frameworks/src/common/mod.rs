@@ -5,6 +5,7 @@ pub(crate) mod distributed;
 pub(crate) mod links;
 pub(crate) mod model_size;
 pub(crate) mod per_rank;
+pub(crate) mod placeholders;
 pub(crate) mod python_json;
 pub(crate) mod replicas;
 pub(crate) mod segments;

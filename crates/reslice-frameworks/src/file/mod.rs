@@ -43,7 +43,7 @@ impl Family for File {
     }
 
     fn check(&self, save: &Save, _: Need) -> Vec<Error> {
-        Contents::check(&save.path)
+        Contents::check_weights(&save.path)
     }
 }
 

@@ -2,22 +2,24 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use reslice_conventions::all;
+use reslice_conventions::{all, diffusers, peft};
 use reslice_core::{
     Checkpoint, Error, Location, Notes, Optional, OutputFile, Result, Setting, SideFile, message,
 };
 use reslice_discovery::Folder;
 
 use super::code::{Imports, named_modules};
+use super::components;
 use super::config::Config;
-use super::peft::is_lora;
-use super::weights::Weights;
+use super::weights::{Weights, has_weights};
 use crate::WriteOptions;
 use crate::common::contents::Contents;
 use crate::common::links;
 use crate::common::support::carry;
 
 pub(super) const CONFIG: &str = "config.json";
+/// What the preset for Meta's files reads.
+const META_CONFIG: &str = "params.json";
 const TEMPLATES: &str = "additional_chat_templates";
 const MODEL_FILES: [&str; 3] = [
     "generation_config.json",
@@ -39,8 +41,8 @@ pub(super) struct Assets {
     folders: Vec<Folder>,
     /// The folders that links may lead into.
     roots: Vec<Location>,
-    /// Whether the first is the one that the user gave.
-    is_given: bool,
+    /// How many of the first are the one that the user gave, or lie in it.
+    given_count: usize,
 }
 
 impl Assets {
@@ -53,17 +55,23 @@ impl Assets {
                     Setting::Assets.to(given)
                 )));
             }
-            folders.push(Folder::list(given)?);
+            let given = Folder::list(given)?;
+            let nested = nested_folders(&given)?;
+            if !has_assets(&given) && !nested.iter().any(has_assets) {
+                return Err(no_assets(&given)?);
+            }
+            folders.push(given);
+            folders.extend(nested);
         }
+        let given_count = folders.len();
         for location in &checkpoint.extras.asset_folders {
             // A reader may name folders that do not exist.
             let Some(folder) = Folder::list(location).optional()? else {
                 continue;
             };
-            let mut nested = Vec::new();
-            for name in all(|trainer| trainer.folders.assets) {
-                nested.extend(folder.subfolder(name)?);
-            }
+            let mut nested = nested_folders(&folder)?;
+            // A ZeRO save of a diffusers script has the config in `unet/`.
+            nested.extend(components::model_folder(&folder)?);
             folders.push(folder);
             folders.append(&mut nested);
         }
@@ -76,7 +84,7 @@ impl Assets {
         Ok(Self {
             folders,
             roots,
-            is_given: options.assets.is_some(),
+            given_count,
         })
     }
 
@@ -92,18 +100,32 @@ impl Assets {
         Config::read(&file).map(Some)
     }
 
+    /// Whether the folder that the user gave has a file of this name.
+    pub(super) fn is_given_file(&self, name: &str) -> bool {
+        let given = &self.folders[..self.given_count];
+        given.iter().any(|folder| folder.has_file(name))
+    }
+
+    /// The first of these files, in the best of the source's own folders that has one.
+    pub(super) fn beside_source(&self, names: &[&str]) -> Option<Location> {
+        self.folders[self.given_count..].iter().find_map(|folder| {
+            let name = names.iter().find(|name| folder.has_file(name))?;
+            Some(folder.location.join(name))
+        })
+    }
+
     fn holding(&self, name: &str) -> Option<&Folder> {
         self.folders.iter().find(|folder| folder.has_file(name))
     }
 
     /// The tensor names of the model in the user's folder, if its weights or their index are there.
     pub(super) fn expected_names(&self, notes: &Notes) -> Result<Option<Vec<String>>> {
-        if !self.is_given {
+        if self.given_count == 0 {
             return Ok(None);
         }
         match Weights::in_folder(&self.folders[0]).and_then(|weights| weights.names()) {
             // An adapter has only a few of its model's names.
-            Ok(names) if names.iter().any(|name| is_lora(name)) => Ok(None),
+            Ok(names) if names.iter().any(|name| peft::is_adapter(name)) => Ok(None),
             Ok(names) => Ok(Some(names)),
             Err(Error::Incomplete(_)) => Ok(None),
             Err(problem) => {
@@ -122,11 +144,11 @@ impl Assets {
     pub(super) fn config(&self, checkpoint: &Checkpoint, notes: &Notes) -> Result<Option<Config>> {
         let derived = checkpoint.extras.derived_config.clone();
         if let Some(found) = self.read(CONFIG, notes)? {
-            if found.json["model_type"].is_string() {
+            if found.json["model_type"].is_string() || found.is_diffusers() {
                 return Ok(Some(found));
             }
             // What lies beside a run may be the config of its training script.
-            if self.is_given || derived.is_none() {
+            if self.given_count > 0 || derived.is_none() {
                 let file = &found.name;
                 notes.warn(message!(
                     "{file} gives no model_type, so from_pretrained may refuse it; see {}",
@@ -191,6 +213,46 @@ impl Assets {
         }
         Ok(None)
     }
+}
+
+/// The folders within `folder` that trainers keep assets in.
+fn nested_folders(folder: &Folder) -> Result<Vec<Folder>> {
+    let mut nested = Vec::new();
+    for name in all(|trainer| trainer.folders.assets) {
+        nested.extend(folder.subfolder(name)?);
+    }
+    Ok(nested)
+}
+
+/// Whether an output can take anything from `folder`, or be checked against it.
+fn has_assets(folder: &Folder) -> bool {
+    let is_asset = |name: &str| {
+        [CONFIG, peft::CONFIG_FILE, META_CONFIG].contains(&name)
+            || is_tokenizer_file(name)
+            || name.ends_with(".py")
+    };
+    folder.files().any(is_asset) || has_weights(folder)
+}
+
+/// The error for a folder that the user gave in vain. It names a folder within that they may have meant.
+fn no_assets(given: &Folder) -> Result<Error> {
+    const MAX_LOOKED_INTO: usize = 16;
+    let mut advice = "give the model's own folder".to_owned();
+    let usual = diffusers::MODEL_FOLDERS
+        .into_iter()
+        .filter(|name| given.has_folder(name));
+    for name in usual.chain(given.visible_folders()).take(MAX_LOOKED_INTO) {
+        let inner = given.location.join(name);
+        if name.starts_with("models--") || inner.join(CONFIG).is_file()? {
+            advice += &format!(", such as {inner}");
+            break;
+        }
+    }
+    Ok(Error::invalid(message!(
+        "{} has no {CONFIG}, {} or tokenizer; {advice}",
+        Setting::Assets.to(&given.location),
+        peft::CONFIG_FILE
+    )))
 }
 
 /// The files that are gathered for an output.

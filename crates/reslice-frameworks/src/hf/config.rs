@@ -2,6 +2,7 @@
 //!
 //! Python writes `NaN` and `Infinity`, which JSON parsers refuse, and an edit should leave all else as it was.
 
+use reslice_conventions::diffusers;
 use reslice_core::{DType, Error, Location, Result};
 use serde_json::Value as Json;
 
@@ -24,6 +25,12 @@ impl Config {
     pub(super) fn parse(name: String, text: String) -> Result<Self> {
         let json = Json::Object(python_json::parse(&text, &name)?);
         Ok(Self { name, text, json })
+    }
+
+    /// Whether it describes a model that diffusers loads, and not transformers.
+    pub(super) fn is_diffusers(&self) -> bool {
+        let has = |key: &str| self.json[key].is_string();
+        has(diffusers::VERSION_KEY) || (has(diffusers::CLASS_KEY) && !has("model_type"))
     }
 
     /// Puts a scalar at `path`, in an object that is there.

@@ -5,8 +5,8 @@ use std::cmp::Reverse;
 use reslice_core::{Location, Result};
 use reslice_discovery::{Folder, Found, Save, Tracker};
 
-use super::weights::{WEIGHT_FILES, is_index, is_shard};
-use super::{NAME, trainer};
+use super::weights::{has_weights, is_index, is_weight_file};
+use super::{NAME, components, trainer};
 use crate::common::trainer_files;
 
 pub(super) fn find(folder: &Folder) -> Result<Option<Found>> {
@@ -47,7 +47,7 @@ fn find_in_hub_cache(model: &Location, snapshots: &Folder) -> Result<Option<Foun
 /// A weights file or an index stands for its folder, but is read in place of the weights that the folder would give.
 pub(super) fn find_by_file(file: &Location) -> Option<Save> {
     let name = file.name();
-    if !WEIGHT_FILES.contains(&name.as_str()) && !is_index(&name) {
+    if !is_weight_file(&name) && !is_index(&name) {
         return None;
     }
     let mut save = Save::new(NAME, &file.parent(), file.parent());
@@ -57,10 +57,8 @@ pub(super) fn find_by_file(file: &Location) -> Option<Save> {
 
 /// The save that `folder` is, also if only what is written beside the weights shows that it was meant as one.
 fn save_in(folder: &Folder, root: &Location) -> Result<Option<Save>> {
-    let is_sign = |name: &str| {
-        WEIGHT_FILES.contains(&name) || is_shard(name) || trainer::SIGNS.contains(&name)
-    };
-    if !folder.files().any(is_sign) {
+    let has_sign = folder.files().any(|name| trainer::SIGNS.contains(&name));
+    if !has_sign && !has_weights(folder) && components::model_folder(folder)?.is_none() {
         return Ok(None);
     }
     let mut save = Save::new(NAME, root, folder.location.clone());

@@ -1,10 +1,13 @@
 //! Hugging Face folders: weights in one file or in shards with an index, and what Trainer keeps beside them.
 
+mod adapter;
 mod agreement;
 mod assets;
 mod code;
+mod components;
 mod config;
 mod find;
+mod hub_cache;
 mod names;
 mod peft;
 mod rivals;
@@ -18,6 +21,8 @@ use reslice_discovery::{Family, Folder, Found, Need, Save, Selection};
 use crate::common::contents::Contents;
 use crate::common::trainer_files;
 use crate::{Audit, Framework, ReadOptions, Writer};
+pub use components::read_ema_folder;
+pub use hub_cache::folder_of_assets;
 pub use rivals::check_rival_weights;
 use weights::Weights;
 
@@ -60,6 +65,7 @@ impl Framework for Hf {
     fn file_patterns(&self) -> &'static [&'static str] {
         &[
             r"(model|pytorch_model|adapter_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?",
+            r"diffusion_pytorch_model(\.\w+)?(-\d+-of-\d+)?(\.\w+)?\.(safetensors|bin)(\.index(\.\w+)?\.json)?",
             r"pytorch_model_fsdp\.bin|adapter_config\.json",
         ]
     }
@@ -73,6 +79,12 @@ impl Framework for Hf {
         let extras = &mut checkpoint.extras;
         extras.format = NAME;
         extras.asset_folders = vec![save.path.clone()];
+        if is_whole_folder(save)
+            && let Some(model) = components::model_folder(&folder)?
+        {
+            components::check_others(&folder, &model, notes)?;
+            extras.asset_folders.insert(0, model.location);
+        }
 
         let recorded = trainer_files::read_progress(&folder)?;
         // An export may lie in another step's folder, whose name then says nothing of it.

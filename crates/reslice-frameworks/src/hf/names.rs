@@ -2,7 +2,15 @@
 
 use std::collections::HashSet;
 
-use reslice_core::{Checkpoint, Error, Message, Result, Setting, message};
+use reslice_conventions::{diffusers, peft};
+use reslice_core::{Allow, Checkpoint, Error, Message, Notes, Result, Setting, message};
+use reslice_plan::edit::has_token_rows;
+
+use super::config::Config;
+
+/// Where trainers hold a transformers model: TRL's PPO trainer beside the value model, TRL's models with a value head,
+/// and peft.
+const WRAPPERS: [&str; 3] = ["policy.", "pretrained_model.", peft::PREFIX];
 
 /// The checkpoint with the wrappers taken out of its model's names.
 pub(super) fn unwrapped(checkpoint: &Checkpoint) -> Result<Checkpoint> {
@@ -23,21 +31,81 @@ pub(super) fn check(checkpoint: &Checkpoint, expected: Option<&[String]>) -> Res
         .entries
         .iter()
         .filter(|entry| entry.role.is_model());
-    let complaint = model
-        .filter(|entry| !known.contains(entry.name.as_str()))
-        .find_map(|entry| refusal(&entry.name));
+    let mut unknown = model
+        .map(|entry| entry.name.as_str())
+        .filter(|name| !known.contains(name));
+    let complaint = unknown.clone().find_map(refusal).or_else(|| {
+        let name = unknown.find(|name| name.contains(".base_layer."))?;
+        Some(message!(
+            "{name} is the weight of a module that peft adapted, and from_pretrained would ignore it; for the base \
+             model alone, give {}",
+            Setting::Rename.to("'\\.base_layer='")
+        ))
+    });
     match complaint {
         Some(complaint) => Err(Error::invalid(complaint)),
         None => Ok(()),
     }
 }
 
+/// Refuses a model that lies in an attribute of the module that trained it, whatever its type.
+pub(super) fn check_wrappers(
+    checkpoint: &Checkpoint,
+    config: Option<&Config>,
+    expected: Option<&[String]>,
+    notes: &Notes,
+) -> Result<()> {
+    let wrappers = match config {
+        // A model's own code may name things as it likes.
+        Some(config) if config.json.get("auto_map").is_some() => return Ok(()),
+        Some(config) if config.is_diffusers() => &diffusers::WRAPPERS,
+        _ => &WRAPPERS,
+    };
+    let is_described =
+        config.is_some_and(|it| it.is_diffusers() || it.json["model_type"].is_string());
+    let model = checkpoint
+        .entries
+        .iter()
+        .filter(|entry| entry.role.is_model());
+    let names: Vec<&str> = model.map(|entry| entry.name.as_str()).collect();
+    for wrapper in wrappers {
+        let is_expected = expected
+            .unwrap_or_default()
+            .iter()
+            .any(|name| name.starts_with(wrapper));
+        let is_wrapped =
+            |name: &&&str| name.starts_with(wrapper) && (is_described || has_token_rows(name));
+        let Some(name) = names.iter().find(is_wrapped).filter(|_| !is_expected) else {
+            continue;
+        };
+        let mut advice = Message::from(Setting::StripPrefix.to(wrapper));
+        if !names.iter().all(|name| name.starts_with(wrapper)) {
+            advice = message!(
+                "{} {}",
+                Setting::Include.to(format!("'{wrapper}*'")),
+                advice
+            );
+        }
+        let fault = message!(
+            "the model lies under `{wrapper}`, as in {name}, and from_pretrained would load none of it; give {}",
+            advice
+        );
+        return notes.refuse(Allow::Missing, Error::mismatch(fault));
+    }
+    Ok(())
+}
+
 fn refusal(name: &str) -> Option<Message> {
     let has = |part: &str| name.split('.').any(|its| its == part);
-    let (whose, advice) = if super::peft::is_lora(name) {
+    let (whose, advice) = if peft::is_lora(name) {
         (
             "a LoRA adapter's",
             message!("use {}", Setting::To.to("peft")),
+        )
+    } else if peft::is_adapter(name) {
+        (
+            "a peft adapter's",
+            message!("merge the adapter into its model with peft"),
         )
     } else if has("linear_qkv") && has("self_attention")
         || name.starts_with("embedding.word_embeddings.")

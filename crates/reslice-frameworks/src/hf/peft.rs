@@ -6,8 +6,10 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
+use reslice_conventions::peft::{CONFIG_FILE as CONFIG, LORA_PARTS, PREFIX, is_adapter, is_lora};
 use reslice_core::{Checkpoint, Entry, Error, Notes, Output, OutputFile, Result, Setting, message};
 
+use super::adapter::{check_nothing_trained_is_lost, resized_embeddings, within_model};
 use super::assets::Assets;
 use super::names;
 use crate::common::segments::safetensors_segments;
@@ -18,25 +20,17 @@ pub(super) const WRITER: Writer = Writer {
     ..Writer::named("peft")
 };
 
-const CONFIG: &str = "adapter_config.json";
-/// Where a `PeftModel` holds the model.
-const PREFIX: &str = "base_model.model.";
-const LORA_PARTS: [&str; 5] = [
-    "lora_A",
-    "lora_B",
-    "lora_embedding_A",
-    "lora_embedding_B",
-    "lora_magnitude_vector",
-];
-
-pub(super) fn is_lora(name: &str) -> bool {
-    name.split('.').any(|part| LORA_PARTS.contains(&part))
-}
-
 fn describe(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> Result<Output> {
     let mut checkpoint = names::unwrapped(checkpoint)?;
     checkpoint.entries.retain(|entry| entry.role.is_model());
     if !checkpoint.entries.iter().any(|entry| is_lora(&entry.name)) {
+        if let Some(entry) = checkpoint.entries.iter().find(|it| is_adapter(&it.name)) {
+            return Err(Error::unsupported(message!(
+                "{} is of an adapter that is no LoRA, and only those are written; {} keeps the tensors as they are",
+                &entry.name,
+                Setting::To.to("safetensors")
+            )));
+        }
         return Err(Error::invalid(message!(
             "no tensor is a LoRA adapter's (lora_A, lora_B); for a whole model use {}",
             Setting::To.to("hf")
@@ -57,10 +51,14 @@ fn describe(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> R
         )));
     }
 
-    checkpoint.entries = adapter(
-        checkpoint.entries,
-        config.json["bias"].as_str().unwrap_or("none"),
-    )?;
+    let bias = config.json["bias"].as_str().unwrap_or("none");
+    let (mut kept, mut rest) = split(checkpoint.entries, bias)?;
+    for embedding in resized_embeddings(&kept, &rest, &config, &assets, options, notes)? {
+        rest.retain(|entry| entry.name != embedding.name);
+        kept.push(under_prefix(&embedding.name, &embedding));
+    }
+    check_nothing_trained_is_lost(&kept, &rest, options, notes)?;
+    checkpoint.entries = kept;
     checkpoint.check_names()?;
     let weights = OutputFile::new(
         "adapter_model.safetensors",
@@ -71,8 +69,8 @@ fn describe(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> R
     Ok(Output { files })
 }
 
-/// The entries that peft would save, under the names that it would give them.
-fn adapter(entries: Vec<Entry>, bias: &str) -> Result<Vec<Entry>> {
+/// The entries that peft would save, under the names that it would give them; and the others.
+fn split(entries: Vec<Entry>, bias: &str) -> Result<(Vec<Entry>, Vec<Entry>)> {
     let adapters: BTreeSet<&str> = entries
         .iter()
         .filter_map(|entry| Some(split_adapter_name(&entry.name)?.0))
@@ -105,18 +103,23 @@ fn adapter(entries: Vec<Entry>, bias: &str) -> Result<Vec<Entry>> {
         Some((_, name)) => Some(name),
         None => (is_saved_adapter || is_lora(name) || is_trained_too(name)).then(|| name.into()),
     };
-    let renamed = entries.iter().filter_map(|entry| {
-        let name = saved_name(&entry.name)?;
-        let within = name
-            .split_once(PREFIX)
-            .map_or(name.as_str(), |(_, within)| within);
-        Some(Entry::new(
-            format!("{PREFIX}{within}"),
-            entry.tensor.clone(),
-            entry.role.clone(),
-        ))
-    });
-    Ok(renamed.collect())
+    let mut kept = Vec::new();
+    let mut rest = Vec::new();
+    for entry in &entries {
+        match saved_name(&entry.name) {
+            Some(name) => kept.push(under_prefix(&name, entry)),
+            None => rest.push(entry.clone()),
+        }
+    }
+    Ok((kept, rest))
+}
+
+/// `entry` as `name`, which gets the prefix that an adapter's names have.
+fn under_prefix(name: &str, entry: &Entry) -> Entry {
+    let name = format!("{PREFIX}{}", within_model(name));
+    let mut renamed = Entry::new(name, entry.tensor.clone(), entry.role.clone());
+    renamed.parameter = entry.parameter;
+    renamed
 }
 
 /// The adapter that a tensor belongs to, and the tensor's name without the adapter's.

@@ -9,6 +9,13 @@ const MODELS: [&str; 4] = [
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 ];
+/// The same for diffusers (`models/modeling_utils.py`, diffusers 0.43).
+const DIFFUSERS_MODELS: [&str; 4] = [
+    "diffusion_pytorch_model.safetensors.index.json",
+    "diffusion_pytorch_model.safetensors",
+    "diffusion_pytorch_model.bin.index.json",
+    "diffusion_pytorch_model.bin",
+];
 /// With peft installed, `from_pretrained` follows this file to a base model and puts the adapter on top.
 const ADAPTER_CONFIG: &str = "adapter_config.json";
 
@@ -21,10 +28,15 @@ pub fn check_rival_weights(
     is_removed: impl Fn(&str) -> bool,
 ) -> Result<()> {
     let writes = |name: &str| files.iter().any(|file| file.path == name);
-    let Some(place) = MODELS.iter().position(|name| writes(name)) else {
+    let models = if DIFFUSERS_MODELS.iter().any(|name| writes(name)) {
+        DIFFUSERS_MODELS
+    } else {
+        MODELS
+    };
+    let Some(place) = models.iter().position(|name| writes(name)) else {
         return Ok(());
     };
-    let mut rivals = MODELS[..place].to_vec();
+    let mut rivals = models[..place].to_vec();
     // A folder without a config is no model to `from_pretrained`, and its weights are for `torch.load`.
     if writes("config.json") {
         rivals.push(ADAPTER_CONFIG);
@@ -34,7 +46,7 @@ pub fn check_rival_weights(
         if rival.is_file()? {
             return Err(Error::invalid(format!(
                 "from_pretrained would load {rival} in place of the new {}; move it, or choose another place",
-                MODELS[place]
+                models[place]
             )));
         }
     }

@@ -2,38 +2,98 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use reslice_conventions::diffusers;
 use reslice_core::{Checkpoint, DType, Entry, Error, Location, Notes, Result, Role, State, Tensor};
 use reslice_discovery::{Folder, Save};
 use serde::Deserialize;
 
+use super::components;
 use crate::common::contents::Contents;
 use crate::common::support::{decimal, in_parallel, read_json};
 
 /// The first of these that a folder has is its weights. Folders also hold stale shards, so none is ever globbed.
-pub(super) const WEIGHT_FILES: [&str; 7] = [
+const WEIGHT_FILES: [&str; 12] = [
     "pytorch_model_fsdp.bin",
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
+    // Unlike transformers, diffusers prefers an index.
+    "diffusion_pytorch_model.safetensors.index.json",
+    "diffusion_pytorch_model.safetensors",
+    "diffusion_pytorch_model.bin.index.json",
+    "diffusion_pytorch_model.bin",
     "adapter_model.safetensors",
     "adapter_model.bin",
+    "pytorch_lora_weights.safetensors",
 ];
 
+/// Whether `name` is a file of weights or their index, also of a variant.
+pub(super) fn is_weight_file(name: &str) -> bool {
+    WEIGHT_FILES.contains(&name) || split_variant(name).is_some()
+}
+
+/// Whether `folder` has weights, or shards of some.
+pub(super) fn has_weights(folder: &Folder) -> bool {
+    folder
+        .files()
+        .any(|name| is_weight_file(name) || is_shard(name))
+}
+
 pub(super) fn is_index(name: &str) -> bool {
-    name.ends_with(".index.json")
+    name.ends_with(".index.json") || (name.ends_with(".json") && split_variant(name).is_some())
 }
 
 /// Such as `model-00001-of-00004.safetensors`.
 pub(super) fn is_shard(name: &str) -> bool {
-    let numbers = [("model-", ".safetensors"), ("pytorch_model-", ".bin")]
-        .iter()
-        .find_map(|(stem, extension)| {
-            name.strip_prefix(stem)?
-                .strip_suffix(extension)?
-                .split_once("-of-")
-        });
-    numbers.is_some_and(|(index, count)| decimal::<u64>(index).and(decimal::<u64>(count)).is_some())
+    split_shard(name).is_some()
+}
+
+/// What all shards of one save have before and after their own number.
+fn split_shard(name: &str) -> Option<(&str, &str)> {
+    let (start, end) = name.split_once("-of-")?;
+    let (stem, index) = start.rsplit_once('-')?;
+    let (count, extension) = end.split_once('.')?;
+    decimal::<u64>(index)?;
+    decimal::<u64>(count)?;
+    let whole = format!("{stem}.{extension}");
+    (is_weight_file(&whole) && !is_index(&whole)).then_some((stem, end))
+}
+
+/// For `model.fp16.safetensors` or `model.safetensors.index.fp16.json`: the variant, and the place of the name without
+/// it in [`WEIGHT_FILES`] (`_add_variant` in `utils/hub_utils.py`, diffusers 0.43).
+fn split_variant(name: &str) -> Option<(&str, usize)> {
+    let (rest, extension) = name.rsplit_once('.')?;
+    let (stem, variant) = rest.rsplit_once('.')?;
+    // Anyone might call a file `model.best.safetensors`.
+    let is_known = stem.starts_with(diffusers::WEIGHTS_STEM) || ["fp16", "bf16"].contains(&variant);
+    if !is_known || variant.contains("-of-") {
+        return None;
+    }
+    let plain = format!("{stem}.{extension}");
+    let place = WEIGHT_FILES.iter().position(|known| *known == plain)?;
+    Some((variant, place))
+}
+
+/// The weights of a folder that has only variants, if they are all of one.
+fn only_variant(folder: &Folder) -> Result<Option<&str>> {
+    let mut found = Vec::new();
+    for name in folder.files() {
+        if let Some((variant, place)) = split_variant(name) {
+            found.push((place, variant, name));
+        }
+    }
+    found.sort_unstable();
+    let Some(&(_, variant, name)) = found.first() else {
+        return Ok(None);
+    };
+    match found.iter().find(|(_, other, _)| *other != variant) {
+        None => Ok(Some(name)),
+        Some((_, _, other)) => Err(Error::invalid(format!(
+            "{} has several variants, such as {name} and {other}; give the path of one",
+            folder.location
+        ))),
+    }
 }
 
 pub(super) enum Weights {
@@ -64,10 +124,18 @@ impl Weights {
         if let Some(name) = WEIGHT_FILES.iter().find(|name| folder.has_file(name)) {
             return Self::at(folder.location.join(name));
         }
-        let lacks = match folder.files().find(|name| is_shard(name)) {
-            Some(shard) if shard.ends_with(".bin") => "shards, but no pytorch_model.bin.index.json",
-            Some(_) => "shards, but no model.safetensors.index.json",
-            None => "no weights: no model.safetensors, pytorch_model.bin, adapter or index",
+        if let Some(name) = only_variant(folder)? {
+            return Self::at(folder.location.join(name));
+        }
+        if let Some(inner) = components::model_folder(folder)? {
+            return Self::in_folder(&inner);
+        }
+        let lacks = match folder.files().find_map(split_shard) {
+            Some((stem, end)) => {
+                let extension = end.rsplit('.').next().unwrap_or(end);
+                format!("shards, but no {stem}.{extension}.index.json")
+            }
+            None => "no weights: no model.safetensors, pytorch_model.bin, adapter or index".into(),
         };
         Err(Error::incomplete(format!(
             "{} has {lacks}",
@@ -127,10 +195,10 @@ impl Weights {
 
     pub(super) fn check(&self) -> Vec<Error> {
         match self {
-            Self::Single(file) => Contents::check(file),
+            Self::Single(file) => Contents::check_weights(file),
             Self::Sharded { index, shards } => {
                 let problems = in_parallel(shards, |shard| match shard.read(index) {
-                    Ok(_) => Contents::check(&shard.file),
+                    Ok(_) => Contents::check_weights(&shard.file),
                     Err(problem) => vec![problem],
                 });
                 problems.into_iter().flatten().collect()
@@ -207,16 +275,12 @@ fn unlisted_shards(
     index: &Location,
     listed: &BTreeMap<String, Vec<String>>,
 ) -> Result<Vec<String>> {
-    // The end of the name, which all shards of one save have in common: `00004.safetensors`.
-    let series = |name: &str| {
-        let (_, end) = name.split_once("-of-")?;
-        is_shard(name).then(|| end.to_owned())
-    };
-    let Some(ours) = listed.keys().next().and_then(|name| series(name)) else {
+    let Some(series) = listed.keys().next().and_then(|name| split_shard(name)) else {
         return Ok(Vec::new());
     };
-    let is_ours = |name: &str| series(name).as_ref() == Some(&ours);
-    let count = ours
+    let is_ours = |name: &str| split_shard(name) == Some(series);
+    let (_, end) = series;
+    let count = end
         .split('.')
         .next()
         .and_then(decimal::<usize>)

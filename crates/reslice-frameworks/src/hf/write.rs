@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use reslice_conventions::diffusers;
 use reslice_core::{Checkpoint, DType, Entry, Notes, Output, OutputFile, Result, Setting, message};
 
 use super::assets::{Assets, CONFIG};
@@ -23,7 +24,7 @@ fn describe(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> R
     if options.weights_only {
         checkpoint.check_names()?;
         return Ok(Output {
-            files: weight_files(&checkpoint.entries, options)?,
+            files: weight_files(&checkpoint.entries, false, options)?,
         });
     }
     let assets = Assets::find(checkpoint, options)?;
@@ -31,6 +32,7 @@ fn describe(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> R
     let expected = assets.expected_names(notes)?;
     names::check(&checkpoint, expected.as_deref())?;
     let mut config = assets.config(&checkpoint, notes)?;
+    names::check_wrappers(&checkpoint, config.as_ref(), expected.as_deref(), notes)?;
     match &mut config {
         Some(config) => agreement::check_and_adjust(
             &mut checkpoint,
@@ -44,7 +46,8 @@ fn describe(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> R
             Setting::Assets
         )),
     }
-    let mut files = weight_files(&checkpoint.entries, options)?;
+    let is_diffusers = config.as_ref().is_some_and(Config::is_diffusers);
+    let mut files = weight_files(&checkpoint.entries, is_diffusers, options)?;
     files.extend(assets.companions(config.as_ref(), notes)?);
     if let Some(config) = config {
         files.push(config_file(config, &checkpoint, &files)?);
@@ -90,12 +93,21 @@ fn main_dtype(checkpoint: &Checkpoint) -> Option<DType> {
         .map(|(dtype, _)| dtype)
 }
 
-fn weight_files(entries: &[Entry], options: &WriteOptions) -> Result<Vec<OutputFile>> {
+fn weight_files(
+    entries: &[Entry],
+    is_diffusers: bool,
+    options: &WriteOptions,
+) -> Result<Vec<OutputFile>> {
     // `save_pretrained` names them so (`modeling_utils.py`, transformers 5.27).
     let (stem, extension) = if options.bin_shards {
         ("pytorch_model", "bin")
     } else {
         ("model", "safetensors")
+    };
+    let stem = if is_diffusers {
+        diffusers::WEIGHTS_STEM
+    } else {
+        stem
     };
     let shards = shards(
         entries,

@@ -23,8 +23,17 @@ use crate::{WriteOptions, Writer};
 
 pub(super) const WRITER: Writer = Writer {
     pads_vocabulary: true,
+    default_preset,
     ..tensor_parallel::writer(NAME, convert, reshard)
 };
+
+fn default_preset(checkpoint: &Checkpoint) -> Option<&'static str> {
+    let is_hugging_faces = |name: &str| name.ends_with(".self_attn.q_proj.weight");
+    let mut entries = checkpoint.entries.iter();
+    entries
+        .any(|entry| is_hugging_faces(&entry.name))
+        .then_some("hf-to-megatron")
+}
 
 fn convert(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> Result<Output> {
     write(checkpoint.clone(), ParallelSizes::ONE, options, notes)

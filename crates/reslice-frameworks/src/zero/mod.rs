@@ -28,6 +28,7 @@ mod training;
 mod universal;
 mod write;
 
+use reslice_conventions::hf_trainer;
 use reslice_core::{Checkpoint, Error, Location, Notes, Rank, Result, State};
 use reslice_discovery::{Family, Folder, Found, Need, Save, Selection};
 use reslice_torch_zip::Archive;
@@ -124,7 +125,14 @@ impl Framework for Zero {
         Some(ZERO)
     }
 
-    fn default_output(&self, save: &Save) -> Option<DefaultOutput> {
+    fn default_output(&self, save: &Save) -> Result<Option<DefaultOutput>> {
+        // Trainer's users want no Lightning file, and Trainer deletes old saves with all that lies in them.
+        if save.root.name().starts_with(hf_trainer::SAVE_PREFIX)
+            || save.root.join(hf_trainer::TRAINER_STATE).is_file()?
+            || save.root.join(hf_trainer::TRAINER_ARGUMENTS).is_file()?
+        {
+            return Ok(None);
+        }
         // Lightning's save is a folder that holds the tag `checkpoint`, and the file goes beside that tag.
         let is_tag_folder = save.root.path() == save.path.path() && save.tag == "checkpoint";
         let folder = if is_tag_folder {
@@ -132,10 +140,10 @@ impl Framework for Zero {
         } else {
             save.root.clone()
         };
-        Some(DefaultOutput {
+        Ok(Some(DefaultOutput {
             format: "lightning",
             target: folder.join("converted.ckpt"),
-        })
+        }))
     }
 
     fn writers(&self) -> &'static [Writer] {

@@ -20,10 +20,16 @@ use super::{ZERO, side_files, training, universal};
 use crate::ReadOptions;
 
 pub(super) fn read(save: &Save, options: &ReadOptions, notes: &Notes) -> Result<Checkpoint> {
-    if options.stage.is_some() || !options.source_files.is_empty() {
+    if let Some(stage) = options.stage {
         return Err(Error::invalid(message!(
-            "{} and {} do not apply to DeepSpeed saves",
+            "{} picks a pipeline stage, and does not apply to DeepSpeed saves; did you mean {}, which reshard takes?",
             Setting::Stage,
+            Setting::ZeroStage.to(stage)
+        )));
+    }
+    if !options.source_files.is_empty() {
+        return Err(Error::invalid(message!(
+            "{} does not apply to DeepSpeed saves",
             Setting::SourceFiles
         )));
     }

@@ -24,7 +24,10 @@ pub fn zero_to_lightning(
         .runtime
         .run(&[source, target.unwrap_or(source)], |context| {
             let planned = describe(&request, source)?;
-            let target = target.cloned().or_else(|| planned.default_target());
+            let target = match target {
+                Some(target) => Some(target.clone()),
+                None => planned.default_target()?,
+            };
             let target =
                 target.ok_or_else(|| Error::invalid(format!("say where to write {source}")))?;
             Target::new(&target, context, &request).write(planned)

@@ -1,6 +1,7 @@
 //! Chooses the format of an output.
 
-use reslice_core::{Error, Location, Result, Setting, message};
+use reslice_conventions::peft;
+use reslice_core::{Checkpoint, Error, Location, Result, Setting, message};
 use reslice_discovery::Save;
 use reslice_frameworks::{Describe, Framework, Writer, writers};
 use reslice_plan::edit::nearest;
@@ -11,6 +12,8 @@ use crate::source::framework_of;
 
 /// For a target whose name implies no other format.
 const FOLDER_FORMAT: &str = "hf";
+/// In its place, for the save of a LoRA job.
+const ADAPTER_FORMAT: &str = "peft";
 /// For ranks that are cut by a strategy.
 pub(crate) const STRATEGY_FORMAT: &str = "safetensors";
 
@@ -48,6 +51,20 @@ impl Format {
         })
     }
 
+    /// The format for `checkpoint`, where this one was only implied: a folder of LoRA tensors is an adapter.
+    pub(super) fn for_tensors(
+        self,
+        request: &WriteRequest,
+        checkpoint: &Checkpoint,
+    ) -> Result<Self> {
+        let is_implied = request.format.is_none() && self.writer.name == FOLDER_FORMAT;
+        let mut model = checkpoint.entries.iter().filter(|it| it.role.is_model());
+        if is_implied && model.any(|entry| peft::is_lora(&entry.name)) {
+            return Self::named(ADAPTER_FORMAT, request.verb);
+        }
+        Ok(self)
+    }
+
     /// The format that `request` names, or else the one that `save` and `target` imply.
     pub(super) fn for_save(
         request: &WriteRequest,
@@ -63,7 +80,7 @@ impl Format {
                 check_extension(target)?;
                 format_by_extension(target, Some(framework))
             }
-            (Verb::Convert, None) => match framework.default_output(save) {
+            (Verb::Convert, None) => match framework.default_output(save)? {
                 Some(output) => output.format,
                 None => FOLDER_FORMAT,
             },

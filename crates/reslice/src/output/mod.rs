@@ -11,7 +11,7 @@ use reslice_frameworks::{Writer, check_rival_weights, check_side_file_links};
 
 pub(crate) use self::format::{Format, STRATEGY_FORMAT, Verb, format_by_extension};
 use crate::request::{Situation, WriteRequest};
-use crate::source::{framework_named, framework_of};
+use crate::source::framework_of;
 
 /// The files that an output will have, and what they are made from.
 pub(crate) struct OutputPlan {
@@ -36,14 +36,13 @@ impl OutputPlan {
     }
 
     /// Where it goes if the caller names no target.
-    pub(crate) fn default_target(&self) -> Option<Location> {
-        let save = self.saves.first()?;
-        let default = framework_named(save.family)?.default_output(save)?;
-        if default.format == self.writer.name {
-            Some(default.target)
-        } else {
-            None
-        }
+    pub(crate) fn default_target(&self) -> Result<Option<Location>> {
+        let Some(save) = self.saves.first() else {
+            return Ok(None);
+        };
+        let default = framework_of(save)?.default_output(save)?;
+        let default = default.filter(|default| default.format == self.writer.name);
+        Ok(default.map(|default| default.target))
     }
 }
 
@@ -68,7 +67,10 @@ pub(crate) fn describe(
         )));
     }
     let planned = describe_save(request, chosen.save, target)?;
-    let target = target.cloned().or_else(|| planned.default_target());
+    let target = match target {
+        Some(target) => Some(target.clone()),
+        None => planned.default_target()?,
+    };
     Ok((planned, target))
 }
 
@@ -139,6 +141,8 @@ pub(crate) fn describe_checkpoint(
         });
     }
 
+    let format = format.for_tensors(request, &checkpoint)?;
+    let writer = format.writer;
     let mut options = request.write_options.clone();
     options.source = save.clone();
     options.changes = changes;

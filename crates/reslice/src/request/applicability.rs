@@ -41,6 +41,7 @@ const SHARES: &[Setting] = &[
 ];
 
 const EDITS: &[Setting] = &[
+    Setting::Ema,
     Setting::Include,
     Setting::Exclude,
     Setting::StripPrefix,
@@ -146,6 +147,7 @@ impl Given {
             DecoderLastPipelineNumLayers: decoder_last_pipeline_num_layers,
             DsConfig: ds_config,
             Dtype: dtype,
+            Ema: ema,
             Every: every,
             Exclude: exclude,
             ExcludeFrozen: exclude_frozen,

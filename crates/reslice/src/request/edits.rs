@@ -5,14 +5,14 @@ use reslice_frameworks::{Preset, PresetOptions, presets};
 use reslice_plan::edit::{Globs, NameMap, Substitution, nearest};
 use reslice_plan::rules::Rules;
 
-use super::{Given, Options, Situation, location, plain_source};
+use super::{Given, Options, Situation, assets, location, plain_source};
 use crate::context::Runtime;
 use crate::edits::{Cast, Edits, Template};
 
 pub(super) fn load(options: &Options, state: Option<State>, runtime: &Runtime) -> Result<Edits> {
     Given::of(options).check(Situation::Edits, &runtime.notes)?;
     let mut preset_options = PresetOptions::default();
-    preset_options.assets = location(&options.assets)?;
+    preset_options.assets = assets(options)?;
     preset_options.vocab_size = options.vocab_size;
     let substitutions = options.rename.iter().map(|text| Substitution::parse(text));
     let name_map = location(&options.name_map)?;

@@ -15,7 +15,7 @@ use std::path::PathBuf;
 
 use reslice_core::{Location, Notes, Result, Setting, State};
 use reslice_discovery::Selection;
-use reslice_frameworks::ReadOptions;
+use reslice_frameworks::{ReadOptions, folder_of_assets};
 use reslice_plan::rules::Rules;
 
 pub(crate) use self::applicability::{Given, Situation};
@@ -68,6 +68,7 @@ fn source(options: &Options, state: Option<State>, rules: &Rules, notes: &Notes)
     Ok(Source {
         selection,
         state,
+        takes_ema: options.ema,
         read_options,
         given: Given::of(options).without(Setting::StrategyB),
         notes: notes.clone(),
@@ -79,10 +80,17 @@ fn plain_source(state: Option<State>, notes: &Notes) -> Source {
     Source {
         selection: Selection::default(),
         state,
+        takes_ema: false,
         read_options: ReadOptions::default(),
         given: Given::default(),
         notes: notes.clone(),
     }
+}
+
+/// The folder that has the files which the caller means by `assets`.
+fn assets(options: &Options) -> Result<Option<Location>> {
+    let given = location(&options.assets)?;
+    given.as_ref().map(folder_of_assets).transpose()
 }
 
 /// The place that an optional path or URL names.

@@ -39,6 +39,8 @@ pub struct Options {
     /// Which tensors. The default depends on the call and the format.
     #[serde(deserialize_with = "values::state")]
     pub state: Option<State>,
+    /// The moving average (EMA) that the save holds beside the model, in place of the model's weights.
+    pub ema: bool,
     /// Only tensors that match one of these globs.
     pub include: Vec<String>,
     /// No tensors that match one of these globs.

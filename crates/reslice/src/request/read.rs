@@ -61,10 +61,15 @@ impl ReadRequest {
     pub(crate) fn open(&self, path: &Location, default: State) -> Result<(Save, Checkpoint)> {
         let save = self.source.choose(path, default)?.save;
         let checkpoint = self.source.read(&save, default)?;
+        Ok((save, self.edit(checkpoint)?))
+    }
+
+    /// `checkpoint` after the edits.
+    pub(crate) fn edit(&self, checkpoint: Checkpoint) -> Result<Checkpoint> {
         let (checkpoint, _) = self
             .edits
             .apply(checkpoint, self.writer, &self.runtime.notes)?;
-        Ok((save, checkpoint))
+        Ok(checkpoint)
     }
 }
 

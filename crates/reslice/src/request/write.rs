@@ -115,7 +115,7 @@ impl WriteRequest {
             write_options: write_options(options, &edits)?,
             per_file: per_file(options)?,
             given: Given::of(options),
-            commit: commit(options)?,
+            commit: commit(options, &edits)?,
             runtime,
             edits,
         })
@@ -148,7 +148,7 @@ fn per_file(options: &Options) -> Result<Option<Regex>> {
 fn write_options(options: &Options, edits: &Edits) -> Result<WriteOptions> {
     let mut write = WriteOptions::default();
     write.max_shard_size = options.max_shard_size.map(|size| size.0);
-    write.assets = location(&options.assets)?;
+    write.assets = edits.preset_options.assets.clone();
     write.name = options.name.clone();
     write.wrap = options.wrap.clone();
     write.rank = options.rank;
@@ -182,7 +182,7 @@ fn megatron_options(options: &Options) -> MegatronOptions {
     megatron
 }
 
-fn commit(options: &Options) -> Result<CommitRequest> {
+fn commit(options: &Options, edits: &Edits) -> Result<CommitRequest> {
     let mut inputs = Vec::new();
     for path in [
         &options.strategy,
@@ -206,7 +206,7 @@ fn commit(options: &Options) -> Result<CommitRequest> {
         share,
         inputs,
         template: location(&options.like)?,
-        assets: location(&options.assets)?,
+        assets: edits.preset_options.assets.clone(),
         ds_config: location(&options.ds_config)?,
         fingerprint: fingerprint::of_output(options),
     })

@@ -10,7 +10,7 @@ use crate::{Options, Report};
 
 /// Writes the whole tensors of `source` in another format: `options.to`, or else the one that `target`'s name implies.
 ///
-/// Without a target, a ZeRO save goes to `converted.ckpt` in its root, and `per_file` writes beside each input.
+/// Without a target, a ZeRO save that is not Trainer's goes to `converted.ckpt` in its root, and `per_file` writes beside each input.
 pub fn convert(source: &Location, target: Option<&Location>, options: &Options) -> Result<Report> {
     let request = WriteRequest::new(options, Verb::Convert)?;
     write_save(&request, source, target)
@@ -65,7 +65,7 @@ fn write_save(
     request.runtime.run(&[source, target.unwrap_or(source)], |context| {
         let (planned, target) = output::describe(request, source, target)?;
         let Some(target) = target else {
-            return Err(Error::invalid(message!("say where to write {source}: the destination has a default only for ZeRO and {}", Setting::PerFile)));
+            return Err(Error::invalid(message!("say where to write {source}: the destination has a default only for ZeRO saves that are not Trainer's, and for {}", Setting::PerFile)));
         };
         Target::new(&target, context, request).write(planned)
     })

@@ -14,7 +14,7 @@ use serde::Serialize;
 use crate::Options;
 use crate::commit::privacy::files_of;
 use crate::request::ReadRequest;
-use crate::source::framework_of;
+use crate::source::{Source, framework_of};
 
 /// What the headers of a save say.
 #[derive(Clone, Debug, Serialize)]
@@ -34,6 +34,8 @@ pub struct Inspection {
     pub bytes_by_role: BTreeMap<&'static str, u64>,
     /// The tensors asked for.
     pub tensors: Vec<TensorInfo>,
+    /// The keys or folders that hold a moving average of the model, which [`Options::ema`] takes.
+    pub ema: Vec<String>,
     /// The classes and functions of other modules than Python's own that its pickles name. Loading it imports them.
     pub classes: Vec<String>,
     /// What its pickles name that could run code. An output takes these only with [`Allow::Code`](crate::Allow::Code).
@@ -64,7 +66,10 @@ pub struct TensorInfo {
 pub fn inspect(source: &Location, options: &Options) -> Result<Inspection> {
     let request = ReadRequest::new(options)?;
     request.runtime.run(&[source], |context| {
-        let (save, checkpoint) = request.open(source, State::Model)?;
+        let save = request.source.choose(source, State::Model)?.save;
+        let unedited = request.source.read(&save, State::Model)?;
+        let ema = ema_keys(&request.source, &save, &unedited)?;
+        let checkpoint = request.edit(unedited)?;
         let optimizer = match request.source.state {
             None => request.source.peek(&save, State::Optimizer)?,
             Some(_) => None,
@@ -88,11 +93,22 @@ pub fn inspect(source: &Location, options: &Options) -> Result<Inspection> {
             layout: checkpoint.extras.layout.clone(),
             bytes_by_role: bytes_by_role(&checkpoint, optimizer.as_ref()),
             tensors: tensors.collect(),
+            ema,
             classes: names.classes.into_iter().collect(),
             code: names.code.into_iter().collect(),
             problems: context.spell_problems(&problems)?,
         })
     })
+}
+
+/// Where `save` has a moving average that the caller did not take. `read` is the state that they asked for.
+fn ema_keys(source: &Source, save: &Save, read: &Checkpoint) -> Result<Vec<String>> {
+    // Any other state lists the average's tensors, or is not about weights.
+    if source.takes_ema || source.state.is_some_and(|state| state != State::Model) {
+        return Ok(Vec::new());
+    }
+    let averages = source.averages(save, read).optional()?.unwrap_or_default();
+    Ok(averages.into_iter().map(|average| average.key).collect())
 }
 
 fn bytes_by_role(

@@ -36,6 +36,10 @@ pub(super) fn check_and_adjust(
     if !expected::check_any_name_fits(&model, expected)? {
         return Ok(());
     }
+    // The other checks are for language models.
+    if model.config.is_diffusers() {
+        return expected::check_each_name(&model, expected);
+    }
     layers::check(&model)?;
     vocabulary::check_head_is_present(&model)?;
     expected::check_each_name(&model, expected)?;
@@ -134,6 +138,12 @@ fn text_section(config: &Json) -> Option<&'static str> {
         .find(|key| config[key].is_object())
 }
 
+/// The number of tokens that a model's config states.
+pub(super) fn vocab_size(config: &Json) -> Option<u64> {
+    let text = text_section(config).map_or(config, |key| &config[key]);
+    text["vocab_size"].as_u64()
+}
+
 /// The widths that a template, or the config of a sibling model, would get wrong.
 fn check_sizes(model: &Model) -> Result<()> {
     let Some(family) = model.family else {
@@ -171,7 +181,7 @@ fn give_its_config() -> Message {
 }
 
 /// `a, b, c and 7 more`.
-fn some_of(names: &[&str]) -> String {
+pub(super) fn some_of(names: &[&str]) -> String {
     const SHOWN: usize = 5;
     match names.split_at_checked(SHOWN) {
         Some((shown, rest)) if !rest.is_empty() => {
