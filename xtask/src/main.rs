@@ -39,7 +39,7 @@ enum Task {
         #[arg(last = true)]
         pytest: Vec<OsString>,
     },
-    /// The tests with a real MinIO and a real HDFS, or any command while both are up
+    /// The tests with MinIO, Azurite and HDFS, or any command while they are up
     Servers {
         #[arg(last = true)]
         command: Vec<OsString>,

@@ -1,4 +1,4 @@
-//! The command line on real MinIO and HDFS servers, which `cargo xtask servers` starts.
+//! The command line on MinIO, Azurite and HDFS, which `cargo xtask servers` starts.
 
 mod support;
 
@@ -23,10 +23,13 @@ fn variable(name: &str) -> String {
 
 /// A new folder in the store that `RESLICE_TEST_{store}` names.
 fn folder_in(store: &str) -> Location {
-    assert!(
-        variable("AWS_ENDPOINT_URL").starts_with("http://127.0.0.1:")
-            && !variable("AWS_ACCESS_KEY_ID").is_empty()
-    );
+    for (endpoint, key) in [
+        ("AWS_ENDPOINT_URL", "AWS_ACCESS_KEY_ID"),
+        ("AZURE_STORAGE_ENDPOINT", "AZURE_STORAGE_ACCOUNT_KEY"),
+        ("GOOGLE_BASE_URL", "GOOGLE_SERVICE_ACCOUNT_KEY"),
+    ] {
+        assert!(variable(endpoint).starts_with("http://127.0.0.1:") && !variable(key).is_empty());
+    }
     Location::parse(format!(
         "{}/cli/{:x}",
         variable(&format!("RESLICE_TEST_{store}")),
@@ -201,9 +204,9 @@ fn a_run_on_hdfs_is_found_converted_and_resharded() {
 }
 
 #[test]
-#[ignore = "needs MinIO and HDFS: run `cargo xtask servers`"]
+#[ignore = "needs the servers: run `cargo xtask servers`"]
 fn parts_add_up_and_a_job_that_was_cut_off_is_taken_up() {
-    for store in ["S3", "HDFS"] {
+    for store in ["S3", "AZURE", "HDFS"] {
         let (scratch, remote) = uploaded(ZERO, store);
         scratch.ok("reshard input out --world-size 3");
         let expected = local_files(scratch.path("out"));
@@ -367,12 +370,14 @@ fn closed_address() -> (Socket, SocketAddr) {
 }
 
 #[test]
-#[ignore = "needs MinIO and HDFS: run `cargo xtask servers`"]
+#[ignore = "needs the servers: run `cargo xtask servers`"]
 fn a_wrong_key_an_absent_bucket_and_an_unreachable_server_each_get_one_line() {
     let scratch = Scratch::of(ZERO);
     let url = folder_in("S3").to_string();
     let (_held, closed) = closed_address();
     let closed_endpoint = format!("http://{closed}");
+    let azure = folder_in("AZURE").to_string();
+    let gcs = folder_in("GCS").to_string();
     let closed_hdfs = format!("hdfs://{closed}/run");
     let cases = [
         (
@@ -392,6 +397,41 @@ fn a_wrong_key_an_absent_bucket_and_an_unreachable_server_each_get_one_line() {
             "Connection refused",
         ),
         (&closed_hdfs, None, "Connection refused"),
+        (
+            "az://absent/run",
+            None,
+            "the container absent does not exist",
+        ),
+        (
+            &azure,
+            Some(("AZURE_STORAGE_ACCOUNT_KEY", "aMistakenKey")),
+            "does not accept the key",
+        ),
+        (
+            &azure,
+            Some(("AZURE_STORAGE_ACCOUNT_NAME", "")),
+            "set AZURE_STORAGE_ACCOUNT_NAME",
+        ),
+        (
+            &azure,
+            Some(("AZURE_STORAGE_TOKEN", "a-mistaken\r")),
+            "odd character",
+        ),
+        (
+            &azure,
+            Some(("AZURE_STORAGE_ENDPOINT", &closed_endpoint)),
+            "Connection refused",
+        ),
+        (
+            &gcs,
+            Some(("GOOGLE_BASE_URL", &closed_endpoint)),
+            "Connection refused",
+        ),
+        (
+            &gcs,
+            Some(("GOOGLE_SERVICE_ACCOUNT_KEY", "\"a-mistaken-key\" ")),
+            "not valid",
+        ),
     ];
     for (url, setting, cause) in cases {
         // `latest` must not take any of these for a run with no saves yet.
@@ -408,11 +448,104 @@ fn a_wrong_key_an_absent_bucket_and_an_unreachable_server_each_get_one_line() {
             );
             assert!(stderr.contains(url) && stderr.contains(cause), "{stderr}");
             assert!(
-                !stderr.contains("a-mistaken")
+                !stderr.to_lowercase().contains("mistaken")
                     && !stderr.contains(&variable("AWS_SECRET_ACCESS_KEY"))
             );
         }
     }
+}
+
+#[test]
+#[ignore = "needs the servers: run `cargo xtask servers`"]
+fn a_run_on_azure_or_gcs_is_found_converted_and_resharded() {
+    for store in ["AZURE", "GCS"] {
+        let (scratch, remote) = uploaded(ZERO, store);
+        let latest = scratch.ok(&format!("latest {remote}/input")).stdout;
+        assert_eq!(latest.trim(), format!("{remote}/input/global_step2"));
+        for command in ["convert", "reshard"] {
+            assert_same_as_locally(ZERO, &first_call(ZERO, command).unwrap(), store);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs Azurite: run `cargo xtask servers`"]
+fn a_sas_token_works_and_is_never_shown() {
+    let scratch = Scratch::empty();
+    scratch.write_tensors("w.safetensors", &[("w", &[1 << 19], &vec![1.0; 1 << 19])]);
+    let target = folder_in("AZURE").to_string();
+    let convert = |token: &str, endpoint: &str| {
+        let mut command = scratch.command(["convert", "w.safetensors", &target, "--force", "-vv"]);
+        command
+            .env_remove("AZURE_STORAGE_ACCOUNT_KEY")
+            .env("AZURE_STORAGE_SAS_TOKEN", token)
+            .env("AZURE_STORAGE_ENDPOINT", endpoint);
+        let done = outcome(&mut command);
+        assert!(!done.stderr.contains("sig="), "{}", done.stderr);
+        done
+    };
+    let token = variable("RESLICE_TEST_AZURE_SAS");
+    let endpoint = variable("AZURE_STORAGE_ENDPOINT");
+    let (_held, closed) = closed_address();
+    for (token, endpoint, status, words) in [
+        (&token, &endpoint, 0, ""),
+        // The second time there is an output to replace.
+        (&token, &endpoint, 0, ""),
+        (
+            &token.replace("sig=", "sig=AAAA"),
+            &endpoint,
+            2,
+            "does not accept the key or token",
+        ),
+        (&token, &format!("http://{closed}"), 2, "Connection refused"),
+        (
+            &token,
+            &format!("{endpoint}?{token}"),
+            2,
+            "with no credentials",
+        ),
+    ] {
+        let done = convert(token, endpoint);
+        assert!(
+            done.status == Some(status) && done.stderr.contains(words),
+            "{}",
+            done.stderr
+        );
+    }
+    scratch.ok(&format!("diff w.safetensors {target}"));
+}
+
+#[test]
+#[ignore = "needs the servers: run `cargo xtask servers`"]
+fn hadoops_own_schemes_are_accepted() {
+    let (scratch, remote) = uploaded(ZERO, "S3");
+    let as_s3a = remote.to_string().replace("s3://", "s3a://");
+    let step = scratch.ok(&format!("latest {as_s3a}/input --print step"));
+    assert_eq!(step.stdout.trim(), "2");
+    // The other spelling must not get a job past the guard of its source.
+    let onto_itself = format!("reshard {remote}/input {as_s3a}/input --world-size 2 --force");
+    scratch.exits(2, &onto_itself, &["source"]);
+
+    let (scratch, remote) = uploaded(ZERO, "HDFS");
+    let links = [
+        ("link./runs", remote.to_string()),
+        ("linkFallback", variable("RESLICE_TEST_HDFS")),
+    ];
+    let links = links.map(|(name, value)| {
+        format!("<property><name>fs.viewfs.mounttable.lab.{name}</name><value>{value}</value></property>")
+    });
+    scratch.write(
+        "conf/core-site.xml",
+        format!("<configuration>{}</configuration>", links.concat()),
+    );
+    let mut convert = scratch.command([
+        "convert",
+        "viewfs://lab/runs/input",
+        "viewfs://lab/runs/out.pt",
+    ]);
+    let done = outcome(convert.env("HADOOP_CONF_DIR", scratch.path("conf")));
+    assert_eq!(done.status, Some(0), "{}", done.stderr);
+    scratch.ok(&format!("diff input {remote}/out.pt"));
 }
 
 #[test]
@@ -527,9 +660,9 @@ fn hdfs_heeds_the_clusters_umask_and_a_private_source() {
 }
 
 #[test]
-#[ignore = "needs MinIO and HDFS: run `cargo xtask servers`"]
+#[ignore = "needs the servers: run `cargo xtask servers`"]
 fn records_prove_whose_a_remote_file_is() {
-    for store in ["S3", "HDFS"] {
+    for store in ["S3", "AZURE", "HDFS"] {
         let scratch = Scratch::empty();
         let remote = folder_in(store);
         let save = |step: u8| {

@@ -1,6 +1,7 @@
 //! Lists, reads, maps, stages and commits files, wherever they are kept. Knows nothing of tensors.
 //!
-//! The features `s3` and `hdfs` let [`Location::parse`] take `s3://` and `hdfs://` URLs. Every call blocks.
+//! Every call blocks. The features `s3`, `gcs`, `azure` and `hdfs` let [`Location::parse`] take `s3://`, `gs://`, `az://`
+//! and `hdfs://` URLs.
 //! The feature `hub` adds `hf://`, for reading models on the Hugging Face hub.
 //!
 //! ```
@@ -13,6 +14,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+pub mod budget;
 mod chain;
 mod checksum;
 mod decode;
@@ -42,4 +44,4 @@ pub use sink::{Destination, Sink};
 pub use span::{Lent, Source, Span};
 pub use staging::{Layout, RECORDS_FOLDER, Staging, StagingOptions, is_staging_name};
 pub use store::{Entry, Stat, Store};
-pub use writer::{Claim, Folders, Kind, Objects, Rename, Upload, Writer};
+pub use writer::{Claim, Existing, Folders, Kind, Objects, Rename, Upload, Writer};

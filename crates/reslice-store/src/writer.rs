@@ -85,15 +85,25 @@ pub trait Folders: Send + Sync {
 /// The write side of a store with no rename.
 pub trait Objects: Send + Sync {
     /// Begins an object of `len` bytes, which takes them in order.
-    fn upload(&self, path: &Path, len: u64) -> Result<Arc<dyn Upload>>;
+    fn upload(&self, path: &Path, len: u64, existing: Existing) -> Result<Arc<dyn Upload>>;
     /// Removes an object, if it is there.
     fn delete(&self, path: &Path) -> Result<()>;
     /// How many uploads may be unfinished at a time, if none has more than `largest` bytes.
     fn files_at_once(&self, largest: u64) -> usize;
 }
 
+/// What publishing an upload does to an object that has its name by then.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Existing {
+    /// The name should be free by then. If not, publishing fails with [`Error::Exists`](crate::Error::Exists),
+    /// where the store can tell in the same request.
+    Keep,
+    /// The upload takes its place in one step.
+    Replace,
+}
+
 /// An object that nobody sees until it is published. Dropping it before that aborts it.
 pub trait Upload: Sink {
-    /// Makes the finished object visible, in place of any other of its name.
+    /// Makes the finished object visible.
     fn publish(&self) -> Result<()>;
 }

@@ -1,8 +1,10 @@
-//! One suite for every store. `cargo xtask servers` runs it on MinIO and HDFS.
+//! One suite for every store. `cargo xtask servers` runs it on MinIO (as S3 and as GCS), Azurite and HDFS.
 
 use std::collections::BTreeMap;
 
-use reslice_store::{Destination, Error, Layout, Location, Result, Staging, StagingOptions};
+use reslice_store::{
+    Destination, Error, Existing, Layout, Location, Result, Staging, StagingOptions, Writer,
+};
 
 macro_rules! suite {
     ($($test:ident),* $(,)?) => {
@@ -17,6 +19,20 @@ macro_rules! suite {
             #[ignore = "needs MinIO: run `cargo xtask servers`"]
             fn $test() -> super::Result<()> {
                 super::$test(&super::remote_folder("RESLICE_TEST_S3"))
+            })*
+        }
+        mod gcs {
+            $(#[test]
+            #[ignore = "needs MinIO: run `cargo xtask servers`"]
+            fn $test() -> super::Result<()> {
+                super::$test(&super::remote_folder("RESLICE_TEST_GCS"))
+            })*
+        }
+        mod azure {
+            $(#[test]
+            #[ignore = "needs Azurite: run `cargo xtask servers`"]
+            fn $test() -> super::Result<()> {
+                super::$test(&super::remote_folder("RESLICE_TEST_AZURE"))
             })*
         }
         mod hdfs {
@@ -37,6 +53,7 @@ suite![
     nothing_shows_before_the_commit_or_after_a_drop,
     an_existing_target_needs_force,
     force_removes_the_old_checkpoint_and_nothing_else,
+    force_replaces_large_files,
     a_file_and_a_folder_never_replace_each_other,
     paths_that_leave_the_target_are_refused,
     an_unfinished_output_is_not_committed,
@@ -46,10 +63,14 @@ suite![
 
 fn remote_folder(variable: &str) -> Location {
     let url = std::env::var(variable).expect("the server is missing: run `cargo xtask servers`");
-    let endpoint = std::env::var("AWS_ENDPOINT_URL").unwrap_or_default();
-    assert!(
-        endpoint.starts_with("http://127.0.0.1:") && std::env::var("AWS_ACCESS_KEY_ID").is_ok()
-    );
+    let setting = |name| std::env::var(name).unwrap_or_default();
+    for (endpoint, key) in [
+        ("AWS_ENDPOINT_URL", "AWS_ACCESS_KEY_ID"),
+        ("AZURE_STORAGE_ENDPOINT", "AZURE_STORAGE_ACCOUNT_KEY"),
+        ("GOOGLE_BASE_URL", "GOOGLE_SERVICE_ACCOUNT_KEY"),
+    ] {
+        assert!(setting(endpoint).starts_with("http://127.0.0.1:") && !setting(key).is_empty());
+    }
     Location::parse(format!("{url}/stores/{:x}", fastrand::u64(..))).expect("a URL")
 }
 
@@ -192,7 +213,7 @@ fn any_range_of_a_large_file_is_read(root: &Location) -> Result<()> {
 }
 
 fn a_long_listing_is_whole(root: &Location) -> Result<()> {
-    // Both servers give 1000 names a page.
+    // S3 and HDFS give 1000 names a page.
     let names: Vec<_> = (0..1010).map(|rank| format!("{rank:04}.bin")).collect();
     write(
         root,
@@ -312,6 +333,28 @@ fn force_removes_the_old_checkpoint_and_nothing_else(root: &Location) -> Result<
     Ok(())
 }
 
+/// On Azure, deleting the old file would delete the new one's parts too.
+fn force_replaces_large_files(root: &Location) -> Result<()> {
+    let [old, new, newer] = ["o", "n", "r"].map(|letter| letter.repeat(2 << 20));
+    write(
+        root,
+        Layout::Folder,
+        false,
+        &[("a.bin", &old), ("index", &old)],
+    )?;
+    let staging = stage(
+        root,
+        Layout::Folder,
+        true,
+        &[("a.bin", &new), ("index", &new)],
+    )?;
+    assert_holds(root, &[("a.bin", &old), ("index", &old)]);
+    staging.commit(&["index"])?;
+    write(&root.join("a.bin"), Layout::File, true, &[("", &newer)])?;
+    assert_holds(root, &[("a.bin", &newer), ("index", &new)]);
+    Ok(())
+}
+
 fn a_file_and_a_folder_never_replace_each_other(root: &Location) -> Result<()> {
     let files = [("notes", "mine"), ("logs/run", "mine")];
     write(root, Layout::Folder, false, &files)?;
@@ -397,5 +440,29 @@ fn the_second_of_two_runs_is_refused_or_replaces_all(root: &Location) -> Result<
     assert_holds(&out, &first);
     forced.commit(&[])?;
     assert_holds(&out, &last);
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs MinIO and Azurite: run `cargo xtask servers`"]
+fn a_marker_does_not_replace_one_that_came_after_the_last_look() -> Result<()> {
+    for variable in ["RESLICE_TEST_S3", "RESLICE_TEST_AZURE"] {
+        let marker = remote_folder(variable).join("latest");
+        let Some(Writer::Objects(objects)) = marker.store().writer() else {
+            panic!("{marker} is no object");
+        };
+        let upload = |text: &[u8]| {
+            let upload = objects.upload(marker.path(), 1, Existing::Keep)?;
+            upload.write_at(0, text)?;
+            upload.finish().map(|()| upload)
+        };
+        let first = upload(b"1")?;
+        let second = upload(b"2")?;
+        first.publish()?;
+        assert!(matches!(second.publish(), Err(Error::Exists { .. })));
+        // The request is made again when its answer is lost.
+        first.publish()?;
+        assert_eq!(marker.read_text()?, "1");
+    }
     Ok(())
 }

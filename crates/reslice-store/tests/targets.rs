@@ -140,10 +140,10 @@ fn runs_that_race_leave_one_whole_result() {
 #[test]
 fn other_schemes_and_credentials_in_a_url_are_refused() {
     assert!(
-        Location::parse("gs://bucket/key")
+        Location::parse("ftp://host/key")
             .unwrap_err()
             .to_string()
-            .contains("gs:// is not supported")
+            .contains("ftp:// is not supported")
     );
     assert!(
         !Location::parse("s3://key:se/cret@bucket/key")
@@ -151,8 +151,30 @@ fn other_schemes_and_credentials_in_a_url_are_refused() {
             .to_string()
             .contains("cret")
     );
+    for url in [
+        "az://container/key?sv=2024&sig=hush",
+        "https://account.blob.example/container?sig=hush",
+        "https://bucket.example/key?X-Amz-Signature=hush",
+        "gs://ID:hush",
+    ] {
+        let said = Location::parse(url).unwrap_err().to_string();
+        assert!(
+            said.contains("credentials") && !said.contains("hush"),
+            "{said}"
+        );
+    }
     assert_eq!(
         Location::parse("runs/a://b").unwrap().path(),
         Path::new("runs/a:/b")
     );
+}
+
+/// Parsing makes no request.
+#[test]
+#[cfg(feature = "hdfs")]
+fn a_name_node_without_a_port_gets_the_default() {
+    for host in ["127.0.0.1", "[::1]"] {
+        let place = Location::parse(format!("hdfs://{host}/run")).unwrap();
+        assert_eq!(place.to_string(), format!("hdfs://{host}:8020/run"));
+    }
 }

@@ -7,10 +7,10 @@ use reslice_core::{Error, Location, Notes, Optional, OutputFile, Result};
 use reslice_exec::{Executor, Progress, Settings};
 use reslice_plan::Plan;
 
-/// Enough requests in flight to fill a network card at 30 ms each.
-const REMOTE_READS: usize = 32;
-/// With a read buffer as large again, the blocks of all remote reads take 128 MiB.
+/// Large enough that a request costs little beside its bytes.
 const REMOTE_BLOCK: u64 = 2 << 20;
+/// As many requests in flight as the budget allows. Each holds a block, and a read buffer as large again.
+const REMOTE_READS: usize = (reslice_store::budget::BLOCKS / (2 * REMOTE_BLOCK)) as usize;
 const THREAD_LIMIT: usize = 1024;
 const BLOCK_LIMIT: u64 = 1 << 30;
 

@@ -16,7 +16,7 @@ use crate::shell::succeed;
 const DELAY: Duration = Duration::from_millis(30);
 const DROP_EVERY: u64 = 25;
 const MIB: f64 = (1 << 20) as f64;
-const BUDGET_MIB: u64 = 256;
+const BUDGET_MIB: u64 = 128;
 
 /// Prints the figures, and fails if an output is wrong or a bound on bytes or memory is missed.
 pub(crate) fn bench(reslice: &Path, zero_run: &Path) -> Result<()> {
@@ -82,7 +82,10 @@ pub(crate) fn bench(reslice: &Path, zero_run: &Path) -> Result<()> {
             job.traffic.bytes_down as f64 <= 1.1 * needed,
             "a merge read over 1.1 times what it needs"
         );
-        ensure!(job.peak_mib <= BUDGET_MIB, "a merge took over 256 MiB");
+        ensure!(
+            job.peak_mib <= BUDGET_MIB,
+            "a merge took over {BUDGET_MIB} MiB"
+        );
     }
     ensure!(
         (inspect.traffic.bytes_down as f64) < run_bytes / 100.0,

@@ -1,6 +1,8 @@
-//! Real S3 and HDFS servers on loopback, for the tests and benchmarks of the remote stores.
+//! MinIO, Azurite and HDFS on loopback, for the tests and benchmarks of the remote stores.
 
+mod azurite;
 mod bench;
+mod gcs;
 mod hdfs;
 mod minio;
 mod process;
@@ -11,6 +13,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
+use self::azurite::Azurite;
 pub(crate) use self::bench::bench;
 use self::hdfs::Hdfs;
 pub(crate) use self::minio::Minio;
@@ -25,18 +28,21 @@ pub(crate) fn run() -> Result<()> {
         ))
     };
     succeed(&mut test("--no-run"))?;
-    with_both(&mut test("--no-fail-fast -- --ignored"))
+    with_servers(&mut test("--no-fail-fast -- --ignored"))
 }
 
-/// Runs any command, such as pytest or a shell, with both servers up and named in its environment.
+/// Runs any command, such as pytest or a shell, with the servers up and named in its environment.
 pub(crate) fn hold(command: &[OsString]) -> Result<()> {
     let (program, arguments) = command.split_first().context("give a command to run")?;
-    with_both(Command::new(program).args(arguments))
+    with_servers(Command::new(program).args(arguments))
 }
 
-fn with_both(command: &mut Command) -> Result<()> {
+fn with_servers(command: &mut Command) -> Result<()> {
     let minio = Minio::start()?;
     let hdfs = Hdfs::start()?;
+    let azurite = Azurite::start()?;
+    azurite.configure(command);
+    gcs::configure(&minio, command)?;
     let flaky = Proxy::start(minio.address(), std::time::Duration::ZERO, 7)?;
     minio
         .configure(command)

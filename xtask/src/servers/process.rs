@@ -10,12 +10,24 @@ use anyhow::{Context, Result, bail};
 
 const START_TIMEOUT: Duration = Duration::from_secs(180);
 
+/// The folder in which the package `name` is kept from run to run.
+pub(super) fn cache(name: &str) -> Result<PathBuf> {
+    let home = std::env::home_dir().context("there is no home folder")?;
+    Ok(home.join(".cache/reslice-servers").join(name))
+}
+
+/// Keeps from `command` the user's own settings whose names start with `prefix`.
+pub(super) fn forget_variables(command: &mut Command, prefix: &str) {
+    for (name, _) in std::env::vars_os() {
+        if name.to_string_lossy().starts_with(prefix) {
+            command.env_remove(name);
+        }
+    }
+}
+
 /// The path of `file` in the cached environment `name`, which is made from conda-forge if the file is absent.
 pub(super) fn install(name: &str, packages: &[&str], file: &str) -> Result<PathBuf> {
-    let prefix = std::env::home_dir()
-        .context("there is no home folder")?
-        .join(".cache/reslice-servers")
-        .join(name);
+    let prefix = cache(name)?;
     if !prefix.join(file).exists() {
         let mut command = Command::new("micromamba");
         command

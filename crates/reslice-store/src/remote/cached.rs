@@ -10,7 +10,7 @@ use super::lock;
 use crate::{Error, Location, Result, Source};
 
 /// The bytes that all sources together keep.
-const CAPACITY: usize = 16 << 20;
+const CAPACITY: usize = crate::budget::CACHE as usize;
 /// A read of this size goes straight to the store.
 const LARGE: usize = 64 << 10;
 /// Read-ahead starts here, and doubles for as long as each miss follows the last.

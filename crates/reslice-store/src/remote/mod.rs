@@ -1,6 +1,10 @@
 //! Stores across a network, behind the same blocking calls as a disk.
 
+#[cfg(feature = "azure")]
+pub(crate) mod azure;
 mod cached;
+#[cfg(feature = "gcs")]
+pub(crate) mod gcs;
 #[cfg(feature = "hdfs")]
 pub(crate) mod hdfs;
 #[cfg(feature = "hub")]

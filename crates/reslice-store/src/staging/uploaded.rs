@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use super::manifest::eviction_order;
 use super::{Layout, Manifest};
-use crate::{Error, Objects, Result, Sink, Upload, parallel};
+use crate::{Error, Existing, Objects, Result, Sink, Upload, parallel};
 
 pub(super) struct Uploaded {
     store: Arc<dyn Objects>,
@@ -35,7 +35,15 @@ impl Uploaded {
         path: &str,
         len: u64,
     ) -> Result<Box<dyn Sink>> {
-        let upload = self.store.upload(manifest.target.join(path).path(), len)?;
+        let existing = match manifest.layout {
+            // The commit deletes the old files first, so one that is there after that is another job's.
+            Layout::Folder => Existing::Keep,
+            Layout::File if !manifest.options.force => Existing::Keep,
+            // Each of a folder's workers may write its markers.
+            _ => Existing::Replace,
+        };
+        let target = manifest.target.join(path);
+        let upload = self.store.upload(target.path(), len, existing)?;
         self.uploads
             .lock()
             .unwrap_or_else(PoisonError::into_inner)

@@ -20,24 +20,29 @@ use super::{denial, failure, normalize};
 use crate::{Entry, Error, Location, Permissions, Result, Source, Stat, Store, Writer};
 
 const ATTEMPTS_SETTING: &str = "dfs.client.failover.max.attempts";
+/// A name node's port in Hadoop's `HdfsClientConfigKeys.java`.
+const DEFAULT_PORT: u16 = 8020;
 
-/// An empty `host` means `fs.defaultFS` of Hadoop's configuration.
-pub(crate) fn locate(host: &str, path: &str) -> Result<Location> {
-    let refused = |reason: String| Error::refused(format!("hdfs://{host}{path}"), reason);
+/// `scheme` is `hdfs` or `viewfs`. An empty `host` means `fs.defaultFS` of Hadoop's configuration.
+pub(crate) fn locate(scheme: &str, host: &str, path: &str) -> Result<Location> {
+    let refused = |reason: String| Error::refused(format!("{scheme}://{host}{path}"), reason);
     let runtime = Runtime::shared().map_err(|cause| refused(cause.to_string()))?;
-    let mut builder = builder_for(host, &runtime);
-    if host.contains(':') {
-        // With one name node there is none to fail over to, and more attempts only delay the error.
-        builder = builder.with_config([(ATTEMPTS_SETTING, "2")]);
+    let mut root = format!("{scheme}://{host}");
+    let mut client = connect(&root, &runtime);
+    // The client takes every host without a port for a name service, and fails if its configuration has no such one.
+    let is_bare_host = scheme == "hdfs" && !host.is_empty() && !has_port(&root);
+    if is_bare_host && matches!(client, Err(HdfsError::InvalidArgument(_))) {
+        root = format!("{root}:{DEFAULT_PORT}");
+        client = connect(&root, &runtime);
     }
-    let client = runtime.wait(async { builder.build() }).map_err(|cause| {
+    let client = client.map_err(|cause| {
         refused(format!(
             "{cause}; write hdfs://HOST:PORT/PATH, or set HADOOP_CONF_DIR to Hadoop's configuration"
         ))
     })?;
     let umask = umask::configured().map_err(refused)?;
     let store = Hdfs {
-        host: host.into(),
+        root,
         umask,
         client,
         runtime,
@@ -46,18 +51,33 @@ pub(crate) fn locate(host: &str, path: &str) -> Result<Location> {
     Ok(Location::new(Arc::new(store), normalize(Path::new(path))))
 }
 
-fn builder_for(host: &str, runtime: &Runtime) -> ClientBuilder {
+fn has_port(root: &str) -> bool {
+    root.rsplit_once(':')
+        .is_some_and(|(_, port)| port.parse::<u16>().is_ok())
+}
+
+fn connect(root: &str, runtime: &Runtime) -> hdfs_native::Result<Client> {
+    let mut builder = builder_for(root, runtime);
+    if has_port(root) {
+        // With one name node there is none to fail over to, and more attempts only delay the error.
+        builder = builder.with_config([(ATTEMPTS_SETTING, "2")]);
+    }
+    runtime.wait(async { builder.build() })
+}
+
+fn builder_for(root: &str, runtime: &Runtime) -> ClientBuilder {
     let builder = ClientBuilder::new().with_io_runtime(runtime.0.clone());
-    if host.is_empty() {
+    if root.ends_with("://") {
         builder
     } else {
-        builder.with_url(format!("hdfs://{host}"))
+        builder.with_url(root)
     }
 }
 
 #[derive(Clone)]
 struct Hdfs {
-    host: String,
+    /// Such as `hdfs://node:8020`.
+    root: String,
     umask: u32,
     client: Client,
     runtime: Runtime,
@@ -66,7 +86,7 @@ struct Hdfs {
 
 impl Debug for Hdfs {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "hdfs://{}", self.host)
+        f.write_str(&self.root)
     }
 }
 
@@ -137,7 +157,7 @@ fn stat_of(status: &FileStatus) -> Stat {
 
 impl Store for Hdfs {
     fn display(&self, path: &Path) -> String {
-        format!("hdfs://{}{}", self.host, path.display())
+        format!("{}{}", self.root, path.display())
     }
 
     fn stat(&self, path: &Path) -> Result<Option<Stat>> {
@@ -177,7 +197,7 @@ impl Store for Hdfs {
     fn permissions(&self, path: &Path) -> Result<Option<Permissions>> {
         Ok(self.status(path)?.map(|status| Permissions {
             mode: u32::from(status.permission) & 0o777,
-            group: format!("hdfs://{} {}", self.host, status.group),
+            group: format!("{} {}", self.root, status.group),
         }))
     }
 

@@ -45,7 +45,7 @@ impl Hdfs {
 
     /// Succeeds if a name node serves. The client keeps its failures to itself while it retries, so this asks anew.
     async fn probe(&self, path: &Path, waited: Duration) -> Result<()> {
-        let client = builder_for(&self.host, &self.runtime)
+        let client = builder_for(&self.root, &self.runtime)
             .with_config(PROBE_SETTINGS)
             .build()?;
         match timeout(PROBE_PATIENCE, client.get_file_info(&text(path))).await {

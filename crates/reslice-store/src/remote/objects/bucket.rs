@@ -6,12 +6,14 @@ use std::sync::Arc;
 
 use object_store::list::{PaginatedListOptions, PaginatedListResult};
 use object_store::path::Path as Key;
-use object_store::{ObjectMeta, ObjectStoreExt};
+use object_store::{Attribute, GetOptions, GetResult, ObjectMeta, ObjectStoreExt};
 
 use super::{Client, Fault, Provider, Reader, upload};
 use crate::remote::normalize;
 use crate::remote::runtime::Runtime;
-use crate::{Entry, Error, Location, Objects, Result, Source, Stat, Store, Upload, Writer};
+use crate::{
+    Entry, Error, Existing, Location, Objects, Result, Source, Stat, Store, Upload, Writer,
+};
 
 const FOLDER: Stat = Stat {
     is_folder: true,
@@ -81,6 +83,12 @@ impl Bucket {
         Ok(self.client.head(key).await?)
     }
 
+    /// The same, with the object's metadata.
+    pub(super) async fn describe(&self, key: &Key) -> Result<GetResult, Fault> {
+        let options = GetOptions::new().with_head(true);
+        Ok(self.client.get_opts(key, options).await?)
+    }
+
     pub(super) async fn remove(&self, key: &Key) -> Result<(), Fault> {
         match self.client.delete(key).await.map_err(Fault::from) {
             Err(fault) if fault.is_absent() => Ok(()),
@@ -130,15 +138,22 @@ impl Bucket {
             return self.is_folder(key).await.map(|_| Some(FOLDER));
         }
         // The answer to HEAD has no body, so only the listing can say why a request failed.
-        match futures_util::future::join(self.head(key), self.is_folder(key)).await {
+        match futures_util::future::join(self.describe(key), self.is_folder(key)).await {
             // Hadoop and others mark a folder with an empty object of its name.
-            (Ok(object), Ok(true)) if object.size == 0 => Ok(Some(FOLDER)),
-            (Ok(object), _) => Ok(Some(stat_of(&object))),
+            (Ok(object), Ok(true)) if object.meta.size == 0 => Ok(Some(FOLDER)),
+            (Ok(object), Ok(false)) if is_empty_folder(&object) => Ok(None),
+            (Ok(object), _) => Ok(Some(stat_of(&object.meta))),
             (Err(_), Ok(true)) => Ok(Some(FOLDER)),
             (Err(fault), Ok(false)) if fault.is_absent() => Ok(None),
             (Err(fault), Ok(false)) | (Err(_), Err(fault)) => Err(fault),
         }
     }
+}
+
+/// Azure's hierarchical namespace keeps a folder after its last file has gone.
+fn is_empty_folder(object: &GetResult) -> bool {
+    let mark = Attribute::Metadata("hdi_isfolder".into());
+    object.attributes.get(&mark).is_some()
 }
 
 fn stat_of(object: &ObjectMeta) -> Stat {
@@ -242,8 +257,8 @@ impl Store for Bucket {
 }
 
 impl Objects for Bucket {
-    fn upload(&self, path: &Path, len: u64) -> Result<Arc<dyn Upload>> {
-        Ok(Arc::new(upload::ObjectUpload::new(self, path, len)?))
+    fn upload(&self, path: &Path, len: u64, existing: Existing) -> Result<Arc<dyn Upload>> {
+        upload::begin(self, path, len, existing)
     }
 
     fn delete(&self, path: &Path) -> Result<()> {

@@ -21,6 +21,8 @@ pub(crate) enum Fault {
     Unsupported,
     /// There are no keys, and the machine has no identity to give any.
     NoCredentials,
+    /// The service that turns a key into a token gave none.
+    NoToken(String),
     Other(String),
 }
 
@@ -47,14 +49,23 @@ impl From<object_store::Error> for Fault {
         let text = error.to_string();
         if IDENTITY_PATHS.iter().any(|path| text.contains(path)) {
             Self::NoCredentials
+        } else if text.contains("performing token request") {
+            Self::NoToken(innermost)
         } else if matches!(error, object_store::Error::NotImplemented { .. })
             || causes.iter().any(|cause| cause.is::<NotImplemented>())
         {
             Self::Unsupported
         } else if causes.iter().any(|cause| cause.is::<HttpError>()) {
             Self::Transport(innermost)
+        } else if let Some(answer) = Answer::parse(&innermost) {
+            Self::Answer(answer)
+        } else if matches!(error, object_store::Error::NotFound { .. }) {
+            Self::Answer(Answer {
+                status: 404,
+                ..Answer::default()
+            })
         } else {
-            Answer::parse(&innermost).map_or(Self::Other(innermost), Self::Answer)
+            Self::Other(innermost)
         }
     }
 }
@@ -123,6 +134,7 @@ impl Fault {
             Self::Transport(cause) => return format!("cannot reach {server}: {cause}"),
             Self::Unsupported => return format!("{server} does not implement this request"),
             Self::NoCredentials => return "no credentials were found".into(),
+            Self::NoToken(cause) => return format!("cannot sign in to {server}: {cause}"),
             Self::Other(cause) => return cause.clone(),
             Self::Answer(answer) => answer,
         };

@@ -5,9 +5,14 @@
 
 mod bucket;
 mod fault;
+mod listing;
 mod object;
+mod part;
+mod target;
 mod transport;
 mod upload;
+#[cfg(any(feature = "azure", feature = "gcs"))]
+pub(super) mod variables;
 
 use object_store::ObjectStore;
 use object_store::list::PaginatedListStore;
@@ -16,7 +21,6 @@ use object_store::multipart::MultipartStore;
 pub(super) use self::bucket::locate;
 pub(super) use self::fault::Fault;
 pub(super) use self::object::Reader;
-#[allow(unused_imports)]
 pub(super) use self::transport::{Connector, retries};
 
 /// What a bucket needs of the library's client.
@@ -32,4 +36,8 @@ pub(crate) trait Provider: Send + Sync + 'static {
     fn redact(&self, text: String) -> String;
     /// Better words than the general ones, such as the variable to check.
     fn explain(&self, fault: &Fault) -> Option<String>;
+    /// Whether the parts of an unfinished upload go when the object of that name is deleted, as Azure's blocks do.
+    fn keeps_parts_with_the_object(&self) -> bool {
+        false
+    }
 }

@@ -10,6 +10,7 @@ use object_store::client::{
 };
 use object_store::{BackoffConfig, ClientOptions, RetryConfig};
 
+use super::listing::ListingCheck;
 use crate::remote::lock;
 
 /// How long a server may be silent, and how long its failures are retried, once it has answered.
@@ -28,11 +29,12 @@ pub(crate) fn retries() -> RetryConfig {
         backoff: BackoffConfig {
             init_backoff: Duration::from_millis(20),
             max_backoff: Duration::from_secs(4),
-            base: 3.0,
+            base: 5.0,
         },
-        // The time is the limit.
-        max_retries: 1000,
-        retry_timeout: PATIENCE,
+        // Their pauses add up to a little more than `PATIENCE`.
+        max_retries: 20,
+        // This counts from a request's start, so it leaves room for one that fails late. A signature lasts 5 minutes.
+        retry_timeout: Duration::from_secs(240),
     }
 }
 
@@ -56,12 +58,13 @@ impl HttpConnector for Connector {
                 .with_read_timeout(silence);
             ReqwestConnector::default().connect(&options)
         };
-        Ok(HttpClient::new(Transport {
+        let transport = HttpClient::new(Transport {
             quick: client(PATIENCE)?,
             slow: client(SLOW_REQUEST)?,
             has_answered: AtomicBool::new(false),
             failing_since: Mutex::new(None),
-        }))
+        });
+        Ok(HttpClient::new(ListingCheck(transport)))
     }
 }
 
@@ -93,12 +96,12 @@ impl HttpService for Transport {
             Ok(response) => return self.answered(response),
             Err(error) => error,
         };
-        let patience = if self.has_answered.load(Ordering::Relaxed) {
-            PATIENCE
+        let (failed, patience) = if self.has_answered.load(Ordering::Relaxed) {
+            (Instant::now(), PATIENCE)
         } else {
-            FIRST_PATIENCE
+            (started, FIRST_PATIENCE)
         };
-        let since = *lock(&self.failing_since).get_or_insert(started);
+        let since = *lock(&self.failing_since).get_or_insert(failed);
         // Every request that we make is safe to repeat, which the library assumes only of some.
         let kind = if since.elapsed() > patience {
             HttpErrorKind::Unknown
@@ -116,13 +119,21 @@ impl Transport {
         } else {
             &self.slow
         };
+        let is_download = request.headers().contains_key("range");
         let response = client.execute(request);
-        if self.has_answered.load(Ordering::Relaxed) {
-            return response.await;
+        let response = if self.has_answered.load(Ordering::Relaxed) {
+            response.await?
+        } else {
+            tokio::time::timeout(FIRST_SILENCE, response)
+                .await
+                .map_err(|_| HttpError::new(HttpErrorKind::Timeout, Silent))??
+        };
+        if is_download && response.status().is_success() {
+            return Ok(response);
         }
-        tokio::time::timeout(FIRST_SILENCE, response)
-            .await
-            .map_err(|_| HttpError::new(HttpErrorKind::Timeout, Silent))?
+        // The library resumes a download that breaks off, but not a listing. Read here, that is retried too.
+        let (head, body) = response.into_parts();
+        Ok(HttpResponse::from_parts(head, body.bytes().await?.into()))
     }
 
     fn answered(&self, response: HttpResponse) -> Result<HttpResponse, HttpError> {

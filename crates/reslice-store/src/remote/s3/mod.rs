@@ -3,7 +3,6 @@
 mod address;
 mod chain;
 mod keys;
-mod listing;
 mod profile;
 mod settings;
 mod trust;
@@ -14,15 +13,13 @@ use std::sync::Arc;
 use object_store::aws::AmazonS3;
 
 use self::keys::Keys;
-use self::listing::ListingCheck;
 use self::settings::Settings;
 use super::objects::{self, Connector, Fault, Provider, retries};
 use super::runtime::Runtime;
 use crate::{Location, Result};
 
-/// `scheme` is `s3`, or Hadoop's `s3a`.
-pub(crate) fn locate(scheme: &str, bucket: &str, path: &str) -> Result<Location> {
-    objects::locate(scheme, bucket, path, || connect(bucket))
+pub(crate) fn locate(bucket: &str, path: &str) -> Result<Location> {
+    objects::locate("s3", bucket, path, || connect(bucket))
 }
 
 fn connect(bucket: &str) -> Result<(AmazonS3, S3), String> {
@@ -35,7 +32,7 @@ fn connect(bucket: &str) -> Result<(AmazonS3, S3), String> {
     let client = builder
         .with_disable_bulk_delete(true)
         .with_retry(retries())
-        .with_http_connector(ListingCheck(Connector))
+        .with_http_connector(Connector)
         .build()
         .map_err(|error| format!("the AWS settings are not valid: {error}"))?;
     Ok((client, S3 { server, keys }))

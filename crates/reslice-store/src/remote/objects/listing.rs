@@ -3,35 +3,29 @@
 //! A server that does not look for the bucket in the host name answers with its list of buckets, and a web console
 //! with a page. The client library reads either as an empty folder, so that an existing run would seem to have no saves.
 
-use object_store::ClientOptions;
 use object_store::client::{
-    HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpResponse, HttpService,
+    HttpClient, HttpError, HttpErrorKind, HttpRequest, HttpResponse, HttpService,
 };
 
-/// A listing's root element is the first. Servers made from AWS's API model name it after the call.
-const ROOTS: [&[u8]; 2] = [b"ListBucketResult", b"ListObjectsV2"];
+/// A listing's root element is the first. Servers made from AWS's API model name it after the call. The last is Azure's.
+const ROOTS: [&[u8]; 3] = [b"ListBucketResult", b"ListObjectsV2", b"<Blobs"];
 
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "its answer is no listing of the bucket; check the endpoint, and whether the server takes this addressing_style"
+    "its answer is no listing of the bucket; check the endpoint, and on S3 whether the server takes this addressing_style"
 )]
 struct NoListing;
 
-/// Wraps a connector, and then each client that this makes.
 #[derive(Debug)]
-pub(super) struct ListingCheck<T>(pub(super) T);
-
-impl<T: HttpConnector> HttpConnector for ListingCheck<T> {
-    fn connect(&self, options: &ClientOptions) -> object_store::Result<HttpClient> {
-        Ok(HttpClient::new(ListingCheck(self.0.connect(options)?)))
-    }
-}
+pub(super) struct ListingCheck(pub(super) HttpClient);
 
 #[async_trait::async_trait]
-impl HttpService for ListingCheck<HttpClient> {
+impl HttpService for ListingCheck {
     async fn call(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
         let query = request.uri().query().unwrap_or_default();
-        let is_listing = query.split('&').any(|pair| pair == "list-type=2");
+        let is_listing = query
+            .split('&')
+            .any(|pair| ["list-type=2", "comp=list"].contains(&pair));
         let response = self.0.execute(request).await?;
         if !is_listing || !response.status().is_success() {
             return Ok(response);
