@@ -38,6 +38,23 @@ def test_the_file_is_what_lightning_consolidates(saved):
     assert plain(torch.load(saved / "one.ckpt")) == plain(_format_checkpoint(whole))
 
 
+def through_folder(cli, saved, folder, sharded):
+    """What `convert` makes of a save of `sharded`, with the real job's other values."""
+    torch.save(sharded, folder / "sharded.pt")
+    torch_save_to_dcp(folder / "sharded.pt", folder / "last.ckpt")
+    (folder / "last.ckpt/meta.pt").write_bytes((saved / "last.ckpt/meta.pt").read_bytes())
+    cli("convert", folder / "last.ckpt", folder / "one.ckpt")
+    return torch.load(folder / "one.ckpt")
+
+
+def test_extra_state_and_an_optimizer_without_tensors_are_kept(cli, saved, tmp_path):
+    model = {"w": torch.ones(2, 2), "_extra_state": {"seen": 3, "mean": torch.ones(2)}, "head._extra_state": "text"}
+    optimizer = {"state": {}, "param_groups": [{"lr": 0.5, "momentum": 0, "params": ["w"]}]}
+    result = through_folder(cli, saved, tmp_path, {"state_dict": model, "optimizer_0": optimizer})
+    assert plain(result["state_dict"]) == plain(model)
+    assert result["optimizer_states"] == [optimizer]
+
+
 def test_the_keys_of_fsdp_strategy_and_two_optimizers(cli, saved, tmp_path):
     """FSDPStrategy needs a GPU, so its folder is made from the other strategy's."""
     whole = _load_distributed_checkpoint(saved / "last.ckpt")
@@ -46,13 +63,10 @@ def test_the_keys_of_fsdp_strategy_and_two_optimizers(cli, saved, tmp_path):
     for index, group in enumerate(optimizer["param_groups"]):
         state = {name: optimizer["state"][name] for name in group["params"]}
         sharded[f"optimizer_{index}"] = {"state": state, "param_groups": [group]}
-    torch.save(sharded, tmp_path / "sharded.pt")
-    torch_save_to_dcp(tmp_path / "sharded.pt", tmp_path / "last.ckpt")
-    (tmp_path / "last.ckpt/meta.pt").write_bytes((saved / "last.ckpt/meta.pt").read_bytes())
-    cli("convert", tmp_path / "last.ckpt", tmp_path / "one.ckpt")
+    result = through_folder(cli, saved, tmp_path, sharded)
     expected = _format_checkpoint(_load_distributed_checkpoint(tmp_path / "last.ckpt"))
     assert len(expected["optimizer_states"]) == 2
-    assert plain(torch.load(tmp_path / "one.ckpt")) == plain(expected)
+    assert plain(result) == plain(expected)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

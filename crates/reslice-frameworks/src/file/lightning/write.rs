@@ -1,5 +1,7 @@
 //! The writer `lightning`.
 
+mod model;
+
 use std::collections::HashSet;
 
 use reslice_conventions::deepspeed::ENGINE_KEYS;
@@ -12,7 +14,7 @@ use reslice_core::{
     message,
 };
 use reslice_discovery::Save;
-use reslice_torch_zip::{Archive, tensor_value};
+use reslice_torch_zip::Archive;
 
 use super::optimizers::{self, Keys};
 use crate::{WriteOptions, Writer};
@@ -49,7 +51,7 @@ fn describe(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> R
     checkpoint.check_names()?;
     let extras = &checkpoint.extras;
     let mut root = carried_values(checkpoint, options);
-    if needs_new_optimizers(checkpoint, &root, options, notes)? {
+    if needs_new_optimizers(checkpoint, &root, options, notes)? || has_sharded_optimizer(extras) {
         check_parameters_unchanged("the optimizer", options)?;
         let mut state: Vec<&Entry> = checkpoint.entries.iter().collect();
         state.retain(|entry| entry.role.is_optimizer());
@@ -65,13 +67,24 @@ fn describe(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> R
     {
         root.push((STEP_KEY.into(), step.into()));
     }
-    root.push((MODEL_KEY.into(), state_dict(checkpoint)?));
+    let model = match &extras.nesting {
+        Some(nesting) if is_from_lightning(extras) => {
+            model::with_extra_state(checkpoint, nesting, options.has_edits, notes)?
+        }
+        _ => model::state_dict(checkpoint)?,
+    };
+    root.push((MODEL_KEY.into(), model));
     let segments = reslice_torch_zip::describe(&Value::dict(root))?;
     Ok(Output::single(segments))
 }
 
 fn is_from_lightning(extras: &Extras) -> bool {
     extras.entry(VERSION_KEY).is_some()
+}
+
+/// Such an optimizer may have no tensors, as plain SGD has none. Its groups still hold the learning rate.
+fn has_sharded_optimizer(extras: &Extras) -> bool {
+    is_from_lightning(extras) && extras.nesting.is_some() && !extras.training.optimizers.is_empty()
 }
 
 fn has_key(root: &Root, key: &str) -> bool {
@@ -128,7 +141,7 @@ fn needs_new_optimizers(
             )),
             (Some(_), false) => {}
             (None, true) => is_needed = true,
-            (None, false) => return Err(no_place_for(entry)),
+            (None, false) => return Err(no_place_for(&entry.name)),
         }
     }
     Ok(is_needed)
@@ -148,10 +161,10 @@ fn check_parameters_unchanged(optimizer: &str, options: &WriteOptions) -> Result
     )))
 }
 
-fn no_place_for(entry: &Entry) -> Error {
+fn no_place_for(name: &str) -> Error {
     Error::unsupported(message!(
         "a Lightning file has no place for {}; use {}, or {}",
-        &entry.name,
+        name,
         Setting::State.to("model"),
         Setting::To.to("torch")
     ))
@@ -159,6 +172,7 @@ fn no_place_for(entry: &Entry) -> Error {
 
 fn add_optimizers(root: &mut Root, extras: &Extras, state: &[&Entry]) -> Result<()> {
     let training = &extras.training;
+    let refusal = || no_place_for(state.first().map_or("the optimizer", |entry| &entry.name));
     // Lightning matches state to parameters by position. Only its own saves, and those that have positions
     // themselves, are sure to list the parameters as a torch optimizer does.
     let has_positions = |group: &Group| {
@@ -166,15 +180,15 @@ fn add_optimizers(root: &mut Root, extras: &Extras, state: &[&Entry]) -> Result<
             || group.members.iter().all(|member| member.name().is_none())
     };
     if !is_from_lightning(extras) && !training.groups().all(has_positions) {
-        return Err(no_place_for(state[0]));
+        return Err(refusal());
     }
     let keys = if is_from_lightning(extras) {
         Keys::Names
     } else {
         Keys::Positions
     };
-    let state_dicts = optimizers::state_dicts(&training.optimizers, state, keys)
-        .ok_or_else(|| no_place_for(state[0]))?;
+    let state_dicts =
+        optimizers::state_dicts(&training.optimizers, state, keys).ok_or_else(refusal)?;
     root.retain(|(key, _)| part_under_key(key) != LossKind::Optimizer);
     root.push((OPTIMIZERS_KEY.into(), state_dicts));
     Ok(())
@@ -215,17 +229,4 @@ fn note_losses(root: &Root, extras: &Extras, notes: &Notes) {
             notes.lose(loss);
         }
     }
-}
-
-fn state_dict(checkpoint: &Checkpoint) -> Result<Value> {
-    let mut seen = HashSet::new();
-    let mut weights = Vec::new();
-    for entry in checkpoint.entries.iter().filter(|it| it.role.is_model()) {
-        let name = lightning::weight_name(&entry.name);
-        if !seen.insert(name) {
-            return Err(Error::invalid(format!("two tensors would be named {name}")));
-        }
-        weights.push((name, tensor_value(entry.tensor.clone())));
-    }
-    Ok(Value::ordered_dict(weights))
 }
