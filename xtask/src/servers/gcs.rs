@@ -10,7 +10,8 @@ use super::Minio;
 use super::process::forget_variables;
 use crate::shell::succeed;
 
-const BUCKET: &str = "reslice-gcs";
+/// The client percent-encodes a hyphen in this name, and MinIO does not decode it.
+const BUCKET: &str = "reslicegcs";
 /// With this key the client asks nobody for a token.
 const KEY: &str =
     r#"{"disable_oauth": true, "client_email": "", "private_key": "", "private_key_id": ""}"#;
