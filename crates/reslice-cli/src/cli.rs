@@ -12,8 +12,8 @@ use crate::terminal::Terminal;
 
 /// Find, inspect, merge, reshard and convert training checkpoints
 ///
-/// SRC is a file, one save, or a run's root, whose newest complete save is then taken. Paths may be s3:// or hdfs://
-/// URLs, and hf://ORG/NAME reads a model on the Hugging Face hub.
+/// SRC is a file, one save, or a run's root, whose newest complete save is then taken. Paths may be s3://, gs://,
+/// az:// or hdfs:// URLs, and hf://ORG/NAME reads a model on the Hugging Face hub.
 /// Exit status: 0; 1 for "no" (they differ, it is damaged, there is no save yet); 2 if the command could not run.
 #[derive(Parser, Debug)]
 #[command(name = "reslice", bin_name = "reslice", version, max_term_width = 120)]

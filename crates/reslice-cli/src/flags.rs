@@ -237,10 +237,10 @@ pub(crate) struct GlobalFlags {
     /// Threads that copy and cast [default: one for each core, at most 8]
     #[arg(long, global = true, value_name = "N")]
     pub(crate) threads: Option<NonZeroUsize>,
-    /// Reads in flight [default: 32 on S3 and HDFS, else one for each thread]
+    /// Reads in flight [default: 14 on remote stores, else one for each thread]
     #[arg(long, global = true, value_name = "N")]
     pub(crate) reads: Option<NonZeroUsize>,
-    /// Bytes that a thread works on at a time [default: 1MiB, or 2MiB on S3 and HDFS]
+    /// Bytes that a thread works on at a time [default: 1MiB, or 2MiB on remote stores]
     #[arg(long, global = true, value_name = "SIZE")]
     pub(crate) block_size: Option<ByteSize>,
     /// Read files, and never map them

@@ -9,8 +9,10 @@ use reslice_plan::Plan;
 
 /// Large enough that a request costs little beside its bytes.
 const REMOTE_BLOCK: u64 = 2 << 20;
-/// As many requests in flight as the budget allows. Each holds a block, and a read buffer as large again.
-const REMOTE_READS: usize = (reslice_store::budget::BLOCKS / (2 * REMOTE_BLOCK)) as usize;
+/// A read holds its block, a read buffer a little larger than that, and the buffer of its connection.
+const BYTES_OF_A_READ: u64 = REMOTE_BLOCK * 5 / 2;
+/// As many requests in flight as the budget allows.
+const REMOTE_READS: usize = (reslice_store::budget::BLOCKS / BYTES_OF_A_READ) as usize;
 const THREAD_LIMIT: usize = 1024;
 const BLOCK_LIMIT: u64 = 1 << 30;
 

@@ -15,7 +15,7 @@ const CAPACITY: usize = crate::budget::CACHE as usize;
 const LARGE: usize = 64 << 10;
 /// Read-ahead starts here, and doubles for as long as each miss follows the last.
 const FIRST_WINDOW: u64 = 8 << 10;
-const LAST_WINDOW: u64 = 1 << 20;
+const LAST_WINDOW: u64 = 256 << 10;
 /// A zip is read backwards from its end, so this much of a file's end is fetched as one.
 const TAIL: u64 = 64 << 10;
 /// How long a check stands if nothing is read, since thousands of spans may ask about one file in turn.

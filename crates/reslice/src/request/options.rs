@@ -150,7 +150,7 @@ pub struct Options {
 
     /// Threads that copy and cast. By default one for each core, and at most 8.
     pub threads: Option<usize>,
-    /// Reads in flight. By default 32 on S3 and HDFS, and one for each thread on local disks.
+    /// Reads in flight. By default 14 on remote stores, and one for each thread on local disks.
     pub reads: Option<usize>,
     /// Bytes in a block of work.
     #[serde(deserialize_with = "values::from_text")]
