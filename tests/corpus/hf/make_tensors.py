@@ -167,7 +167,9 @@ def adapters() -> None:
         base.resize_token_embeddings(15, mean_resizing=False)
         model = adapted(base)
         save_with_zero(model, "input/resized/checkpoint-1")
-        case.expect(load_file("input/resized/checkpoint-1/adapter_model.safetensors"), "resized.json")
+        saved = load_file("input/resized/checkpoint-1/adapter_model.safetensors")
+        case.expect(saved, "resized.json")
+        case.expect({name: tensor for name, tensor in saved.items() if ".lora_" in name}, "lora.json")
         model.peft_config["default"].save_pretrained("input/whole/lora_adapter")
         dcp.save({"model": model.state_dict()}, checkpoint_id="input/whole")
         for source in ["input/resized", "input/whole"]:
@@ -175,7 +177,8 @@ def adapters() -> None:
         moved = {"copy": {"elsewhere/config.json": "base/config.json"}, "remove": ["base"]}
         given = ["convert", "input/whole", "out/a", "--assets", "elsewhere"]
         case.check(*given, prepare=moved, tensors={ADAPTER: "resized.json"})
-        case.check("convert", "input/whole", "out/a", prepare={"remove": ["base"]}, warns_naming=["embed", "resized"])
+        unknown = {"prepare": {"remove": ["base"]}, "warns_naming": ["embed", "resized"]}
+        case.check("convert", "input/whole", "out/a", **unknown, tensors={ADAPTER: "lora.json"})
         case.check("convert", "input/resized", fails_naming=["say where"])
         case.check("convert", "input/resized", "out/a", "--stage", "2", fails_naming=["--zero-stage 2"])
 
