@@ -54,7 +54,7 @@ pub(super) fn resized_embeddings(
                 if saved.is_none() && config.json["base_model_name_or_path"].is_string() {
                     notes.warn(message!(
                         "{} is left out as the base model's own; if the job resized it, give the base model's \
-                         folder with {}",
+                         folder or hf:// URL with {}",
                         &embedding.name,
                         Setting::Assets
                     ));
@@ -100,7 +100,7 @@ fn saved_embeddings(assets: &Assets, notes: &Notes) -> Result<Option<Vec<Entry>>
     Ok(Some(saved.entries))
 }
 
-/// From the config that the user gave, the base model's own if that is a local folder, or the one beside the source.
+/// From the config that the user gave, the base model's own (a folder, or in the hub cache), or the one beside the source.
 fn base_vocab_size(adapter: &Config, assets: &Assets, notes: &Notes) -> Result<Option<u64>> {
     let base = adapter.json["base_model_name_or_path"].as_str();
     let mut config = None;
@@ -108,6 +108,12 @@ fn base_vocab_size(adapter: &Config, assets: &Assets, notes: &Notes) -> Result<O
         && !assets.is_given_file(CONFIG)
     {
         config = Config::read(&Location::local(base).join(CONFIG)).optional()?;
+        let revision = adapter.json["revision"].as_str();
+        if config.is_none()
+            && let Some(cached) = Location::in_hub_cache(base, revision).optional()?.flatten()
+        {
+            config = Config::read(&cached.join(CONFIG)).optional()?;
+        }
     }
     if config.is_none() {
         config = assets.read(CONFIG, notes).optional()?.flatten();
