@@ -473,8 +473,7 @@ fn a_run_on_azure_or_gcs_is_found_converted_and_resharded() {
 fn a_sas_token_works_and_is_never_shown() {
     let scratch = Scratch::empty();
     scratch.write_tensors("w.safetensors", &[("w", &[1 << 19], &vec![1.0; 1 << 19])]);
-    // Replacing one file deletes nothing. Azurite 3.35 fails on the library's batch of deletions under a SAS token.
-    let target = folder_in("AZURE").join("w.safetensors").to_string();
+    let target = folder_in("AZURE").to_string();
     let convert = |token: &str, endpoint: &str| {
         let mut command = scratch.command(["convert", "w.safetensors", &target, "--force", "-vv"]);
         command

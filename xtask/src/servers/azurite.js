@@ -1,18 +1,25 @@
-// Makes a container in Azurite, and prints a SAS token for the account that lasts a day.
+// Makes a container in Azurite, and prints a SAS token for it that lasts a day.
 // Usage: node azurite.js ENDPOINT ACCOUNT KEY CONTAINER
 const { createHmac } = require("node:crypto");
 
 const [endpoint, account, key, container] = process.argv.slice(-4);
-const expiry = new Date(Date.now() + 24 * 3600 * 1000).toISOString().replace(/\.\d+/, "");
-const fields = { sp: "rwdlac", ss: "b", srt: "sco", se: expiry, sv: "2019-12-12" };
-// The empty lines are the start, the addresses and the protocol, which the token leaves open.
-const signed = [account, fields.sp, fields.ss, fields.srt, "", fields.se, "", "", fields.sv, ""].join("\n");
-const sig = createHmac("sha256", Buffer.from(key, "base64")).update(signed).digest("base64");
-const token = new URLSearchParams({ ...fields, sig }).toString();
+const se = new Date(Date.now() + 24 * 3600 * 1000).toISOString().replace(/\.\d+/, "");
+const sv = "2019-12-12";
+const sp = "racwdl";
 
-fetch(`${endpoint}/${container}?restype=container&${token}`, { method: "PUT" }).then(async (answer) => {
+// An empty line is a field that the token leaves open.
+function token(fields, lines) {
+  const sig = createHmac("sha256", Buffer.from(key, "base64")).update(lines.join("\n")).digest("base64");
+  return new URLSearchParams({ sp, se, sv, ...fields, sig }).toString();
+}
+
+const forAccount = token({ ss: "b", srt: "c" }, [account, sp, "b", "c", "", se, "", "", sv, ""]);
+const resource = `/blob/${account}/${container}`;
+const forContainer = token({ sr: "c" }, [sp, "", se, resource, "", "", "", sv, "c", "", "", "", "", "", ""]);
+
+fetch(`${endpoint}/${container}?restype=container&${forAccount}`, { method: "PUT" }).then(async (answer) => {
   if (!answer.ok) {
     throw new Error(await answer.text());
   }
-  console.log(token);
+  console.log(forContainer);
 });
