@@ -52,7 +52,7 @@ fn an_unset_variable_or_a_broken_link_is_no_fresh_run() {
         scratch.exits(2, line, &["disk is a link"]);
     }
     scratch.write("lone/ckpt_100.pt", "");
-    scratch.exits(1, "latest lone", &["ckpt_100.pt"]);
+    scratch.exits(2, "latest lone", &["ckpt_100.pt"]);
     symlink("input", scratch.path("a\tb")).unwrap();
     assert_eq!(
         outcome(&mut scratch.command(["latest", "a\tb"])).status,

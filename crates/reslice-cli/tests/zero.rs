@@ -85,7 +85,7 @@ fn a_trainers_files_travel_and_each_rank_gets_a_random_state() {
     let scratch = Scratch::of("zero/trainer-stage3-w2");
     let old = |name: &str| scratch.read(&format!("input/checkpoint-2/{name}"));
     scratch.write("input/checkpoint-2/rng_state_1.pth", "rank 1");
-    scratch.ok("reshard input four --world-size 4");
+    scratch.ok("reshard input/checkpoint-2 four --world-size 4");
     for name in [
         "trainer_state.json",
         "scheduler.pt",

@@ -1,10 +1,30 @@
 //! The state dict of ColossalAI 0.0.1 to 0.1.1: `{epoch, model, optimizer, the job's own keys, lr_scheduler}`.
 //!
 //! Its fp16 optimizer wraps torch's dict as [Megatron's](crate::megatron) does.
+//!
+//! Later releases save through a `Booster`, as in [`BOOSTER`].
 
 use reslice_core::{Entry, Group, Remainder, Training, Value};
 
-use crate::torch;
+use crate::{Convention, Folders, LastFile, Saves, torch};
+
+/// The saves of Colossal-LLaMA and ColossalChat (`save_checkpoint` in their `utils/ckpt_io.py`): `epoch-E_step-S/`,
+/// whose step starts anew in each epoch.
+pub static BOOSTER: Convention = Convention {
+    folders: Folders {
+        pretrained: &["modeling"],
+        ..Folders::NONE
+    },
+    in_every_save: &["lr_scheduler", "running_states"],
+    saves: Saves {
+        last_file: Some(LastFile {
+            name: "running_states.json",
+            after: "modeling",
+        }),
+        ..Saves::NONE
+    },
+    ..Convention::named("ColossalAI")
+};
 
 /// The owner of the [`Remainder`] of a save that ColossalAI wrote.
 pub const NAME: &str = "colossalai";

@@ -94,6 +94,10 @@ pub struct Folders {
     pub within_optimizer: &'static [&'static str],
     /// Each holds one of the models that the job trains, with its optimizer.
     pub roles: &'static [&'static str],
+    /// Of those, the one whose model is the run's result.
+    pub main_role: &'static [&'static str],
+    /// They hold the weights as `save_pretrained` writes them. Each may be a path.
+    pub pretrained: &'static [&'static str],
     /// Each holds a model that the job only runs.
     pub frozen_roles: &'static [&'static str],
     /// They hold side files.
@@ -116,6 +120,8 @@ impl Folders {
         optimizer: &[],
         within_optimizer: &[],
         roles: &[],
+        main_role: &[],
+        pretrained: &[],
         frozen_roles: &[],
         side_files: &[],
         steps: &[],
@@ -136,6 +142,18 @@ pub struct Saves {
     pub parse: Option<fn(&str) -> Option<StepName>>,
     /// The folders of a run that hold all its saves.
     pub parents: &'static [&'static str],
+    /// The file that finishes a save.
+    pub last_file: Option<LastFile>,
+}
+
+/// The file that a trainer writes last, without which a job cannot resume.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct LastFile {
+    /// Its name.
+    pub name: &'static str,
+    /// A file or folder that is written before it, and shows that this trainer made the save.
+    pub after: &'static str,
 }
 
 impl Saves {
@@ -143,6 +161,7 @@ impl Saves {
         prefixes: &[],
         parse: None,
         parents: &[],
+        last_file: None,
     };
 }
 

@@ -5,7 +5,7 @@
 
 use reslice_core::{LossKind, Progress};
 
-use crate::{Convention, KnownFile, Saves};
+use crate::{Convention, KnownFile, LastFile, Saves, decimal};
 
 /// The step, the epoch and the log, as JSON. Trainer writes it last.
 pub const TRAINER_STATE: &str = "trainer_state.json";
@@ -42,10 +42,19 @@ pub static CONVENTION: Convention = Convention {
     in_every_save: &["rng_state", "scheduler", "trainer_state"],
     saves: Saves {
         prefixes: &[SAVE_PREFIX],
+        last_file: Some(LastFile {
+            name: TRAINER_STATE,
+            after: TRAINER_ARGUMENTS,
+        }),
         ..Saves::NONE
     },
     ..Convention::named("Trainer")
 };
+
+/// The step of the save called `name`, if Trainer would look into it.
+pub fn step_of_save(name: &str) -> Option<u64> {
+    decimal(name.strip_prefix(SAVE_PREFIX)?)
+}
 
 /// The counters among these top-level keys of [`TRAINER_STATE`], each with the JSON text of its value.
 pub fn read_progress(values: &[(&str, &str)]) -> Progress {

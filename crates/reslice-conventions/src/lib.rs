@@ -29,6 +29,7 @@ pub mod mindformers;
 pub mod mindspore;
 pub mod names;
 pub mod nemo;
+pub mod openrlhf;
 pub mod peft;
 pub mod scripts;
 mod state;
@@ -38,7 +39,7 @@ pub mod torchtitan;
 pub mod veomni;
 pub mod verl;
 
-pub use convention::{Convention, Folders, Keys, KnownFile, Saves};
+pub use convention::{Convention, Folders, Keys, KnownFile, LastFile, Saves};
 pub use files::RankFile;
 pub use names::Names;
 pub use state::{losses_of_files, losses_of_keys, part_under_key, read_progress, read_training};
@@ -54,6 +55,8 @@ pub static CONVENTIONS: &[&Convention] = &[
     &veomni::CONVENTION,
     &nemo::CONVENTION,
     &verl::CONVENTION,
+    &openrlhf::CONVENTION,
+    &colossalai::BOOSTER,
     &megatron::CONVENTION,
     &mindspore::CONVENTION,
     &mindformers::CONVENTION,

@@ -12,6 +12,7 @@ pub static CONVENTION: Convention = Convention {
         optimizer: &["optimizer"],
         within_optimizer: &["optim"],
         roles: &["policy"],
+        main_role: &["policy"],
         ..Folders::NONE
     },
     saves: Saves {

@@ -1,7 +1,10 @@
 //! Training scripts that call torch themselves. No one source fixes their keys: these are the usual ones.
 
+mod series;
+
 use reslice_core::LossKind;
 
+pub use self::series::NumberedName;
 use crate::{Convention, Folders, Keys, KnownFile, Saves};
 
 /// `{"global_step": N}`, which some scripts save beside a Hugging Face model.

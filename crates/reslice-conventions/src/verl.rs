@@ -1,7 +1,8 @@
 //! verl (`verl/utils/checkpoint/fsdp_checkpoint_manager.py`, commit 020f9cb).
 //!
 //! A save is `global_step_STEP/`, with a folder for each role. That holds each rank's FSDP files, or Megatron's
-//! `dist_ckpt/`.
+//! `dist_ckpt/`. Later Megatron saves (`megatron_checkpoint_manager.py`, layout 2) have `optimizer/dist_ckpt/`, and the
+//! weights in `model/dist_ckpt/` or `model/huggingface/`.
 
 use reslice_core::LossKind;
 
@@ -25,6 +26,8 @@ pub static CONVENTION: Convention = Convention {
         model: &["dist_ckpt", "actor"],
         within_optimizer: &["dist_ckpt"],
         roles: &["actor", "critic"],
+        main_role: &["actor"],
+        pretrained: &["model/huggingface", ASSETS_FOLDER],
         frozen_roles: &["ref", "reward"],
         filled_later: &["critic"],
         assets: &[ASSETS_FOLDER, ADAPTER_FOLDER],

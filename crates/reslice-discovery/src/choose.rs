@@ -26,10 +26,27 @@ impl Finder<'_> {
     ///
     /// A save that was asked for, or is the only one, is not checked here: reading it checks what the output needs.
     pub fn for_reading(&self, path: &Location, state: State) -> Result<Chosen> {
+        let mut chosen = self.pick(path, state)?;
+        let save = &chosen.save;
+        let names_the_tag = save.path.path() == path.path()
+            || self.selection.tag.as_ref() == Some(&save.tag)
+            || self.selection.only_tracked;
+        let may_look_beside = save.weights_folder.is_some() || !names_the_tag;
+        if state == State::Model
+            && may_look_beside
+            && let Some(weights) = self.weights_for(save)?
+        {
+            chosen.save = weights;
+        }
+        Ok(chosen)
+    }
+
+    fn pick(&self, path: &Location, state: State) -> Result<Chosen> {
         let run = self.list(path, self.is_selective())?;
         if let Some(index) = self.asked_for(&run)? {
             return self.chosen(&run, index, None);
         }
+        run.check_tracker()?;
         if self.selection.only_tracked
             && let Some(Tracker { file, tag }) = &run.tracker
         {
@@ -52,6 +69,7 @@ impl Finder<'_> {
         let asked = self.asked_for(&run)?;
         let index = asked.or(run.tracked()).unwrap_or(0);
         if asked.is_none() {
+            run.check_tracker()?;
             self.warn_of_tracker(&run, index);
         }
         self.chosen(&run, index, None)
@@ -59,16 +77,34 @@ impl Finder<'_> {
 
     /// The save that `candidate` is or holds, or all that keeps it from having what is needed.
     pub fn complete(&self, candidate: &Candidate, need: Need) -> Result<Save, Vec<Error>> {
-        let save = self.open(candidate).map_err(|problem| vec![problem])?;
-        let problems = self
-            .family(&save)
-            .map_err(|problem| vec![problem])?
-            .check(&save, need);
-        if problems.is_empty() {
-            Ok(save)
-        } else {
-            Err(problems)
+        match self.open_and_check(candidate, need) {
+            Ok((save, problems)) if problems.is_empty() => Ok(save),
+            Ok((_, problems)) => Err(problems),
+            Err(problem) => Err(vec![problem]),
         }
+    }
+
+    fn open_and_check(&self, candidate: &Candidate, need: Need) -> Result<(Save, Vec<Error>)> {
+        let mut save = self.open(candidate)?;
+        save.around = candidate.around.clone();
+        if need == Need::Tensors(State::Model)
+            && let Some(weights) = self.weights_for(&save)?
+        {
+            save = weights;
+        }
+        let problems = self.check(&save, need)?;
+        Ok((save, problems))
+    }
+
+    /// All that keeps `save` from having what is needed.
+    pub fn check(&self, save: &Save, need: Need) -> Result<Vec<Error>> {
+        let mut problems = self.family(save)?.check(save, need);
+        if need == Need::Resume
+            && let Some(folder) = &save.weights_folder
+        {
+            problems.extend(self.check_weights_folder(folder)?);
+        }
+        Ok(problems)
     }
 
     /// Whether `candidate` has what is needed. A failure of the store does not tell, and is an error.
@@ -80,7 +116,7 @@ impl Finder<'_> {
         Ok(false)
     }
 
-    fn is_selective(&self) -> bool {
+    pub(crate) fn is_selective(&self) -> bool {
         self.selection.step.is_some() || self.selection.tag.is_some()
     }
 

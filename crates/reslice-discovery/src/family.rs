@@ -1,8 +1,9 @@
 //! How a family of checkpoints lists and checks its saves.
 
+use std::sync::Arc;
 use std::time::SystemTime;
 
-use reslice_core::{Error, Location, Rank, Result, State};
+use reslice_core::{Error, Location, Rank, Result, Setting, State, message};
 use reslice_store::Entry;
 
 use crate::Tracker;
@@ -131,8 +132,12 @@ pub struct Save {
     pub files: Vec<Location>,
     /// The step folder that it lies in, such as `checkpoint-5`. Set by this crate.
     pub step_folder: Option<Location>,
+    /// The folder of its weights, if those are in another family's format and its own files have only the rest.
+    pub weights_folder: Option<Location>,
     /// When it was written, where that is known.
     pub modified: Option<SystemTime>,
+    /// The folder of its run, without the saves.
+    pub(crate) around: Option<Arc<Folder>>,
 }
 
 impl Save {
@@ -149,7 +154,31 @@ impl Save {
             position: None,
             files: Vec::new(),
             step_folder: None,
+            weights_folder: None,
             modified: None,
+            around: None,
+        }
+    }
+
+    /// The error for a job that needs both its optimizer and the weights in its [`folder`](Self::weights_folder).
+    pub fn weights_apart(&self, folder: &Location) -> Error {
+        Error::unsupported(message!(
+            "{} has its weights in {folder}, in another format than its optimizer; take one at a time, with {} or {}",
+            &self.path,
+            Setting::State.to("model"),
+            Setting::State.to("optimizer")
+        ))
+    }
+
+    /// Lists `folder`, to find files that go with this save, such as a config.
+    ///
+    /// The folder of its run is not listed again for each of a thousand saves, and comes without them.
+    pub fn list_around(&self, folder: &Location) -> Result<Folder> {
+        match &self.around {
+            Some(known) if known.location.to_string() == folder.to_string() => {
+                Ok(Folder::clone(known))
+            }
+            _ => Folder::list(folder),
         }
     }
 
@@ -189,6 +218,8 @@ pub struct Selection {
     pub suffix: Option<String>,
     /// Where there is a tracker, the save that it names and no other.
     pub only_tracked: bool,
+    /// In the root of a Trainer run, a `checkpoint-N` and nothing that `save_model` left.
+    pub only_resumable: bool,
 }
 
 impl Selection {

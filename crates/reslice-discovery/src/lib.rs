@@ -35,7 +35,12 @@ mod finder;
 mod list;
 mod resume;
 mod run;
+mod series;
+mod signs;
 mod tracker;
+mod trainer;
+mod weights;
+mod within;
 
 pub use choose::Chosen;
 pub use family::{Family, Folder, Found, Need, Save, Selection};

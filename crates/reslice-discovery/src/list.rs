@@ -5,10 +5,9 @@ use std::cmp::Reverse;
 use reslice_conventions::{StepName, all};
 use reslice_core::{Error, Location, Optional, Result, State};
 
+use crate::signs::is_weights_file;
+use crate::trainer::is_trainers_root;
 use crate::{Candidate, Finder, Folder, Need, Run, Save, Tracker};
-
-/// How the names of files end that may be checkpoints on their own.
-const FILE_ENDINGS: &[&str] = &[".pt", ".pth", ".bin", ".ckpt", ".safetensors"];
 
 impl Finder<'_> {
     /// The saves under `path`, which is a file, a save or a run's root.
@@ -43,9 +42,13 @@ impl Finder<'_> {
             None => self.list_nested(&folder)?,
         };
         if run.candidates.is_empty() {
+            if let Some(tracker) = Tracker::of_tag(&folder)? {
+                tracker.check()?;
+            }
             return Err(self.nothing_found(&folder, run.tracker));
         }
         run.path = path.clone();
+        run.share_listing(folder)?;
         Ok(run)
     }
 
@@ -55,10 +58,9 @@ impl Finder<'_> {
                 "{file} names the save {tag:?}, but no save is there"
             ));
         }
-        let may_be_checkpoint = |name: &&str| FILE_ENDINGS.iter().any(|end| name.ends_with(end));
         let detail = if let Some(suffix) = &self.selection.suffix {
             format!(" with the suffix {suffix:?}")
-        } else if let Some(name) = folder.files().find(may_be_checkpoint) {
+        } else if let Some(name) = folder.files().find(|name| is_weights_file(name)) {
             format!(" in a known layout; to read {name}, give its own path")
         } else {
             String::new()
@@ -66,7 +68,7 @@ impl Finder<'_> {
         Error::no_save(format!("{} holds no checkpoint{detail}", folder.location))
     }
 
-    fn list_folder(&self, folder: &Folder, prefer_steps: bool) -> Result<Option<Run>> {
+    pub(crate) fn list_folder(&self, folder: &Folder, prefer_steps: bool) -> Result<Option<Run>> {
         if !folder.folders().any(|name| StepName::parse(name).is_some()) {
             let run = self.run_in(folder)?;
             if !prefer_steps
@@ -76,7 +78,23 @@ impl Finder<'_> {
             {
                 return Ok(Some(own));
             }
+            // As with step folders, the final weights may lie beside `epoch_N`.
+            if prefer_steps && run.as_ref().is_some_and(|run| is_own_save(run, folder)) {
+                let candidates = self.numbered_folders(folder)?;
+                if !candidates.is_empty() {
+                    return Ok(Some(Run {
+                        path: folder.location.clone(),
+                        candidates,
+                        tracker: None,
+                    }));
+                }
+            }
             return Ok(run);
+        }
+        // DeepSpeed's own script knows only its tracker.
+        let follows_tag = self.selection.only_tracked && Tracker::of_tag(folder)?.is_some();
+        if !follows_tag && is_trainers_root(folder)? {
+            return self.trainers_run(folder, prefer_steps).map(Some);
         }
         let tag_tracker = Tracker::of_tag(folder)?;
         if tag_tracker.is_some()
@@ -97,14 +115,16 @@ impl Finder<'_> {
         }))
     }
 
-    /// What a family finds in `folder`.
-    fn run_in(&self, folder: &Folder) -> Result<Option<Run>> {
-        let found = self.offer(folder)?;
-        Ok(found.map(|found| Run::of(&folder.location, found)))
+    /// What a family finds in `folder`, or else in one of its folders that a trainer names.
+    pub(crate) fn run_in(&self, folder: &Folder) -> Result<Option<Run>> {
+        match self.offer(folder)? {
+            Some(found) => Ok(Some(Run::of(&folder.location, found))),
+            None => self.run_within(folder),
+        }
     }
 
     /// The saves among the files of `folder`. Its folders are hidden, or a family would look into a thousand steps.
-    fn own_weights(&self, folder: &Folder) -> Result<Option<Run>> {
+    pub(crate) fn own_weights(&self, folder: &Folder) -> Result<Option<Run>> {
         let mut files = folder.clone();
         files.entries.retain(|entry| !entry.stat.is_folder);
         let run = self.run_in(&files)?;
@@ -112,7 +132,7 @@ impl Finder<'_> {
     }
 
     /// Tags count among them, or one export in `checkpoint-1` would hide a whole run.
-    fn step_folders(&self, folder: &Folder) -> Result<Vec<Candidate>> {
+    pub(crate) fn step_folders(&self, folder: &Folder) -> Result<Vec<Candidate>> {
         let mut steps = Vec::new();
         for entry in folder.entries.iter().filter(|entry| entry.stat.is_folder) {
             let Some(name) = step_or_tag(&entry.name) else {
@@ -155,9 +175,15 @@ impl Finder<'_> {
             if candidates.is_empty() {
                 candidates = self.any_folders(parent)?;
             }
+            if candidates.is_empty() {
+                candidates = self.numbered_files(parent)?;
+            }
             if tracker.is_none() {
                 tracker = Tracker::of_step(parent)?;
             }
+        }
+        if candidates.is_empty() {
+            candidates = self.numbered_files(folder)?;
         }
         Ok(Run {
             path: folder.location.clone(),
@@ -166,57 +192,42 @@ impl Finder<'_> {
         })
     }
 
-    /// Folders whose names say nothing go by the step that they record, and then by their time.
-    fn any_folders(&self, folder: &Folder) -> Result<Vec<Candidate>> {
-        let mut candidates = Vec::new();
-        for name in folder.visible_folders() {
-            let Some(found) = self.offer(&Folder::list(&folder.location.join(name))?)? else {
-                continue;
-            };
-            let step = match found.saves.first() {
-                Some(save) => self.step_of(save)?,
-                None => None,
-            };
-            candidates.push(Candidate::of_folder(&folder.location, name, step));
-        }
-        let modified = |candidate: &Candidate| folder.entry(&candidate.tag)?.stat.modified;
-        candidates.sort_by_key(|candidate| Reverse((candidate.step, modified(candidate))));
-        if let [first, second, ..] = candidates.as_slice()
-            && first.step == second.step
-        {
-            self.notes.warn(format!(
-                "no step tells {} from {}, so the one changed last counts as newer",
-                first.path, second.path
-            ));
-        }
-        Ok(candidates)
-    }
-
     /// The save that `candidate` is or holds, unchecked.
     pub(crate) fn open(&self, candidate: &Candidate) -> Result<Save> {
         if let Some(save) = &candidate.save {
             return Ok(save.clone());
         }
         let inner = self.run_in(&Folder::list(&candidate.path)?)?;
-        let Some(mut save) = inner.and_then(tracked_or_newest) else {
+        if let Some(run) = &inner
+            && !self.is_selective()
+        {
+            run.check_tracker()?;
+        }
+        let Some(inner) = inner.and_then(tracked_or_newest) else {
             let path = &candidate.path;
             return Err(Error::incomplete(format!(
                 "{path} holds no checkpoint in a known format"
             )));
         };
+        let mut save = self.open(&inner)?;
         save.step = candidate.step.or(save.step);
         save.step_folder = Some(candidate.path.clone());
         Ok(save)
     }
 }
 
-fn tracked_or_newest(run: Run) -> Option<Save> {
+fn tracked_or_newest(run: Run) -> Option<Candidate> {
     let index = run.tracked().unwrap_or(0);
-    run.candidates.into_iter().nth(index)?.save
+    run.candidates.into_iter().nth(index)
 }
 
-fn step_or_tag(name: &str) -> Option<StepName> {
+pub(crate) fn step_or_tag(name: &str) -> Option<StepName> {
     StepName::parse(name).or_else(|| StepName::of_tag(name))
+}
+
+/// Whether the one save is `folder` itself.
+fn is_own_save(run: &Run, folder: &Folder) -> bool {
+    matches!(run.candidates.as_slice(), [only] if only.path.path() == folder.location.path())
 }
 
 /// Whether the saves lie in folders such as `backup/`, which neither a tracker nor a step marks as the run of `folder`.

@@ -4,15 +4,18 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use globset::{Glob, GlobMatcher};
-use reslice_conventions::all;
+use reslice_conventions::hf_trainer::TRAINER_STATE;
+use reslice_conventions::{CONVENTIONS, all};
 use reslice_core::{Error, Location, Message, Optional, Result, Setting, message};
 use reslice_store::Entry;
 
 use crate::choose::{fail_on_outage, summary};
-use crate::{Candidate, Chosen, Finder, Need, Run, Save};
+use crate::series::names_a_save;
+use crate::signs::sign_of_checkpoint;
+use crate::{Candidate, Chosen, Finder, Folder, Need, Run, Save, StepName, Tracker};
 
 /// What every trainer has in the names of its optimizer's files, or of their folders.
-const OPTIMIZER: &str = "optim";
+pub(crate) const OPTIMIZER: &str = "optim";
 /// How many unfinished saves in a row are looked past for one to compare with.
 const OLDER_TRIED: usize = 4;
 
@@ -43,10 +46,11 @@ pub struct Status {
 impl Finder<'_> {
     /// The save under `root` that a job should resume from.
     pub fn for_resuming(&self, root: &Location, demands: &Demands) -> Result<Chosen> {
-        let run = self.list(root, true)?;
+        let run = self.list_to_resume(root)?;
         let required = compile(&demands.require)?;
         let check = |index| self.resumable(&run, index, demands, &required);
         let Some(index) = self.asked_for(&run)? else {
+            run.check_tracker()?;
             return self.first_complete(&run, check);
         };
         match check(index) {
@@ -63,7 +67,7 @@ impl Finder<'_> {
 
     /// The condition of every save under `root`, newest first.
     pub fn statuses(&self, root: &Location, demands: &Demands) -> Result<Vec<Status>> {
-        let run = self.list(root, true)?;
+        let run = self.list_to_resume(root)?;
         let required = compile(&demands.require)?;
         let tracked = run.tracked();
         let mut statuses = Vec::new();
@@ -81,6 +85,21 @@ impl Finder<'_> {
             });
         }
         Ok(statuses)
+    }
+
+    /// A job that is told of no saves starts afresh, and may write over one that was only not understood.
+    fn list_to_resume(&self, root: &Location) -> Result<Run> {
+        let reason = match self.list(root, true) {
+            Err(Error::NoSave(reason)) => reason,
+            listed => return listed,
+        };
+        match sign_of_checkpoint(root)? {
+            Some(sign) => Err(Error::unsupported(message!(
+                "{}; but {sign} looks like part of one, so this is no fresh run",
+                reason
+            ))),
+            None => Err(Error::NoSave(reason)),
+        }
     }
 
     fn resumable(
@@ -101,6 +120,10 @@ impl Finder<'_> {
         } else {
             self.complete(candidate, Need::Resume)?
         };
+        let problems = self.check_other_roles(candidate);
+        if !problems.is_empty() {
+            return Err(problems);
+        }
         match self.absent_parts(&save, candidate, &run.candidates[index + 1..], required) {
             Ok(problems) if problems.is_empty() => Ok(save),
             Ok(problems) => Err(problems.into_iter().map(Error::incomplete).collect()),
@@ -131,6 +154,10 @@ impl Finder<'_> {
                 Setting::Require.to(glob.glob())
             ));
         }
+        if let Some(problem) = self.sign_of_loss(save, candidate, &files)? {
+            problems.push(problem);
+            return Ok(problems);
+        }
         let Some((older, older_files)) = self.save_to_compare(older, files.len())? else {
             return Ok(problems);
         };
@@ -148,6 +175,56 @@ impl Finder<'_> {
             problems.push(message!("it has no optimizer state, which {tag} has"));
         }
         Ok(problems)
+    }
+
+    /// What the other `files` of a save show it to lack, with no older save to compare.
+    fn sign_of_loss(
+        &self,
+        save: &Save,
+        candidate: &Candidate,
+        files: &[Entry],
+    ) -> Result<Option<Message>> {
+        let has = |name: &str| {
+            files
+                .iter()
+                .any(|file| Path::new(&file.name).starts_with(name))
+        };
+        if names_a_save(&candidate.tag) {
+            for last in CONVENTIONS
+                .iter()
+                .filter_map(|it| it.saves.last_file.as_ref())
+            {
+                if has(last.after) && !has(last.name) {
+                    let name = last.name;
+                    return Ok(Some(message!("it has no {name}, which is written last")));
+                }
+            }
+        }
+        if Tracker::TAG_FILES.into_iter().any(has)
+            && let Some(Tracker { file, tag }) = Tracker::of_tag(&Folder::list(&candidate.path)?)?
+            && StepName::of_tag(&tag).is_some()
+            && save.path.path() == candidate.path.path()
+            && !has(&tag)
+        {
+            return Ok(Some(message!(
+                "{file} names {tag}, which is gone, and the optimizer state with it"
+            )));
+        }
+        // Trainer writes these only together with an optimizer (`_save_checkpoint` in `trainer.py`, transformers 5.27).
+        let parts = parts(files);
+        let has_kind = |kind| parts.keys().any(|part| part.kind == Some(kind));
+        if has(TRAINER_STATE)
+            && (has_kind("scheduler") || has_kind("rng_state"))
+            && !has_kind(OPTIMIZER)
+            && let Some(contents) = self.contents
+            && contents.has_optimizer(save)? == Some(false)
+        {
+            return Ok(Some(
+                "it has Trainer's other files, but no optimizer.pt and no global_step folder"
+                    .into(),
+            ));
+        }
+        Ok(None)
     }
 
     fn lacks_optimizer_of(&self, save: &Save, older: &Candidate) -> Result<bool> {

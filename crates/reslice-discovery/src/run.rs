@@ -1,10 +1,14 @@
 //! The saves of a run, before any is checked.
 
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use reslice_conventions::scripts::NumberedName;
 use reslice_conventions::{StepName, decimal};
 use reslice_core::{Location, Result};
 use reslice_store::Entry;
 
-use crate::{Found, Save, Tracker};
+use crate::{Folder, Found, Save, Tracker};
 
 /// The saves under a path, none of them checked yet.
 #[derive(Clone, Debug)]
@@ -32,12 +36,39 @@ pub struct Candidate {
     pub step: Option<u64>,
     /// `None` for a step folder that has not been looked into.
     pub(crate) save: Option<Save>,
+    /// The epoch and the step in its own name.
+    pub(crate) named_position: Option<(u64, u64)>,
+    /// What the job's other models, such as a critic, saved at the same step.
+    pub(crate) other_roles: Vec<Location>,
+    /// For [`Save::list_around`].
+    pub(crate) around: Option<Arc<Folder>>,
 }
 
 impl Candidate {
     /// Its [epoch and the step within it](Save::position), where names give those.
     pub fn position(&self) -> Option<(u64, u64)> {
-        self.save.as_ref()?.position
+        let saved = self.save.as_ref().and_then(|save| save.position);
+        self.named_position.or(saved)
+    }
+
+    /// Whether names or steps show it to be later than `other`.
+    pub fn is_later_than(&self, other: &Self) -> bool {
+        if let Some((position, other)) = self.position().zip(other.position()) {
+            return position > other;
+        }
+        if let Some((name, other)) =
+            NumberedName::parse(&self.tag).zip(NumberedName::parse(&other.tag))
+            && name.series() == other.series()
+            && self.step.is_none()
+        {
+            return name.order() > other.order();
+        }
+        other.step.is_some() && self.step > other.step
+    }
+
+    /// Whether its step is sure to tell it from the run's other saves. A step within an epoch does not.
+    pub fn is_told_by_step(&self, save: &Save) -> bool {
+        self.named_position.is_none() && (save.position.is_none() || save.step_folder.is_some())
     }
 
     /// Those of its files that are there now, by their paths within it.
@@ -67,6 +98,9 @@ impl Candidate {
             tag: name.into(),
             step,
             save: None,
+            named_position: None,
+            other_roles: Vec::new(),
+            around: None,
         }
     }
 }
@@ -86,6 +120,9 @@ impl From<Save> for Candidate {
             tag: save.tag.clone(),
             step: save.step,
             save: Some(save),
+            named_position: None,
+            other_roles: Vec::new(),
+            around: None,
         }
     }
 }
@@ -97,6 +134,29 @@ impl Run {
             candidates: found.saves.into_iter().map(Candidate::from).collect(),
             tracker: found.tracker,
         }
+    }
+
+    /// Gives each save what else its folder holds. `listed` may be that folder.
+    pub(crate) fn share_listing(&mut self, listed: Folder) -> Result<()> {
+        let [first, _, ..] = self.candidates.as_slice() else {
+            return Ok(());
+        };
+        let mut folder = listed;
+        if folder.location.path() != first.root.path() {
+            folder = Folder::list(&first.root)?;
+        }
+        let saves: HashSet<_> = self.candidates.iter().map(|it| it.path.name()).collect();
+        folder.entries.retain(|entry| !saves.contains(&entry.name));
+        let folder = Arc::new(folder);
+        for candidate in &mut self.candidates {
+            candidate.around = Some(folder.clone());
+        }
+        Ok(())
+    }
+
+    /// Fails if the tracker leads out of the run. Another save than the one that it means must not be taken.
+    pub(crate) fn check_tracker(&self) -> Result<()> {
+        self.tracker.as_ref().map_or(Ok(()), Tracker::check)
     }
 
     /// The index of the candidate that the tracker names.

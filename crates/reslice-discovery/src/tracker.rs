@@ -1,6 +1,8 @@
 //! The files that name the save to resume from.
 
-use reslice_core::{Location, Result};
+use std::path::{Component, Path};
+
+use reslice_core::{Error, Location, Result, Setting, message};
 
 use crate::Folder;
 
@@ -39,7 +41,7 @@ impl Tracker {
         };
         let file = folder.location.join(name);
         let tag = match file.read_text() {
-            Ok(text) => text.trim().to_owned(),
+            Ok(text) => tag_within(&folder.location, text.trim()),
             // What is not text names no save, and neither does a broken link.
             Err(reslice_store::Error::Refused { .. } | reslice_store::Error::NotFound { .. }) => {
                 String::new()
@@ -47,6 +49,20 @@ impl Tracker {
             Err(error) => return Err(error.into()),
         };
         Ok(Some(Self { file, tag }))
+    }
+
+    /// Fails if it names a path outside its folder.
+    pub(crate) fn check(&self) -> Result<()> {
+        let Self { file, tag } = self;
+        let path = Path::new(tag);
+        if !path.is_absolute() && path.components().all(|part| part != Component::ParentDir) {
+            return Ok(());
+        }
+        Err(Error::invalid(message!(
+            "{file} names {tag:?}, which lies outside {}; give that path itself, or pick a save here with {}",
+            file.parent(),
+            Setting::Tag
+        )))
     }
 
     /// The one in `folder` that holds a step.
@@ -60,4 +76,26 @@ impl Tracker {
             file,
         }))
     }
+}
+
+/// DeepSpeed joins the tag to the root with `os.path.join` (`runtime/engine.py`, 0.20), and so follows an absolute
+/// path. One that lies in `root` becomes a tag like any other.
+fn tag_within(root: &Location, text: &str) -> String {
+    if !Path::new(text).is_absolute() || root.store().is_remote() {
+        return text.into();
+    }
+    let root = root.canonical();
+    let named = Location::new(root.store().clone(), text);
+    // The tag itself may be a link to another disk.
+    for save in [
+        named.parent().canonical().join(named.name()),
+        named.canonical(),
+    ] {
+        if let Ok(tag) = save.path().strip_prefix(root.path())
+            && !tag.as_os_str().is_empty()
+        {
+            return tag.to_string_lossy().into_owned();
+        }
+    }
+    text.into()
 }

@@ -94,7 +94,8 @@ fn latest_of_a_thousand_steps_looks_into_the_newest_few() {
         .unwrap();
         assert_eq!(latest.step, Some(998));
         // Beside the newest three, a family may look into one more to learn whose run this is.
-        let touched = store.touched(root.path(), &["stat", "list", "open"]);
+        let mut touched = store.touched(root.path(), &["stat", "list", "open"]);
+        touched.retain(|name| name.starts_with(prefix));
         assert!(
             touched.len() <= 4
                 && touched.ends_with(&[997, 998, 999].map(|step| format!("{prefix}{step}"))),
@@ -193,4 +194,57 @@ fn one_rank_opens_no_file_only_to_compare_a_replica() {
         .read_into(&opened.entry("w").unwrap().tensor, &mut [0; 32])
         .unwrap();
     assert_eq!(store.touched(&root, &["open"]), ["rank_0"]);
+}
+
+/// How many entries are listed while `work` runs on a root of `count` ZeRO tags.
+fn entries_listed(count: usize, work: &dyn Fn(&Location, &Path)) -> usize {
+    let corpus = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/corpus");
+    let save = corpus.join("zero/stage2-tags/input/global_step2");
+    let folder = tempfile::tempdir().unwrap();
+    let root = folder.path().join("run");
+    fs::create_dir(&root).unwrap();
+    for step in 1..=count {
+        std::os::unix::fs::symlink(&save, root.join(format!("global_step{step}"))).unwrap();
+    }
+    fs::write(root.join("latest"), format!("global_step{count}")).unwrap();
+    let store = Logged::new();
+    work(&Location::new(store.clone(), &root), folder.path());
+    let calls = store.calls.lock().unwrap();
+    let listings = calls.iter().filter(|(call, _)| *call == "list");
+    listings
+        .map(|(_, path)| fs::read_dir(path).map_or(0, Iterator::count))
+        .sum()
+}
+
+fn assert_is_linear(work: &dyn Fn(&Location, &Path)) {
+    let few = entries_listed(10, work);
+    let many = entries_listed(40, work);
+    assert!(many <= 4 * few, "{few} entries for 10 saves, {many} for 40");
+}
+
+#[test]
+fn listing_all_saves_costs_the_same_for_each() {
+    assert_is_linear(&|root, _| {
+        let saves = reslice::saves(root, &Options::default()).unwrap();
+        assert!(saves.iter().all(|save| save.complete));
+    });
+}
+
+#[test]
+fn watching_costs_the_same_for_each_save() {
+    for (state, pattern) in [
+        (reslice::State::Model, "out/{step}"),
+        (reslice::State::All, "out/{step}.safetensors"),
+    ] {
+        assert_is_linear(&|root, folder| {
+            let mut options = Options::default();
+            options.once = true;
+            options.state = Some(state);
+            let target = Location::local(folder.join(pattern));
+            let tell = |event: &reslice::Watched| {
+                assert!(matches!(event, reslice::Watched::Converted(_)), "{event:?}");
+            };
+            reslice::watch(root, &target, &options, tell).unwrap();
+        });
+    }
 }

@@ -35,12 +35,13 @@ impl Family for Dcp {
     }
 
     fn find(&self, folder: &Folder, _selection: &Selection) -> Result<Option<Found>> {
-        let is_ours = Survey::of(folder)?.is_some_and(|survey| survey.main().form == Form::Dcp);
-        if !is_ours {
+        let survey = Survey::of(folder)?.filter(|survey| survey.main().form == Form::Dcp);
+        let Some(survey) = survey else {
             return Ok(None);
-        }
-        let step = extras::unnamed_step(folder)?;
-        Ok(Some(save_in(&folder.location).at_step(step).into()))
+        };
+        let mut save = save_in(&folder.location).at_step(extras::unnamed_step(folder)?);
+        save.weights_folder = survey.weights_folder()?;
+        Ok(Some(save.into()))
     }
 
     fn find_by_file(&self, file: &Location) -> Result<Option<Save>> {

@@ -66,7 +66,11 @@ impl Assets {
         let given_count = folders.len();
         for location in &checkpoint.extras.asset_folders {
             // A reader may name folders that do not exist.
-            let Some(folder) = Folder::list(location).optional()? else {
+            let listed = match &options.source {
+                Some(save) => save.list_around(location),
+                None => Folder::list(location),
+            };
+            let Some(folder) = listed.optional()? else {
                 continue;
             };
             let mut nested = nested_folders(&folder)?;

@@ -1,7 +1,7 @@
 //! The files that a trainer keeps with DeepSpeed's.
 
 use reslice_conventions::hf_trainer::{TRAINER_ARGUMENTS, TRAINER_STATE};
-use reslice_core::{Error, Optional, Result, SideFile};
+use reslice_core::{Error, Location, Optional, Result, SideFile};
 use reslice_discovery::{Folder, Save, StepName};
 
 use super::files::{Name, UNIVERSAL_FOLDER};
@@ -30,7 +30,9 @@ pub(super) fn of(run: &Opened, save: &Save) -> Result<Vec<SideFile>> {
     }
     let root = save.path.parent();
     // A root that may not be listed shows no sign of belonging to this save.
-    if let Some(folder) = Folder::list(&root).optional()? {
+    if !is_shared(&root, &tag)?
+        && let Some(folder) = Folder::list(&root).optional()?
+    {
         paths.extend(files_beside(&folder, &tag)?);
     }
     // What starts with a dot may be an unfinished output.
@@ -51,14 +53,38 @@ pub(super) fn of(run: &Opened, save: &Save) -> Result<Vec<SideFile>> {
 
 /// What keeps Hugging Face's Trainer from resuming, if it made this save.
 pub(super) fn check(save: &Save) -> Vec<Error> {
-    match Folder::list(&save.path.parent()).optional() {
-        Ok(Some(root)) if root.has_file(TRAINER_ARGUMENTS) => {
+    match trainers_folder(&save.path.parent()) {
+        Ok(Some(root)) => {
             let is_mid_run = StepName::parse(&root.location.name()).is_some();
             check_progress(&root, is_mid_run)
         }
-        Ok(_) => Vec::new(),
+        Ok(None) => Vec::new(),
         Err(outage) => vec![outage],
     }
+}
+
+/// Lists `root` only if it is Trainer's: any other may hold thousands of tags, each of which is checked.
+fn trainers_folder(root: &Location) -> Result<Option<Folder>> {
+    if root.join(TRAINER_ARGUMENTS).is_file().optional()? != Some(true) {
+        return Ok(None);
+    }
+    Folder::list(root).optional()
+}
+
+/// Whether `root` is shown, without a listing, to hold other saves than `tag` and so to have no files of this one.
+fn is_shared(root: &Location, tag: &str) -> Result<bool> {
+    let has = |name: &str| root.join(name).is_file().optional();
+    if has(TRAINER_STATE)? == Some(true) {
+        return Ok(false);
+    }
+    let Some(text) = root.join(LATEST).read_text().optional()? else {
+        return Ok(has(LATEST)? == Some(false) && has(LATEST_UNIVERSAL)? == Some(false));
+    };
+    let tracked = text.trim();
+    if step_in(tracked).is_none() || is_twin(tracked, tag) {
+        return Ok(false);
+    }
+    Ok(root.join(tracked).is_folder().optional()? == Some(true))
 }
 
 /// A trainer makes a root for each save, and keeps its own state there. A root of many tags belongs to none of them.

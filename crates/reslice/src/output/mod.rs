@@ -2,6 +2,7 @@
 
 mod format;
 mod per_file;
+mod root;
 
 use std::fmt::Display;
 
@@ -10,6 +11,7 @@ use reslice_discovery::Save;
 use reslice_frameworks::{Writer, check_rival_weights, check_side_file_links};
 
 pub(crate) use self::format::{Format, STRATEGY_FORMAT, Verb, format_by_extension};
+pub(crate) use self::root::choose;
 use crate::request::{Situation, WriteRequest};
 use crate::source::framework_of;
 
@@ -56,7 +58,7 @@ pub(crate) fn describe(
         let (planned, folder) = per_file::describe(request, path, pattern)?;
         return Ok((planned, target.cloned().or(Some(folder))));
     }
-    let chosen = request.source.choose(path, request.default_state())?;
+    let chosen = choose(request, path)?;
     if request.commit.share.part.is_some() && !chosen.is_pinned {
         return Err(Error::invalid(message!(
             "{path} holds several saves; {} needs {} or {}, so that all workers take the same: {}",
@@ -68,7 +70,13 @@ pub(crate) fn describe(
     }
     let planned = describe_save(request, chosen.save, target)?;
     let target = match target {
-        Some(target) => Some(target.clone()),
+        Some(target) => Some(root::place(
+            request,
+            path,
+            &chosen.candidate,
+            &planned,
+            target,
+        )?),
         None => planned.default_target()?,
     };
     Ok((planned, target))
@@ -82,6 +90,11 @@ pub(crate) fn describe_save(
 ) -> Result<OutputPlan> {
     let format = Format::for_save(request, &save, target)?;
     let state = state_to_write(request, &save, format.writer)?;
+    if let Some(folder) = &save.weights_folder
+        && state == State::All
+    {
+        return Err(save.weights_apart(folder));
+    }
     let checkpoint = request.source.read_exactly(&save, state)?;
     let planned = describe_checkpoint(request, checkpoint, format, Some(save))?;
     // Other jobs clear the earlier checkpoint out of their folder, but one stage's does not.

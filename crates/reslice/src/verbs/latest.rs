@@ -1,7 +1,8 @@
 //! Which save a job should resume from.
 
+use reslice_conventions::hf_trainer::TRAINER_STATE;
 use reslice_core::{Error, Location, Optional, Rank, Result};
-use reslice_discovery::{Chosen, Selection, Status};
+use reslice_discovery::{Chosen, Selection, Status, Tracker};
 use serde::Serialize;
 
 use crate::Options;
@@ -88,6 +89,13 @@ fn path_to_load(chosen: &Chosen, rank: Option<Rank>) -> Result<Location> {
     }
     if save.path.is_file()? {
         return Ok(save.path.clone());
+    }
+    // Trainer is given the folder that holds DeepSpeed's tag.
+    let is_tag =
+        chosen.candidate.path.path() == save.path.path() && save.root.path() != save.path.path();
+    let has = |name| save.root.join(name).is_file();
+    if is_tag && has(TRAINER_STATE)? && has(Tracker::TAG_FILES[0])? {
+        return Ok(save.root.clone());
     }
     Ok(chosen.candidate.path.clone())
 }

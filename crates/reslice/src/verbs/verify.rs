@@ -107,7 +107,8 @@ impl Verifier<'_> {
         let framework = framework_of(save)?;
         self.found.path = save.path.to_string();
         self.found.format = Some(save.family);
-        self.problems.extend(framework.check(save, Need::Resume));
+        let finder = self.request.source.finder();
+        self.problems.extend(finder.check(save, Need::Resume)?);
         let audit = framework.audit(save);
         let has_crcs = !audit.checksums.is_empty();
         self.check_checksums(audit)?;

@@ -58,7 +58,7 @@ fn prepare(mut request: WriteRequest, source: &Location, target: &Location) -> R
 
 /// Gives `request` the tag of the save that it means now, unless the path of `source` is that of one save.
 fn pin_save(request: &mut WriteRequest, source: &Location) -> Result<()> {
-    let chosen = request.source.choose(source, request.default_state())?;
+    let chosen = crate::output::choose(request, source)?;
     let is_the_save = chosen.save.path.path() == source.path() || source.is_file()?;
     let selection = &mut request.source.selection;
     if selection.tag.is_none() && !is_the_save {

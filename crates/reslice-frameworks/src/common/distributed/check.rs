@@ -16,7 +16,11 @@ pub(crate) fn check(save: &Save, need: Need) -> Vec<Error> {
         Err(problem) => return vec![problem],
     };
     let mut problems = Vec::new();
-    if !survey.has_model && need != Need::Tensors(State::Optimizer) {
+    if let Some(folder) = &save.weights_folder {
+        if matches!(need, Need::Tensors(State::Model | State::All)) {
+            problems.push(save.weights_apart(folder));
+        }
+    } else if !survey.has_model && need != Need::Tensors(State::Optimizer) {
         problems.push(Error::incomplete(format!(
             "{} has a folder for the optimizer, but none for the model",
             save.path

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use reslice_conventions::scripts::HF_SHARDS_FOLDER;
 use reslice_conventions::{accelerate, all};
-use reslice_core::{Error, Location, Result, SideFile};
+use reslice_core::{Error, Location, Optional, Result, SideFile};
 use reslice_discovery::{Folder, Save};
 use reslice_store::Entry;
 
@@ -90,6 +90,26 @@ impl Survey {
 
     pub(crate) fn main(&self) -> &Part {
         &self.main
+    }
+
+    /// The folder of Hugging Face's files that has the weights, if no part has them. verl's Megatron jobs save so.
+    pub(crate) fn weights_folder(&self) -> Result<Option<Location>> {
+        if self.has_model {
+            return Ok(None);
+        }
+        let mut role = self.top.location.clone();
+        if let Some((top, _)) = self.main.prefix.split_once('/')
+            && all(|trainer| trainer.folders.roles).any(|name| name == top)
+        {
+            role = role.join(top);
+        }
+        for path in all(|trainer| trainer.folders.pretrained) {
+            let folder = Folder::list(&role.join(path)).optional()?;
+            if let Some(folder) = folder.filter(has_joined_weights) {
+                return Ok(Some(folder.location));
+            }
+        }
+        Ok(None)
     }
 
     pub(super) fn parts(&self) -> impl Iterator<Item = &Part> {

@@ -179,7 +179,7 @@ impl Watcher<'_> {
             if self
                 .newest
                 .as_ref()
-                .is_some_and(|newest| is_later(newest, candidate))
+                .is_some_and(|newest| newest.is_later_than(candidate))
             {
                 continue;
             }
@@ -253,11 +253,9 @@ impl Watcher<'_> {
         if step.is_some_and(|step| !step.is_multiple_of(self.request.every)) {
             return Ok(Outcome::Unwanted);
         }
-        // A step within an epoch does not tell one save from all others.
-        let is_told_by_step = save.position.is_none() || save.step_folder.is_some();
         let label = match step {
-            Some(step) if is_told_by_step => step.to_string(),
-            _ => save.tag.clone(),
+            Some(step) if candidate.is_told_by_step(&save) => step.to_string(),
+            _ => candidate.tag.clone(),
         };
         let place = pattern::instance(self.target, &label);
 
@@ -294,13 +292,6 @@ impl Watcher<'_> {
             Some(error) => Err(error),
             None => Ok(None),
         }
-    }
-}
-
-fn is_later(save: &Candidate, other: &Candidate) -> bool {
-    match save.position().zip(other.position()) {
-        Some((position, other_position)) => position > other_position,
-        None => other.step.is_some() && save.step > other.step,
     }
 }
 
