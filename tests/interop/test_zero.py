@@ -48,7 +48,7 @@ def launch(tmp_path_factory):
     def launch(**job):
         number = next(numbers)
         job, report = {**DEFAULTS, "seed": 1 + ("load" in job), **job}, folder / f"report{number}"
-        job.update({key: str(job[key]) for key in ("save", "load") if key in job})
+        job.update({key: str(job[key]) for key in ("save", "load") if job.get(key, True) is not True})
         arguments = (job, folder / f"store{number}", report)
         ranks = [context.Process(target=deepspeed_jobs.main, args=(rank, *arguments)) for rank in range(job["world"])]
         for rank in ranks:
@@ -283,9 +283,11 @@ def test_fused_autotp_slices_merge_to_the_weights_that_were_cut(launch, cli, tmp
 def test_trainer_resumes_at_the_right_step_and_learning_rate(launch, cli, tmp_path):
     job = dict(kind="trainer", stage=3, dtype="fp32", dims=(13, 8, 11), features="tied")
     saved = launch(**job, world=2, accumulation=3, save=tmp_path / "old")
-    said = cli("reshard", tmp_path / "old/checkpoint-2", tmp_path / "new/checkpoint-2", "--world-size", 3).stderr
+    said = cli("reshard", tmp_path / "old", tmp_path / "new", "--world-size", 3).stderr
     assert "set gradient_accumulation_steps to 2 and per_device_train_batch_size to 1" in said
-    resumed = launch(**job, world=3, accumulation=2, save=tmp_path / "new", load=tmp_path / "new/checkpoint-2")
+    assert cli("latest", tmp_path / "new").stdout.strip() == str(tmp_path / "new/checkpoint-2")
+    # Trainer looks for the save itself.
+    resumed = launch(**job, world=3, accumulation=2, save=tmp_path / "new", load=True)
     assert [report["first_step"] for report in resumed] == [2, 2, 2]
     assert all(torch.equal(report["random"], saved[0]["random"]) for report in resumed)
     assert_resumed(saved, resumed)

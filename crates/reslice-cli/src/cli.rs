@@ -49,6 +49,7 @@ pub(crate) enum Command {
     /// Write the files for another number of ranks, with all that the job needs to resume
     #[command(after_help = "Examples:
   reslice reshard run/ new/ --world-size 48 --zero-stage 3
+  reslice reshard run/checkpoint-500 new/checkpoint-500 --world-size 48
   reslice reshard megatron/ new/ --tp 4 --pp 2
   reslice reshard ranks/ new/ --strategy src.ckpt --to-strategy dst.ckpt --rank 7")]
     Reshard(convert::Reshard),
