@@ -2,6 +2,9 @@
 
 #![cfg(target_os = "linux")]
 
+#[path = "interruptions/resume.rs"]
+mod resume;
+
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};

@@ -44,4 +44,4 @@ pub use sink::{Destination, Sink};
 pub use span::{Lent, Source, Span};
 pub use staging::{Layout, RECORDS_FOLDER, Staging, StagingOptions, is_staging_name};
 pub use store::{Entry, Stat, Store};
-pub use writer::{Claim, Existing, Folders, Kind, Objects, Rename, Upload, Writer};
+pub use writer::{Claim, Existing, Folders, Kind, Objects, Rename, Standing, Upload, Writer};

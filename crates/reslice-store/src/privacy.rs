@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use crate::{Location, Result, parallel};
+use crate::{Location, Result, Writer, parallel};
 
 const READ: u32 = 4;
 const WRITE: u32 = 2;
@@ -57,6 +57,17 @@ impl Privacy {
         self.limits
             .extend(parallel::map(&places, limit_of)?.into_iter().flatten());
         Ok(())
+    }
+
+    /// Takes from `file`, which an earlier run wrote, the permissions that go beyond these limits.
+    pub fn restrict(&self, file: &Location) -> Result<()> {
+        let Some(Writer::Folders(folders)) = file.store().writer() else {
+            return Ok(());
+        };
+        let Some(permissions) = file.store().permissions(file.path())? else {
+            return Ok(());
+        };
+        folders.remove_permissions(file.path(), self.forbidden_bits(&permissions.group))
     }
 
     /// Whether there is no limit.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use crate::chain::Chain;
 use crate::decode::Decoded;
-use crate::{Codec, Covered, Error, Location, Result};
+use crate::{Codec, Covered, Error, Location, Result, Stat};
 
 /// A range of a file, or of memory. Cloning and slicing read nothing.
 #[derive(Clone)]
@@ -47,6 +47,10 @@ pub trait Source: Send + Sync {
     }
     /// The file behind it, if there is one.
     fn location(&self) -> Option<Location> {
+        None
+    }
+    /// What the file was when it was opened, where it can still be read after another has taken its name.
+    fn stat_when_opened(&self) -> Option<Stat> {
         None
     }
     /// The ranges that a recorded checksum covers, in order and apart.

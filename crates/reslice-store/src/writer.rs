@@ -72,6 +72,20 @@ pub trait Folders: Send + Sync {
     fn claim(&self, lock: &Path) -> Result<Option<Claim>>;
     /// Takes over another run's work folder, if that run is known to be dead.
     fn reclaim(&self, lock: &Path) -> Result<Option<Claim>>;
+    /// Whether the run that holds `lock` has stopped giving signs of life, though it is not yet known to be dead.
+    fn has_missed_heartbeats(&self, _lock: &Path) -> bool {
+        false
+    }
+    /// Whether both are known to belong to one user.
+    fn has_same_owner(&self, one: &Path, other: &Path) -> bool;
+    /// Text that stays the same for as long as finished files that were not synced are safe, if there is such text.
+    fn boot(&self) -> Option<String> {
+        crate::local::system::boot_id()
+    }
+    /// Fails if the file system at `target` is known to lack what staging needs.
+    fn check_can_stage(&self, _target: &Path) -> Result<()> {
+        Ok(())
+    }
     /// Whether this folder has to stay where it is, as a mount point does.
     fn is_pinned(&self, folder: &Path) -> bool;
     /// How many more bytes fit under this folder, if that is known.
@@ -86,6 +100,8 @@ pub trait Folders: Send + Sync {
 pub trait Objects: Send + Sync {
     /// Begins an object of `len` bytes, which takes them in order.
     fn upload(&self, path: &Path, len: u64, existing: Existing) -> Result<Arc<dyn Upload>>;
+    /// The upload to `path` whose [ticket](Upload::ticket) a dead run has left. It takes no more bytes.
+    fn adopt(&self, path: &Path, ticket: &str) -> Result<Arc<dyn Upload>>;
     /// Removes an object, if it is there.
     fn delete(&self, path: &Path) -> Result<()>;
     /// How many uploads may be unfinished at a time, if none has more than `largest` bytes.
@@ -106,4 +122,21 @@ pub enum Existing {
 pub trait Upload: Sink {
     /// Makes the finished object visible.
     fn publish(&self) -> Result<()>;
+    /// Text with which another process can [adopt](Objects::adopt) the finished upload, if the store allows that.
+    fn ticket(&self) -> Option<String>;
+    /// Asks the store what has become of an adopted upload.
+    fn standing(&self) -> Result<Standing> {
+        Ok(Standing::Waiting)
+    }
+}
+
+/// What has become of a finished [`Upload`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Standing {
+    /// It can be published.
+    Waiting,
+    /// It is the object that has its name now.
+    Published,
+    /// It was aborted or replaced, or its bytes were only in the memory of a process that has ended.
+    Gone,
 }

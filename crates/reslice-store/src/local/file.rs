@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use super::descriptors::Slot;
 use super::mapping::Window;
 use super::system;
-use crate::{Error, Lent, Location, Result, Source};
+use crate::{Error, Lent, Location, Result, Source, Stat};
 
 pub(super) struct LocalFile {
     name: String,
@@ -18,6 +18,7 @@ pub(super) struct LocalFile {
     /// For opening it again, whatever the working folder is by then.
     absolute: PathBuf,
     version: Version,
+    stat: Stat,
     is_on_network: bool,
     slot: Arc<Slot>,
     /// Set once a mapping showed zeros for bytes that were gone.
@@ -58,6 +59,7 @@ impl LocalFile {
             path: path.to_owned(),
             absolute,
             version,
+            stat: super::stat_of(&metadata),
             is_on_network,
             slot,
             was_cut: Arc::default(),
@@ -165,6 +167,10 @@ impl Source for LocalFile {
         let metadata =
             fs::metadata(&self.absolute).or_else(|cause| self.slot.get().ok_or(cause)?.metadata());
         self.check_version(&metadata.map_err(|cause| self.failed(cause))?)
+    }
+
+    fn stat_when_opened(&self) -> Option<Stat> {
+        Some(self.stat)
     }
 
     fn location(&self) -> Option<Location> {

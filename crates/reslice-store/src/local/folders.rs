@@ -10,7 +10,7 @@ use rustix::fs::{Access, CWD, RenameFlags, renameat_with};
 use rustix::io::Errno;
 
 use super::sink::LocalSink;
-use super::{Local, claim, permissions, system};
+use super::{Local, buckets, claim, permissions, system};
 use crate::{Claim, Error, Folders, Kind, Rename, Result, Sink};
 
 impl Folders for Local {
@@ -114,6 +114,17 @@ impl Folders for Local {
 
     fn reclaim(&self, lock: &Path) -> Result<Option<Claim>> {
         boxed(lock, claim::reclaim(lock))
+    }
+
+    fn has_same_owner(&self, one: &Path, other: &Path) -> bool {
+        match (fs::symlink_metadata(one), fs::symlink_metadata(other)) {
+            (Ok(one), Ok(other)) => one.uid() == other.uid(),
+            _ => false,
+        }
+    }
+
+    fn check_can_stage(&self, target: &Path) -> Result<()> {
+        buckets::refuse_sequential(target)
     }
 
     fn is_pinned(&self, folder: &Path) -> bool {

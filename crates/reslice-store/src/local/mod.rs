@@ -1,5 +1,6 @@
 //! Files on this machine.
 
+mod buckets;
 mod claim;
 mod descriptors;
 mod file;

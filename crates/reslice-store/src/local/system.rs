@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 use std::path::Path;
 
-use rustix::process::{Resource, getrlimit};
+use rustix::process::{Pid, Resource, getrlimit, test_kill_process};
 
 /// A quarter of the process's limit on open files. Sources get one such share, and outputs another.
 pub(super) fn descriptor_share() -> usize {
@@ -16,6 +16,27 @@ pub(crate) fn host_name() -> String {
         .nodename()
         .to_string_lossy()
         .into_owned()
+}
+
+/// Differs between machines, and after each start of one. Only Linux has it.
+pub(crate) fn boot_id() -> Option<String> {
+    let text = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+    Some(text.trim().to_owned()).filter(|id| !id.is_empty())
+}
+
+/// Where a process's number has meaning: containers on one host may share its name, and not its numbers.
+pub(crate) fn machine() -> String {
+    let boot = boot_id().unwrap_or_default();
+    let namespace = std::fs::read_link("/proc/self/ns/pid").unwrap_or_default();
+    format!("{} {boot} {}", host_name(), namespace.display())
+}
+
+/// Whether `process` is a number that no process of this [`machine`] has.
+pub(crate) fn has_ended(process: &str) -> bool {
+    let number = process.parse().ok().filter(|&number: &i32| number > 0);
+    number
+        .and_then(Pid::from_raw)
+        .is_some_and(|process| test_kill_process(process) == Err(rustix::io::Errno::SRCH))
 }
 
 /// Whether other machines may change this file, unseen by this one's locks and mappings.

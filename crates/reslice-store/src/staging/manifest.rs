@@ -6,6 +6,9 @@ use std::path::Path;
 use super::{Layout, StagingOptions, is_staging_name};
 use crate::{Error, Folders, Location, Privacy, Result};
 
+/// A smaller file is written again about as fast as a note of it is kept.
+const SMALLEST_RESUMABLE: u64 = 64 << 10;
+
 pub(super) struct Manifest {
     pub(super) target: Location,
     pub(super) layout: Layout,
@@ -15,6 +18,10 @@ pub(super) struct Manifest {
     pub(super) files: BTreeMap<String, u64>,
     /// The folders that the files lie in, each after its parent.
     pub(super) folders: BTreeSet<String>,
+    /// What tells this job from all others, if a later run may go on with it.
+    pub(super) job: Option<String>,
+    /// The files that such a run may keep, each with its place among `files`.
+    pub(super) resumable: BTreeMap<String, usize>,
 }
 
 impl Manifest {
@@ -63,7 +70,29 @@ impl Manifest {
             privacy: Privacy::default(),
             files,
             folders,
+            job: None,
+            resumable: BTreeMap::new(),
         })
+    }
+
+    pub(super) fn set_job(&mut self, job: String) -> Result<()> {
+        // It becomes part of a path.
+        if !job.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+            let reason = format!("the job's digest {job:?} is not hexadecimal");
+            return Err(Error::refused(&self.target, reason));
+        }
+        for (number, (path, &len)) in self.files.iter().enumerate() {
+            if len >= SMALLEST_RESUMABLE {
+                self.resumable.insert(path.clone(), number);
+            }
+        }
+        self.job = Some(job);
+        Ok(())
+    }
+
+    /// `path` in the target's store.
+    pub(super) fn locate(&self, path: &Path) -> Location {
+        Location::new(self.target.store().clone(), path)
     }
 
     /// Takes from a new file or folder the permissions that the output may not have.
@@ -77,8 +106,12 @@ impl Manifest {
         store.remove_permissions(path, self.privacy.forbidden_bits(&permissions.group))
     }
 
-    pub(super) fn total_bytes(&self) -> u64 {
-        self.files.values().copied().fold(0, u64::saturating_add)
+    /// The size of all files but the `kept` ones.
+    pub(super) fn bytes_without(&self, kept: &BTreeSet<String>) -> u64 {
+        self.files
+            .iter()
+            .filter(|(path, _)| !kept.contains(*path))
+            .fold(0, |sum, (_, len)| sum.saturating_add(*len))
     }
 
     /// The files that are no markers, and the markers in their given order.

@@ -1,12 +1,16 @@
 //! Output that appears whole or not at all.
 
+mod journal;
+mod leftovers;
 mod manifest;
+mod receipts;
 mod renamed;
 mod replace;
 mod tree;
 mod uploaded;
 mod work;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -59,6 +63,7 @@ pub struct StagingOptions {
 pub struct Staging {
     manifest: Manifest,
     method: Method,
+    kept: BTreeSet<String>,
     finished: Arc<AtomicUsize>,
 }
 
@@ -89,22 +94,46 @@ impl Staging {
         files: &[(String, u64)],
         options: StagingOptions,
     ) -> Result<Self> {
+        Self::resume(None, privacy, target, layout, files, options)
+    }
+
+    /// Like [`begin_within`](Self::begin_within), but [keeps](Self::kept) the files that a killed run of `job` finished.
+    ///
+    /// `job` is a digest in hexadecimal. Two runs may have the same one only if they write the same files and bytes.
+    pub fn resume(
+        job: Option<String>,
+        privacy: Privacy,
+        target: &Location,
+        layout: Layout,
+        files: &[(String, u64)],
+        options: StagingOptions,
+    ) -> Result<Self> {
         let mut manifest = Manifest::new(target, layout, files, options)?;
         manifest.privacy = privacy;
+        if let Some(job) = job {
+            manifest.set_job(job)?;
+        }
+        let mut kept = BTreeSet::new();
         let method = match target.store().writer() {
             Some(Writer::Folders(folders)) => {
-                Method::Renamed(Renamed::begin(folders, &mut manifest)?)
+                Method::Renamed(Renamed::begin(folders, &mut manifest, &mut kept)?)
             }
             Some(Writer::Objects(objects)) => {
-                Method::Uploaded(Uploaded::begin(objects, &manifest)?)
+                Method::Uploaded(Uploaded::begin(objects, &manifest, &mut kept)?)
             }
             None => return Err(Error::refused(target, "this store can only be read")),
         };
         Ok(Self {
             manifest,
             method,
-            finished: Arc::default(),
+            finished: Arc::new(AtomicUsize::new(kept.len())),
+            kept,
         })
+    }
+
+    /// The paths of the files that are finished already, and must not be created.
+    pub fn kept(&self) -> &BTreeSet<String> {
+        &self.kept
     }
 
     /// Puts the files in place, once all are finished. Where that takes several steps, `markers` go last.

@@ -1,12 +1,14 @@
 //! Staging in a store with folders: write out of sight, sync, and rename.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::receipts::{Receipts, StagedFile};
 use super::replace::{self, Former};
 use super::tree::{self, under};
 use super::work::{NEW, Work};
-use super::{Layout, Manifest, about};
+use super::{Layout, Manifest, about, leftovers};
 use crate::{Error, Folders, Kind, Rename, Result, Sink, parallel};
 
 /// How often to try for a work folder, which runs that start or fail at the same moment can take away.
@@ -14,7 +16,8 @@ const ATTEMPTS: usize = 16;
 
 pub(super) struct Renamed {
     target: PathBuf,
-    // Fields drop in this order: the work folder lies in the folders that were made for it.
+    // Fields drop in this order: receipts go into the work folder, which lies in the folders that were made for it.
+    receipts: Option<Receipts>,
     work: Work,
     made: Made,
 }
@@ -34,12 +37,22 @@ impl Drop for Made {
 }
 
 impl Renamed {
-    pub(super) fn begin(store: Arc<dyn Folders>, manifest: &mut Manifest) -> Result<Self> {
+    /// Adds to `kept` the files that an earlier run of the job finished.
+    pub(super) fn begin(
+        store: Arc<dyn Folders>,
+        manifest: &mut Manifest,
+        kept: &mut BTreeSet<String>,
+    ) -> Result<Self> {
         let target = resolve(manifest);
+        store.check_can_stage(&target)?;
         let parent = target.parent().unwrap_or(&target);
-        Work::sweep(&store, parent, &target);
+        let job = manifest
+            .job
+            .clone()
+            .filter(|_| !manifest.resumable.is_empty());
+        let mut earlier = Work::sweep(&store, parent, &target, job.as_deref());
         if manifest.layout != Layout::File {
-            Work::sweep(&store, &target, &target);
+            earlier.extend(Work::sweep(&store, &target, &target, job.as_deref()));
         }
         let found = store.kind(&target)?;
         let replaced = check_target(&*store, manifest, &target, found)?;
@@ -72,16 +85,24 @@ impl Renamed {
         if made.folders.contains(&target) {
             manifest.keep_private(&*store, &target)?;
         }
-        let staging = Self {
+        let mut staging = Self {
             target: target.clone(),
+            receipts: None,
             work,
             made,
         };
-        check_room(manifest, store.free_bytes(home))?;
         for folder in staging.new_folders(manifest) {
             store.create_folder(&folder)?;
             manifest.keep_private(&*store, &folder)?;
         }
+        if let Some(job) = &job {
+            let receipts = Receipts::begin(&staging.work, manifest, job)?;
+            for folder in &earlier {
+                leftovers::take(folder, job, &staging.work, manifest, &receipts, kept)?;
+            }
+            staging.receipts = Some(receipts);
+        }
+        check_room(manifest, kept, store.free_bytes(home))?;
         Ok(staging)
     }
 
@@ -99,18 +120,28 @@ impl Renamed {
             .folders()
             .create(&self.staged(path), len, manifest.options.sync)?;
         manifest.keep_private(self.folders(), &self.staged(path))?;
-        Ok(sink)
+        let (Some(receipts), Some(&number)) = (&self.receipts, manifest.resumable.get(path)) else {
+            return Ok(sink);
+        };
+        let location = manifest.locate(&self.staged(path));
+        Ok(receipts.issue_after(sink, StagedFile { number, location }))
     }
 
     pub(super) fn commit(mut self, manifest: &Manifest, markers: &[&str]) -> Result<()> {
+        let about_target = |error| about(&manifest.target.to_string(), error);
+        if let Some(receipts) = &mut self.receipts {
+            receipts.stop_syncing().map_err(about_target)?;
+        }
         // Syncs that wait together share one flush of the journal.
         let staged = manifest
             .files
             .keys()
             .map(|path| self.staged(path))
             .chain(self.new_folders(manifest));
-        sync(self.folders(), manifest, staged)
-            .map_err(|error| about(&manifest.target.to_string(), error))?;
+        sync(self.folders(), manifest, staged).map_err(about_target)?;
+        if let Some(receipts) = self.receipts.take() {
+            receipts.void().map_err(about_target)?;
+        }
         match manifest.layout {
             Layout::File => self.place(manifest, "", manifest.options.force)?,
             Layout::Folder => replace::commit(&mut self.work, manifest, &self.target, markers)?,
@@ -268,8 +299,8 @@ fn create_work(
     Err(Error::refused(home.display(), "no folder can be made here"))
 }
 
-fn check_room(manifest: &Manifest, free: Option<u64>) -> Result<()> {
-    let needed = manifest.total_bytes();
+fn check_room(manifest: &Manifest, kept: &BTreeSet<String>, free: Option<u64>) -> Result<()> {
+    let needed = manifest.bytes_without(kept);
     match free {
         Some(free) if free < needed => Err(Error::refused(
             &manifest.target,

@@ -1,28 +1,125 @@
 //! Staging in a store with no rename: upload everything unseen, then publish it, markers last.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
+use super::journal::{DeadRun, Journal, Notebook};
 use super::manifest::eviction_order;
 use super::{Layout, Manifest};
-use crate::{Error, Existing, Objects, Result, Sink, Upload, parallel};
+use crate::{Error, Existing, Objects, Result, Sink, Standing, Upload, parallel};
 
 pub(super) struct Uploaded {
     store: Arc<dyn Objects>,
     largest: u64,
     uploads: Mutex<BTreeMap<String, Arc<dyn Upload>>>,
+    /// The paths of those that a dead run finished.
+    adopted: Vec<String>,
+    journal: Option<Journal>,
+    is_committed: bool,
 }
 
 impl Uploaded {
-    pub(super) fn begin(store: Arc<dyn Objects>, manifest: &Manifest) -> Result<Self> {
-        survey(manifest, &[])?;
-        let largest = manifest.files.values().copied().max().unwrap_or(0);
-        Ok(Self {
-            store,
-            largest,
+    /// Adds to `kept` the files that a dead run of the job finished.
+    pub(super) fn begin(
+        store: Arc<dyn Objects>,
+        manifest: &Manifest,
+        kept: &mut BTreeSet<String>,
+    ) -> Result<Self> {
+        let mut staging = Self {
+            store: store.clone(),
+            largest: manifest.files.values().copied().max().unwrap_or(0),
             uploads: Mutex::default(),
-        })
+            adopted: Vec::new(),
+            journal: None,
+            is_committed: false,
+        };
+        // A single file is published as soon as it is finished.
+        if let (Some(job), Layout::Folder) = (&manifest.job, manifest.layout) {
+            let journal = Journal::begin(store, &manifest.target, job);
+            for (number, run) in journal.dead_runs(job).iter().enumerate() {
+                let tickets = staging.adopt(manifest, run)?;
+                journal
+                    .notebook()
+                    .note(&format!("adopted{number}"), &tickets);
+                run.remove_notes();
+            }
+            staging.journal = Some(journal);
+        }
+        survey(manifest, &[], &staging.published_already(manifest)?)?;
+        kept.extend(staging.adopted.iter().cloned());
+        Ok(staging)
+    }
+
+    /// Takes the uploads of `run` that this job can use, and returns their tickets. The others are aborted.
+    fn adopt(&mut self, manifest: &Manifest, run: &DeadRun) -> Result<Vec<(String, String)>> {
+        let tickets: Vec<_> = run.tickets.iter().collect();
+        let found = parallel::map(&tickets, |&(path, ticket)| {
+            let upload = self
+                .store
+                .adopt(manifest.target.inside(path)?.path(), ticket)?;
+            let is_usable = run.is_same_job
+                && manifest.files.contains_key(path)
+                && upload.standing().is_ok_and(|it| it != Standing::Gone);
+            Ok(is_usable.then_some(upload))
+        })?;
+        let uploads = self
+            .uploads
+            .get_mut()
+            .unwrap_or_else(PoisonError::into_inner);
+        let mut adopted = Vec::new();
+        for ((path, ticket), upload) in tickets.into_iter().zip(found) {
+            let Some(upload) = upload else { continue };
+            match uploads.get(path) {
+                None => {
+                    uploads.insert(path.clone(), upload);
+                    self.adopted.push(path.clone());
+                    adopted.push((path.clone(), ticket.clone()));
+                }
+                // A run that was killed while it adopted leaves one upload in two notes. Dropping would abort it.
+                Some(known) if known.ticket().as_ref() == Some(ticket) => std::mem::forget(upload),
+                Some(_) => {}
+            }
+        }
+        Ok(adopted)
+    }
+
+    /// The adopted files that are in the target now. Fails if one can no longer be published.
+    fn published_already(&self, manifest: &Manifest) -> Result<BTreeSet<PathBuf>> {
+        let uploads = self.uploads.lock().unwrap_or_else(PoisonError::into_inner);
+        let uploads = &*uploads;
+        let standings = parallel::map(&self.adopted, |path| uploads[path].standing())?;
+        let mut published = BTreeSet::new();
+        for (path, standing) in self.adopted.iter().zip(standings) {
+            match standing {
+                Standing::Waiting => {}
+                Standing::Published => {
+                    published.insert(path.into());
+                }
+                Standing::Gone => {
+                    let reason = "its upload was aborted while this job ran; run the job again";
+                    return Err(Error::refused(manifest.target.join(path), reason));
+                }
+            }
+        }
+        Ok(published)
+    }
+
+    fn was_taken_over(&self) -> Result<bool> {
+        self.journal
+            .as_ref()
+            .map_or(Ok(false), Journal::was_taken_over)
+    }
+
+    /// Lists every upload, so that the run after a commit that is cut off knows which objects are its own.
+    fn note_all(&self) {
+        let Some(journal) = &self.journal else { return };
+        let uploads = self.uploads.lock().unwrap_or_else(PoisonError::into_inner);
+        let tickets: Vec<_> = uploads
+            .iter()
+            .filter_map(|(path, upload)| Some((path.clone(), upload.ticket()?)))
+            .collect();
+        journal.notebook().note("all", &tickets);
     }
 
     pub(super) fn files_at_once(&self) -> usize {
@@ -48,13 +145,27 @@ impl Uploaded {
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
             .insert(path.into(), upload.clone());
-        Ok(Box::new(Shared(upload)))
+        let mut note = None;
+        if let (Some(journal), Some(&number)) = (&self.journal, manifest.resumable.get(path)) {
+            note = Some(Note {
+                notebook: journal.notebook().clone(),
+                number,
+                path: path.into(),
+            });
+        }
+        Ok(Box::new(Shared { upload, note }))
     }
 
-    pub(super) fn commit(self, manifest: &Manifest, markers: &[&str]) -> Result<()> {
+    pub(super) fn commit(mut self, manifest: &Manifest, markers: &[&str]) -> Result<()> {
         let delete = |path: &Path| self.store.delete(manifest.target.join(path).path());
+        if self.was_taken_over()? {
+            let reason = "this run was silent for so long that another has taken over its uploads";
+            return Err(Error::refused(&manifest.target, reason));
+        }
+        let there = self.published_already(manifest)?;
         // Old files all go before a new one comes, so that a commit that is cut off never leaves a mix of two saves.
-        let mut displaced = survey(manifest, markers)?;
+        let mut displaced = survey(manifest, markers, &there)?;
+        self.note_all();
         displaced.sort_by_cached_key(|path| eviction_order(path, markers));
         for batch in
             displaced.chunk_by(|a, b| eviction_order(a, markers) == eviction_order(b, markers))
@@ -62,7 +173,7 @@ impl Uploaded {
             parallel::each(batch, |path| delete(path))?;
         }
         let published = Mutex::new(Vec::new());
-        let result = self.publish(manifest, markers, &published);
+        let result = self.publish(manifest, markers, &there, &published);
         // Half a folder is worth nothing, unless it is all that is left.
         if result.is_err() && manifest.layout == Layout::Folder && displaced.is_empty() {
             let published = published
@@ -73,6 +184,7 @@ impl Uploaded {
                 .rev()
                 .try_for_each(|path| delete(Path::new(path)));
         }
+        self.is_committed = result.is_ok();
         result
     }
 
@@ -80,11 +192,15 @@ impl Uploaded {
         &self,
         manifest: &Manifest,
         markers: &[&str],
+        there: &BTreeSet<PathBuf>,
         published: &Mutex<Vec<String>>,
     ) -> Result<()> {
         let uploads = self.uploads.lock().unwrap_or_else(PoisonError::into_inner);
         let uploads = &*uploads;
         let publish = |path: &&str| {
+            if there.contains(Path::new(path)) {
+                return Ok(());
+            }
             uploads
                 .get(*path)
                 .ok_or_else(|| Error::refused(manifest.target.join(path), "it was not written"))?
@@ -109,6 +225,10 @@ impl Drop for Uploaded {
                 .get_mut()
                 .unwrap_or_else(PoisonError::into_inner),
         );
+        if !self.is_committed && self.was_taken_over().unwrap_or(false) {
+            // They are another run's now, and must not be aborted.
+            return std::mem::forget(uploads);
+        }
         let uploads: Vec<_> = uploads
             .into_values()
             .map(|upload| Mutex::new(Some(upload)))
@@ -121,7 +241,9 @@ impl Drop for Uploaded {
 }
 
 /// Refuses a target that may not be replaced, and else returns the files that must go first.
-fn survey(manifest: &Manifest, markers: &[&str]) -> Result<Vec<PathBuf>> {
+///
+/// `own` are the files in it that a dead run of this job published.
+fn survey(manifest: &Manifest, markers: &[&str], own: &BTreeSet<PathBuf>) -> Result<Vec<PathBuf>> {
     let is_folder = |path: &str| {
         Ok(manifest
             .target
@@ -140,16 +262,22 @@ fn survey(manifest: &Manifest, markers: &[&str]) -> Result<Vec<PathBuf>> {
             })?;
         }
         (Layout::Folder, _) => {
-            if !manifest.options.force && !manifest.target.list()?.is_empty() {
+            let force = manifest.options.force;
+            if !force && own.is_empty() && !manifest.target.list()?.is_empty() {
                 return Err(manifest.exists(""));
             }
-            let files = manifest
+            let files: Vec<_> = manifest
                 .target
                 .walk()?
                 .into_iter()
-                .map(|entry| PathBuf::from(entry.name));
+                .map(|entry| PathBuf::from(entry.name))
+                .filter(|path| !own.contains(path))
+                .collect();
+            if !force && !files.is_empty() {
+                return Err(manifest.exists(""));
+            }
             let (displaced, kept): (Vec<_>, Vec<_>) =
-                files.partition(|path| manifest.displaces(path));
+                files.into_iter().partition(|path| manifest.displaces(path));
             kept.iter()
                 .try_for_each(|path| manifest.check_can_keep(path))?;
             return Ok(displaced);
@@ -158,14 +286,31 @@ fn survey(manifest: &Manifest, markers: &[&str]) -> Result<Vec<PathBuf>> {
     Ok(Vec::new())
 }
 
-struct Shared(Arc<dyn Upload>);
+struct Shared {
+    upload: Arc<dyn Upload>,
+    note: Option<Note>,
+}
+
+/// Where the ticket of an upload goes when it is finished.
+struct Note {
+    notebook: Arc<Notebook>,
+    number: usize,
+    path: String,
+}
 
 impl Sink for Shared {
     fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
-        self.0.write_at(offset, bytes)
+        self.upload.write_at(offset, bytes)
     }
 
     fn finish(&self) -> Result<()> {
-        self.0.finish()
+        self.upload.finish()?;
+        if let Some(note) = &self.note
+            && let Some(ticket) = self.upload.ticket()
+        {
+            let tickets = [(note.path.clone(), ticket)];
+            note.notebook.note(&note.number.to_string(), &tickets);
+        }
+        Ok(())
     }
 }

@@ -3,6 +3,7 @@
 //! | holds | meaning | mended by |
 //! | --- | --- | --- |
 //! | `new` | the output, or after a swap the former target | nothing |
+//! | `new` and `finished-JOB` | the output was being written | nothing, but the same job keeps its finished files |
 //! | `former` | the whole former target | putting it back, if the target is absent |
 //! | `new` and `evicted` | the target's files were being moved out | moving them back |
 //! | `ready` | the output's files were being moved in | moving in the rest |
@@ -13,7 +14,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::tree;
+use super::{receipts, tree};
 use crate::{Claim, Error, Folders, Kind, Rename, Result};
 
 pub(super) const NEW: &str = "new";
@@ -69,18 +70,27 @@ impl Work {
         }))
     }
 
-    /// Mends and removes what dead runs for `target` left in `home`.
-    pub(super) fn sweep(store: &Arc<dyn Folders>, home: &Path, target: &Path) {
+    /// Mends and removes what dead runs for `target` left in `home`. The folders of `job` stay, and are returned.
+    pub(super) fn sweep(
+        store: &Arc<dyn Folders>,
+        home: &Path,
+        target: &Path,
+        job: Option<&str>,
+    ) -> Vec<PathBuf> {
         let stem = stem(home, target);
+        let mut spared = Vec::new();
         for (name, kind) in store.children(home).unwrap_or_default() {
             let is_ours = name
                 .to_str()
                 .is_some_and(|name| name.starts_with(&stem) && is_staging_name(name));
+            if !is_ours || kind != Kind::Folder {
+                continue;
+            }
             let path = home.join(name);
-            if is_ours
-                && kind == Kind::Folder
-                && let Ok(claim @ Some(_)) = store.reclaim(&path.join(LOCK))
-            {
+            let receipts = job.map(|job| store.kind(&receipts::folder_of(&path, job)));
+            if matches!(receipts, Some(Ok(Some(Kind::Folder)))) {
+                spared.push(path);
+            } else if let Ok(claim @ Some(_)) = store.reclaim(&path.join(LOCK)) {
                 tracing::debug!("clearing {}, which a killed run left", path.display());
                 drop(Self {
                     store: store.clone(),
@@ -90,6 +100,30 @@ impl Work {
                 });
             }
         }
+        spared
+    }
+
+    /// The work folder at `path`, which is of the same job as this one, if its run is dead.
+    pub(super) fn take_over(&self, path: &Path) -> Option<Self> {
+        let lock = path.join(LOCK);
+        let claim = self.store.reclaim(&lock).unwrap_or_default();
+        if claim.is_none() && !self.store.has_missed_heartbeats(&lock) {
+            return None;
+        }
+        Some(Self {
+            store: self.store.clone(),
+            path: path.to_owned(),
+            target: self.target.clone(),
+            claim,
+        })
+    }
+
+    /// Gives the folder a new name, which no other run knows.
+    pub(super) fn move_aside(&mut self) -> Result<()> {
+        let aside = unique_path(self.home(), &self.target);
+        self.store.rename(&self.path, &aside, Rename::NoReplace)?;
+        self.path = aside;
+        Ok(())
     }
 
     pub(super) fn path(&self) -> &Path {
@@ -117,7 +151,9 @@ impl Work {
                         "another run is replacing the same target; if none is, remove this",
                     ));
                 }
-                Err(Error::Exists { .. }) => Self::sweep(&self.store, &home, &self.target),
+                Err(Error::Exists { .. }) => {
+                    Self::sweep(&self.store, &home, &self.target, None);
+                }
                 result => return result,
             }
             std::thread::sleep(Duration::from_millis(20));
@@ -169,14 +205,8 @@ impl Work {
     fn clear(&mut self) -> Result<()> {
         self.mend()?;
         // Old files may be slow or impossible to remove, and must not keep the next commit waiting.
-        let aside = unique_path(self.home(), &self.target);
-        if self.path == self.turn()
-            && self
-                .store
-                .rename(&self.path, &aside, Rename::NoReplace)
-                .is_ok()
-        {
-            self.path = aside;
+        if self.path == self.turn() {
+            let _ = self.move_aside();
         }
         for (name, kind) in self
             .store
@@ -204,6 +234,11 @@ impl Drop for Work {
             );
         }
     }
+}
+
+/// The name of the folder in `home` where an object store has the [notes](super::journal) of all runs to `target`.
+pub(super) fn uploads_folder_name(home: &Path, target: &Path) -> String {
+    format!("{}uploads{SUFFIX}", stem(home, target))
 }
 
 fn unique_path(home: &Path, target: &Path) -> PathBuf {

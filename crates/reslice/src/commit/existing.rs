@@ -3,7 +3,7 @@
 //! It is only if a [record](super::records) proves that, or every byte has been compared. Size and samples prove nothing:
 //! two runs that train a few rows differ nowhere else.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use reslice_core::{Location, OutputFile, Result};
 use reslice_discovery::Save;
@@ -71,6 +71,63 @@ impl<'a> Existing<'a> {
             found.push(self.judge(file, look)?);
         }
         Ok(found)
+    }
+
+    /// The paths of those of `files` that a run of this job put in place before it was cut off.
+    pub(crate) fn left_by_unfinished_run(
+        &mut self,
+        files: &[OutputFile],
+    ) -> Result<HashSet<String>> {
+        self.records.load();
+        let mut claims = HashMap::<String, Vec<String>>::new();
+        for record in self.records.others().filter(|record| record.is_unfinished) {
+            for (path, file) in &record.files {
+                claims
+                    .entry(path.clone())
+                    .or_default()
+                    .push(file.origin.clone());
+            }
+        }
+        let mut claimed: Vec<_> = files
+            .iter()
+            .filter(|file| claims.contains_key(&file.path))
+            .cloned()
+            .collect();
+        self.note_origins(&claimed)?;
+        claimed.retain(|file| claims[&file.path].contains(&self.known_origins[&file.path]));
+        let mut paths = HashSet::new();
+        for (found, file) in self.find(&claimed)?.into_iter().zip(claimed) {
+            if found == Found::Same {
+                self.record(&file.path, self.proven.get(&file.path).cloned());
+                paths.insert(file.path);
+            }
+        }
+        Ok(paths)
+    }
+
+    /// Notes that this process has files to write, until it [has finished](Self::save_last_record).
+    pub(crate) fn note_unfinished(&mut self) {
+        self.records.own.is_unfinished = true;
+    }
+
+    /// Ends this process's record, or removes it unless it `is_needed`, and removes those of the runs that it went on with.
+    pub(crate) fn save_last_record(&mut self, is_needed: bool) {
+        let was_unfinished = std::mem::take(&mut self.records.own.is_unfinished);
+        if self.records.own.files.is_empty() {
+            return;
+        }
+        self.has_changed |= was_unfinished;
+        if is_needed {
+            self.save_record();
+        } else {
+            self.records.remove_own();
+        }
+        let own = &self.records.own.files;
+        let is_own = |(path, file): (&String, &FileRecord)| {
+            own.get(path).is_some_and(|own| own.origin == file.origin)
+        };
+        self.records
+            .remove(|record| record.is_unfinished && record.files.iter().all(is_own));
     }
 
     /// Whether each of `files` is there at its size. If not, there is no need to look closer.

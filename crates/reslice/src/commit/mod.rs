@@ -6,6 +6,7 @@ pub(crate) mod guard;
 pub(crate) mod origin;
 pub(crate) mod privacy;
 pub(crate) mod records;
+mod resume;
 mod same_bytes;
 pub(crate) mod sha256;
 mod shared_output;
@@ -131,13 +132,13 @@ impl<'a> Target<'a> {
         code::refuse_code(self.context, &plan)?;
         let privacy = privacy::limits(self, &planned.saves, &plan)?;
 
-        report.add(&plan.files);
         if let Some(mut shared) = shared {
+            report.add(&plan.files);
             shared.add(plan, &privacy)?;
             shared.remove_stale_files()?;
             shared.finish(&mut report, &privacy)?;
         } else {
-            self.commit(&plan, &privacy, layout, self.request.force)?;
+            resume::write_whole(self, &planned.saves, plan, privacy, layout, &mut report)?;
             report.complete = true;
         }
         Ok(report.with_notes(&self.context.notes))
@@ -155,23 +156,21 @@ impl<'a> Target<'a> {
     }
 
     fn stage(self, plan: &Plan, privacy: &Privacy, layout: Layout, force: bool) -> Result<Staging> {
-        let files: Vec<_> = plan
-            .files
-            .iter()
-            .map(|plan| (plan.file.path.clone(), plan.byte_len()))
-            .collect();
-        let options = StagingOptions {
-            force,
-            sync: self.request.sync,
-            is_replaceable: is_checkpoint_file,
-        };
         Ok(Staging::begin_within(
             privacy.clone(),
             self.location,
             layout,
-            &files,
-            options,
+            &sizes_of(plan),
+            self.staging_options(force),
         )?)
+    }
+
+    fn staging_options(self, force: bool) -> StagingOptions {
+        StagingOptions {
+            force,
+            sync: self.request.sync,
+            is_replaceable: is_checkpoint_file,
+        }
     }
 
     fn commit(self, plan: &Plan, privacy: &Privacy, layout: Layout, force: bool) -> Result<()> {
@@ -192,14 +191,27 @@ impl<'a> Target<'a> {
         self.context.executor.write(plan, &staging)?;
         tracing::debug!(%target, "wrote every byte");
         last_step()?;
-        let markers: Vec<_> = plan
-            .files
-            .iter()
-            .filter(|plan| plan.file.is_marker)
-            .map(|plan| plan.file.path.as_str())
-            .collect();
+        let markers = markers_of(plan);
+        let markers: Vec<_> = markers.iter().map(String::as_str).collect();
         staging.commit(&markers)?;
         tracing::debug!(%target, "committed");
         Ok(())
     }
+}
+
+/// The path and size of each file of `plan`.
+fn sizes_of(plan: &Plan) -> Vec<(String, u64)> {
+    plan.files
+        .iter()
+        .map(|plan| (plan.file.path.clone(), plan.byte_len()))
+        .collect()
+}
+
+/// The paths of those that are markers.
+fn markers_of(plan: &Plan) -> Vec<String> {
+    plan.files
+        .iter()
+        .filter(|plan| plan.file.is_marker)
+        .map(|plan| plan.file.path.clone())
+        .collect()
 }

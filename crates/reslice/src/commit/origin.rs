@@ -8,8 +8,8 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use reslice_core::{Location, Optional, OutputFile, Result, Segment};
 use reslice_discovery::Save;
-use reslice_plan::Plan;
-use reslice_store::{Entry, Stat};
+use reslice_plan::{Plan, in_parallel};
+use reslice_store::{Entry, Source, Stat};
 use sha2::{Digest as _, Sha256};
 
 use super::Target;
@@ -54,13 +54,7 @@ impl<'a> Origins<'a> {
     pub(crate) fn of(&self, file: &OutputFile) -> Result<String> {
         let mut digest = Digest::default();
         digest.add(&self.common);
-        digest.add(&file.path);
-        for segment in &file.segments {
-            match segment {
-                Segment::Literal(bytes) => digest.add(bytes),
-                other => digest.add(other.byte_len().to_le_bytes()),
-            }
-        }
+        digest.add_description(file);
         // A replica that is read only to be compared has no part in the bytes.
         let plan = Plan::from_needed_ranks(vec![file.clone()], self.stop)?;
         let mut sources = BTreeSet::new();
@@ -71,6 +65,31 @@ impl<'a> Origins<'a> {
             digest.add(source);
         }
         Ok(digest.finish())
+    }
+
+    /// The origin of all files of `plan` together. This needs no planning of its own.
+    pub(crate) fn of_whole(&self, plan: &Plan) -> Result<String> {
+        let mut digest = Digest::default();
+        digest.add(&self.common);
+        for planned in &plan.files {
+            digest.add_description(&planned.file);
+        }
+        let sources = in_parallel(&plan.sources(), |source| self.of_open_source(&**source));
+        for source in sources.into_iter().collect::<Result<BTreeSet<_>>>()? {
+            digest.add(source);
+        }
+        Ok(digest.finish())
+    }
+
+    fn of_open_source(&self, source: &dyn Source) -> Result<String> {
+        let Some(file) = source.location() else {
+            return Ok(unique());
+        };
+        match source.stat_when_opened() {
+            // Another file may have taken its name since.
+            Some(stat) => Ok(format!("{} {}", file.canonical(), stamp(&stat))),
+            None => self.of_source(&file),
+        }
     }
 
     fn of_source(&self, file: &Location) -> Result<String> {
@@ -117,6 +136,17 @@ impl Digest {
         let bytes = bytes.as_ref();
         self.0.update((bytes.len() as u64).to_le_bytes());
         self.0.update(bytes);
+    }
+
+    /// Adds the path of `file`, its literal bytes, and the sizes of its other segments.
+    fn add_description(&mut self, file: &OutputFile) {
+        self.add(&file.path);
+        for segment in &file.segments {
+            match segment {
+                Segment::Literal(bytes) => self.add(bytes),
+                other => self.add(other.byte_len().to_le_bytes()),
+            }
+        }
     }
 
     /// Adds the path and the stamp of each file at or under `place`, but for `target`, which may lie among them.

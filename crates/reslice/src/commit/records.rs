@@ -20,6 +20,9 @@ pub(crate) struct Record {
     pub(crate) files: BTreeMap<String, FileRecord>,
     /// Set if `watch` wrote it.
     pub(crate) export: Option<Export>,
+    /// Set while its process has more to write. The same job, run again, then keeps these files.
+    #[serde(default)]
+    pub(crate) is_unfinished: bool,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -119,6 +122,13 @@ impl Records {
             }
         }
         result
+    }
+
+    /// Removes this process's record, as far as that is allowed.
+    pub(crate) fn remove_own(&self) {
+        for folder in &self.folders {
+            let _ = folder.join(&self.own_name).remove_file();
+        }
     }
 
     /// Removes the loaded records of other processes that `is_outdated` picks, as far as that is allowed.

@@ -23,6 +23,8 @@ pub(super) struct SharedOutput<'a> {
     layout: Layout,
     shares: Shares,
     existing: Existing<'a>,
+    /// The paths of the files that a run which was cut off has left.
+    resumed: Vec<String>,
 }
 
 impl<'a> SharedOutput<'a> {
@@ -38,13 +40,20 @@ impl<'a> SharedOutput<'a> {
             layout,
             shares,
             existing: Existing::at(target, saves)?,
+            resumed: Vec::new(),
         })
     }
 
     /// The files that this worker has to write. Those that may be kept and are in place are added to `skipped`.
     pub(super) fn files_to_write(&mut self, skipped: &mut Vec<String>) -> Result<Vec<OutputFile>> {
         if !self.target.request.share.skip_existing {
-            return Ok(self.shares.own.clone());
+            let left = self.existing.left_by_unfinished_run(&self.shares.own)?;
+            let files = self.shares.own.iter().cloned();
+            let (kept, missing): (Vec<_>, Vec<_>) =
+                files.partition(|file| left.contains(&file.path));
+            self.resumed = kept.into_iter().map(|file| file.path).collect();
+            skipped.extend_from_slice(&self.resumed);
+            return Ok(missing);
         }
         let mut missing = Vec::new();
         for (found, file) in self
@@ -71,12 +80,19 @@ impl<'a> SharedOutput<'a> {
         }
         let outdated_markers = self.outdated_markers()?;
         let remove_markers = || outdated_markers.iter().try_for_each(Location::remove_file);
-        let keeps_record = self.keeps_record();
-        if keeps_record {
-            self.existing
-                .note_origins(plan.files.iter().map(|plan| &plan.file))?;
+        for path in &self.resumed {
+            // The source may have been made private since.
+            privacy.restrict(&self.target.location.join(path))?;
         }
-        for batch in plan.into_batches(BATCH_BYTES) {
+        let batches = plan.into_batches(BATCH_BYTES);
+        // A job that is killed between two batches needs a record to go on.
+        let keeps_record = self.keeps_record() || batches.len() > 1 || !self.resumed.is_empty();
+        if keeps_record {
+            let files = batches.iter().flat_map(|batch| &batch.files);
+            self.existing.note_origins(files.map(|plan| &plan.file))?;
+            self.existing.note_unfinished();
+        }
+        for batch in batches {
             let paths: Vec<_> = batch
                 .files
                 .iter()
@@ -116,6 +132,7 @@ impl<'a> SharedOutput<'a> {
     /// Writes the markers if every other file is there and is this job's, and says so in `report`.
     pub(super) fn finish(mut self, report: &mut Report, privacy: &Privacy) -> Result<()> {
         if !self.keeps_record() {
+            self.existing.save_last_record(false);
             report.complete = true;
             return Ok(());
         }
@@ -136,7 +153,7 @@ impl<'a> SharedOutput<'a> {
                 report.add(&plan.files);
             }
         }
-        self.existing.save_record();
+        self.existing.save_last_record(true);
         if report.complete {
             self.existing.remove_outdated_records(
                 self.shares

@@ -35,6 +35,8 @@ pub(crate) enum Fault {
     Once(Call, usize),
     /// From the call with this number on nothing has any effect, as if the process had been killed. Reads do not count.
     Killed(usize),
+    /// The same, from the first call whose path holds this text.
+    KilledAt(&'static str),
 }
 
 #[derive(Clone)]
@@ -43,6 +45,7 @@ pub(crate) struct Faulty {
     folders: Arc<dyn Folders>,
     disk: Disk,
     fault: Fault,
+    is_on_another_machine: bool,
     calls: Arc<Mutex<Vec<(Call, PathBuf)>>>,
 }
 
@@ -57,7 +60,16 @@ impl Faulty {
             folders,
             disk,
             fault,
+            is_on_another_machine: false,
             calls: Arc::default(),
+        }
+    }
+
+    /// As a machine sees a network file system: it has another boot, and no lock tells it that a run is dead.
+    pub(crate) fn on_another_machine(self) -> Self {
+        Self {
+            is_on_another_machine: true,
+            ..self
         }
     }
 
@@ -81,6 +93,7 @@ impl Faulty {
             Fault::None => false,
             Fault::Once(kind, number) => count(&|call| call == kind) > number,
             Fault::Killed(number) => count(&|call| call != Call::Read) > number,
+            Fault::KilledAt(text) => self.calls().iter().any(|(_, path)| holds(path, text)),
         }
     }
 
@@ -94,6 +107,10 @@ impl Faulty {
             Fault::Killed(number) => {
                 calls.iter().filter(|(call, _)| *call != Call::Read).count() >= number
                     && call != Call::Read
+            }
+            Fault::KilledAt(text) => {
+                let is_dead = holds(path, text) || calls.iter().any(|(_, path)| holds(path, text));
+                is_dead && call != Call::Read
             }
         };
         calls.push((call, path.into()));
@@ -115,6 +132,10 @@ impl Faulty {
             inner,
         }
     }
+}
+
+fn holds(path: &Path, text: &str) -> bool {
+    path.to_string_lossy().contains(text)
 }
 
 fn unsupported(path: &Path) -> Result<()> {
@@ -228,8 +249,24 @@ impl Folders for Faulty {
     }
 
     fn reclaim(&self, lock: &Path) -> Result<Option<Claim>> {
+        if self.is_on_another_machine {
+            return Ok(None);
+        }
         self.pass(Call::Write, lock)
             .and_then(|()| self.folders.reclaim(lock))
+    }
+
+    fn has_same_owner(&self, one: &Path, other: &Path) -> bool {
+        self.folders.has_same_owner(one, other)
+    }
+
+    fn boot(&self) -> Option<String> {
+        let boot = if self.is_on_another_machine {
+            "second"
+        } else {
+            "first"
+        };
+        Some(boot.into())
     }
 
     fn is_pinned(&self, _: &Path) -> bool {

@@ -3,16 +3,17 @@
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
-use rustix::process::{Pid, test_kill_process};
 use tokio::task::JoinSet;
 
 use super::{Hdfs, text};
-use crate::local::system::host_name;
+use crate::local::system::{has_ended, machine};
 use crate::{Claim, Folders, Result, Span, Store};
 
 const HEARTBEAT: Duration = Duration::from_secs(30);
 /// Far above the heartbeat, and above what the clocks of a cluster differ by.
 const SILENCE: Duration = Duration::from_secs(900);
+/// After this long, a run of the same job takes over. If it errs, the same output is still written once.
+const MISSED_HEARTBEATS: Duration = Duration::from_secs(120);
 const OWNER_LIMIT: u64 = 1024;
 
 pub(super) fn claim(store: &Hdfs, lock: &Path) -> Result<Claim> {
@@ -38,6 +39,14 @@ pub(super) fn claim(store: &Hdfs, lock: &Path) -> Result<Claim> {
     Ok(Box::new(heartbeat))
 }
 
+pub(super) fn has_missed_heartbeats(store: &Hdfs, lock: &Path) -> bool {
+    let Ok(Some(stat)) = store.stat(lock) else {
+        return false;
+    };
+    let silence = stat.modified.and_then(|time| time.elapsed().ok());
+    silence.is_some_and(|silence| silence > MISSED_HEARTBEATS)
+}
+
 pub(super) fn is_abandoned(store: &Hdfs, lock: &Path) -> Result<bool> {
     let is_old = |time: SystemTime| time.elapsed().is_ok_and(|age| age > SILENCE);
     let is_silent = |path| {
@@ -51,18 +60,6 @@ pub(super) fn is_abandoned(store: &Hdfs, lock: &Path) -> Result<bool> {
     let file = Span::new(store.open(lock)?);
     let owner = String::from_utf8(file.slice(0, file.len().min(OWNER_LIMIT))?.read_all()?)
         .unwrap_or_default();
-    let process = owner
-        .strip_prefix(&format!("{} ", machine()))
-        .and_then(|number| number.parse().ok());
-    let process = process
-        .filter(|&number: &i32| number > 0)
-        .and_then(Pid::from_raw);
-    Ok(process.is_some_and(|process| test_kill_process(process) == Err(rustix::io::Errno::SRCH)))
-}
-
-/// Where a process's number has meaning: containers on one host may share its name, and not its numbers.
-fn machine() -> String {
-    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-    let namespace = std::fs::read_link("/proc/self/ns/pid").unwrap_or_default();
-    format!("{} {} {}", host_name(), boot.trim(), namespace.display())
+    let process = owner.strip_prefix(&format!("{} ", machine()));
+    Ok(process.is_some_and(has_ended))
 }

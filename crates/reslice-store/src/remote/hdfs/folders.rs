@@ -155,6 +155,17 @@ impl Folders for Hdfs {
         Ok(claim::is_abandoned(self, lock)?.then(|| Box::new(()) as Claim))
     }
 
+    fn has_missed_heartbeats(&self, lock: &Path) -> bool {
+        claim::has_missed_heartbeats(self, lock)
+    }
+
+    fn has_same_owner(&self, one: &Path, other: &Path) -> bool {
+        match (self.status(one), self.status(other)) {
+            (Ok(Some(one)), Ok(Some(other))) => one.owner == other.owner,
+            _ => false,
+        }
+    }
+
     /// The parent of a home folder is not the user's to write in.
     fn is_pinned(&self, folder: &Path) -> bool {
         let owner = |path: &Path| Some(self.status(path).ok()??.owner);

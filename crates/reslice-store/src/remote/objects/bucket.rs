@@ -261,6 +261,10 @@ impl Objects for Bucket {
         upload::begin(self, path, len, existing)
     }
 
+    fn adopt(&self, path: &Path, ticket: &str) -> Result<Arc<dyn Upload>> {
+        super::adopted::adopt(self, path, ticket)
+    }
+
     fn delete(&self, path: &Path) -> Result<()> {
         let key = self.key(path)?;
         let removed = self.runtime.wait(self.remove(&key));

@@ -3,6 +3,7 @@
 //! A provider builds its client with [`retries`] and [`Connector`], implements [`Provider`], and calls [`locate`].
 //! A store that only reads byte ranges uses a [`Reader`].
 
+mod adopted;
 mod bucket;
 mod fault;
 mod listing;

@@ -23,12 +23,12 @@ pub(super) struct Target {
     pub(super) bucket: Bucket,
     pub(super) url: String,
     pub(super) len: u64,
-    key: Key,
+    pub(super) key: Key,
     /// A key beside it that listings pass over.
     hidden: Key,
     existing: Existing,
     /// Stored with the object, to tell it from another when the answer to publishing is lost.
-    token: String,
+    pub(super) token: String,
 }
 
 impl Target {
@@ -135,6 +135,18 @@ impl Target {
         }
     }
 
+    /// Drops the parts that went to `key`, or else warns.
+    pub(super) fn abort(&self, key: &Key, id: &MultipartId) {
+        let bucket = &self.bucket;
+        let aborted = bucket.runtime.wait(bucket.client.abort_multipart(key, id));
+        if let Err(fault) = aborted.map_err(Fault::from)
+            && !fault.is_absent()
+        {
+            let error = bucket.error("abort the upload of", &self.url, &fault);
+            tracing::warn!("{error}");
+        }
+    }
+
     async fn copy_from_hidden(&self) -> Result<(), Fault> {
         self.bucket.client.copy(&self.hidden, &self.key).await?;
         // Azure may go on copying after it has answered. The object is empty until it has finished.
@@ -156,7 +168,7 @@ impl Target {
         }
     }
 
-    async fn is_ours(&self) -> Result<bool, Fault> {
+    pub(super) async fn is_ours(&self) -> Result<bool, Fault> {
         let found = self.bucket.describe(&self.key).await?;
         let token = found
             .attributes

@@ -21,7 +21,7 @@ const MIB: u64 = 1 << 20;
 /// The limits of S3 and GCS, where only the last part may be smaller. Azure allows more parts, up to this size.
 const SMALLEST_PART: u64 = 5 * MIB;
 const LARGEST_PART: u64 = 4000 * MIB;
-const MOST_PARTS: u64 = 10_000;
+pub(super) const MOST_PARTS: u64 = 10_000;
 
 /// Parts being filled take no more of the budget than this, so that others are sent meanwhile.
 const FILLING_BYTES: u64 = budget::PARTS * 2 / 3;
@@ -105,6 +105,10 @@ impl Upload for Whole {
         let bytes = Bytes::copy_from_slice(&lock(&self.bytes));
         self.target.put(bytes)
     }
+
+    fn ticket(&self) -> Option<String> {
+        Some(self.target.token.clone())
+    }
 }
 
 struct Multipart {
@@ -123,6 +127,13 @@ struct State {
 }
 
 impl State {
+    /// Those that have been sent, in order.
+    fn parts(&self) -> Vec<PartId> {
+        let mut sent = self.sent.clone();
+        sent.sort_unstable_by_key(|(index, _)| *index);
+        sent.into_iter().map(|(_, part)| part).collect()
+    }
+
     fn note(
         &mut self,
         outcome: Result<Result<(usize, PartId), Fault>, JoinError>,
@@ -198,11 +209,19 @@ impl Upload for Multipart {
         let target = &self.target;
         let state = &mut *lock(&self.state);
         let (key, id) = state.begun.as_ref().ok_or_else(|| unfinished(target))?;
-        state.sent.sort_unstable_by_key(|(index, _)| *index);
-        let parts = state.sent.iter().map(|(_, part)| part.clone()).collect();
-        target.wait(target.complete(key, id, parts))?;
+        target.wait(target.complete(key, id, state.parts()))?;
         state.begun = None;
         Ok(())
+    }
+
+    fn ticket(&self) -> Option<String> {
+        // Such parts belong to no upload of their own, so nothing shows later whose they are.
+        if self.target.bucket.provider.keeps_parts_with_the_object() {
+            return None;
+        }
+        let state = lock(&self.state);
+        let (_, id) = state.begun.as_ref()?;
+        Some(super::adopted::ticket(&self.target, id, &state.parts()))
     }
 }
 
@@ -214,13 +233,7 @@ impl Drop for Multipart {
             return;
         };
         bucket.runtime.wait(state.sending.shutdown());
-        let aborted = bucket.runtime.wait(bucket.client.abort_multipart(key, id));
-        if let Err(fault) = aborted.map_err(Fault::from)
-            && !fault.is_absent()
-        {
-            let error = bucket.error("abort the upload of", &self.target.url, &fault);
-            tracing::warn!("{error}");
-        }
+        self.target.abort(key, id);
     }
 }
 
