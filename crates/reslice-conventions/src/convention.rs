@@ -142,6 +142,10 @@ pub struct Saves {
     pub parse: Option<fn(&str) -> Option<StepName>>,
     /// The folders of a run that hold all its saves.
     pub parents: &'static [&'static str],
+    /// Reads the number of a folder that the trainer makes for each launch of a job.
+    pub launch: Option<fn(&str) -> Option<u64>>,
+    /// For the name of a save, that of the file which lies beside it until it is finished.
+    pub unfinished_marker: Option<fn(&str) -> Option<String>>,
     /// The file that finishes a save.
     pub last_file: Option<LastFile>,
 }
@@ -161,6 +165,8 @@ impl Saves {
         prefixes: &[],
         parse: None,
         parents: &[],
+        launch: None,
+        unfinished_marker: None,
         last_file: None,
     };
 }

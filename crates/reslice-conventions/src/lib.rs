@@ -27,6 +27,7 @@ pub mod lightning;
 pub mod megatron;
 pub mod mindformers;
 pub mod mindspore;
+pub mod ms_swift;
 pub mod names;
 pub mod nemo;
 pub mod openrlhf;
@@ -36,6 +37,8 @@ mod state;
 mod steps;
 pub mod torch;
 pub mod torchtitan;
+pub mod torchtune;
+pub mod trl;
 pub mod veomni;
 pub mod verl;
 
@@ -60,6 +63,9 @@ pub static CONVENTIONS: &[&Convention] = &[
     &megatron::CONVENTION,
     &mindspore::CONVENTION,
     &mindformers::CONVENTION,
+    &trl::CONVENTION,
+    &ms_swift::CONVENTION,
+    &torchtune::CONVENTION,
     &scripts::DISTRIBUTED_SAVE,
 ];
 

@@ -92,7 +92,10 @@ impl Finder<'_> {
         {
             save = weights;
         }
-        let problems = self.check(&save, need)?;
+        let mut problems = self.check(&save, need)?;
+        if need == Need::Resume {
+            problems.extend(check_markers(&candidate.path)?);
+        }
         Ok((save, problems))
     }
 
@@ -291,4 +294,18 @@ pub(crate) fn summary(candidate: &Candidate, problems: &[Error]) -> Message {
             message!("{path}: {} (and {count} more)", first)
         }
     }
+}
+
+/// The problem with a save that a file beside it marks as unfinished.
+fn check_markers(save: &Location) -> Result<Option<Error>> {
+    let trainers = reslice_conventions::CONVENTIONS.iter();
+    for marker_of in trainers.filter_map(|trainer| trainer.saves.unfinished_marker) {
+        if let Some(marker) = marker_of(&save.name())
+            && save.parent().join(&marker).is_file()?
+        {
+            let problem = format!("the job has not finished it, as the file {marker} shows");
+            return Ok(Some(Error::incomplete(problem)));
+        }
+    }
+    Ok(None)
 }

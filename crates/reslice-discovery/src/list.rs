@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use reslice_conventions::{StepName, all};
+use reslice_conventions::{CONVENTIONS, StepName, all, nemo};
 use reslice_core::{Error, Location, Optional, Result, State};
 
 use crate::signs::is_weights_file;
@@ -147,7 +147,7 @@ impl Finder<'_> {
                 // One whose step cannot be read may be the newest, cut short.
                 order = candidate.step.or(Some(u64::MAX));
             }
-            let is_last = entry.name.starts_with("last");
+            let is_last = entry.name.starts_with("last") || nemo::is_last(&entry.name);
             steps.push(((order, is_last, entry.stat.modified), candidate));
         }
         steps.sort_by_key(|(order, _)| Reverse(*order));
@@ -167,6 +167,9 @@ impl Finder<'_> {
             if run.tracker.is_none() {
                 run.tracker = Tracker::of_step(folder)?;
             }
+            return Ok(run);
+        }
+        if let Some(run) = self.newest_launch(folder)? {
             return Ok(run);
         }
         let mut candidates = self.any_folders(folder)?;
@@ -190,6 +193,31 @@ impl Finder<'_> {
             candidates,
             tracker,
         })
+    }
+
+    /// The saves of the last launch that has any. Earlier launches may be other experiments, so they are left alone.
+    fn newest_launch(&self, folder: &Folder) -> Result<Option<Run>> {
+        let mut launches = Vec::new();
+        for number_of in CONVENTIONS
+            .iter()
+            .filter_map(|trainer| trainer.saves.launch)
+        {
+            launches.extend(
+                folder
+                    .folders()
+                    .filter_map(|name| Some((number_of(name)?, name))),
+            );
+        }
+        launches.sort_unstable();
+        for (_, name) in launches.into_iter().rev() {
+            let launch = Folder::list(&folder.location.join(name))?;
+            if let Some(run) = self.list_folder(&launch, true)?
+                && !run.candidates.is_empty()
+            {
+                return Ok(Some(run));
+            }
+        }
+        Ok(None)
     }
 
     /// The save that `candidate` is or holds, unchecked.

@@ -1,5 +1,6 @@
 //! The names of rank files, and whether a folder has them all.
 
+use reslice_conventions::torchtitan::RANK_FILES_METADATA;
 use reslice_core::{Error, Location, Rank, Result, State};
 use reslice_discovery::{Folder, Need};
 use reslice_torch_zip::Archive;
@@ -22,6 +23,9 @@ pub(super) enum Scheme {
     Verl(Rank),
     /// `pytorch_model_fsdp_0_rankR.bin` and `optimizer_0_rankR.bin`.
     Accelerate,
+    /// `model_R.pt` and `optimizer_R.pt`. Anyone might use such names, so they count only beside
+    /// [`RANK_FILES_METADATA`].
+    Torchtitan,
 }
 
 fn parse(name: &str) -> Option<(Scheme, Kind, Rank)> {
@@ -37,6 +41,14 @@ fn parse(name: &str) -> Option<(Scheme, Kind, Rank)> {
         let (world_size, rank) = rest.split_once("_rank_")?;
         return Some((Scheme::Verl(decimal(world_size)?), kind, decimal(rank)?));
     }
+    if let Some(stem) = name.strip_suffix(".pt") {
+        let (kind, rank) = match stem.split_once('_')? {
+            ("model", rank) => (Kind::Model, rank),
+            ("optimizer", rank) => (Kind::Optimizer, rank),
+            _ => return None,
+        };
+        return Some((Scheme::Torchtitan, kind, decimal(rank)?));
+    }
     let (kind, rank) = match name.strip_suffix(".bin")?.rsplit_once("_rank")? {
         ("pytorch_model_fsdp_0" | "pytorch_model_fsdp", rank) => (Kind::Model, rank),
         ("optimizer_0", rank) => (Kind::Optimizer, rank),
@@ -49,10 +61,28 @@ pub(super) fn is_rank_file(name: &str) -> bool {
     parse(name).is_some()
 }
 
-/// Whether a file of this name makes its folder a save. Accelerate's optimizer files may lie beside a DCP model.
-pub(super) fn marks_a_save(name: &str) -> bool {
-    parse(name)
-        .is_some_and(|(scheme, kind, _)| (scheme, kind) != (Scheme::Accelerate, Kind::Optimizer))
+/// Whether `file` is a rank file, so that it stands for its folder.
+pub(super) fn stands_for_folder(file: &Location) -> Result<bool> {
+    match parse(&file.name()) {
+        Some((Scheme::Torchtitan, ..)) => Ok(file.parent().join(RANK_FILES_METADATA).is_file()?),
+        parsed => Ok(parsed.is_some()),
+    }
+}
+
+/// The rank files of `folder`: what each name says, and the name.
+fn named_in(folder: &Folder) -> impl Iterator<Item = ((Scheme, Kind, Rank), &str)> {
+    folder
+        .files()
+        .filter_map(|name| Some((parse(name)?, name)))
+        .filter(|((scheme, ..), _)| {
+            *scheme != Scheme::Torchtitan || folder.has_file(RANK_FILES_METADATA)
+        })
+}
+
+/// Whether the rank files of `folder` make it a save. Accelerate's optimizer files may lie beside a DCP model.
+pub(super) fn is_a_save(folder: &Folder) -> bool {
+    named_in(folder)
+        .any(|((scheme, kind, _), _)| (scheme, kind) != (Scheme::Accelerate, Kind::Optimizer))
 }
 
 /// The rank files that are present in one folder.
@@ -67,10 +97,7 @@ pub(super) struct RankFiles {
 impl RankFiles {
     pub(super) fn list(folder: &Folder) -> Result<Self> {
         let place = &folder.location;
-        let mut named: Vec<_> = folder
-            .files()
-            .filter_map(|name| Some((parse(name)?, name)))
-            .collect();
+        let mut named: Vec<_> = named_in(folder).collect();
         named.sort_by_key(|((_, kind, rank), _)| (*rank, *kind == Kind::Optimizer));
         // Two names for one file come of leading zeros, or of Accelerate's two spellings.
         if let Some([(_, a), (_, b)]) = named
@@ -97,7 +124,7 @@ impl RankFiles {
                 ));
             }
             // The names do not show a missing last rank, but the mesh does.
-            Scheme::Accelerate => last
+            Scheme::Accelerate | Scheme::Torchtitan => last
                 .saturating_add(1)
                 .max(RankState::open(&files[0].2)?.world_size),
         };
@@ -126,6 +153,8 @@ impl RankFiles {
             }
             (Scheme::Accelerate, Kind::Model) => format!("pytorch_model_fsdp_0_rank{rank}.bin"),
             (Scheme::Accelerate, Kind::Optimizer) => format!("optimizer_0_rank{rank}.bin"),
+            (Scheme::Torchtitan, Kind::Model) => format!("model_{rank}.pt"),
+            (Scheme::Torchtitan, Kind::Optimizer) => format!("optimizer_{rank}.pt"),
         })
     }
 

@@ -1,4 +1,5 @@
-//! One `torch.save` file for each FSDP rank, holding DTensors or ShardedTensors, as verl and Accelerate write them.
+//! One `torch.save` file for each FSDP rank, holding DTensors or ShardedTensors, as verl, Accelerate and
+//! torchtitan write them.
 //!
 //! The folders around these files are those of DCP saves, so [`distributed`] finds them and their side files.
 
@@ -32,7 +33,7 @@ impl Family for Fsdp {
     }
 
     fn find_by_file(&self, file: &Location) -> Result<Option<Save>> {
-        Ok(files::is_rank_file(&file.name()).then(|| save_in(&file.parent())))
+        Ok(files::stands_for_folder(file)?.then(|| save_in(&file.parent())))
     }
 
     fn check(&self, save: &Save, need: Need) -> Vec<Error> {
@@ -90,7 +91,7 @@ pub(crate) struct RankFolders;
 
 impl PartReader for RankFolders {
     fn recognizes(&self, folder: &Folder) -> bool {
-        folder.files().any(files::marks_a_save)
+        files::is_a_save(folder)
     }
 
     fn owns(&self, file_name: &str) -> bool {

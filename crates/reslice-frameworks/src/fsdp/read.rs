@@ -41,7 +41,13 @@ pub(super) fn read(part: &Part, options: &ReadOptions, notes: &Notes) -> Result<
             Some(why) if options.best_effort => {
                 notes.warn(message!("the optimizer is left out: {}", why))
             }
-            refusal => add_optimizer(&mut contents, merged, refusal.as_ref(), budget)?,
+            refusal => add_optimizer(
+                &mut contents,
+                merged,
+                files.scheme,
+                refusal.as_ref(),
+                budget,
+            )?,
         }
     }
     Ok(contents)
@@ -56,7 +62,7 @@ fn nesting(part: &Part, scheme: Scheme) -> Nesting {
     let mut nesting = Nesting::default();
     nesting.model_path = extended(&[], [MODEL]);
     let how = match scheme {
-        Scheme::Verl(_) => {
+        Scheme::Verl(_) | Scheme::Torchtitan => {
             nesting.main_folder = folder("");
             "with torch.distributed.checkpoint.load, as {\"model\": ..., \"optimizer\": ...}"
         }
@@ -88,6 +94,7 @@ fn add_model(contents: &mut PartContents, merged: Merged, budget: &mut Budget) -
 fn add_optimizer(
     contents: &mut PartContents,
     merged: Merged,
+    scheme: Scheme,
     refusal: Option<&Error>,
     budget: &mut Budget,
 ) -> Result<()> {
@@ -124,7 +131,7 @@ fn add_optimizer(
     folder.values.extend(leaves.values.into_iter().map(keyed));
     nesting.optimizers.push(OptimizerKeys {
         path,
-        is_flattened: false,
+        is_flattened: scheme == Scheme::Torchtitan,
     });
     Ok(())
 }

@@ -6,7 +6,7 @@ use reslice_core::{Location, Result};
 use reslice_discovery::{Folder, Found, Save, Tracker};
 
 use super::weights::{has_weights, is_index, is_weight_file};
-use super::{NAME, components, trainer};
+use super::{NAME, components, epoch_shards, trainer};
 use crate::common::trainer_files;
 
 pub(super) fn find(folder: &Folder) -> Result<Option<Found>> {
@@ -18,7 +18,7 @@ pub(super) fn find(folder: &Folder) -> Result<Option<Found>> {
     {
         return find_in_hub_cache(&folder.location, &snapshots);
     }
-    Ok(None)
+    Ok(epoch_shards::find(folder))
 }
 
 /// A model's snapshots, newest first, of which `refs/main` names one.

@@ -6,6 +6,7 @@ mod assets;
 mod code;
 mod components;
 mod config;
+mod epoch_shards;
 mod find;
 mod hub_cache;
 mod names;
@@ -42,11 +43,14 @@ impl Family for Hf {
     }
 
     fn find_by_file(&self, file: &Location) -> Result<Option<Save>> {
-        Ok(find::find_by_file(file))
+        match find::find_by_file(file) {
+            Some(save) => Ok(Some(save)),
+            None => epoch_shards::find_by_file(file),
+        }
     }
 
     fn check(&self, save: &Save, need: Need) -> Vec<Error> {
-        let folder = match Folder::list(&save.path) {
+        let folder = match Folder::list(folder_of(save)) {
             Ok(folder) => folder,
             Err(problem) => return vec![problem],
         };
@@ -71,14 +75,14 @@ impl Framework for Hf {
     }
 
     fn read(&self, save: &Save, options: &ReadOptions, notes: &Notes) -> Result<Checkpoint> {
-        let folder = Folder::list(&save.path)?;
+        let folder = Folder::list(folder_of(save))?;
         let mut checkpoint = Weights::of(save, &folder)?.read(options.state, notes)?;
         if is_whole_folder(save) {
             trainer::add_run(&folder, options.state, &mut checkpoint)?;
         }
         let extras = &mut checkpoint.extras;
         extras.format = NAME;
-        extras.asset_folders = vec![save.path.clone()];
+        extras.asset_folders = vec![folder.location.clone()];
         if is_whole_folder(save)
             && let Some(model) = components::model_folder(&folder)?
         {
@@ -125,6 +129,14 @@ impl Framework for Hf {
     }
 }
 
+/// The folder that has the files of `save`.
+fn folder_of(save: &Save) -> &Location {
+    match epoch_shards::is_epoch(save) {
+        true => &save.root,
+        false => &save.path,
+    }
+}
+
 /// False if the user named one file, which is then read alone.
 fn is_whole_folder(save: &Save) -> bool {
     save.files.is_empty()
@@ -132,7 +144,7 @@ fn is_whole_folder(save: &Save) -> bool {
 
 /// The files of `save` that hold tensors or pickles.
 fn files_of(save: &Save) -> Result<Vec<Location>> {
-    let folder = Folder::list(&save.path)?;
+    let folder = Folder::list(folder_of(save))?;
     let mut files = Weights::of(save, &folder)?.files();
     if is_whole_folder(save) {
         files.extend(trainer_files::torch_files(&folder));

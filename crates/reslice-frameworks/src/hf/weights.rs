@@ -7,7 +7,7 @@ use reslice_core::{Checkpoint, DType, Entry, Error, Location, Notes, Result, Rol
 use reslice_discovery::{Folder, Save};
 use serde::Deserialize;
 
-use super::components;
+use super::{components, epoch_shards};
 use crate::common::contents::Contents;
 use crate::common::support::{decimal, in_parallel, read_json};
 
@@ -114,6 +114,16 @@ struct Index {
 
 impl Weights {
     pub(super) fn of(save: &Save, folder: &Folder) -> Result<Self> {
+        if epoch_shards::is_epoch(save) {
+            let unlisted = |file: &Location| Shard {
+                file: file.clone(),
+                names: Vec::new(),
+            };
+            return Ok(Self::Sharded {
+                index: save.root.clone(),
+                shards: save.files.iter().map(unlisted).collect(),
+            });
+        }
         match save.files.first() {
             Some(file) => Self::at(file.clone()),
             None => Self::in_folder(folder),

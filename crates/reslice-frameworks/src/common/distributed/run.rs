@@ -2,7 +2,9 @@
 
 use reslice_conventions::hf_trainer::TRAINER_STATE;
 use reslice_conventions::names::text;
-use reslice_conventions::{KnownFile, RankFile, all, megatron, read_training, torch, verl};
+use reslice_conventions::{
+    KnownFile, RankFile, all, megatron, read_progress, read_training, torch, verl,
+};
 use reslice_core::{
     Extras, Key, KeyStyle, LossKind, LossScale, Nesting, Optional, Progress, Result, SideFile,
     State, Training, Value,
@@ -63,6 +65,11 @@ pub(super) fn read(
 
 fn read_megatron(extras: &Extras, state: State) -> Result<Training> {
     let mut training = megatron::read_training(&extras.entries);
+    // NeMo saves Lightning's counters in Megatron's format.
+    if training.progress.step.is_none() {
+        let counters = read_progress(&Value::dict(extras.entries.clone()));
+        training.progress.step = counters.step;
+    }
     if let Some(optimizer) = extras.entry(megatron::OPTIMIZER)
         && state != State::Model
     {

@@ -5,7 +5,7 @@ mod write;
 
 use std::cmp::Reverse;
 
-use reslice_conventions::{StepName, lightning};
+use reslice_conventions::{StepName, lightning, nemo};
 use reslice_core::{Optional, Result};
 use reslice_discovery::{Folder, Found, Save};
 
@@ -17,7 +17,7 @@ pub(super) use write::WRITER;
 pub(super) fn find(family: &'static str, folder: &Folder) -> Result<Option<Found>> {
     let named: Vec<(&str, StepName)> = folder
         .files()
-        .filter(|name| !name.starts_with('.'))
+        .filter(|name| !name.starts_with('.') && !nemo::is_average(name))
         .filter_map(|name| Some((name, lightning::parse_save_name(name)?)))
         .collect();
     if named.is_empty() {
@@ -26,7 +26,10 @@ pub(super) fn find(family: &'static str, folder: &Folder) -> Result<Option<Found
     let saves = in_parallel(&named, |&(name, step)| save_of(family, folder, name, step));
     let mut saves = saves.into_iter().collect::<Result<Vec<_>>>()?;
     // A file whose step cannot be read may be the newest, cut short: it goes first, so that it is named if passed over.
-    saves.sort_by_key(|save| Reverse((save.step.unwrap_or(u64::MAX), save.modified)));
+    saves.sort_by_key(|save| {
+        let step = save.step.unwrap_or(u64::MAX);
+        Reverse((step, nemo::is_last(&save.tag), save.modified))
+    });
     Ok(Some(Found {
         saves,
         tracker: None,

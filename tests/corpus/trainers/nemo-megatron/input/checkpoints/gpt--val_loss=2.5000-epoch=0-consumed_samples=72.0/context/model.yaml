@@ -1,0 +1,1 @@
+_target_: nemo.collections.llm.gpt.model.base.GPTModel
