@@ -17,11 +17,11 @@ pub(super) fn find(folder: &Folder) -> Option<Found> {
     let root = &folder.location;
     let mut saves = Vec::new();
     for (epoch, shard) in by_epoch.into_iter().rev() {
-        let mut save = Save::new(NAME, root, root.join(&shard.name_of(1)));
+        let mut save = Save::new(NAME, root, root.join(shard.name_of(1)));
         save.tag = format!("epoch_{epoch}");
         let count = shard.count.unwrap_or(most).max(shard.number);
         for number in 1..=count {
-            save.files.push(root.join(&shard.name_of(number)));
+            save.files.push(root.join(shard.name_of(number)));
         }
         saves.push(save);
     }
