@@ -96,7 +96,10 @@ fn any_private_file_of_a_save_makes_the_output_private() {
             "zero-to-fp32 input/checkpoint-2 out",
         ),
         ("scheduler.pt", "reshard input out --world-size 3"),
-        ("global_step2", "reshard input out --world-size 3 --rank 1"),
+        (
+            "global_step2",
+            "reshard input/checkpoint-2 out --world-size 3 --rank 1",
+        ),
     ] {
         let scratch = Scratch::of(TRAINER);
         shell(

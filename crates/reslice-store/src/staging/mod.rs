@@ -2,6 +2,7 @@
 
 mod journal;
 mod leftovers;
+mod listing;
 mod manifest;
 mod receipts;
 mod renamed;

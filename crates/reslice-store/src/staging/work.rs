@@ -79,11 +79,15 @@ impl Work {
     ) -> Vec<PathBuf> {
         let stem = stem(home, target);
         let mut spared = Vec::new();
-        for (name, kind) in store.children(home).unwrap_or_default() {
-            let is_ours = name
-                .to_str()
-                .is_some_and(|name| name.starts_with(&stem) && is_staging_name(name));
-            if !is_ours || kind != Kind::Folder {
+        let mut names = super::listing::work_folders(&**store, home);
+        // The listing may be an earlier one, and a commit that was cut short must never be missed.
+        let turn: std::ffi::OsString = format!("{stem}commit{SUFFIX}").into();
+        if !names.contains(&turn) && matches!(store.kind(&home.join(&turn)), Ok(Some(Kind::Folder)))
+        {
+            names.push(turn);
+        }
+        for name in names {
+            if !name.as_bytes().starts_with(stem.as_bytes()) {
                 continue;
             }
             let path = home.join(name);
