@@ -53,6 +53,7 @@ class Editing(Choosing, total=False):
     name_map: Path | Mapping[str, str] | None
     rules: Path | None
     strict: bool
+    keep_names: bool
     vocab_size: int | None
     dtype: Any
     keep_dtype: Patterns | None

@@ -18,7 +18,7 @@ const LAYERS: &[&[&str]] = &[
         "reslice-mindspore-ckpt",
     ],
     &["reslice-conventions", "reslice-plan"],
-    &["reslice-discovery", "reslice-exec"],
+    &["reslice-discovery", "reslice-exec", "reslice-models"],
     &["reslice-frameworks"],
     &["reslice"],
     &["reslice-cli"],

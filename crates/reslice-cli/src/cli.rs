@@ -4,7 +4,7 @@ use clap::{Parser, Subcommand};
 use reslice::{Options, Result};
 
 use crate::commands::{
-    Answer, convert, diff, inspect, latest, manual, plan, stats, strategy, verify, watch,
+    Answer, convert, diff, inspect, latest, manual, models, plan, stats, strategy, verify, watch,
     zero_to_fp32,
 };
 use crate::flags::GlobalFlags;
@@ -95,6 +95,12 @@ pub(crate) enum Command {
   reslice watch run/ newest.safetensors --once")]
     Watch(watch::Watch),
 
+    /// List the model types that have a published form, or print one's file to start from
+    #[command(after_help = "Examples:
+  reslice models
+  reslice models mixtral > my-model.toml")]
+    Models(models::Models),
+
     /// Show, merge and make MindSpore strategies
     #[command(
         subcommand,
@@ -137,6 +143,7 @@ impl Command {
             Self::Diff(command) => command.run(terminal, options),
             Self::Stats(command) => command.run(terminal, options),
             Self::Watch(command) => command.run(terminal, options),
+            Self::Models(command) => command.run(terminal),
             Self::Strategy(command) => command.run(terminal, options),
             Self::ZeroToFp32(command) => command.run(terminal, options),
             Self::Completions(command) => command.run(terminal),

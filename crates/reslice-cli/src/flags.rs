@@ -98,7 +98,7 @@ flags!(Edits, "Edits" {
     /// Rename by a JSON object of old names to new ones
     #[arg(long, value_name = "FILE.json")]
     name_map: Option<PathBuf>,
-    /// A rules file, or a preset: megatron-to-hf, meta-to-hf, hf-to-megatron, hf-to-megatron-local
+    /// A rules file, a model file, or a preset: megatron-to-hf, meta-to-hf, hf-to-megatron, hf-to-megatron-local
     #[arg(long, value_name = "FILE|PRESET")]
     rules: Option<PathBuf>,
     /// Crop or pad to the names, shapes and dtypes of another checkpoint
@@ -107,6 +107,9 @@ flags!(Edits, "Edits" {
     /// Fail if --like would crop, pad, skip or leave out anything
     #[arg(long, requires = "like")]
     strict: bool,
+    /// Leave a transformers model under the names and shapes that it has
+    #[arg(long)]
+    keep_names: bool,
     /// The true number of tokens, without Megatron's padding
     #[arg(long, value_name = "N")]
     vocab_size: Option<u64>,

@@ -158,7 +158,10 @@ fn the_head_is_tied_as_the_config_says() {
     model(&LLAMA, json!({})).exits(0, "convert in out --exclude lm_head.*", &[HEAD]);
 
     let scratch = model(&LLAMA, tied);
-    scratch.refuses("convert in out", &[HEAD, "tie_word_embeddings to be false"]);
+    scratch.refuses(
+        "convert in out --keep-names",
+        &[HEAD, "tie_word_embeddings to be false"],
+    );
     let values = [0.1; 10];
     scratch.write_tensors(
         "in/model.safetensors",

@@ -245,9 +245,15 @@ fn assets_of_another_model_change_no_values_unnoticed() {
         "tied/config.json",
         r#"{"model_type": "llama", "tie_word_embeddings": true}"#,
     );
-    scratch.refuses(
+    scratch.exits(
+        0,
         "convert input hf --assets tied",
-        &["tie_word_embeddings to be false"],
+        &["tie_word_embeddings false"],
+    );
+    assert!(
+        scratch
+            .digests("hf/model.safetensors")
+            .contains_key("lm_head.weight")
     );
 }
 

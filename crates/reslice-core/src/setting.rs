@@ -62,6 +62,7 @@ settings! {
         Include = "include",
         Interval = "interval",
         KeepDtype = "keep_dtype",
+        KeepNames = "keep_names",
         Like = "like",
         Match = "match",
         MaxShardSize = "max_shard_size",

@@ -2,6 +2,7 @@
 
 use reslice_core::{Checkpoint, Checksum, Error, Location, Notes, Output, Result, Setting, State};
 use reslice_discovery::{Family, Folder, Save};
+use reslice_models::Form;
 
 use crate::{PresetOptions, ReadOptions, WriteOptions};
 
@@ -134,6 +135,8 @@ pub struct Writer {
     pub is_flat: bool,
     /// Whether it saves a master beside each trained weight, so that a cast is meant for the working copy alone.
     pub keeps_masters: bool,
+    /// The form of a transformers model that those who read its files expect.
+    pub form: Option<Form>,
 }
 
 impl Writer {
@@ -152,6 +155,7 @@ impl Writer {
             default_preset: |_| None,
             is_flat: false,
             keeps_masters: false,
+            form: None,
         }
     }
 }

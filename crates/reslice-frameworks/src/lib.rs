@@ -24,6 +24,7 @@ use common::distributed::{Form, PartReader};
 pub use common::links::check_side_file_links;
 pub use common::placeholders::refuse_placeholders;
 pub use framework::{Audit, DefaultOutput, Describe, Framework, Preset, Writer};
+pub use hf::model_config;
 pub use hf::{check_rival_weights, folder_of_assets, read_ema_folder};
 pub use megatron::MegatronOptions;
 pub use options::{PresetOptions, ReadOptions, WriteOptions};

@@ -5,9 +5,12 @@ use std::fmt::Display;
 use reslice_core::{
     Allow, Checkpoint, DType, Entry, Error, Location, Notes, Result, Role, Setting, State, message,
 };
+use reslice_discovery::Save;
 use reslice_frameworks::{Preset, PresetOptions, Writer, presets};
 use reslice_plan::edit::{self, Changes, Fit, Globs, NameMap, Substitution, subject};
 use reslice_plan::rules::Rules;
+
+use crate::forms::Forms;
 
 /// The edits, with their patterns compiled and their files loaded.
 pub(crate) struct Edits {
@@ -19,6 +22,7 @@ pub(crate) struct Edits {
     pub(crate) rules: Rules,
     pub(crate) preset: Option<&'static Preset>,
     pub(crate) preset_options: PresetOptions,
+    pub(crate) forms: Forms,
     pub(crate) vocab_size: Option<u64>,
     pub(crate) template: Option<Template>,
     pub(crate) cast: Option<Cast>,
@@ -62,6 +66,7 @@ impl Edits {
     pub(crate) fn apply(
         &self,
         mut checkpoint: Checkpoint,
+        source: Option<&Save>,
         writer: Option<&Writer>,
         notes: &Notes,
     ) -> Result<(Checkpoint, Changes)> {
@@ -94,6 +99,8 @@ impl Edits {
 
         checkpoint = self.apply_preset(checkpoint, writer, notes)?;
         if let Some(template) = &self.template {
+            self.forms
+                .like(&mut checkpoint, source, &template.checkpoint)?;
             let fit = self.fit_to(template, &mut checkpoint, notes)?;
             changes.reshaped.extend(fit.names().map(String::from));
         }
@@ -101,6 +108,10 @@ impl Edits {
             && self.may_cast(&checkpoint)
         {
             cast.apply(&mut checkpoint, writer, notes)?;
+        }
+        if self.template.is_none() {
+            self.forms
+                .for_output(&mut checkpoint, source, writer, &mut changes, notes)?;
         }
         if has_cuts {
             // A cut may be meant for the reader or for the writer.

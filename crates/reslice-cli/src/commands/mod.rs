@@ -5,6 +5,7 @@ pub(crate) mod diff;
 pub(crate) mod inspect;
 pub(crate) mod latest;
 pub(crate) mod manual;
+pub(crate) mod models;
 pub(crate) mod plan;
 pub(crate) mod stats;
 pub(crate) mod strategy;

@@ -88,6 +88,7 @@ impl Framework for Dcp {
             convert: Some(write::convert),
             reshard: Some(write::reshard),
             settings: &[Setting::MaxShardSize, Setting::Wrap],
+            form: Some(reslice_models::Form::Memory),
             ..Writer::named(NAME)
         };
         &[WRITER]

@@ -6,13 +6,12 @@ use reslice_conventions::{all, diffusers, peft};
 use reslice_core::{
     Checkpoint, Error, Location, Notes, Optional, OutputFile, Result, Setting, SideFile, message,
 };
-use reslice_discovery::Folder;
+use reslice_discovery::{Folder, Save};
 
 use super::code::{Imports, named_modules};
 use super::components;
 use super::config::Config;
 use super::weights::{Weights, has_weights};
-use crate::WriteOptions;
 use crate::common::contents::Contents;
 use crate::common::links;
 use crate::common::support::carry;
@@ -46,9 +45,13 @@ pub(super) struct Assets {
 }
 
 impl Assets {
-    pub(super) fn find(checkpoint: &Checkpoint, options: &WriteOptions) -> Result<Self> {
+    pub(super) fn find(
+        checkpoint: &Checkpoint,
+        given: Option<&Location>,
+        source: Option<&Save>,
+    ) -> Result<Self> {
         let mut folders = Vec::new();
-        if let Some(given) = &options.assets {
+        if let Some(given) = given {
             if !given.is_folder()? {
                 return Err(Error::invalid(message!(
                     "{} is not a folder",
@@ -66,7 +69,7 @@ impl Assets {
         let given_count = folders.len();
         for location in &checkpoint.extras.asset_folders {
             // A reader may name folders that do not exist.
-            let listed = match &options.source {
+            let listed = match source {
                 Some(save) => save.list_around(location),
                 None => Folder::list(location),
             };
@@ -79,9 +82,8 @@ impl Assets {
             folders.push(folder);
             folders.append(&mut nested);
         }
-        let roots = options
-            .assets
-            .iter()
+        let roots = given
+            .into_iter()
             .cloned()
             .chain(links::folders_of(&checkpoint.extras))
             .collect();

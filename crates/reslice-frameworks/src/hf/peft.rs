@@ -36,7 +36,11 @@ fn describe(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> R
             Setting::To.to("hf")
         )));
     }
-    let assets = Assets::find(&checkpoint, options)?;
+    let assets = Assets::find(
+        &checkpoint,
+        options.assets.as_ref(),
+        options.source.as_ref(),
+    )?;
     let config = assets.read(CONFIG, notes)?.ok_or_else(|| {
         let why = "its alpha and targets cannot be told from the tensors";
         Error::incomplete(message!(

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use reslice_conventions::diffusers;
 use reslice_core::{Checkpoint, DType, Entry, Notes, Output, OutputFile, Result, Setting, message};
+use reslice_models::Form;
 
 use super::assets::{Assets, CONFIG};
 use super::config::{Config, with_dtype};
@@ -15,6 +16,7 @@ pub(super) const WRITER: Writer = Writer {
     convert: Some(describe),
     settings: &[Setting::MaxShardSize],
     wants_hf_names: true,
+    form: Some(Form::Published),
     ..Writer::named("hf")
 };
 
@@ -27,7 +29,7 @@ fn describe(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> R
             files: weight_files(&checkpoint.entries, false, options)?,
         });
     }
-    let assets = Assets::find(checkpoint, options)?;
+    let assets = Assets::find(checkpoint, options.assets.as_ref(), options.source.as_ref())?;
     let mut checkpoint = names::unwrapped(checkpoint)?;
     let expected = assets.expected_names(notes)?;
     names::check(&checkpoint, expected.as_deref())?;

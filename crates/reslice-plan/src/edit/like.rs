@@ -5,8 +5,8 @@ use std::collections::{HashMap, HashSet};
 
 use reslice_core::{Checkpoint, Entry, Error, Region, Result, Role, Setting, Tensor, message};
 
-use super::by_rules::check_same_shape;
 use super::groups::forget;
+use super::regroup::check_same_shape;
 use super::{Ties, check_readable, is_scalar_state, subject};
 
 /// What did not fit as it was. Each item starts with a tensor's name.

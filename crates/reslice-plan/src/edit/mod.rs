@@ -20,8 +20,9 @@ mod groups;
 mod like;
 mod names;
 mod naming;
+mod regroup;
 mod select;
-mod shapes;
+pub mod shapes;
 mod unmatched;
 mod vocabulary;
 
@@ -33,6 +34,7 @@ pub use by_rules::apply_rules;
 pub use dtype::{cast, cast_working_copies};
 pub use like::{Fit, fit};
 pub use names::{NameMap, Substitution, drop_wrappers, rename_with, strip_prefix};
+pub use regroup::{Joined, divide_each, join_each};
 pub use select::{Globs, select};
 pub(crate) use unmatched::Unmatched;
 pub use unmatched::nearest;
@@ -46,6 +48,8 @@ pub struct Changes {
     pub left_out: Vec<String>,
     /// The tensors that an edit made or gave another shape, and those that a template has no place for.
     pub reshaped: Vec<String>,
+    /// Whether the output layer turned out to have values of its own, though the config ties it to the embedding.
+    pub unties_head: bool,
 }
 
 /// The name by which edits know an entry: its own, or for optimizer state its parameter's.

@@ -1,4 +1,4 @@
-//! Fusing, unfusing and unstacking single tensors.
+//! Fusing, unfusing, stacking and unstacking single tensors.
 
 use reslice_core::{Error, Result, Tensor};
 use reslice_layout::cut::split_by_ratio;
@@ -9,12 +9,7 @@ const STACK_LIMIT: u64 = 1 << 16;
 /// Cuts `fused` along `dim` in the ratio `sizes`, within each of `groups` equal groups.
 ///
 /// With sizes `[2, 1]` and 2 groups, the rows `0 1 2 3 4 5` become `0 1 3 4` and `2 5`.
-pub(super) fn unfuse(
-    fused: &Tensor,
-    dim: usize,
-    sizes: &[u64],
-    groups: u64,
-) -> Result<Vec<Tensor>> {
+pub fn unfuse(fused: &Tensor, dim: usize, sizes: &[u64], groups: u64) -> Result<Vec<Tensor>> {
     if groups == 1 {
         return split_by_ratio(fused, dim, sizes);
     }
@@ -27,7 +22,7 @@ pub(super) fn unfuse(
 }
 
 /// The reverse of [`unfuse`]: the first group of each part, then the second of each, and so on.
-pub(super) fn fuse(parts: &[Tensor], dim: usize, groups: u64) -> Result<Tensor> {
+pub fn fuse(parts: &[Tensor], dim: usize, groups: u64) -> Result<Tensor> {
     let end_to_end = Tensor::concat(parts.to_vec(), dim)?;
     if groups == 1 {
         return Ok(end_to_end);
@@ -40,7 +35,7 @@ pub(super) fn fuse(parts: &[Tensor], dim: usize, groups: u64) -> Result<Tensor> 
 }
 
 /// One tensor for each index along `dim`, without that dimension.
-pub(super) fn unstack(stacked: &Tensor, dim: usize) -> Result<Vec<Tensor>> {
+pub fn unstack(stacked: &Tensor, dim: usize) -> Result<Vec<Tensor>> {
     let count = stacked.len_of(dim)?;
     if count > STACK_LIMIT {
         return Err(Error::limit(format!(
@@ -56,6 +51,12 @@ pub(super) fn unstack(stacked: &Tensor, dim: usize) -> Result<Vec<Tensor>> {
                 .reshape(shape.clone())
         })
         .collect()
+}
+
+/// The reverse of [`unstack`] along dimension 0.
+pub fn stack(parts: &[Tensor]) -> Result<Tensor> {
+    let lifted = |part: &Tensor| part.reshape([&[1], part.shape()].concat());
+    Tensor::concat(parts.iter().map(lifted).collect::<Result<_>>()?, 0)
 }
 
 /// Dimension `dim` as two: the group, and the place within it.

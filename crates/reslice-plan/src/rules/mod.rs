@@ -16,12 +16,12 @@ mod pattern;
 
 use std::sync::Arc;
 
-use reslice_core::{Complaint, Error, Location, Notes, Rank, Result, Setting, Tensor, message};
+use reslice_core::{Complaint, Error, Notes, Rank, Result, Setting, Tensor, message};
 use reslice_layout::cut::Cut;
 
 use crate::edit::Unmatched;
 pub use layers::{Placed, StageNames};
-pub(crate) use pattern::{Fields, Pattern};
+pub use pattern::{Fields, Pattern};
 
 /// The content of a rules file. The default has no rules. Cheap to clone.
 #[derive(Clone, Debug, Default)]
@@ -93,11 +93,6 @@ pub(crate) struct Rename {
 }
 
 impl Rules {
-    /// Reads a rules file.
-    pub fn load(file: &Location) -> Result<Self> {
-        Self::parse(&file.read_text()?, &file.to_string())
-    }
-
     /// Parses the text of a rules file, which errors call `file`.
     pub fn parse(text: &str, file: &str) -> Result<Self> {
         parse::tables(text, file).map(|tables| Self(Arc::new(tables)))

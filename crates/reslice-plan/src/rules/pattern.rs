@@ -10,7 +10,7 @@ const LENGTH_LIMIT: usize = 1024;
 /// Matches a whole name. `{word}` is any non-empty text and `*` any text; both cross dots, and take as little as
 /// they can. A placeholder that is declared a number takes a whole run of digits.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Pattern {
+pub struct Pattern {
     text: String,
     tokens: Vec<Token>,
 }
@@ -25,11 +25,11 @@ enum Token {
 
 /// What a pattern's placeholders stand for in one name.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Fields<'a>(Vec<(&'a str, &'a str)>);
+pub struct Fields<'a>(Vec<(&'a str, &'a str)>);
 
 impl<'a> Fields<'a> {
     /// The text of one placeholder.
-    pub(crate) fn get(&self, field: &str) -> Option<&'a str> {
+    pub fn get(&self, field: &str) -> Option<&'a str> {
         self.0
             .iter()
             .rev()
@@ -38,7 +38,7 @@ impl<'a> Fields<'a> {
     }
 
     /// The same fields, with one set to `text`.
-    pub(crate) fn with(mut self, field: &'a str, text: &'a str) -> Self {
+    pub fn with(mut self, field: &'a str, text: &'a str) -> Self {
         self.0.push((field, text));
         self
     }
@@ -46,12 +46,12 @@ impl<'a> Fields<'a> {
 
 impl Pattern {
     /// Parses a pattern.
-    pub(crate) fn new(text: &str) -> Result<Self> {
+    pub fn new(text: &str) -> Result<Self> {
         Self::with_numbers(text, &[])
     }
 
     /// Parses a pattern in which the placeholders `numbers` match digits only.
-    pub(crate) fn with_numbers(text: &str, numbers: &[&str]) -> Result<Self> {
+    pub fn with_numbers(text: &str, numbers: &[&str]) -> Result<Self> {
         if text.is_empty() || text.len() > LENGTH_LIMIT {
             return Err(Error::invalid(format!(
                 "a pattern must have 1 to {LENGTH_LIMIT} bytes"
@@ -96,12 +96,12 @@ impl Pattern {
     }
 
     /// Whether it matches all of `name`.
-    pub(crate) fn is_match(&self, name: &str) -> bool {
+    pub fn is_match(&self, name: &str) -> bool {
         self.captures(name).is_some()
     }
 
     /// What the placeholders stand for, if it matches all of `name`.
-    pub(crate) fn captures<'a>(&'a self, name: &'a str) -> Option<Fields<'a>> {
+    pub fn captures<'a>(&'a self, name: &'a str) -> Option<Fields<'a>> {
         if matches!(self.tokens.last(), Some(Token::Literal(end)) if !name.ends_with(end.as_str()))
         {
             return None;
@@ -138,7 +138,7 @@ impl Pattern {
     }
 
     /// The name in which each placeholder is replaced by its text in `fields`.
-    pub(crate) fn fill(&self, fields: &Fields) -> String {
+    pub fn fill(&self, fields: &Fields) -> String {
         let text = |token: &'_ Token| match token {
             Token::Literal(text) => text.clone(),
             Token::Number(field) | Token::Text(field) => {
@@ -149,7 +149,7 @@ impl Pattern {
     }
 
     /// The names of its placeholders.
-    pub(crate) fn fields(&self) -> impl Iterator<Item = &str> {
+    pub fn fields(&self) -> impl Iterator<Item = &str> {
         self.tokens.iter().filter_map(|token| match token {
             Token::Literal(_) => None,
             Token::Number(field) | Token::Text(field) => Some(field.as_str()),
@@ -165,7 +165,8 @@ impl Pattern {
         }
     }
 
-    pub(crate) fn has(&self, field: &str) -> bool {
+    /// Whether it has this placeholder.
+    pub fn has(&self, field: &str) -> bool {
         self.fields().any(|own| own == field)
     }
 }

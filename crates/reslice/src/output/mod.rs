@@ -146,7 +146,9 @@ pub(crate) fn describe_checkpoint(
     } else {
         Some(writer)
     };
-    let (checkpoint, changes) = request.edits.apply(checkpoint, names_for, notes)?;
+    let (checkpoint, changes) = request
+        .edits
+        .apply(checkpoint, save.as_ref(), names_for, notes)?;
     if checkpoint.entries.is_empty() {
         return Err(match &save {
             Some(save) => empty_output(&save.path, had_tensors),

@@ -155,6 +155,7 @@ impl Given {
             Include: include,
             Interval: interval,
             KeepDtype: keep_dtype,
+            KeepNames: keep_names,
             Like: like,
             Match: matching,
             MaxShardSize: max_shard_size,

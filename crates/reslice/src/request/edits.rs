@@ -2,12 +2,14 @@
 
 use reslice_core::{Error, Location, Result, Setting, State, message};
 use reslice_frameworks::{Preset, PresetOptions, presets};
+use reslice_models::Architecture;
 use reslice_plan::edit::{Globs, NameMap, Substitution, nearest};
 use reslice_plan::rules::Rules;
 
 use super::{Given, Options, Situation, assets, location, plain_source};
 use crate::context::Runtime;
 use crate::edits::{Cast, Edits, Template};
+use crate::forms::Forms;
 
 pub(super) fn load(options: &Options, state: Option<State>, runtime: &Runtime) -> Result<Edits> {
     Given::of(options).check(Situation::Edits, &runtime.notes)?;
@@ -25,6 +27,7 @@ pub(super) fn load(options: &Options, state: Option<State>, runtime: &Runtime) -
         rules: rules(options)?,
         preset: preset(options),
         preset_options,
+        forms: forms(options)?,
         vocab_size: options.vocab_size,
         template: template(options, state, runtime)?,
         cast: cast(options)?,
@@ -47,16 +50,45 @@ fn preset(options: &Options) -> Option<&'static Preset> {
     presets().find(|preset| name == preset.name)
 }
 
-/// The rules file. Empty if there is none, or if a preset was named in its place.
+/// The rules file. Empty if there is none, or if a preset or a model file was named in its place.
 pub(super) fn rules(options: &Options) -> Result<Rules> {
+    match rules_text(options)? {
+        Some((name, text)) if !Architecture::is_model_file(&text) => Rules::parse(&text, &name),
+        _ => Ok(Rules::default()),
+    }
+}
+
+fn forms(options: &Options) -> Result<Forms> {
+    let file = match rules_text(options)? {
+        Some((name, text)) if Architecture::is_model_file(&text) => {
+            Some(Architecture::parse(&text, &name)?)
+        }
+        _ => None,
+    };
+    if file.is_some() && options.keep_names {
+        return Err(Error::invalid(message!(
+            "{} turns off the model file that {} gives",
+            Setting::KeepNames,
+            Setting::Rules
+        )));
+    }
+    Ok(Forms {
+        file,
+        assets: assets(options)?,
+        keep_names: options.keep_names,
+    })
+}
+
+/// The name and the text of the file that the option `rules` gives.
+fn rules_text(options: &Options) -> Result<Option<(String, String)>> {
     let file = match location(&options.rules)? {
         Some(file) if preset(options).is_none() => file,
-        _ => return Ok(Rules::default()),
+        _ => return Ok(None),
     };
     if file.stat()?.is_none() {
         return Err(no_such_rules(&file));
     }
-    Rules::load(&file)
+    Ok(Some((file.to_string(), file.read_text()?)))
 }
 
 fn no_such_rules(file: &Location) -> Error {

@@ -54,12 +54,14 @@ pub struct Options {
     pub rename: Vec<String>,
     /// A JSON file of old names to new ones.
     pub name_map: Option<PathBuf>,
-    /// A rules file, or the name of a preset.
+    /// A rules file, a model file, or the name of a preset.
     pub rules: Option<PathBuf>,
     /// A checkpoint whose names, shapes and dtypes the output gets.
     pub like: Option<PathBuf>,
     /// With `like`: fail if anything is cropped, padded, skipped, unused or absent.
     pub strict: bool,
+    /// Leave a transformers model in the form that it has, with every name of a tied weight.
+    pub keep_names: bool,
     /// The true number of tokens, without Megatron's padding.
     pub vocab_size: Option<u64>,
     /// Cast floats to this.

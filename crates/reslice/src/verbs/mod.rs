@@ -5,6 +5,7 @@ pub(crate) mod diff;
 pub(crate) mod inspect;
 pub(crate) mod latest;
 pub mod memory;
+pub(crate) mod models;
 pub(crate) mod open;
 pub(crate) mod stats;
 pub mod strategy;

@@ -115,7 +115,7 @@ impl Verifier<'_> {
 
         match self.request.source.read(save, State::All) {
             Ok(checkpoint) => {
-                let (checkpoint, _) = self.request.edits.apply(checkpoint, None, notes)?;
+                let (checkpoint, _) = self.request.edits.apply(checkpoint, None, None, notes)?;
                 self.read_tensors(&readable(checkpoint.entries, notes))?;
             }
             Err(problem) if is_damage(&problem) || problem.is_transient() => {

@@ -29,6 +29,9 @@ pub(super) fn check_and_adjust(
     options: &WriteOptions,
     notes: &Notes,
 ) -> Result<()> {
+    if options.changes.unties_head {
+        vocabulary::untie(config)?;
+    }
     let model = Model::new(checkpoint, config, options, notes);
     if model.weights.is_empty() {
         return Ok(());
@@ -136,6 +139,11 @@ fn text_section(config: &Json) -> Option<&'static str> {
     TEXT_SECTIONS
         .into_iter()
         .find(|key| config[key].is_object())
+}
+
+/// Whether a model of this type ties its head where its config does not say.
+pub(super) fn is_tied_by_default(model_type: &str) -> Option<bool> {
+    Family::of(model_type).map(|family| family.is_tied)
 }
 
 /// The number of tokens that a model's config states.

@@ -1,6 +1,7 @@
 //! The embedding and the output layer: whether they have the config's vocabulary, and are tied as it says.
 
 use reslice_core::{Entry, Error, Result, Setting, Tensor, message};
+use reslice_models::TIE_KEY as TIE;
 use reslice_plan::edit::has_token_rows;
 use serde_json::Value as Json;
 
@@ -8,7 +9,6 @@ use super::layers::layer_of;
 use super::{Config, Model, give_its_config, text_section};
 
 const SIZE: &str = "vocab_size";
-const TIE: &str = "tie_word_embeddings";
 /// What models call their output layer. Every other module with a row for each token is an embedding.
 const HEADS: [&str; 5] = ["lm_head", "embed_out", "output_layer", "output", "decoder"];
 /// The ends of the names of classes that have an output layer.
@@ -225,6 +225,16 @@ fn has_other_reason(model: &Model, size: u64) -> bool {
     };
     let is_explained = model.text.as_object().into_iter().flatten().any(explains);
     is_explained || model.is_one_of(&WITH_EXTRA_ROWS)
+}
+
+/// Makes the config say that the head is a weight of its own.
+pub(super) fn untie(config: &mut Config) -> Result<()> {
+    if let Some(section) = text_section(&config.json)
+        && config.json[section][TIE] == true
+    {
+        config.set(&[section, TIE], &false.into())?;
+    }
+    config.set(&[TIE], &false.into())
 }
 
 pub(super) fn set_size(config: &mut Config, size: u64) -> Result<()> {

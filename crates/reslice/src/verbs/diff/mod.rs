@@ -59,15 +59,22 @@ pub struct Difference {
 
 /// Compares the tensors of `a`, after the edits, with those of `b`.
 ///
+/// The two forms of one transformers model are compared by their published names, unless `keep_names` is set.
+///
 /// Elements differ if `|a - b| > atol + rtol * |b|`; two NaNs do not. With no tolerance, dtypes must be equal too, and
 /// zeros of one sign. `b` is read with the same `state`, and by `step_b`, `strategy_b` and the cuts of `rules`.
 pub fn diff(a: &Location, b: &Location, options: &Options) -> Result<Diff> {
     let request = DiffRequest::new(options)?;
     request.a.runtime.run(&[a, b], |context| {
-        let (save_a, checkpoint_a) = request.a.open(a, State::Model)?;
+        let (save_a, mut checkpoint_a) = request.a.open(a, State::Model)?;
         let save_b = request.b.choose(b, State::Model)?.save;
         let mut checkpoint_b = request.b.read(&save_b, State::Model)?;
         checkpoint_b.flatten_names();
+        request
+            .a
+            .edits
+            .forms
+            .align(&mut checkpoint_a, &mut checkpoint_b)?;
 
         let (pairs, only_in_a) = pair_up(&checkpoint_a, &checkpoint_b);
         let differences = compare(context, &pairs, request.tolerance)?;

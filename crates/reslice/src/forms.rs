@@ -1,0 +1,269 @@
+//! Takes a model between its form in memory and its published one, by the `model_type` of its config.
+
+use std::collections::{HashMap, HashSet};
+
+use reslice_core::{
+    Checkpoint, Entry, Error, Location, Notes, Optional, Result, Setting, Tensor, message,
+};
+use reslice_discovery::Save;
+use reslice_frameworks::{Writer, model_config};
+use reslice_models::{Architecture, Form, TIE_KEY, Ties};
+use reslice_plan::edit::{Changes, derived};
+use serde_json::Value as Json;
+
+/// How many elements at each end of two weights are compared before the output is planned.
+const SAMPLE_LENGTH: u64 = 4096;
+
+/// What the options say about forms.
+pub(crate) struct Forms {
+    /// The user's own model file.
+    pub(crate) file: Option<Architecture>,
+    pub(crate) assets: Option<Location>,
+    pub(crate) keep_names: bool,
+}
+
+/// A checkpoint's config, and the file for its type.
+struct Model<'a> {
+    config: Json,
+    architecture: Option<&'a Architecture>,
+}
+
+impl Forms {
+    /// Gives `checkpoint` the form that the readers of `writer`'s files expect.
+    pub(crate) fn for_output(
+        &self,
+        checkpoint: &mut Checkpoint,
+        source: Option<&Save>,
+        writer: Option<&Writer>,
+        changes: &mut Changes,
+        notes: &Notes,
+    ) -> Result<()> {
+        let is_published = checkpoint.extras.format == "hf" || self.assets.is_some();
+        let form = match writer.and_then(|writer| writer.form) {
+            _ if self.keep_names => return Ok(()),
+            // A training save keeps its names, since its own job must find them.
+            Some(Form::Memory) if !is_published => return Ok(()),
+            Some(form) => form,
+            None if self.file.is_some() => Form::Published,
+            None => return Ok(()),
+        };
+        let model = self.model_of(&[checkpoint], source)?;
+        model
+            .convert(checkpoint, form, notes)
+            .map_err(with_way_out)?;
+        if form == Form::Published {
+            model.warn_if_unknown(checkpoint, notes);
+            return model.drop_tied_copies(checkpoint, changes, notes);
+        }
+        if model.architecture.is_some() && changes.left_out.is_empty() {
+            model.add_tied_copies(checkpoint, model.ties().copies_in_memory());
+        }
+        Ok(())
+    }
+
+    /// Gives `checkpoint` the form in which most of its tensors fit `template`.
+    pub(crate) fn like(
+        &self,
+        checkpoint: &mut Checkpoint,
+        source: Option<&Save>,
+        template: &Checkpoint,
+    ) -> Result<()> {
+        if self.keep_names || misfits(checkpoint, template) == 0 {
+            return Ok(());
+        }
+        let model = self.model_of(&[checkpoint, template], source)?;
+        for form in [Form::Published, Form::Memory] {
+            let mut trial = checkpoint.clone();
+            // What cannot take a form does not fit in it either, and the caller reports that.
+            let has_form = model.convert(&mut trial, form, &Notes::default()).is_ok();
+            if has_form && misfits(&trial, template) < misfits(checkpoint, template) {
+                *checkpoint = trial;
+            }
+        }
+        model.add_tied_copies(checkpoint, names(template));
+        Ok(())
+    }
+
+    /// Gives two checkpoints one form, so that they can be compared name by name.
+    pub(crate) fn align(&self, a: &mut Checkpoint, b: &mut Checkpoint) -> Result<()> {
+        let apart = |a: &Checkpoint, b: &Checkpoint| misfits(a, b) + misfits(b, a);
+        if self.keep_names || apart(a, b) == 0 {
+            return Ok(());
+        }
+        let model = self.model_of(&[a, b], None)?;
+        let publish = |checkpoint: &Checkpoint| {
+            let mut published = checkpoint.clone();
+            model
+                .convert(&mut published, Form::Published, &Notes::default())
+                .ok()?;
+            Some(published)
+        };
+        if let Some(published) = publish(a).zip(publish(b))
+            && apart(&published.0, &published.1) < apart(a, b)
+        {
+            (*a, *b) = published;
+        }
+        model.add_tied_copies(a, names(b));
+        model.add_tied_copies(b, names(a));
+        Ok(())
+    }
+
+    /// By the first of `checkpoints` that has a config.
+    fn model_of(&self, checkpoints: &[&Checkpoint], source: Option<&Save>) -> Result<Model<'_>> {
+        let mut config = Json::Null;
+        for checkpoint in checkpoints {
+            // A format that needs the config reports what is wrong with it.
+            if let Some(found) = model_config(checkpoint, self.assets.as_ref(), source)
+                .optional()?
+                .flatten()
+            {
+                config = found;
+                break;
+            }
+        }
+        let architecture = match (&self.file, config["model_type"].as_str()) {
+            (Some(file), Some(model_type)) if !file.has_type(model_type) => {
+                let name = file.name();
+                return Err(Error::mismatch(format!(
+                    "the model's type is {model_type:?}, which is not among the `types` of {name}"
+                )));
+            }
+            (Some(file), _) => Some(file),
+            (None, Some(model_type)) => Architecture::of_type(model_type)?,
+            (None, None) => None,
+        };
+        Ok(Model {
+            config,
+            architecture,
+        })
+    }
+}
+
+impl Model<'_> {
+    fn convert(&self, checkpoint: &mut Checkpoint, form: Form, notes: &Notes) -> Result<()> {
+        match self.architecture {
+            Some(architecture) => architecture.convert(checkpoint, form, &self.config, notes),
+            None => Ok(()),
+        }
+    }
+
+    fn ties(&self) -> Ties<'_> {
+        Ties::new(&self.config, self.architecture)
+    }
+
+    fn warn_if_unknown(&self, checkpoint: &Checkpoint, notes: &Notes) {
+        let is_of_memory = |name: &&str| {
+            name.ends_with("experts.gate_up_proj") || name.starts_with("model.language_model.")
+        };
+        if self.architecture.is_none()
+            && let Some(name) = names(checkpoint).find(is_of_memory)
+        {
+            notes.warn(message!(
+                "{name} may be a name that only transformers 5 loads, and the model's type is unknown; give {} a model file to get the published names",
+                Setting::Rules
+            ));
+        }
+    }
+
+    /// Adds those of the `wanted` names that are absent, and tied to a weight that is there.
+    fn add_tied_copies<'n>(
+        &self,
+        checkpoint: &mut Checkpoint,
+        wanted: impl IntoIterator<Item = &'n str>,
+    ) {
+        if self.config.is_null() {
+            return;
+        }
+        let present: HashSet<_> = names(checkpoint).collect();
+        let mut copies = Vec::new();
+        for name in wanted.into_iter().filter(|name| !present.contains(name)) {
+            if let Some(original) = self.ties().original(name, checkpoint) {
+                copies.push(derived(original, name, original.tensor.clone()));
+            }
+        }
+        checkpoint.entries.extend(copies);
+    }
+
+    /// Leaves each tied weight under one name. A head with values of its own stays, and is no longer tied.
+    fn drop_tied_copies(
+        &self,
+        checkpoint: &mut Checkpoint,
+        changes: &mut Changes,
+        notes: &Notes,
+    ) -> Result<()> {
+        let ties = self.ties();
+        if !ties.are_certain() {
+            return Ok(());
+        }
+        let tied_pair = |copy: &Entry| {
+            Some((
+                copy.name.clone(),
+                copy.tensor.clone(),
+                ties.original(&copy.name, checkpoint)?.name.clone(),
+            ))
+        };
+        let pairs: Vec<_> = checkpoint.entries.iter().filter_map(tied_pair).collect();
+        for (name, copy, of) in pairs {
+            let Some(original) = checkpoint.entries.iter_mut().find(|entry| entry.name == of)
+            else {
+                continue;
+            };
+            // The writer compares those that a cast kept apart.
+            if copy.dtype() != original.tensor.dtype() || copy.shape() != original.tensor.shape() {
+                continue;
+            }
+            if !copy.same(&original.tensor) {
+                if ends(&copy)? != ends(&original.tensor)? {
+                    if ties.is_stated() {
+                        notes.warn(format!(
+                            "{name} differs from {of}, so the output's config has {TIE_KEY} false"
+                        ));
+                        changes.unties_head = true;
+                    }
+                    continue;
+                }
+                // The rest is compared as it is written.
+                let complaint = format!(
+                    "the config ties {name} to {of}, but they differ; this model needs {TIE_KEY} to be false"
+                );
+                original.tensor = Tensor::matching(vec![original.tensor.clone(), copy], complaint)?;
+            }
+            checkpoint.entries.retain(|entry| entry.name != name);
+        }
+        Ok(())
+    }
+}
+
+fn with_way_out(error: Error) -> Error {
+    error.within(message!(
+        "cannot give the model its other form ({} leaves it as it is)",
+        Setting::KeepNames
+    ))
+}
+
+fn names(checkpoint: &Checkpoint) -> impl Iterator<Item = &str> {
+    checkpoint.entries.iter().map(|entry| entry.name.as_str())
+}
+
+/// How badly `checkpoint` fits: 2 for each name of `template` that it lacks, and 1 for each other shape.
+fn misfits(checkpoint: &Checkpoint, template: &Checkpoint) -> usize {
+    let shapes: HashMap<_, _> = checkpoint
+        .entries
+        .iter()
+        .map(|entry| (&entry.name, entry.tensor.shape()))
+        .collect();
+    let misfit = |wanted: &Entry| match shapes.get(&wanted.name) {
+        Some(shape) => usize::from(*shape != wanted.tensor.shape()),
+        None => 2,
+    };
+    template.entries.iter().map(misfit).sum()
+}
+
+/// The bytes of the first elements and of the last, where added tokens lie.
+fn ends(tensor: &Tensor) -> Result<[Vec<u8>; 2]> {
+    let count = tensor.element_count();
+    let length = count.min(SAMPLE_LENGTH);
+    let flat = tensor.reshape(vec![count])?;
+    let sample = |start: u64| reslice_exec::read(&flat.narrow(0, start..start + length)?);
+    Ok([sample(0)?, sample(count - length)?])
+}
