@@ -52,6 +52,7 @@ const EXPECTED: &str = "
 
     megatron      megatron   same
     torch_dist    megatron   rearranges
+    fsdp          megatron   refused fit no parameter
     *             megatron   refused Megatron's names
 
     zero,universal,dcp,megatron              colossalai   refused order of parameters
@@ -61,7 +62,8 @@ const EXPECTED: &str = "
 
     torch_dist,meta,adapter,safetensors      zero,deepspeed-universal   refused weights and optimizer state
     fsdp,trainer,lightning,torch             zero,deepspeed-universal   refused only numbers its parameters
-    mindspore,unified                        zero,deepspeed-universal   refused only numbers its parameters
+    mindspore                                zero,deepspeed-universal   refused parameter groups
+    unified                                  zero,deepspeed-universal   refused only numbers its parameters
 
     mindspore,unified                        dcp   loses groups
     fsdp                                     dcp   loses step
@@ -262,10 +264,10 @@ fn read(save: &Location, options: &Options, takes_masters: bool) -> Run {
                 // Each format puts other keys before state that belongs to no named parameter.
                 Role::Optimizer => entry
                     .name
-                    .replace("optimizer.", "")
-                    .rsplit('.')
-                    .take(2)
-                    .collect(),
+                    .rsplit("state.")
+                    .next()
+                    .unwrap()
+                    .replace("optimizer.", ""),
                 _ => entry.name.clone(),
             };
             tensors.insert(name, (entry.tensor.shape().to_vec(), bits));
