@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
 
-# Each config takes those of these that it has. Lengths differ, so that a transpose shows; 11 experts sort wrongly as text.
+# Each config takes those of these that it has. Lengths differ, so a transpose shows; 11 experts sort wrongly as text.
 TEXT = dict(
     vocab_size=131,
     hidden_size=64,

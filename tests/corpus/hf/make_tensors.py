@@ -134,7 +134,8 @@ def save_with_zero(model: nn.Module, folder: str) -> None:
     engine.backward(sum(parameter.sum() for parameter in trained))
     engine.step()
     engine.save_checkpoint(folder, exclude_frozen_parameters=True)
-    os.remove(f"{folder}/zero_to_fp32.py")
+    for script in ("zero_to_fp32.py", "zero_to_torch.py"):
+        os.remove(f"{folder}/{script}")
     model.save_pretrained(folder)
     os.remove(f"{folder}/README.md")
 
