@@ -69,8 +69,16 @@ def test_results_are_the_commands_json_and_have_the_declared_fields(name, result
     assert set(result) == set(result_type.__annotations__)
     for field, declared in result_type.__annotations__.items():
         item_type = getattr(declared, "__args__", [None])[0]
-        if hasattr(item_type, "__required_keys__"):
+        # These calls lose nothing.
+        if hasattr(item_type, "__required_keys__") and field != "losses":
             assert set(result[field][0]) == item_type.__required_keys__
+
+
+def test_a_loss_has_the_declared_fields(tmp_path):
+    source = TAGS.parents[1] / "torch/lightning/input/epoch=1-step=4.ckpt"
+    report = reslice.convert(source, tmp_path / "out", to="dcp", state="all")
+    (loss_type,) = reslice.Report.__annotations__["losses"].__args__
+    assert set(report["losses"][0]) == loss_type.__required_keys__
 
 
 def test_latest_tells_a_fresh_run_from_a_damaged_one(copy, tmp_path, caplog):

@@ -165,7 +165,11 @@ pub fn optimizer_depth(path: &[Key]) -> Option<usize> {
     let (_, outer) = path.split_last()?;
     let first = outer.iter().position(is_optimizers)?;
     let in_a_row = outer[first..].iter().take_while(|key| is_optimizers(key));
-    Some(first + in_a_row.count())
+    let depth = first + in_a_row.count();
+    // Lightning keeps a list of optimizers.
+    let is_in_list = matches!(&path[depth..], [number, part, _, ..]
+        if decimal::<u64>(&number.to_string()).is_some() && [torch::STATE, torch::PARAM_GROUPS].contains(&text(part)));
+    Some(depth + usize::from(is_in_list))
 }
 
 /// Whether `key` holds an optimizer's state dict, as `optimizer`, `optim_2` and `optimizer_state_dict` do.

@@ -52,7 +52,7 @@ const EXPECTED: &str = "
 
     megatron      megatron   same
     torch_dist    megatron   rearranges
-    fsdp          megatron   refused fit no parameter
+    fsdp,trainer  megatron   refused fit no parameter
     *             megatron   refused Megatron's names
 
     zero,universal,dcp,megatron              colossalai   refused order of parameters
@@ -62,8 +62,7 @@ const EXPECTED: &str = "
 
     torch_dist,meta,adapter,safetensors      zero,deepspeed-universal   refused weights and optimizer state
     fsdp,trainer,lightning,torch             zero,deepspeed-universal   refused only numbers its parameters
-    mindspore                                zero,deepspeed-universal   refused parameter groups
-    unified                                  zero,deepspeed-universal   refused only numbers its parameters
+    mindspore,unified                        zero,deepspeed-universal   refused parameter groups
 
     mindspore,unified                        dcp   loses groups
     fsdp                                     dcp   loses step

@@ -96,9 +96,7 @@ fn items_outside_model<'a>(index: &'a Index, names: &Names) -> AtPaths<'a, &'a I
             }
             continue;
         };
-        // Lightning keeps a list of optimizers.
-        let is_in_list = path.len() > depth + 1 && path[depth].to_string().parse::<u64>().is_ok();
-        let (outer, inner) = path.split_at(depth + usize::from(is_in_list));
+        let (outer, inner) = path.split_at(depth);
         if text(&inner[0]) == PARAM_GROUPS {
             first_optimizer = first_optimizer.or(Some(outer));
             if first_optimizer == Some(outer) {
