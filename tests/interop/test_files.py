@@ -138,6 +138,9 @@ def test_transformers_loads_the_export_of_a_trainer_zero_run(cli, corpus, tmp_pa
     cli("convert", corpus / "zero/trainer-stage3-w2/input", tmp_path / "model")
     loaded = load_strictly(tmp_path / "model").state_dict()
     written = load_file(tmp_path / "model/model.safetensors")
+    # The head is tied, and so is written once.
+    assert "lm_head.weight" not in written
+    written["lm_head.weight"] = written["model.embed_tokens.weight"]
     assert written.keys() == json.loads((corpus / "zero/trainer-stage3-w2/model.json").read_text()).keys()
     assert_same_bits(loaded, written)
 
