@@ -240,7 +240,7 @@ pub(crate) struct GlobalFlags {
     /// Threads that copy and cast [default: one for each core, at most 8]
     #[arg(long, global = true, value_name = "N")]
     pub(crate) threads: Option<NonZeroUsize>,
-    /// Reads in flight [default: 14 on remote stores, else one for each thread]
+    /// Reads in flight [default: 14 to 20 on remote stores, else one for each thread]
     #[arg(long, global = true, value_name = "N")]
     pub(crate) reads: Option<NonZeroUsize>,
     /// Bytes that a thread works on at a time [default: 1MiB, or 2MiB on remote stores]

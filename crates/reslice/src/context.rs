@@ -6,13 +6,12 @@ use std::sync::atomic::AtomicBool;
 use reslice_core::{Error, Location, Notes, Optional, OutputFile, Result};
 use reslice_exec::{Executor, Progress, Settings};
 use reslice_plan::Plan;
+use reslice_store::budget;
 
 /// Large enough that a request costs little beside its bytes.
 const REMOTE_BLOCK: u64 = 2 << 20;
 /// A read holds its block, a read buffer a little larger than that, and the buffer of its connection.
 const BYTES_OF_A_READ: u64 = REMOTE_BLOCK * 5 / 2;
-/// As many requests in flight as the budget allows.
-const REMOTE_READS: usize = (reslice_store::budget::BLOCKS / BYTES_OF_A_READ) as usize;
 const THREAD_LIMIT: usize = 1024;
 const BLOCK_LIMIT: u64 = 1 << 30;
 
@@ -41,7 +40,7 @@ pub(crate) struct Context {
 }
 
 impl Runtime {
-    /// Runs `work` on threads that suit `places`.
+    /// Runs `work` on threads that suit `places`. If it writes to one of them, that is the last.
     pub(crate) fn run<R: Send>(
         &self,
         places: &[&Location],
@@ -56,7 +55,7 @@ impl Runtime {
         let mut settings = Settings::default();
         let mut default_reads = 0;
         if places.iter().any(|place| place.store().is_remote()) {
-            default_reads = REMOTE_READS;
+            default_reads = remote_reads(places);
             settings.block_size = REMOTE_BLOCK;
         }
         let threads = self.threads.unwrap_or(settings.threads);
@@ -77,6 +76,18 @@ impl Runtime {
             compare_replicas: self.compare_replicas,
         })
     }
+}
+
+/// As many requests in flight as the budget allows. A job that uploads nothing has the share of uploads too.
+fn remote_reads(places: &[&Location]) -> usize {
+    let mut bytes = budget::BLOCKS;
+    if places
+        .last()
+        .is_some_and(|target| !target.store().is_remote())
+    {
+        bytes += budget::PARTS + budget::SMALL_OBJECTS;
+    }
+    (bytes / BYTES_OF_A_READ) as usize
 }
 
 impl Context {

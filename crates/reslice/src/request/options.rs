@@ -152,7 +152,7 @@ pub struct Options {
 
     /// Threads that copy and cast. By default one for each core, and at most 8.
     pub threads: Option<usize>,
-    /// Reads in flight. By default 14 on remote stores, and one for each thread on local disks.
+    /// Reads in flight. By default 14 to 20 on remote stores, and one for each thread on local disks.
     pub reads: Option<usize>,
     /// Bytes in a block of work.
     #[serde(deserialize_with = "values::from_text")]
