@@ -103,3 +103,18 @@ fn assets_may_be_a_model_of_the_hub_cache_but_no_useless_folder() {
     scratch.ok(&convert);
     assert_eq!(scratch.read("out/tokenizer.json"), b"new");
 }
+
+#[test]
+fn an_optimizer_that_cannot_be_read_is_reported_as_lost() {
+    for case in ["trainers/colossalai-booster", "trainers/torchtune-epochs"] {
+        let scratch = Scratch::of(case);
+        let whole = scratch.ok("convert input all.pt --state all --json").json();
+        let mut losses = whole["losses"].as_array().unwrap().iter();
+        assert!(losses.any(|loss| loss["kind"] == "optimizer"), "{whole}");
+        let weights = scratch.ok("convert input model.pt --json").json();
+        assert!(
+            weights["losses"].as_array().unwrap().is_empty(),
+            "{weights}"
+        );
+    }
+}

@@ -13,6 +13,7 @@ use crate::{Convention, Folders, LastFile, Saves, torch};
 pub static BOOSTER: Convention = Convention {
     folders: Folders {
         pretrained: &["modeling"],
+        unread_optimizers: &["optimizer/pytorch_optim.bin.index.json"],
         ..Folders::NONE
     },
     in_every_save: &["lr_scheduler", "running_states"],

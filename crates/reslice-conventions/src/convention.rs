@@ -92,6 +92,8 @@ pub struct Folders {
     pub optimizer: &'static [&'static str],
     /// They hold the optimizer, within one of those.
     pub within_optimizer: &'static [&'static str],
+    /// Paths, from a save's folder or its root, of an optimizer in a form that reslice does not read.
+    pub unread_optimizers: &'static [&'static str],
     /// Each holds one of the models that the job trains, with its optimizer.
     pub roles: &'static [&'static str],
     /// Of those, the one whose model is the run's result.
@@ -119,6 +121,7 @@ impl Folders {
         model: &[],
         optimizer: &[],
         within_optimizer: &[],
+        unread_optimizers: &[],
         roles: &[],
         main_role: &[],
         pretrained: &[],

@@ -5,7 +5,7 @@
 //!
 //! Before 0.5 the shards of all epochs lie in one folder, with no index: see [`EpochShard`].
 
-use crate::{Convention, Keys, decimal};
+use crate::{Convention, Folders, Keys, decimal};
 
 /// torchtune's names.
 pub static CONVENTION: Convention = Convention {
@@ -13,6 +13,10 @@ pub static CONVENTION: Convention = Convention {
         step: &["steps_run"],
         epoch: &["epochs_run"],
         ..Keys::NONE
+    },
+    folders: Folders {
+        unread_optimizers: &["recipe_state/recipe_state.pt", "recipe_state.pt"],
+        ..Folders::NONE
     },
     ..Convention::named("torchtune")
 };

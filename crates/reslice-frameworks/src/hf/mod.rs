@@ -16,7 +16,7 @@ mod trainer;
 mod weights;
 mod write;
 
-use reslice_core::{Checkpoint, Error, Location, Notes, Result};
+use reslice_core::{Checkpoint, Error, Location, Notes, Result, State};
 use reslice_discovery::{Family, Folder, Found, Need, Save, Selection};
 use reslice_models::TIE_KEY;
 use serde_json::Value as Json;
@@ -105,6 +105,13 @@ impl Framework for Hf {
         let mut checkpoint = Weights::of(save, &folder)?.read(options.state, notes)?;
         if is_whole_folder(save) {
             trainer::add_run(&folder, options.state, &mut checkpoint)?;
+        }
+        let has_optimizer = checkpoint
+            .entries
+            .iter()
+            .any(|entry| entry.role.is_optimizer());
+        if options.state != State::Model && !has_optimizer {
+            trainer::lose_unread_optimizer(save, notes)?;
         }
         let extras = &mut checkpoint.extras;
         extras.format = NAME;

@@ -1,10 +1,11 @@
 //! What a training loop keeps beside the weights: its optimizer, and the rest of the run.
 
-use reslice_conventions::{hf_trainer, scripts, torch};
+use reslice_conventions::{all, hf_trainer, scripts, torch};
 use reslice_core::{
-    Checkpoint, Entry, Error, Key, Location, LossKind, Result, Role, SideFile, State,
+    Checkpoint, Entry, Error, Key, Location, Loss, LossKind, Notes, Optional, Result, Role,
+    SideFile, State,
 };
-use reslice_discovery::{Folder, Need};
+use reslice_discovery::{Folder, Need, Save};
 use reslice_torch_zip::{Archive, named_tensors};
 
 use crate::common::contents::Contents;
@@ -36,6 +37,24 @@ pub(super) fn add_run(folder: &Folder, state: State, checkpoint: &mut Checkpoint
         add_optimizer(&file, checkpoint)?;
     }
     trainer_files::add_scheduler_and_scale(folder, &mut checkpoint.extras.training)
+}
+
+/// Reports an optimizer that lies with `save`, but cannot be read.
+pub(super) fn lose_unread_optimizer(save: &Save, notes: &Notes) -> Result<()> {
+    for path in all(|trainer| trainer.folders.unread_optimizers) {
+        for folder in [&save.path, &save.root] {
+            if folder.join(path).is_file().optional()? == Some(true) {
+                notes.lose(
+                    Loss::new(
+                        LossKind::Optimizer,
+                        "reslice does not read this trainer's form of it",
+                    )
+                    .of([path]),
+                );
+            }
+        }
+    }
+    Ok(())
 }
 
 fn side_files(folder: &Folder) -> Vec<SideFile> {
