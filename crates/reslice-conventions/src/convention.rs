@@ -92,7 +92,7 @@ pub struct Folders {
     pub optimizer: &'static [&'static str],
     /// They hold the optimizer, within one of those.
     pub within_optimizer: &'static [&'static str],
-    /// Paths, from a save's folder or its root, of an optimizer in a form that reslice does not read.
+    /// Paths, from the folder around the weights, of an optimizer in a form that reslice does not read.
     pub unread_optimizers: &'static [&'static str],
     /// Each holds one of the models that the job trains, with its optimizer.
     pub roles: &'static [&'static str],

@@ -41,17 +41,11 @@ pub(super) fn add_run(folder: &Folder, state: State, checkpoint: &mut Checkpoint
 
 /// Reports an optimizer that lies with `save`, but cannot be read.
 pub(super) fn lose_unread_optimizer(save: &Save, notes: &Notes) -> Result<()> {
+    let around = save.path.parent();
     for path in all(|trainer| trainer.folders.unread_optimizers) {
-        for folder in [&save.path, &save.root] {
-            if folder.join(path).is_file().optional()? == Some(true) {
-                notes.lose(
-                    Loss::new(
-                        LossKind::Optimizer,
-                        "reslice does not read this trainer's form of it",
-                    )
-                    .of([path]),
-                );
-            }
+        if around.join(path).is_file().optional()? == Some(true) {
+            let reason = "reslice does not read this trainer's form of it";
+            notes.lose(Loss::new(LossKind::Optimizer, reason).of([path]));
         }
     }
     Ok(())
