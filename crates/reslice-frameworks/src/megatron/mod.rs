@@ -5,6 +5,8 @@
 mod args;
 mod completeness;
 mod config;
+#[allow(dead_code)]
+mod core_names;
 mod experts;
 mod files;
 mod from_hf;

@@ -12,13 +12,24 @@ pub(super) const OUTPUT: &str = "output_layer.weight";
 pub(super) const LEGACY_EMBEDDING: &str = "language_model.embedding.word_embeddings.weight";
 pub(super) const LEGACY_HEAD: &str = "word_embeddings_for_head.weight";
 /// The norms of a layer without Transformer Engine, and with it.
-pub(super) const ENGINE_NORMS: [(&str, &str); 2] = [
+pub(super) const ENGINE_NORMS: [(&str, &str); 5] = [
     (
         ".input_layernorm.",
         ".self_attention.linear_qkv.layer_norm_",
     ),
     (".pre_mlp_layernorm.", ".mlp.linear_fc1.layer_norm_"),
+    (".input_layernorm.", ".self_attention.in_proj.layer_norm_"),
+    (".q_layernorm.", ".linear_q_up_proj.layer_norm_"),
+    (".kv_layernorm.", ".linear_kv_up_proj.layer_norm_"),
 ];
+/// The layer within a layer of multi-token prediction (MTP).
+pub(super) const MTP_LAYER: &str = ".mtp_model_layer.";
+/// Its name up to release 0.16, and in `torch_dist` to this day.
+pub(super) const OLD_MTP_LAYER: &str = ".transformer_layer.";
+/// The parts of a gated delta net's `in_proj`, in their order.
+pub(super) const IN_PROJ_PARTS: [&str; 6] = ["query", "key", "value", "z", "beta", "alpha"];
+/// The same for its `conv1d`.
+pub(super) const CONV_PARTS: [&str; 3] = ["query", "key", "value"];
 
 /// A name around a number in it: `decoder.layers.`, 3 and `mlp.router.weight`.
 #[derive(Clone, Copy)]
@@ -59,6 +70,30 @@ impl<'a> Numbered<'a> {
 /// Transformer Engine's bookkeeping, which is no weight.
 pub(super) fn is_extra_state(name: &str) -> bool {
     name.split(['.', '/']).any(|part| part == "_extra_state")
+}
+
+/// The name without the wrappers for mixed precision and data parallelism, which `fsdp_dtensor` keeps.
+pub(super) fn unwrapped(name: &str) -> &str {
+    name.trim_start_matches("module.")
+}
+
+/// Whether only a model from before Megatron Core has such a name.
+pub(super) fn is_legacy(name: &str) -> bool {
+    name.starts_with("language_model.encoder.") || name.starts_with("language_model.transformer.")
+}
+
+/// Whether the tensor is of a vision tower, or of the projection that follows one.
+pub(super) fn is_tower(name: &str) -> bool {
+    name.starts_with("vision_model.")
+        || name.starts_with("vision_projection.")
+        || is_copied_tower(name)
+}
+
+/// Whether it is of a tower that Megatron-Bridge takes from transformers as it is, so that no rank cuts it.
+pub(super) fn is_copied_tower(name: &str) -> bool {
+    ["visual.", "vision_tower.", "multi_modal_projector."]
+        .iter()
+        .any(|tower| name.starts_with(tower))
 }
 
 /// The name without Transformer Engine.
