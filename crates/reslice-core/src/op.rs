@@ -130,6 +130,10 @@ pub enum ElementOp {
     Neg,
     /// The complex conjugate.
     Conj,
+    /// Plus 1, rounded once.
+    AddOne,
+    /// Minus 1, rounded once.
+    SubtractOne,
 }
 
 /// A region of a tensor, and its elements.

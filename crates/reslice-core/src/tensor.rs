@@ -327,6 +327,9 @@ impl Tensor {
         match op {
             ElementOp::Cast => Ok(self.clone()),
             ElementOp::Conj if !dtype.is_complex() => Ok(self.clone()),
+            ElementOp::AddOne | ElementOp::SubtractOne if !dtype.is_wide_float() => {
+                Err(Error::unsupported(format!("cannot add 1 to {dtype}")))
+            }
             ElementOp::Neg if !negatable => {
                 Err(Error::unsupported(format!("cannot negate {dtype}")))
             }

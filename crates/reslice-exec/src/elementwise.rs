@@ -88,6 +88,15 @@ fn apply(step: Step, dtype: DType, source: &[u8], out: &mut [u8]) -> bool {
         cast(dtype, step.dtype, source, out);
         return step.dtype == DType::F16 && overflows_f16(dtype, source, out);
     }
+    if matches!(step.op, ElementOp::AddOne | ElementOp::SubtractOne) {
+        let term = if step.op == ElementOp::AddOne {
+            1.0
+        } else {
+            -1.0
+        };
+        add(term, dtype, source, out);
+        return false;
+    }
     out.copy_from_slice(source);
     let width = dtype.size() as usize / if dtype.is_complex() { 2 } else { 1 };
     let numbers = out.chunks_exact_mut(width);
@@ -108,4 +117,19 @@ fn apply(step: Step, dtype: DType, source: &[u8], out: &mut [u8]) -> bool {
         }),
     }
     false
+}
+
+/// It serves only the vectors of a few norms, so it takes one element at a time.
+fn add(term: f32, dtype: DType, source: &[u8], out: &mut [u8]) {
+    let width = dtype.size() as usize;
+    for (number, sum) in source.chunks_exact(width).zip(out.chunks_exact_mut(width)) {
+        if let Ok(double) = number.try_into() {
+            sum.copy_from_slice(&(f64::from_le_bytes(double) + f64::from(term)).to_le_bytes());
+            continue;
+        }
+        let mut single = [0; 4];
+        cast(dtype, DType::F32, number, &mut single);
+        let single = f32::from_le_bytes(single) + term;
+        cast(DType::F32, dtype, &single.to_le_bytes(), sum);
+    }
 }

@@ -171,3 +171,10 @@ pub struct Preset {
     /// The edits.
     pub apply: fn(Checkpoint, &PresetOptions, &Notes) -> Result<Checkpoint>,
 }
+
+impl Preset {
+    /// Whether it leads to Hugging Face's names, and not away from them.
+    pub fn gives_hf_names(&self) -> bool {
+        self.name.ends_with("-to-hf")
+    }
+}

@@ -2,6 +2,7 @@
 
 use reslice_core::{Error, Location, Message, Rank, Result, Setting, State, message};
 use reslice_discovery::Save;
+use reslice_models::Architecture;
 use reslice_plan::edit::Changes;
 use reslice_plan::rules::Rules;
 
@@ -73,6 +74,8 @@ pub struct WriteOptions {
     pub vocab_size: Option<u64>,
     /// The rules file, for its `[[split]]` and `[[layers]]`.
     pub rules: Rules,
+    /// The user's own model file.
+    pub model_file: Option<Architecture>,
     /// Whether the user asked for any selection or edit of the tensors.
     pub has_edits: bool,
     /// What those edits left out and reshaped.
@@ -112,6 +115,8 @@ impl WriteOptions {
 pub struct PresetOptions {
     /// The folder with the model's config.
     pub assets: Option<Location>,
-    /// The number of rows to trim or pad the vocabulary to.
-    pub vocab_size: Option<u64>,
+    /// The user's own model file.
+    pub model_file: Option<Architecture>,
+    /// Whether the user asked for less than the whole model.
+    pub is_part_of_model: bool,
 }

@@ -1,27 +1,22 @@
-//! One family of models, and what can be asked of it.
+//! One family of models, as its file describes it.
 
-use reslice_core::{Checkpoint, Entry, Error, Notes, Result, Role};
-use reslice_plan::edit::subject;
+use std::collections::BTreeMap;
+
+use reslice_core::{Error, Result};
 use reslice_plan::rules::Pattern;
-use serde::Deserialize;
-use serde_json::Value as Json;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value as Json};
 
-use crate::engine::{Direction, Engine};
-use crate::file::{self, Action, Step};
-use crate::{built_in, size};
+use crate::built_in;
+use crate::expression::Expression;
+use crate::file::{self, Step};
+use crate::settings::Setting;
+use crate::ties::TiedCopy;
+use crate::towers::Tower;
+use crate::wholeness::Table;
 
 /// How deep files may include each other.
-const INCLUDE_LIMIT: usize = 8;
-
-/// The names and shapes that a model's tensors have in one place.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Form {
-    /// In the published checkpoints, which vLLM, llama.cpp and every release of transformers load.
-    Published,
-    /// In a live model of transformers 5, and so in the training saves of DCP, FSDP and ZeRO.
-    Memory,
-}
+pub(crate) const INCLUDE_LIMIT: usize = 8;
 
 /// The content of one model file.
 #[derive(Clone, Debug)]
@@ -29,35 +24,74 @@ pub struct Architecture {
     pub(crate) name: String,
     pub(crate) text: String,
     pub(crate) model_types: Vec<String>,
-    /// If there are any, the steps apply only to a checkpoint in which one of them matches.
+    pub(crate) includes: Vec<String>,
+    pub(crate) forms: BTreeMap<String, Evidence>,
+    /// If there are any, the steps from memory apply only to a checkpoint in which one of them matches.
     pub(crate) signs: Vec<Pattern>,
+    pub(crate) outline: Option<Outline>,
+    pub(crate) defaults: Map<String, Json>,
+    pub(crate) values: BTreeMap<String, Expression>,
+    pub(crate) tables: Vec<Table>,
     pub(crate) tied: Vec<TiedCopy>,
-    /// From the form in memory to the published one.
-    pub(crate) steps: Vec<Step>,
+    pub(crate) towers: Vec<Tower>,
+    /// For each form, from that to the published one.
+    pub(crate) steps: BTreeMap<String, Vec<Step>>,
+    pub(crate) settings: BTreeMap<String, BTreeMap<String, Setting>>,
 }
 
-/// A weight that a live model has under a second name, which the published form leaves out.
+/// How the steps of a form are known to be right.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Evidence {
+    /// The real framework has checked them.
+    Run,
+    /// They come from its source.
+    Read,
+}
+
+/// Where a model keeps its main parts.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct TiedCopy {
-    /// The second name.
-    pub(crate) copy: String,
-    /// The name that is published.
-    pub(crate) of: String,
-    /// A key of the config. If it is false there, the two are weights of their own.
-    pub(crate) unless_off: Option<String>,
+#[non_exhaustive]
+pub struct Outline {
+    /// What a model with a head calls its base model, such as `model.`. A base model on its own has no prefix.
+    pub base: String,
+    /// The token embedding, within the base model.
+    pub embedding: String,
+    /// The list of layers, within the base model.
+    pub layers: String,
+}
+
+impl Outline {
+    /// `name` as the base model has it.
+    pub fn within_base<'a>(&self, name: &'a str) -> &'a str {
+        name.strip_prefix(&self.base).unwrap_or(name)
+    }
 }
 
 impl Architecture {
-    /// Those that are built in, by the names of their files.
-    pub fn built_in() -> Result<&'static [Self]> {
+    /// Those that are built in, by the names of their files. The parts that they include come last.
+    pub fn built_in() -> Result<Vec<&'static Self>> {
         built_in::all()
     }
 
     /// The built-in one for the `model_type` of a config.
     pub fn of_type(model_type: &str) -> Result<Option<&'static Self>> {
-        let mut all = built_in::all()?.iter();
-        Ok(all.find(|architecture| architecture.has_type(model_type)))
+        built_in::of_type(model_type)
+    }
+
+    /// The file for `config`: the user's `own` if there is one, which must be for its type, or else a built-in one.
+    pub fn for_config<'a>(config: &Json, own: Option<&'a Self>) -> Result<Option<&'a Self>> {
+        match (own, config["model_type"].as_str()) {
+            (Some(file), Some(model_type)) if !file.has_type(model_type) => {
+                Err(Error::mismatch(format!(
+                    "the model's type is {model_type:?}, which is not among the `types` of {}",
+                    file.name
+                )))
+            }
+            (None, Some(model_type)) => Self::of_type(model_type),
+            (own, _) => Ok(own),
+        }
     }
 
     /// Whether `text` is a model file, and not a file of plain rules.
@@ -90,78 +124,49 @@ impl Architecture {
         self.model_types.iter().any(|own| own == model_type)
     }
 
-    /// The second names of its tied weights, as far as `config` ties them.
-    pub(crate) fn tied_copies(&self, config: &Json) -> impl Iterator<Item = &TiedCopy> {
-        let is_off = |key: &String| *size::look_up(config, key) == false;
-        self.tied
-            .iter()
-            .filter(move |tied| !tied.unless_off.as_ref().is_some_and(is_off))
+    /// The other frameworks' forms that it has steps for, such as `megatron`.
+    pub fn forms(&self) -> &BTreeMap<String, Evidence> {
+        &self.forms
     }
 
-    /// Gives the weights of `checkpoint` the names and shapes of `form`, whichever form they have. Their optimizer
-    /// state and their groups follow.
-    pub fn convert(
-        &self,
-        checkpoint: &mut Checkpoint,
-        form: Form,
-        config: &Json,
-        notes: &Notes,
-    ) -> Result<()> {
-        let steps = self.steps_for(config, 0)?;
-        if steps.is_empty() || !self.shows_a_sign(checkpoint) {
-            return Ok(());
-        }
-        // A pattern such as `{rest}` must not take a counter for a weight.
-        let is_no_parameter =
-            |entry: &mut Entry| matches!(entry.role, Role::Optimizer | Role::Other);
-        let others: Vec<_> = checkpoint.entries.extract_if(.., is_no_parameter).collect();
+    /// Where the model keeps its main parts, if the file says.
+    pub fn outline(&self) -> Result<Option<&Outline>> {
+        let files = self.lineage()?;
+        Ok(files.iter().rev().find_map(|file| file.outline.as_ref()))
+    }
 
-        // A step leaves published names alone, but its inverse may match names of either form. So the way back
-        // starts from the published form too.
-        let engine = Engine { config, notes };
-        for step in &steps {
-            engine.run(checkpoint, step, Direction::Forward)?;
-        }
-        if form == Form::Memory {
-            for step in steps.iter().rev() {
-                engine.run(checkpoint, step, Direction::Back)?;
+    /// What transformers takes for `key` where a config leaves it out, if the file says.
+    pub fn default_of(&self, key: &str) -> Result<Option<&Json>> {
+        let files = self.lineage()?;
+        Ok(files.iter().rev().find_map(|file| file.defaults.get(key)))
+    }
+
+    /// The files that it includes, each once and after those that it includes in turn, and then itself.
+    pub(crate) fn lineage(&self) -> Result<Vec<&Self>> {
+        let mut files = Vec::new();
+        self.add_lineage(&mut files, 0)?;
+        Ok(files)
+    }
+
+    fn add_lineage<'a>(&'a self, files: &mut Vec<&'a Self>, depth: usize) -> Result<()> {
+        self.check_depth(depth)?;
+        for name in &self.includes {
+            let included = built_in::named(name).map_err(|error| error.within(&self.name))?;
+            if !files.iter().any(|file| std::ptr::eq(*file, included)) {
+                included.add_lineage(files, depth + 1)?;
             }
         }
-        checkpoint.entries.extend(others);
-        checkpoint.check_names()
+        files.push(self);
+        Ok(())
     }
 
-    fn shows_a_sign(&self, checkpoint: &Checkpoint) -> bool {
-        let has_sign = |entry| self.signs.iter().any(|sign| sign.is_match(subject(entry)));
-        self.signs.is_empty() || checkpoint.entries.iter().any(has_sign)
-    }
-
-    /// The steps whose conditions hold, with those of the included files in their places.
-    fn steps_for(&self, config: &Json, depth: usize) -> Result<Vec<&Step>> {
+    pub(crate) fn check_depth(&self, depth: usize) -> Result<()> {
         if depth > INCLUDE_LIMIT {
-            let name = &self.name;
             return Err(Error::limit(format!(
-                "{name}: files include each other over {INCLUDE_LIMIT} deep"
+                "{}: files include each other over {INCLUDE_LIMIT} deep",
+                self.name
             )));
         }
-        let mut steps = Vec::new();
-        for step in self.steps.iter().filter(|step| step.applies_to(config)) {
-            match &step.action {
-                Action::Include { file } => {
-                    let included =
-                        built_in::named(file).map_err(|error| error.within(&step.place))?;
-                    steps.extend(included.steps_for(config, depth + 1)?);
-                }
-                Action::IncludePart { section } => {
-                    let part = size::look_up(config, section);
-                    let model_type = part["model_type"].as_str().unwrap_or_default();
-                    if let Some(included) = Self::of_type(model_type)? {
-                        steps.extend(included.steps_for(part, depth + 1)?);
-                    }
-                }
-                _ => steps.push(step),
-            }
-        }
-        Ok(steps)
+        Ok(())
     }
 }

@@ -1,69 +1,61 @@
-//! The model files that are part of reslice.
+//! The model files that are part of reslice. Each is parsed when it is first needed.
 
-use std::sync::LazyLock;
+use std::sync::OnceLock;
 
 use reslice_core::{Error, Result};
 
 use crate::Architecture;
 
-/// The name and the text of each file in `models/`.
-macro_rules! files {
-    ($($name:literal),* $(,)?) => {
-        &[$((concat!($name, ".toml"), include_str!(concat!("../models/", $name, ".toml")))),*]
-    };
+/// The name, without `.toml`, and the text of each file in `models/`.
+const FILES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/files.rs"));
+
+static PARSED: [OnceLock<Result<Architecture>>; FILES.len()] =
+    [const { OnceLock::new() }; FILES.len()];
+
+fn parsed(index: usize) -> Result<&'static Architecture> {
+    let (name, text) = FILES[index];
+    let parse = || Architecture::parse(text, &format!("{name}.toml"));
+    PARSED[index]
+        .get_or_init(parse)
+        .as_ref()
+        .map_err(Error::clone)
 }
 
-const FILES: &[(&str, &str)] = files![
-    "deepseek_v4",
-    "ernie4_5_moe",
-    "gpt_neox",
-    "granitemoe",
-    "kimi_k25",
-    "kimi_linear",
-    "lfm2_moe",
-    "llama",
-    "llava",
-    "mistral3",
-    "mixtral",
-    "nemotron_h",
-    "phimoe",
-    "qwen2_vl",
-    "qwen3_vl_moe",
-    "qwen_moe",
-    "t5"
-];
-
-pub(crate) fn all() -> Result<&'static [Architecture]> {
-    static PARSED: LazyLock<Result<Vec<Architecture>>> = LazyLock::new(|| {
-        FILES
-            .iter()
-            .map(|(name, text)| Architecture::parse(text, name))
-            .collect()
-    });
-    PARSED.as_deref().map_err(Error::clone)
+pub(crate) fn all() -> Result<Vec<&'static Architecture>> {
+    (0..FILES.len()).map(parsed).collect()
 }
 
 /// The file `NAME.toml`.
 pub(crate) fn named(name: &str) -> Result<&'static Architecture> {
-    let found = all()?
-        .iter()
-        .find(|file| file.name.strip_suffix(".toml") == Some(name));
-    found.ok_or_else(|| Error::invalid(format!("no model file called {name:?} is built in")))
+    match FILES.iter().position(|(own, _)| *own == name) {
+        Some(index) => parsed(index),
+        None => Err(Error::invalid(format!(
+            "no model file called {name:?} is built in"
+        ))),
+    }
+}
+
+pub(crate) fn of_type(model_type: &str) -> Result<Option<&'static Architecture>> {
+    let quoted = format!("\"{model_type}\"");
+    for (index, (_, text)) in FILES.iter().enumerate() {
+        if text.contains(&quoted) && parsed(index)?.has_type(model_type) {
+            return parsed(index).map(Some);
+        }
+    }
+    Ok(None)
 }
 
 #[cfg(test)]
 mod tests {
-    use std::collections::HashSet;
-
     use super::*;
 
     #[test]
-    fn every_file_is_listed_and_no_type_has_two() {
-        let folder = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/models")).unwrap();
-        assert_eq!(folder.count(), FILES.len());
-        let mut types = HashSet::new();
-        for model_type in all().unwrap().iter().flat_map(Architecture::model_types) {
-            assert!(types.insert(model_type), "{model_type}");
+    fn each_type_leads_to_its_own_file() {
+        for file in all().unwrap() {
+            file.lineage().unwrap();
+            for model_type in file.model_types() {
+                assert_eq!(of_type(model_type).unwrap().unwrap().name(), file.name());
+            }
         }
     }
 }

@@ -1,7 +1,8 @@
 //! Model architectures as data files, and the one engine that runs their steps either way.
 //!
 //! transformers 5 holds many models in another [form](Form) than the published checkpoints have. A file in `models/`
-//! lists the steps from the one to the other, and each step has an inverse.
+//! lists the steps from the one to the other, and each step has an inverse. So it does for the forms of Megatron and
+//! other frameworks, and it lists the tensors that a whole model has.
 //!
 //! ```
 //! use reslice_core::{Checkpoint, DType, Entry, Notes, Role, Tensor};
@@ -20,10 +21,17 @@
 
 mod architecture;
 mod built_in;
+mod conversion;
 mod engine;
+mod expression;
 mod file;
-mod size;
+mod scope;
+mod settings;
 mod ties;
+mod towers;
+mod wholeness;
 
-pub use architecture::{Architecture, Form};
-pub use ties::{TIE_KEY, Ties};
+pub use architecture::{Architecture, Evidence, Outline};
+pub use conversion::Form;
+pub use ties::{TIE_KEY, Ties, class_has_head};
+pub use wholeness::{Listed, Misfits, Misshapen};

@@ -1,9 +1,11 @@
 //! Weights that a live model has under two names, and a published checkpoint under one.
 
 use reslice_core::{Checkpoint, Entry};
+use serde::Deserialize;
 use serde_json::Value as Json;
 
 use crate::Architecture;
+use crate::scope::look_up;
 
 /// The key of the config that ties the output layer to the embedding.
 pub const TIE_KEY: &str = "tie_word_embeddings";
@@ -16,24 +18,63 @@ const EMBEDDINGS: [&str; 3] = [".embed_tokens.weight", ".wte.weight", ".embed_in
 /// The ends of the names of classes that have an output layer.
 const CLASSES_WITH_HEAD: [&str; 3] = ["ForCausalLM", "LMHeadModel", "ForConditionalGeneration"];
 
+/// Whether the class that `config` names has an output layer. `None` if it names no class.
+pub fn class_has_head(config: &Json) -> Option<bool> {
+    let class = config["architectures"][0].as_str()?;
+    Some(CLASSES_WITH_HEAD.iter().any(|end| class.ends_with(end)))
+}
+
+/// A weight that a live model has under a second name, which the published form leaves out.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct TiedCopy {
+    /// The second name.
+    copy: String,
+    /// The name that is published.
+    of: String,
+    /// A key of the config. If it is false there, the two are weights of their own.
+    unless_off: Option<String>,
+}
+
 /// The tied weights of one model.
 #[derive(Clone, Copy, Debug)]
 pub struct Ties<'a> {
     config: &'a Json,
     /// If its file lists ties, those are all that there are.
     listed_by: Option<&'a Architecture>,
+    /// What transformers takes for this type where a config does not say.
+    by_default: Option<bool>,
 }
 
 impl<'a> Ties<'a> {
     /// By the model's config, and its file if it has one.
     pub fn new(config: &'a Json, architecture: Option<&'a Architecture>) -> Self {
         let listed_by = architecture.filter(|architecture| !architecture.tied.is_empty());
-        Self { config, listed_by }
+        // A model's own code has its own defaults.
+        let with_defaults = architecture.filter(|_| config["auto_map"].is_null());
+        let by_default = with_defaults.and_then(|file| file.default_of(TIE_KEY).ok()??.as_bool());
+        Self {
+            config,
+            listed_by,
+            by_default,
+        }
+    }
+
+    /// What the top level of the config says about the head, or else the default of the model's type.
+    pub fn stated(&self) -> Option<bool> {
+        self.config[TIE_KEY].as_bool().or(self.by_default)
+    }
+
+    /// Whether the head is tied. Older configs of several towers say so only for the language model.
+    pub fn ties_head(&self) -> bool {
+        self.stated()
+            .or(self.config["text_config"][TIE_KEY].as_bool())
+            == Some(true)
     }
 
     /// Whether the config itself states the one tie, so that it must change if the two weights differ.
     pub fn is_stated(&self) -> bool {
-        self.listed_by.is_none() && self.config[TIE_KEY] == true
+        self.listed_by.is_none() && self.stated() == Some(true)
     }
 
     /// Whether a checkpoint may go without the second names. It may not if only a default could tie them.
@@ -43,8 +84,7 @@ impl<'a> Ties<'a> {
 
     /// The second names that a live model may have.
     pub fn copies_in_memory(&self) -> Vec<&'a str> {
-        let class = self.config["architectures"][0].as_str().unwrap_or_default();
-        let has_head = CLASSES_WITH_HEAD.iter().any(|end| class.ends_with(end));
+        let has_head = class_has_head(self.config) == Some(true);
         let mut copies = match self.listed_by {
             Some(file) => file.tied.iter().map(|tied| tied.copy.as_str()).collect(),
             None => vec![HEAD],
@@ -59,14 +99,11 @@ impl<'a> Ties<'a> {
             .entries
             .iter()
             .filter(|entry| entry.role.is_model());
-        if let Some(file) = self.listed_by {
-            let tied = file
-                .tied_copies(self.config)
-                .find(|tied| tied.copy == copy)?;
+        if self.listed_by.is_some() {
+            let tied = self.listed().find(|tied| tied.copy == copy)?;
             return weights.find(|entry| entry.name == tied.of);
         }
-        let is_head = copy == HEAD || OTHER_HEADS.contains(&copy);
-        if !is_head || !self.may_tie_head() {
+        if !is_head(copy) || !self.may_tie_head() {
             return None;
         }
         let mut embeddings =
@@ -75,9 +112,42 @@ impl<'a> Ties<'a> {
         embeddings.next().is_none().then_some(first)
     }
 
+    /// Whether `checkpoint` has another name of the weight `name`. Of tied names, a save may keep any.
+    pub(crate) fn has_stand_in(&self, name: &str, checkpoint: &Checkpoint) -> bool {
+        let has = |name: &str| checkpoint.get(name).is_some();
+        if self.listed_by.is_some() {
+            return self.listed().any(|tied| {
+                (tied.of == name && has(&tied.copy)) || (tied.copy == name && has(&tied.of))
+            });
+        }
+        let is_embedding = EMBEDDINGS.iter().any(|end| name.ends_with(end));
+        self.original(name, checkpoint).is_some() || (is_embedding && self.is_stated() && has(HEAD))
+    }
+
+    /// Whether `name` is the output layer, and the config calls for one that is a weight of its own.
+    pub(crate) fn needs_own_head(&self, name: &str) -> bool {
+        is_head(name)
+            && class_has_head(self.config) == Some(true)
+            && self.stated() == Some(false)
+            && self.config["text_config"][TIE_KEY] != true
+    }
+
+    /// The ties of the model's file, as far as the config has them.
+    fn listed(&self) -> impl Iterator<Item = &'a TiedCopy> {
+        let config = self.config;
+        let is_off = move |key: &String| *look_up(config, key) == false;
+        let listed = self.listed_by.into_iter().flat_map(|file| &file.tied);
+        listed.filter(move |tied| !tied.unless_off.as_ref().is_some_and(is_off))
+    }
+
     fn may_tie_head(&self) -> bool {
-        let stated = self.config[TIE_KEY].as_bool();
-        let stated = stated.or(self.config["text_config"][TIE_KEY].as_bool());
+        let stated = self
+            .stated()
+            .or(self.config["text_config"][TIE_KEY].as_bool());
         stated != Some(false) && self.config["is_encoder_decoder"] != true
     }
+}
+
+fn is_head(name: &str) -> bool {
+    name == HEAD || OTHER_HEADS.contains(&name)
 }

@@ -89,21 +89,15 @@ fn operator(tensor: &Tensor) -> reslice_core::Result<(String, Vec<(String, Tenso
         Op::Concat { dim, .. } => format!("concat along dimension {dim}"),
         Op::Reshape(_) => "reshape".into(),
         Op::Permute { dims, .. } => format!("permute {dims:?}"),
-        Op::Map {
-            op: ElementOp::Cast,
-            ..
-        } => "cast".into(),
-        Op::Map {
-            op: ElementOp::SwapBytes,
-            ..
-        } => "swap bytes".into(),
-        Op::Map {
-            op: ElementOp::Neg, ..
-        } => "negate".into(),
-        Op::Map {
-            op: ElementOp::Conj,
-            ..
-        } => "conjugate".into(),
+        Op::Map { op, .. } => match op {
+            ElementOp::Cast => "cast",
+            ElementOp::SwapBytes => "swap bytes",
+            ElementOp::Neg => "negate",
+            ElementOp::Conj => "conjugate",
+            ElementOp::AddOne => "add 1",
+            ElementOp::SubtractOne => "subtract 1",
+        }
+        .into(),
         Op::Refused(why) => return Err(why.as_ref().clone()),
     };
     Ok((what, inputs))

@@ -97,7 +97,14 @@ impl Edits {
             }
         }
 
-        checkpoint = self.apply_preset(checkpoint, writer, notes)?;
+        let preset = self.preset_for(&mut checkpoint, writer)?;
+        if let Some(preset) = preset {
+            let is_part = self.reads_a_part || !changes.left_out.is_empty();
+            checkpoint = self.apply_preset(preset, checkpoint, is_part, notes)?;
+        }
+        if writer.is_some_and(|writer| writer.wants_hf_names) {
+            self.warn_about_hf_folder(&checkpoint, notes);
+        }
         if let Some(template) = &self.template {
             self.forms
                 .like(&mut checkpoint, source, &template.checkpoint)?;
@@ -110,8 +117,15 @@ impl Edits {
             cast.apply(&mut checkpoint, writer, notes)?;
         }
         if self.template.is_none() {
-            self.forms
-                .for_output(&mut checkpoint, source, writer, &mut changes, notes)?;
+            let is_in_another_form = preset.is_some_and(|preset| !preset.gives_hf_names());
+            self.forms.for_output(
+                &mut checkpoint,
+                source,
+                writer,
+                &mut changes,
+                is_in_another_form,
+                notes,
+            )?;
         }
         if has_cuts {
             // A cut may be meant for the reader or for the writer.
@@ -155,38 +169,62 @@ impl Edits {
     }
 
     /// The preset that was asked for, or else the one that leads from the tensors' names to those of `writer`.
-    fn apply_preset(
+    ///
+    /// A preset and Hugging Face need the model's own names, so for those it drops the wrappers.
+    fn preset_for(
         &self,
-        mut checkpoint: Checkpoint,
+        checkpoint: &mut Checkpoint,
         writer: Option<&Writer>,
-        notes: &Notes,
-    ) -> Result<Checkpoint> {
+    ) -> Result<Option<&'static Preset>> {
         let is_for_hf = writer.is_some_and(|writer| writer.wants_hf_names);
-        let default = writer.and_then(|writer| (writer.default_preset)(&checkpoint));
+        let default = writer.and_then(|writer| (writer.default_preset)(checkpoint));
         let chosen = self
             .preset
             .or_else(|| presets().find(|preset| Some(preset.name) == default));
         if !is_for_hf && chosen.is_none() {
-            return Ok(checkpoint);
+            return Ok(None);
         }
-        edit::drop_wrappers(&mut checkpoint);
+        edit::drop_wrappers(checkpoint);
         checkpoint.check_names()?;
-        let implied = || presets().find(|preset| (preset.implied_by_hf)(&checkpoint));
-        if let Some(preset) = chosen.or_else(implied) {
-            for entry in &checkpoint.entries {
-                if entry.role.is_model() {
-                    edit::check_readable(entry)?;
-                }
-            }
-            checkpoint = (preset.apply)(checkpoint, &self.preset_options, notes)?;
+        Ok(chosen.or_else(|| implied_preset(checkpoint)))
+    }
+
+    fn apply_preset(
+        &self,
+        preset: &Preset,
+        checkpoint: Checkpoint,
+        is_part: bool,
+        notes: &Notes,
+    ) -> Result<Checkpoint> {
+        for entry in checkpoint
+            .entries
+            .iter()
+            .filter(|entry| entry.role.is_model())
+        {
+            edit::check_readable(entry)?;
         }
-        if is_for_hf && let Some(stage) = self.stage {
+        let mut options = self.preset_options.clone();
+        options.is_part_of_model = is_part;
+        (preset.apply)(checkpoint, &options, notes)
+    }
+
+    fn warn_about_hf_folder(&self, checkpoint: &Checkpoint, notes: &Notes) {
+        if let Some(stage) = self.stage {
             notes.warn(format!("the folder will hold only the tensors of stage {stage}, and no other stage can add to it"));
         }
-        if is_for_hf && checkpoint.extras.derived_config.is_some() {
+        if checkpoint.extras.derived_config.is_some() {
             notes.warn(message!("config.json is worked out from the source, which has no token ids; {} gives the model's own", Setting::Assets));
         }
-        Ok(checkpoint)
+    }
+
+    /// The weights of `checkpoint` under Hugging Face's names, as far as a preset leads there.
+    pub(crate) fn with_hf_names(&self, mut checkpoint: Checkpoint) -> Result<Checkpoint> {
+        checkpoint.entries.retain(|entry| entry.role.is_model());
+        edit::drop_wrappers(&mut checkpoint);
+        match implied_preset(&checkpoint) {
+            Some(preset) => self.apply_preset(preset, checkpoint, true, &Notes::default()),
+            None => Ok(checkpoint),
+        }
     }
 
     /// Unless a state was asked for, only the template's weights are read. The run's other tensors then stay.
@@ -228,6 +266,11 @@ impl Edits {
         let has_weights = checkpoint.entries.iter().any(|entry| entry.role.is_model());
         has_weights || self.state == Some(State::Optimizer) || !self.include.is_empty()
     }
+}
+
+/// The preset that leads from the names of `checkpoint` to Hugging Face's.
+fn implied_preset(checkpoint: &Checkpoint) -> Option<&'static Preset> {
+    presets().find(|preset| (preset.implied_by_hf)(checkpoint))
 }
 
 /// Gives `checkpoint` the names, shapes and dtypes of `template`, which messages call `name`.

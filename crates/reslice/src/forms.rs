@@ -7,7 +7,7 @@ use reslice_core::{
 };
 use reslice_discovery::Save;
 use reslice_frameworks::{Writer, model_config};
-use reslice_models::{Architecture, Form, TIE_KEY, Ties};
+use reslice_models::{Architecture, Form, Misfits, TIE_KEY, Ties};
 use reslice_plan::edit::{Changes, derived};
 use serde_json::Value as Json;
 
@@ -30,21 +30,25 @@ struct Model<'a> {
 
 impl Forms {
     /// Gives `checkpoint` the form that the readers of `writer`'s files expect.
+    ///
+    /// `is_in_another_form` says that a preset has given it another framework's names.
     pub(crate) fn for_output(
         &self,
         checkpoint: &mut Checkpoint,
         source: Option<&Save>,
         writer: Option<&Writer>,
         changes: &mut Changes,
+        is_in_another_form: bool,
         notes: &Notes,
     ) -> Result<()> {
         let is_published = checkpoint.extras.format == "hf" || self.assets.is_some();
         let form = match writer.and_then(|writer| writer.form) {
             _ if self.keep_names => return Ok(()),
+            Some(Form::Memory) if is_in_another_form => return Ok(()),
             // A training save keeps its names, since its own job must find them.
             Some(Form::Memory) if !is_published => return Ok(()),
             Some(form) => form,
-            None if self.file.is_some() => Form::Published,
+            None if self.file.is_some() && !is_in_another_form => Form::Published,
             None => return Ok(()),
         };
         let model = self.model_of(&[checkpoint], source)?;
@@ -72,11 +76,13 @@ impl Forms {
             return Ok(());
         }
         let model = self.model_of(&[checkpoint, template], source)?;
-        for form in [Form::Published, Form::Memory] {
-            let mut trial = checkpoint.clone();
-            // What cannot take a form does not fit in it either, and the caller reports that.
-            let has_form = model.convert(&mut trial, form, &Notes::default()).is_ok();
-            if has_form && misfits(&trial, template) < misfits(checkpoint, template) {
+        // What cannot take a form does not fit in it either, and the caller reports that.
+        let Some(published) = model.published(checkpoint) else {
+            model.add_tied_copies(checkpoint, names(template));
+            return Ok(());
+        };
+        for trial in model.in_each_form(published, template) {
+            if misfits(&trial, template) < misfits(checkpoint, template) {
                 *checkpoint = trial;
             }
         }
@@ -91,14 +97,7 @@ impl Forms {
             return Ok(());
         }
         let model = self.model_of(&[a, b], None)?;
-        let publish = |checkpoint: &Checkpoint| {
-            let mut published = checkpoint.clone();
-            model
-                .convert(&mut published, Form::Published, &Notes::default())
-                .ok()?;
-            Some(published)
-        };
-        if let Some(published) = publish(a).zip(publish(b))
+        if let Some(published) = model.published(a).zip(model.published(b))
             && apart(&published.0, &published.1) < apart(a, b)
         {
             (*a, *b) = published;
@@ -106,6 +105,21 @@ impl Forms {
         model.add_tied_copies(a, names(b));
         model.add_tied_copies(b, names(a));
         Ok(())
+    }
+
+    /// How the weights of `checkpoint` differ from the model of its config, if that is of a known type.
+    pub(crate) fn misfits_of(
+        &self,
+        checkpoint: &Checkpoint,
+        source: &Save,
+    ) -> Result<Option<Misfits>> {
+        let model = self.model_of(&[checkpoint], Some(source))?;
+        let Some(file) = model.architecture else {
+            return Ok(None);
+        };
+        let mut published = checkpoint.clone();
+        model.convert(&mut published, Form::Published, &Notes::default())?;
+        file.misfits(&published, &model.config)
     }
 
     /// By the first of `checkpoints` that has a config.
@@ -121,17 +135,7 @@ impl Forms {
                 break;
             }
         }
-        let architecture = match (&self.file, config["model_type"].as_str()) {
-            (Some(file), Some(model_type)) if !file.has_type(model_type) => {
-                let name = file.name();
-                return Err(Error::mismatch(format!(
-                    "the model's type is {model_type:?}, which is not among the `types` of {name}"
-                )));
-            }
-            (Some(file), _) => Some(file),
-            (None, Some(model_type)) => Architecture::of_type(model_type)?,
-            (None, None) => None,
-        };
+        let architecture = Architecture::for_config(&config, self.file.as_ref())?;
         Ok(Model {
             config,
             architecture,
@@ -145,6 +149,46 @@ impl Model<'_> {
             Some(architecture) => architecture.convert(checkpoint, form, &self.config, notes),
             None => Ok(()),
         }
+    }
+
+    /// `checkpoint` in the published form, from whichever form of the model's file it has.
+    fn published(&self, checkpoint: &Checkpoint) -> Option<Checkpoint> {
+        let file = self.architecture?;
+        let quiet = Notes::default();
+        let imported = |form: &String| {
+            let mut trial = checkpoint.clone();
+            file.import(&mut trial, form, &self.config, &quiet).ok()?;
+            Some(trial)
+        };
+        file.forms().keys().find_map(imported).or_else(|| {
+            let mut trial = checkpoint.clone();
+            self.convert(&mut trial, Form::Published, &quiet).ok()?;
+            Some(trial)
+        })
+    }
+
+    /// `published` in each form that it can take, with a tied head if `template` has one there.
+    fn in_each_form(&self, published: Checkpoint, template: &Checkpoint) -> Vec<Checkpoint> {
+        let Some(file) = self.architecture else {
+            return Vec::new();
+        };
+        let quiet = Notes::default();
+        let mut forms = vec![published.clone()];
+        let mut in_memory = published.clone();
+        if self.convert(&mut in_memory, Form::Memory, &quiet).is_ok() {
+            forms.push(in_memory);
+        }
+        let mut with_copies = published;
+        if let Some(template) = self.published(template) {
+            self.add_tied_copies(&mut with_copies, names(&template));
+        }
+        for form in file.forms().keys() {
+            let mut trial = with_copies.clone();
+            if file.export(&mut trial, form, &self.config, &quiet).is_ok() {
+                forms.push(trial);
+            }
+        }
+        forms
     }
 
     fn ties(&self) -> Ties<'_> {

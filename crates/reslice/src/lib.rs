@@ -43,6 +43,7 @@ pub use reslice_core::{
     Training, Value,
 };
 pub use reslice_exec::Progress;
+pub use reslice_models::Evidence;
 pub use reslice_plan::edit::nearest;
 pub use reslice_store::{Error as StoreError, guard_mappings};
 pub use verbs::convert::{convert, plan, reshard, write};

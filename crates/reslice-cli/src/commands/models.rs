@@ -20,10 +20,21 @@ impl Models {
             terminal.result(&file, || file.text.lines().map(String::from).collect())?;
             return Ok(Answer::Yes);
         }
-        let files = reslice::models()?;
-        let row = |file: &ModelFile| [file.name.to_owned(), file.types.join(", ")];
+        let mut files = reslice::models()?;
+        files.retain(|file| !file.types.is_empty());
+        let row = |file: &ModelFile| {
+            let forms: Vec<&str> = file.forms.keys().map(String::as_str).collect();
+            [
+                file.name.to_owned(),
+                file.types.join(", "),
+                forms.join(", "),
+            ]
+        };
         terminal.result(&files, || {
-            table(["file", "model types"], files.iter().map(row))
+            table(
+                ["file", "model types", "other forms"],
+                files.iter().map(row),
+            )
         })?;
         Ok(Answer::Yes)
     }

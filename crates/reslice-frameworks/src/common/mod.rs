@@ -3,6 +3,7 @@
 pub(crate) mod contents;
 pub(crate) mod distributed;
 pub(crate) mod links;
+pub(crate) mod model;
 pub(crate) mod model_size;
 pub(crate) mod per_rank;
 pub(crate) mod placeholders;

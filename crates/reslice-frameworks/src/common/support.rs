@@ -36,3 +36,13 @@ pub(crate) fn read_number(tensor: &Tensor) -> Result<Option<f64>> {
         _ => None,
     })
 }
+
+/// `a, b, c and 7 more`.
+pub(crate) fn some_of(names: &[impl AsRef<str>]) -> String {
+    const SHOWN: usize = 5;
+    let shown: Vec<&str> = names.iter().take(SHOWN).map(AsRef::as_ref).collect();
+    match names.len() - shown.len() {
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
+}

@@ -10,11 +10,12 @@ use reslice_core::{
 use reslice_plan::edit::{self, has_token_rows};
 use serde_json::Value as Json;
 
-use super::agreement::{some_of, vocab_size};
+use super::agreement::vocab_size;
 use super::assets::{Assets, CONFIG};
 use super::config::Config;
 use crate::common::contents::Contents;
 use crate::common::placeholders::refuse_placeholders;
+use crate::common::support::some_of;
 use crate::{ReadOptions, WriteOptions};
 
 /// `name` as the base model has it.

@@ -18,7 +18,6 @@ mod write;
 
 use reslice_core::{Checkpoint, Error, Location, Notes, Result, State};
 use reslice_discovery::{Family, Folder, Found, Need, Save, Selection};
-use reslice_models::TIE_KEY;
 use serde_json::Value as Json;
 
 use crate::common::contents::Contents;
@@ -35,26 +34,13 @@ pub(crate) const FRAMEWORKS: &[&dyn Framework] = &[&Hf];
 const NAME: &str = "hf";
 
 /// The `config.json` of a checkpoint's model: the one in `assets`, or else its own.
-///
-/// If it does not say whether the head is tied, the default of its type is filled in where that is known.
 pub fn model_config(
     checkpoint: &Checkpoint,
     assets: Option<&Location>,
     source: Option<&Save>,
 ) -> Result<Option<Json>> {
     let config = Assets::find(checkpoint, assets, source)?.config(checkpoint, &Notes::default())?;
-    let Some(mut json) = config.map(|config| config.json) else {
-        return Ok(None);
-    };
-    if json[TIE_KEY].is_null()
-        && json["auto_map"].is_null()
-        && let Some(is_tied) = json["model_type"]
-            .as_str()
-            .and_then(agreement::is_tied_by_default)
-    {
-        json[TIE_KEY] = is_tied.into();
-    }
-    Ok(Some(json))
+    Ok(config.map(|config| config.json))
 }
 
 struct Hf;

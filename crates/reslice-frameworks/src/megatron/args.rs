@@ -30,11 +30,6 @@ impl Heads {
             size,
         })
     }
-
-    /// The rows of the fused QKV weight.
-    pub(super) fn fused_rows(self) -> u64 {
-        (self.queries + 2 * self.groups) * self.size
-    }
 }
 
 impl Args {

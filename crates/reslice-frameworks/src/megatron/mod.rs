@@ -9,17 +9,16 @@ mod config;
 mod core_names;
 mod experts;
 mod files;
-mod from_hf;
 mod job_flags;
 mod layout_text;
 mod names;
 mod numbering;
 mod options;
 mod pipeline;
+mod presets;
 mod read;
 mod stacked;
 mod stages;
-mod to_hf;
 mod vocabulary;
 mod write;
 
@@ -133,22 +132,6 @@ impl Framework for Megatron {
     }
 
     fn presets(&self) -> &'static [Preset] {
-        &[
-            Preset {
-                name: to_hf::PRESET,
-                implied_by_hf: to_hf::is_implied,
-                apply: to_hf::apply,
-            },
-            Preset {
-                name: "hf-to-megatron",
-                implied_by_hf: |_| false,
-                apply: from_hf::with_engine_names,
-            },
-            Preset {
-                name: "hf-to-megatron-local",
-                implied_by_hf: |_| false,
-                apply: from_hf::with_local_names,
-            },
-        ]
+        presets::PRESETS
     }
 }

@@ -1,7 +1,8 @@
 //! Meta's Llama releases: `params.json`, and a flat state dict `consolidated.NN.pth` for each tensor-parallel rank.
 
+mod config;
 mod files;
-mod to_hf;
+mod preset;
 mod write;
 
 use reslice_core::{
@@ -146,9 +147,9 @@ impl Framework for Meta {
 
     fn presets(&self) -> &'static [Preset] {
         &[Preset {
-            name: to_hf::PRESET,
-            implied_by_hf: to_hf::is_implied,
-            apply: to_hf::apply,
+            name: preset::PRESET,
+            implied_by_hf: preset::is_implied,
+            apply: preset::apply,
         }]
     }
 }

@@ -7,7 +7,7 @@ use reslice_layout::cut::Cut;
 use reslice_torch_zip::describe;
 
 use super::files::{PARAMS, Shape, file_name};
-use super::{EMBEDDING, NAME, cut, is_release, to_hf};
+use super::{EMBEDDING, NAME, cut, is_release, preset};
 use crate::common::support::carry;
 use crate::common::tensor_parallel::config::Config;
 use crate::common::tensor_parallel::{self, ParallelSizes};
@@ -48,7 +48,7 @@ fn write(checkpoint: &Checkpoint, tp: u32, options: &WriteOptions) -> Result<Out
         ..PresetOptions::default()
     };
     let config = match Config::find(PARAMS, checkpoint, &folders)? {
-        Some(config) if to_hf::is_implied(checkpoint) => config,
+        Some(config) if preset::is_implied(checkpoint) => config,
         _ => {
             return Err(Error::invalid(message!(
                 "Meta's files need names such as layers.0.attention.wq.weight, and a params.json beside the source or \

@@ -35,7 +35,7 @@ pub use dtype::{cast, cast_working_copies};
 pub use like::{Fit, fit};
 pub use names::{NameMap, Substitution, drop_wrappers, rename_with, strip_prefix};
 pub use regroup::{Joined, divide_each, join_each};
-pub use select::{Globs, select};
+pub use select::{Globs, leave_out, select};
 pub(crate) use unmatched::Unmatched;
 pub use unmatched::nearest;
 pub use vocabulary::{crop_vocabulary, has_token_rows};

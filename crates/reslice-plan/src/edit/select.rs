@@ -91,3 +91,12 @@ pub fn select(
     forget(checkpoint, &left_out);
     left_out.into_iter().map(|entry| entry.name).collect()
 }
+
+/// Takes out each weight whose name passes `test`, with its optimizer state and its place in a group.
+pub fn leave_out(checkpoint: &mut Checkpoint, test: impl Fn(&str) -> bool) {
+    let removed: Vec<_> = checkpoint
+        .entries
+        .extract_if(.., |entry| test(subject(entry)))
+        .collect();
+    forget(checkpoint, &removed);
+}

@@ -19,6 +19,8 @@ pub struct Pattern {
 enum Token {
     Literal(String),
     Number(String),
+    /// One of a few words.
+    Choice(String, &'static [&'static str]),
     /// Stars are fields too, named `*1`, `*2` and so on.
     Text(String),
 }
@@ -95,6 +97,16 @@ impl Pattern {
         })
     }
 
+    /// The same pattern, in which the placeholder `field` matches only one of `words`.
+    pub fn with_choice(mut self, field: &str, words: &'static [&'static str]) -> Self {
+        for token in &mut self.tokens {
+            if matches!(token, Token::Text(own) if own == field) {
+                *token = Token::Choice(field.into(), words);
+            }
+        }
+        self
+    }
+
     /// Whether it matches all of `name`.
     pub fn is_match(&self, name: &str) -> bool {
         self.captures(name).is_some()
@@ -141,7 +153,7 @@ impl Pattern {
     pub fn fill(&self, fields: &Fields) -> String {
         let text = |token: &'_ Token| match token {
             Token::Literal(text) => text.clone(),
-            Token::Number(field) | Token::Text(field) => {
+            Token::Number(field) | Token::Choice(field, _) | Token::Text(field) => {
                 fields.get(field).unwrap_or_default().to_owned()
             }
         };
@@ -152,7 +164,9 @@ impl Pattern {
     pub fn fields(&self) -> impl Iterator<Item = &str> {
         self.tokens.iter().filter_map(|token| match token {
             Token::Literal(_) => None,
-            Token::Number(field) | Token::Text(field) => Some(field.as_str()),
+            Token::Number(field) | Token::Choice(field, _) | Token::Text(field) => {
+                Some(field.as_str())
+            }
         })
     }
 
@@ -176,6 +190,11 @@ fn match_run<'a>(run: &'a [Token], mut text: &'a str, fields: &mut Fields<'a>) -
     for token in run {
         text = match token {
             Token::Literal(literal) => text.strip_prefix(literal.as_str())?,
+            Token::Choice(field, words) => {
+                let word = words.iter().find(|word| text.starts_with(**word))?;
+                fields.0.push((field, word));
+                &text[word.len()..]
+            }
             Token::Number(field) | Token::Text(field) => {
                 let digits = text.bytes().take_while(u8::is_ascii_digit).count();
                 let (number, after) = Some(text.split_at(digits)).filter(|_| digits > 0)?;

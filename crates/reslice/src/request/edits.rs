@@ -15,7 +15,8 @@ pub(super) fn load(options: &Options, state: Option<State>, runtime: &Runtime) -
     Given::of(options).check(Situation::Edits, &runtime.notes)?;
     let mut preset_options = PresetOptions::default();
     preset_options.assets = assets(options)?;
-    preset_options.vocab_size = options.vocab_size;
+    let forms = forms(options)?;
+    preset_options.model_file = forms.file.clone();
     let substitutions = options.rename.iter().map(|text| Substitution::parse(text));
     let name_map = location(&options.name_map)?;
     Ok(Edits {
@@ -27,7 +28,7 @@ pub(super) fn load(options: &Options, state: Option<State>, runtime: &Runtime) -
         rules: rules(options)?,
         preset: preset(options),
         preset_options,
-        forms: forms(options)?,
+        forms,
         vocab_size: options.vocab_size,
         template: template(options, state, runtime)?,
         cast: cast(options)?,

@@ -162,6 +162,7 @@ fn write_options(options: &Options, edits: &Edits) -> Result<WriteOptions> {
     write.megatron = megatron_options(options);
     write.vocab_size = options.vocab_size;
     write.rules = edits.rules.clone();
+    write.model_file = edits.forms.file.clone();
     write.has_edits = Given::of(options).has_edits();
     write.exclude_frozen = options.exclude_frozen;
     write.best_effort = options.state.is_none();

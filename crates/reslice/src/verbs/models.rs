@@ -1,7 +1,9 @@
 //! The model files that are built in.
 
+use std::collections::BTreeMap;
+
 use reslice_core::{Error, Result};
-use reslice_models::Architecture;
+use reslice_models::{Architecture, Evidence};
 use reslice_plan::edit::nearest;
 use serde::Serialize;
 
@@ -13,18 +15,24 @@ pub struct ModelFile {
     pub name: &'static str,
     /// The values of `model_type` that it is for.
     pub types: &'static [String],
+    /// The other frameworks' forms that it has steps for, and how those are known to be right.
+    pub forms: &'static BTreeMap<String, Evidence>,
     /// Its text, from which a file for [`Options::rules`](crate::Options::rules) can start.
     pub text: &'static str,
 }
 
-/// All of them.
+/// All of them. The parts that others include come last, and have no types.
 pub fn models() -> Result<Vec<ModelFile>> {
     let describe = |file: &'static Architecture| ModelFile {
         name: file.name().trim_end_matches(".toml"),
         types: file.model_types(),
+        forms: file.forms(),
         text: file.text(),
     };
-    Ok(Architecture::built_in()?.iter().map(describe).collect())
+    Ok(Architecture::built_in()?
+        .into_iter()
+        .map(describe)
+        .collect())
 }
 
 /// The one that has this name, or is for this `model_type`.

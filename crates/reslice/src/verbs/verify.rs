@@ -3,7 +3,8 @@
 use std::collections::HashSet;
 use std::hint::black_box;
 
-use reslice_core::{Entry, Error, Location, Notes, Result, Setting, State, message};
+use reslice_conventions::peft;
+use reslice_core::{Checkpoint, Entry, Error, Location, Notes, Result, Setting, State, message};
 use reslice_discovery::{Need, Save};
 use reslice_exec::Summary;
 use reslice_frameworks::Audit;
@@ -115,7 +116,11 @@ impl Verifier<'_> {
 
         match self.request.source.read(save, State::All) {
             Ok(checkpoint) => {
-                let (checkpoint, _) = self.request.edits.apply(checkpoint, None, None, notes)?;
+                let (checkpoint, changes) =
+                    self.request.edits.apply(checkpoint, None, None, notes)?;
+                if changes.left_out.is_empty() && !self.request.edits.reads_a_part {
+                    self.check_wholeness(&checkpoint, save)?;
+                }
                 self.read_tensors(&readable(checkpoint.entries, notes))?;
             }
             Err(problem) if is_damage(&problem) || problem.is_transient() => {
@@ -127,6 +132,57 @@ impl Verifier<'_> {
                 "the files were checked, but not whether their tensors fit together: {}",
                 error
             )),
+        }
+        Ok(())
+    }
+
+    /// Holds the weights against the model of the config, if there is one of a known type.
+    fn check_wholeness(&mut self, checkpoint: &Checkpoint, save: &Save) -> Result<()> {
+        let notes = &self.context.notes;
+        let edits = &self.request.edits;
+        // An adapter has only some of its model's tensors, and so has a file that was named alone.
+        let is_adapter = checkpoint
+            .entries
+            .iter()
+            .any(|entry| peft::is_adapter(&entry.name));
+        if is_adapter || framework_of(save)?.is_piece_of_save(&save.path)? {
+            return Ok(());
+        }
+        let with_hf_names = edits.with_hf_names(checkpoint.clone());
+        let misfits = match with_hf_names.and_then(|weights| edits.forms.misfits_of(&weights, save))
+        {
+            Ok(misfits) => misfits.unwrap_or_default(),
+            Err(problem) if is_damage(&problem) || problem.is_transient() => {
+                self.problems.push(problem);
+                return Ok(());
+            }
+            // As for a Megatron model that no config describes.
+            Err(_) => return Ok(()),
+        };
+        for name in misfits.missing.iter().chain(&misfits.missing_head) {
+            self.problems.push(Error::incomplete(format!(
+                "{name} is missing, though the model's config calls for it"
+            )));
+        }
+        for name in &misfits.extra {
+            self.problems.push(Error::mismatch(format!(
+                "{name} is extra: the model of the config has no such tensor"
+            )));
+        }
+        // A trainer may pad or grow the vocabulary, but a folder must match its own config.
+        let is_folder = save.family == "hf";
+        for misshapen in misfits
+            .misshapen
+            .iter()
+            .filter(|it| is_folder || !it.is_other_vocabulary())
+        {
+            self.problems.push(Error::mismatch(misshapen.to_string()));
+        }
+        if let Some(name) = misfits.beside.first() {
+            let count = misfits.beside.len();
+            notes.warn(format!(
+                "{name} is no part of the model of the config ({count} such tensors in all)"
+            ));
         }
         Ok(())
     }

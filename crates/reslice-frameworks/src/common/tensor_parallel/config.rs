@@ -1,6 +1,6 @@
 //! The JSON files that describe a model, as presets need them.
 
-use reslice_core::{Checkpoint, Entry, Error, Location, Notes, Result, Role, Setting, message};
+use reslice_core::{Checkpoint, Error, Location, Notes, Result, Setting, message};
 use reslice_plan::edit::has_token_rows;
 use serde_json::Value as Json;
 
@@ -111,17 +111,4 @@ pub(crate) fn derive_if_absent(
             Setting::Assets
         )),
     }
-}
-
-/// Whether a preset must have a name for it: the model's tensors and their optimizer state.
-pub(crate) fn belongs_to_model(entry: &Entry) -> bool {
-    entry.role.is_model() || matches!(entry.role, Role::State { .. })
-}
-
-/// The error of a preset that meets a tensor it does not know.
-pub(crate) fn no_name(preset: &str, name: &str) -> Error {
-    Error::unsupported(message!(
-        "{preset} has no name for {name}; leave it out with {}, or write a rules file",
-        Setting::Exclude
-    ))
 }

@@ -6,8 +6,8 @@ use reslice_core::{Result, Setting, message};
 use reslice_plan::edit::has_token_rows;
 
 use super::layers::layer_of;
-use super::{Model, some_of, text_section};
-use crate::common::support::decimal;
+use super::{Model, text_section};
+use crate::common::support::{decimal, some_of};
 
 /// What a model with a head commonly calls its base model, beside its own type. `from_pretrained` adds or removes it.
 const BASE_PREFIXES: [&str; 5] = ["model", "transformer", "backbone", "roberta", "deberta"];
@@ -36,18 +36,18 @@ const RENAMED_WHOLLY: [&str; 9] = [
 /// Refuses tensors of which `from_pretrained` would load none. Gives `false` if that was allowed.
 pub(super) fn check_any_name_fits(model: &Model, expected: Option<&[String]>) -> Result<bool> {
     let first = model.names().next().unwrap_or_default();
-    let wanted = if let Some(family) = model.family {
+    let wanted = if let Some(outline) = model.outline {
         let fits = |name| {
-            [family.embedding, family.layers]
+            [&outline.embedding, &outline.layers]
                 .iter()
-                .any(|it| family.within_base(name).starts_with(it))
+                .any(|it| outline.within_base(name).starts_with(*it))
         };
         let is_part = model.options.stage.is_some() || model.left_out().any(fits);
-        let is_nested = |name: &str| name.ends_with(family.embedding) || layer_of(name).is_some();
+        let is_nested = |name: &str| name.ends_with(&outline.embedding) || layer_of(name).is_some();
         if model.names().any(fits) || (is_part && !model.names().any(is_nested)) {
             return Ok(true);
         }
-        format!("{}{}", family.prefix, family.embedding)
+        format!("{}{}", outline.base, outline.embedding)
     } else if let Some(expected) = expected {
         let known: HashSet<_> = expected
             .iter()
@@ -101,7 +101,7 @@ pub(super) fn check_each_name(model: &Model, expected: Option<&[String]>) -> Res
     let extra = only_in(model, &ours, &theirs);
 
     // transformers 5 renames the tensors of many types as it loads them, so both spellings may be right.
-    let may_be_renamed = model.family.is_none() && !absent.is_empty() && !extra.is_empty();
+    let may_be_renamed = model.outline.is_none() && !absent.is_empty() && !extra.is_empty();
     if may_be_renamed {
         model.notes.warn(message!(
             "the output has {} where the model in {} has {}; check that from_pretrained takes these names",
@@ -112,7 +112,7 @@ pub(super) fn check_each_name(model: &Model, expected: Option<&[String]>) -> Res
         .iter()
         .partition(|name| is_in_base_model(model, name));
     if !needed.is_empty() {
-        let left_out: HashSet<_> = model.left_out().map(outline).collect();
+        let left_out: HashSet<_> = model.left_out().map(trace).collect();
         let fault = message!(
             "the output lacks {} of the model in {}, which would be random",
             some_of(&needed),
@@ -120,7 +120,7 @@ pub(super) fn check_each_name(model: &Model, expected: Option<&[String]>) -> Res
         );
         model.lacks(
             fault,
-            needed.iter().all(|name| left_out.contains(&outline(name))),
+            needed.iter().all(|name| left_out.contains(&trace(name))),
         )?;
     }
     if !optional.is_empty() {
@@ -135,7 +135,7 @@ pub(super) fn check_each_name(model: &Model, expected: Option<&[String]>) -> Res
         Setting::Assets,
         some_of(&extra)
     );
-    if model.family.is_some() && extra.iter().any(|name| is_in_base_model(model, name)) {
+    if model.outline.is_some() && extra.iter().any(|name| is_in_base_model(model, name)) {
         model.refuse(ignored)?;
     } else if !extra.is_empty() {
         model.notes.warn(ignored);
@@ -144,24 +144,28 @@ pub(super) fn check_each_name(model: &Model, expected: Option<&[String]>) -> Res
 }
 
 fn check_embedding(model: &Model) -> Result<()> {
-    let Some(family) = model.family else {
+    let Some(outline) = model.outline else {
         return Ok(());
     };
-    let module = family.embedding.trim_end_matches("weight");
+    let module = outline.embedding.trim_end_matches("weight");
     // Of two tied names, a save may keep either.
     let is_tied = model.text["tie_word_embeddings"]
         .as_bool()
-        .unwrap_or(family.is_tied);
+        .unwrap_or(model.ties_head() == Some(true));
     if model.names().any(|name| {
-        family.within_base(name).starts_with(module) || (is_tied && has_token_rows(name))
+        outline.within_base(name).starts_with(module) || (is_tied && has_token_rows(name))
     }) {
         return Ok(());
     }
     let fault = format!(
         "there is no {}{}, which from_pretrained would make random",
-        family.prefix, family.embedding
+        outline.base, outline.embedding
     );
     model.lacks(fault, model.left_out().any(has_token_rows))
+}
+
+pub(super) fn is_computed(name: &str) -> bool {
+    COMPUTED.iter().any(|end| name.ends_with(end))
 }
 
 /// Those of `names` that `others` lack, where that may matter.
@@ -173,7 +177,6 @@ fn only_in<'a>(model: &Model, names: &[&'a str], others: &[&str]) -> Vec<&'a str
         None => model.text["num_hidden_layers"].as_u64(),
     };
     let matters = |name: &str| {
-        let is_computed = COMPUTED.iter().any(|end| name.ends_with(end));
         // A save leaves out all but one name of tied weights.
         let may_be_tied = has_tokens && has_token_rows(name);
         // `from_pretrained` does not load the layers for multi-token prediction.
@@ -181,7 +184,7 @@ fn only_in<'a>(model: &Model, names: &[&'a str], others: &[&str]) -> Vec<&'a str
             .zip(count)
             .is_some_and(|((_, number), count)| number >= count);
         let predicts = is_uncounted || name.split('.').any(|part| part.starts_with("mtp"));
-        !(is_computed || may_be_tied || predicts)
+        !(is_computed(name) || may_be_tied || predicts)
     };
     names
         .iter()
@@ -193,8 +196,8 @@ fn only_in<'a>(model: &Model, names: &[&'a str], others: &[&str]) -> Vec<&'a str
 /// `name` without what differs between two sound saves of one model.
 fn comparable(model: &Model, name: &str) -> String {
     let mut parts: Vec<&str> = name.split('.').collect();
-    if let Some(family) = model.family {
-        parts = family.within_base(name).split('.').collect();
+    if let Some(outline) = model.outline {
+        parts = outline.within_base(name).split('.').collect();
     } else if text_section(&model.config.json).is_some()
         || model.config.json["vision_config"].is_object()
     {
@@ -222,11 +225,11 @@ fn comparable(model: &Model, name: &str) -> String {
 fn is_in_base_model(model: &Model, name: &str) -> bool {
     layer_of(name).is_some()
         || model
-            .family
-            .is_some_and(|family| name.starts_with(family.prefix))
+            .outline
+            .is_some_and(|outline| name.starts_with(&outline.base))
 }
 
 /// What stays of a name when it is renamed: its layer, and its last word.
-fn outline(name: &str) -> (Option<u64>, Option<&str>) {
+fn trace(name: &str) -> (Option<u64>, Option<&str>) {
     (name.split('.').find_map(decimal), name.rsplit('.').next())
 }

@@ -161,7 +161,7 @@ fn check_tower(
             continue;
         }
         let Some((path, numbers)) = lists.iter().max_by_key(|(_, numbers)| numbers.len()) else {
-            if model.family.is_some() && tower == Tower::Main {
+            if model.outline.is_some() && tower == Tower::Main {
                 let fault = format!(
                     "{} has {key} {count}, but no tensor is a layer's",
                     model.config.name

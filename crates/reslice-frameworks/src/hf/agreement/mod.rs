@@ -1,20 +1,20 @@
 //! Whether a config and the tensors beside it are one model.
 //!
 //! `from_pretrained` builds the model from the config, gives random values to the weights that it does not find, and
-//! passes over the tensors that it does not expect. These checks go by what nearly all models have in common, and
-//! say nothing where they cannot tell: a sound model of any type must pass.
+//! passes over the tensors that it does not expect. A model's file lists its tensors. The other checks go by what
+//! nearly all models have in common, and say nothing where they cannot tell: a sound model of any type must pass.
 
 mod expected;
-mod families;
 mod layers;
+mod table;
 mod vocabulary;
 
 use reslice_core::{Allow, Checkpoint, Entry, Error, Message, Notes, Result, Setting, message};
+use reslice_models::{Architecture, Outline, Ties};
 use serde_json::Value as Json;
 
 use super::config::Config;
 use crate::WriteOptions;
-use families::Family;
 
 /// Where a model of several towers keeps the settings of its language model.
 const TEXT_SECTIONS: [&str; 3] = ["text_config", "llm_config", "language_config"];
@@ -32,7 +32,7 @@ pub(super) fn check_and_adjust(
     if options.changes.unties_head {
         vocabulary::untie(config)?;
     }
-    let model = Model::new(checkpoint, config, options, notes);
+    let model = Model::new(checkpoint, config, options, notes)?;
     if model.weights.is_empty() {
         return Ok(());
     }
@@ -46,7 +46,9 @@ pub(super) fn check_and_adjust(
     layers::check(&model)?;
     vocabulary::check_head_is_present(&model)?;
     expected::check_each_name(&model, expected)?;
-    check_sizes(&model)?;
+    if let Some(file) = model.file {
+        table::check(&model, file, checkpoint)?;
+    }
     let size = vocabulary::new_size(&model)?;
     let compared = vocabulary::compare_tied_head(&model)?;
 
@@ -70,7 +72,8 @@ struct Model<'a> {
     /// The settings of the language model: a section of the config, or all of it.
     text: &'a Json,
     /// `None` also if the model brings its own code, which may name things as it likes.
-    family: Option<&'static Family>,
+    outline: Option<&'a Outline>,
+    file: Option<&'a Architecture>,
     options: &'a WriteOptions,
     notes: &'a Notes,
 }
@@ -81,13 +84,14 @@ impl<'a> Model<'a> {
         config: &'a Config,
         options: &'a WriteOptions,
         notes: &'a Notes,
-    ) -> Self {
+    ) -> Result<Self> {
         let json = &config.json;
-        let family = match json.get("auto_map") {
-            Some(_) => None,
-            None => json["model_type"].as_str().and_then(Family::of),
+        let file = Architecture::for_config(json, options.model_file.as_ref())?;
+        let outline = match file {
+            Some(file) if json.get("auto_map").is_none() => file.outline()?,
+            _ => None,
         };
-        Self {
+        Ok(Self {
             weights: checkpoint
                 .entries
                 .iter()
@@ -95,10 +99,21 @@ impl<'a> Model<'a> {
                 .collect(),
             config,
             text: text_section(json).map_or(json, |key| &json[key]),
-            family,
+            outline,
+            file,
             options,
             notes,
-        }
+        })
+    }
+
+    /// Whether the head is tied to the embedding, if the config or the default of its type says.
+    fn ties_head(&self) -> Option<bool> {
+        Ties::new(&self.config.json, self.file).stated()
+    }
+
+    /// Whether only a part of the source was read.
+    fn is_a_part(&self) -> bool {
+        self.options.stage.is_some() || self.options.exclude_frozen
     }
 
     fn names(&self) -> impl Iterator<Item = &'a str> {
@@ -123,7 +138,7 @@ impl<'a> Model<'a> {
 
     /// Refuses a model that lacks a part, or only warns if the user left that part out.
     fn lacks(&self, fault: impl Into<Message>, was_left_out: bool) -> Result<()> {
-        if was_left_out || self.options.stage.is_some() || self.options.exclude_frozen {
+        if was_left_out || self.is_a_part() {
             self.notes.warn(fault);
             return Ok(());
         }
@@ -141,60 +156,13 @@ fn text_section(config: &Json) -> Option<&'static str> {
         .find(|key| config[key].is_object())
 }
 
-/// Whether a model of this type ties its head where its config does not say.
-pub(super) fn is_tied_by_default(model_type: &str) -> Option<bool> {
-    Family::of(model_type).map(|family| family.is_tied)
-}
-
 /// The number of tokens that a model's config states.
 pub(super) fn vocab_size(config: &Json) -> Option<u64> {
     let text = text_section(config).map_or(config, |key| &config[key]);
     text["vocab_size"].as_u64()
 }
 
-/// The widths that a template, or the config of a sibling model, would get wrong.
-fn check_sizes(model: &Model) -> Result<()> {
-    let Some(family) = model.family else {
-        return Ok(());
-    };
-    if model.config.json.get("quantization_config").is_some() {
-        return Ok(());
-    }
-    for entry in model
-        .weights
-        .iter()
-        .filter(|entry| entry.tensor.dtype().is_wide_float())
-    {
-        let (key, length) = match *entry.tensor.shape() {
-            [_, columns] if family.within_base(&entry.name) == family.embedding => {
-                ("hidden_size", columns)
-            }
-            [rows, _] if entry.name.ends_with(".mlp.up_proj.weight") => ("intermediate_size", rows),
-            _ => continue,
-        };
-        if let Some(stated) = model.text[key].as_u64().filter(|stated| *stated != length) {
-            let facts = format!(
-                "{} has {key} {stated}, but {} is {}",
-                model.config.name, entry.name, entry.tensor
-            );
-            return Err(Error::mismatch(message!("{facts}; {}", give_its_config())));
-        }
-    }
-    Ok(())
-}
-
 /// The advice for a config of another model.
 fn give_its_config() -> Message {
     message!("give {} a folder with this model's config", Setting::Assets)
-}
-
-/// `a, b, c and 7 more`.
-pub(super) fn some_of(names: &[&str]) -> String {
-    const SHOWN: usize = 5;
-    match names.split_at_checked(SHOWN) {
-        Some((shown, rest)) if !rest.is_empty() => {
-            format!("{} and {} more", shown.join(", "), rest.len())
-        }
-        _ => names.join(", "),
-    }
 }

@@ -1,7 +1,7 @@
 //! The embedding and the output layer: whether they have the config's vocabulary, and are tied as it says.
 
 use reslice_core::{Entry, Error, Result, Setting, Tensor, message};
-use reslice_models::TIE_KEY as TIE;
+use reslice_models::{TIE_KEY as TIE, class_has_head};
 use reslice_plan::edit::has_token_rows;
 use serde_json::Value as Json;
 
@@ -11,8 +11,6 @@ use super::{Config, Model, give_its_config, text_section};
 const SIZE: &str = "vocab_size";
 /// What models call their output layer. Every other module with a row for each token is an embedding.
 const HEADS: [&str; 5] = ["lm_head", "embed_out", "output_layer", "output", "decoder"];
-/// The ends of the names of classes that have an output layer.
-const CLASSES_WITH_HEAD: [&str; 3] = ["ForCausalLM", "LMHeadModel", "ForConditionalGeneration"];
 /// Model types whose embedding has rows for more than the vocabulary (transformers 5.27).
 const WITH_EXTRA_ROWS: [&str; 7] = [
     "clvp", "mllama", "moshi", "musicgen", "cpmant", "kyutai", "fsmt",
@@ -54,9 +52,7 @@ fn rows(entry: &Entry) -> u64 {
 fn is_tied(model: &Model) -> Option<bool> {
     match (model.config.json[TIE].as_bool(), model.text[TIE].as_bool()) {
         (Some(outer), Some(inner)) if outer != inner => None,
-        (outer, inner) => outer
-            .or(inner)
-            .or(model.family.map(|family| family.is_tied)),
+        (outer, inner) => outer.or(inner).or(model.ties_head()),
     }
 }
 
@@ -66,10 +62,7 @@ pub(super) fn check_head_is_present(model: &Model) -> Result<()> {
     let [embedding] = embeddings[..] else {
         return Ok(());
     };
-    let has_head = |class: &str| CLASSES_WITH_HEAD.iter().any(|end| class.ends_with(end));
-    let wants_head = model.config.json["architectures"][0]
-        .as_str()
-        .map_or(model.family.is_some(), has_head);
+    let wants_head = class_has_head(&model.config.json).unwrap_or(model.outline.is_some());
     // A base model is saved without a prefix, and a classifier has another head. Either may keep the config of the
     // language model that it was made from.
     let Some(prefix) = [
@@ -122,7 +115,7 @@ pub(super) fn compare_tied_head(model: &Model) -> Result<Option<Entry>> {
         return Ok(None);
     };
     let is_decoder = model.config.json["is_encoder_decoder"] != true;
-    let ties_this_head = head.name.ends_with("lm_head.weight") || model.family.is_some();
+    let ties_this_head = head.name.ends_with("lm_head.weight") || model.outline.is_some();
     let is_comparable =
         !head.tensor.same(&embedding.tensor) && head.tensor.shape() == embedding.tensor.shape();
     if is_tied(model) != Some(true) || !is_decoder || !ties_this_head || !is_comparable {
@@ -160,7 +153,7 @@ pub(super) fn new_size(model: &Model) -> Result<Option<u64>> {
     let size = rows(first);
     let file = &model.config.name;
     if let Some(other) = all.iter().find(|entry| rows(entry) != size) {
-        if model.family.is_none() {
+        if model.outline.is_none() {
             return Ok(None);
         }
         return Err(Error::mismatch(message!(
@@ -176,7 +169,7 @@ pub(super) fn new_size(model: &Model) -> Result<Option<u64>> {
         || all.iter().any(|entry| reshaped.contains(&entry.name));
     let Some(stated) = model.text[SIZE].as_u64() else {
         // A config may leave out what is the default of its class.
-        let has_default = model.family.is_some() || text_section(&model.config.json).is_some();
+        let has_default = model.outline.is_some() || text_section(&model.config.json).is_some();
         return Ok((is_asked && has_default).then_some(size));
     };
     if stated == size || (!is_asked && has_other_reason(model, size)) {
