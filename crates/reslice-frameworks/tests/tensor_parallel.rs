@@ -82,10 +82,11 @@ fn megatron(
     ranks: Vec<(&str, Vec<(&str, Value)>)>,
 ) -> Result<Checkpoint> {
     let folder = tempfile::tempdir().unwrap();
-    let sizes = sizes
-        .iter()
-        .chain(&[("tensor_model_parallel_size", 1)])
-        .map(|&(name, size)| (name, size.into()));
+    let mut all_sizes = std::collections::BTreeMap::from([("tensor_model_parallel_size", 1)]);
+    all_sizes.extend(sizes.iter().copied());
+    let sizes = all_sizes
+        .into_iter()
+        .map(|(name, size)| (name, size.into()));
     let args = Value::new_object(
         Value::new_global("argparse", "Namespace"),
         Value::dict(sizes),
@@ -247,6 +248,119 @@ fn a_second_number_may_be_an_expert_rank() {
             .to_string()
             .contains("grouped experts")
     );
+}
+
+/// A rank's model. Each tensor is its name, its shape and its bytes.
+fn model(tensors: &[(&str, &[u64], &[u8])]) -> Vec<(&'static str, Value)> {
+    let named = tensors
+        .iter()
+        .map(|&(name, shape, bytes)| (name, tensor_value(tensor(shape, bytes))));
+    vec![("model", Value::ordered_dict(named))]
+}
+
+fn assert_holds(checkpoint: &Checkpoint, name: &str, shape: &[u64], expected: &[u8]) {
+    let tensor = &checkpoint.get(name).unwrap().tensor;
+    assert_eq!(tensor.shape(), shape, "{name}");
+    assert_eq!(bytes(tensor), expected, "{name}");
+}
+
+#[test]
+fn experts_may_be_cut_over_fewer_ranks_than_the_rest() {
+    let merge = |tp: u64, expert_tp: u64, ep: u64, folders: &[&'static str]| {
+        let rank = |(folder, rank): (&&'static str, u8)| {
+            let tensors = model(&[
+                (
+                    "decoder.layers.0.self_attention.linear_qkv.weight",
+                    &[1, 1],
+                    &[rank % tp as u8],
+                ),
+                (
+                    "decoder.layers.0.mlp.experts.linear_fc1.weight0",
+                    &[2, 1],
+                    &[10 + rank, 20 + rank],
+                ),
+                (
+                    "decoder.layers.0.mlp.experts.linear_fc2.weight0",
+                    &[1, 1],
+                    &[30 + rank],
+                ),
+            ]);
+            (*folder, tensors)
+        };
+        let sizes = [
+            ("tensor_model_parallel_size", tp),
+            ("expert_tensor_parallel_size", expert_tp),
+            ("expert_model_parallel_size", ep),
+            ("num_experts", ep),
+        ];
+        megatron(&sizes, 3.0, folders.iter().zip(0..).map(rank).collect())
+    };
+    let qkv = "decoder.layers.0.self_attention.linear_qkv.weight";
+    let expert = |number: u8, linear: u8| {
+        format!("decoder.layers.0.mlp.experts.local_experts.{number}.linear_fc{linear}.weight")
+    };
+    let whole = merge(2, 1, 4, &["00_000", "01_001", "00_002", "01_003"]).unwrap();
+    assert_holds(&whole, qkv, &[2, 1], &[0, 1]);
+    assert_holds(&whole, &expert(3, 1), &[2, 1], &[13, 23]);
+
+    let halved = merge(4, 2, 2, &["00_000", "01_000", "02_001", "03_001"]).unwrap();
+    assert_holds(&halved, qkv, &[4, 1], &[0, 1, 2, 3]);
+    assert_holds(&halved, &expert(1, 1), &[4, 1], &[12, 13, 22, 23]);
+    assert_holds(&halved, &expert(1, 2), &[1, 2], &[32, 33]);
+
+    let lacking = merge(2, 1, 4, &["00_000", "01_001", "00_002"]).unwrap_err();
+    assert!(lacking.to_string().contains("mp_rank_01_003"));
+    let overwritten = merge(1, 2, 1, &["00"]).unwrap_err();
+    assert!(overwritten.to_string().contains("wrote over"));
+}
+
+#[test]
+fn packed_experts_are_reshaped_and_transposed() {
+    // Two experts of width 1 with a gate, in a model of width 3.
+    let first: Vec<u8> = (0..12).collect();
+    let tensors = model(&[
+        ("decoder.layers.0.mlp.experts.weight1", &[3, 4], &first),
+        (
+            "decoder.layers.0.mlp.experts.weight2",
+            &[2, 3],
+            &[20, 21, 22, 23, 24, 25],
+        ),
+    ]);
+    let merged = megatron(&[("num_experts", 2)], 3.0, vec![("00", tensors)]).unwrap();
+    let second = "decoder.layers.0.mlp.experts.local_experts.1";
+    assert_holds(
+        &merged,
+        &format!("{second}.linear_fc1.weight"),
+        &[2, 3],
+        &[6, 8, 10, 7, 9, 11],
+    );
+    assert_holds(
+        &merged,
+        &format!("{second}.linear_fc2.weight"),
+        &[3, 1],
+        &[23, 24, 25],
+    );
+}
+
+#[test]
+fn latent_attentions_first_projection_is_a_copy_or_cut_as_its_shape_shows() {
+    let down = "decoder.layers.0.self_attention.linear_kv_down_proj.weight";
+    let up = "decoder.layers.0.self_attention.linear_kv_up_proj.weight";
+    for pieces in [[&[1, 2][..], &[1, 2]], [&[1], &[2]]] {
+        let rank =
+            |piece: &[u8]| model(&[(down, &[piece.len() as u64, 1], piece), (up, &[1, 1], &[0])]);
+        let sizes = [
+            ("tensor_model_parallel_size", 2),
+            ("qk_pos_emb_head_dim", 1),
+        ];
+        let ranks = vec![("00", rank(pieces[0])), ("01", rank(pieces[1]))];
+        assert_holds(
+            &megatron(&sizes, 3.0, ranks).unwrap(),
+            down,
+            &[2, 1],
+            &[1, 2],
+        );
+    }
 }
 
 #[test]

@@ -55,6 +55,10 @@ const EXPECTED: &str = "
     fsdp,trainer  megatron   refused fit no parameter
     *             megatron   refused Megatron's names
 
+    megatron      torch_dist   rearranges
+    torch_dist    torch_dist   same
+    *             torch_dist   refused Megatron's names
+
     zero,universal,dcp,megatron              colossalai   refused order of parameters
     fsdp,mindspore,unified                   colossalai   refused fit no parameter
     trainer,lightning,torch                  colossalai   refused cannot carry

@@ -1,6 +1,7 @@
 //! What several families share. Nothing here imports a family.
 
 pub(crate) mod contents;
+pub(crate) mod dcp_folder;
 pub(crate) mod distributed;
 pub(crate) mod links;
 pub(crate) mod model;

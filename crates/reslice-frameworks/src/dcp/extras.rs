@@ -1,17 +1,18 @@
 //! What a DCP folder holds that is not a tensor: the step and the job's settings.
 
 use reslice_conventions::lightning;
+use reslice_conventions::megatron::{ARGS, VERSION};
 use reslice_conventions::names::text;
 use reslice_conventions::torch::PARAM_GROUPS;
-use reslice_core::{DType, Location, Optional, Result, Value};
+use reslice_core::{DType, Location, Optional, Result, State, Value};
 use reslice_discovery::Folder;
 use reslice_torch_zip::Archive;
 
 use super::data::{Expected, bytes_content};
 use super::index::{Index, Variant};
-use super::megatron;
 use super::metadata::{Content, Item};
 use super::names::Names;
+use super::{megatron, run_config};
 use crate::common::distributed::flatten::{self, AtPaths, by_first_key, nest};
 use crate::common::distributed::optimizer::read_count;
 use crate::common::distributed::run;
@@ -54,6 +55,20 @@ pub(super) fn of_companion(folder: &Folder, index: &Index) -> Result<Entries> {
         .into_iter()
         .filter_map(named)
         .collect())
+}
+
+/// Megatron's `args`, where no companion has them: from Megatron-Bridge's file, or from an `fsdp_dtensor` save.
+pub(super) fn megatron_args(folder: &Folder, index: &Index, state: State) -> Result<Option<Value>> {
+    let item = |key: &str| index.metadata.items.iter().find(|item| item.fqn == key);
+    match (item(ARGS), item(VERSION)) {
+        (Some(args), Some(_)) if state == State::Model => open(index, args).map(Some),
+        // With more than the model, they are among the bytes items.
+        (Some(_), _) => Ok(None),
+        _ if folder.has_file(run_config::FILE) => {
+            run_config::read_args(&folder.location.join(run_config::FILE))
+        }
+        _ => Ok(None),
+    }
 }
 
 /// The bytes items outside the model, nested again, with the first optimizer's groups under `param_groups`.

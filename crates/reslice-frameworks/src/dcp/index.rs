@@ -10,10 +10,10 @@ use super::data::DataFiles;
 use super::hf_shards::{self, ShardName};
 use super::megatron;
 use super::metadata::{Content, Item, Metadata};
+pub(super) use crate::common::dcp_folder::METADATA_FILE;
 use crate::common::per_rank::missing_ranks;
 use crate::common::support::{decimal, in_parallel};
 
-pub(super) const METADATA_FILE: &str = ".metadata";
 /// How many ranks' metadata is parsed at once.
 const BATCH: usize = 32;
 

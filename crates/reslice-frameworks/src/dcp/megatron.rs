@@ -7,6 +7,7 @@ use reslice_discovery::Folder;
 use reslice_torch_zip::shape_of;
 
 use super::metadata::Metadata;
+use crate::common::dcp_folder::SHAPE_FIELD;
 use crate::common::distributed::pickled::{Budget, field};
 use crate::common::support::{decimal, read_json};
 
@@ -16,7 +17,6 @@ pub(super) const CONFIG_FILE: &str = "metadata.json";
 pub(super) const COMMON_FILE: &str = "common.pt";
 /// The bytes item that holds the same in newer releases, in a list of one.
 pub(super) const COMMON_ITEM: &str = "common_state/shard_0_1";
-pub(super) const SHAPE_FIELD: &str = "nd_reformulated_orig_global_shape";
 
 /// The backend that the folder's `metadata.json` names, if that is Megatron's file.
 pub(super) fn backend(folder: &Folder) -> Result<Option<String>> {

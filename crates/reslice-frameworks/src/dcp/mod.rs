@@ -16,6 +16,7 @@ mod megatron;
 mod metadata;
 mod names;
 mod read;
+mod run_config;
 mod write;
 
 use reslice_core::{Checkpoint, Error, Location, Notes, Rank, Result, Setting};

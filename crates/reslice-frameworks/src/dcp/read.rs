@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use reslice_conventions::megatron::ARGS;
 use reslice_conventions::names::join;
 use reslice_core::{
     Allow, Entry, Error, Key, KeyStyle, KeyedFolder, KeyedValue, Notes, OptimizerKeys, Result,
@@ -123,6 +124,11 @@ impl Reader<'_> {
                 self.notes
                     .warn(message!("the job's settings are left out: {}", why));
             }
+        }
+        if found.entry(ARGS).is_none()
+            && let Some(args) = extras::megatron_args(&part.folder, index, self.state)?
+        {
+            found.entries.push((ARGS.into(), args));
         }
         Ok(())
     }

@@ -111,6 +111,12 @@ impl Args {
             .or_else(|| self.count("encoder_num_layers"))
     }
 
+    /// The ranks that each expert is cut over, if the model has experts and the job says.
+    pub(super) fn expert_tp(&self) -> Option<u64> {
+        self.count("expert_tensor_parallel_size")
+            .filter(|_| self.is_on("num_experts"))
+    }
+
     pub(super) fn is_tied(&self) -> bool {
         self.is_known() && !self.is_on("untie_embeddings_and_output_weights")
     }

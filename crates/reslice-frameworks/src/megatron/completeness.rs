@@ -7,13 +7,12 @@ use std::collections::HashSet;
 use reslice_core::{Allow, Checkpoint, Error, Notes, Result};
 
 use super::args::Args;
+use super::core_names;
 use super::names::{self, EMBEDDING, Numbered, OUTPUT};
 
 /// Settings under which the layers are not those of `gpt_layer_specs.py`.
-const OTHER_LAYERS: [&str; 7] = [
+const OTHER_LAYERS: [&str; 5] = [
     "spec",
-    "multi_latent_attention",
-    "experimental_attention_variant",
     "hybrid_layer_pattern",
     "hybrid_override_pattern",
     "heterogeneous_layers_config_path",
@@ -44,11 +43,10 @@ pub(super) fn check(checkpoint: &Checkpoint, args: &Args, notes: &Notes) -> Resu
         if !args.is_tied() {
             require(OUTPUT)?;
         }
-        let is_legacy = checkpoint
-            .entries
-            .iter()
-            .any(|entry| entry.name.starts_with("language_model."));
-        if is_legacy || OTHER_LAYERS.into_iter().any(|name| args.is_on(name)) {
+        let variant = args.text("experimental_attention_variant");
+        let has_other_layers = OTHER_LAYERS.into_iter().any(|name| args.is_on(name))
+            || variant.is_some_and(|it| it != "gated_delta_net");
+        if has_other_layers || core_names::is_legacy(checkpoint) {
             return Ok(());
         }
         require("decoder.final_layernorm.weight")?;
@@ -56,18 +54,23 @@ pub(super) fn check(checkpoint: &Checkpoint, args: &Args, notes: &Notes) -> Resu
             .iter()
             .filter(|name| Numbered::expert(name).is_some());
         let with_experts: HashSet<u64> = experts
-            .filter_map(|name| Some(Numbered::layer(name)?.number))
+            .filter_map(|name| Some(Numbered::staged_layer(name)?.number))
             .collect();
         for layer in 0..args.layer_count().unwrap_or(0) {
             let require_here = |name: &str| require(&format!("decoder.layers.{layer}.{name}"));
-            check_layer(args, with_experts.contains(&layer), require_here)?;
+            check_layer(args, layer, with_experts.contains(&layer), require_here)?;
         }
         Ok(())
     };
     check_all().or_else(|fault| notes.refuse(Allow::Missing, fault))
 }
 
-fn check_layer(args: &Args, has_experts: bool, require: impl Fn(&str) -> Result<()>) -> Result<()> {
+fn check_layer(
+    args: &Args,
+    layer: u64,
+    has_experts: bool,
+    require: impl Fn(&str) -> Result<()>,
+) -> Result<()> {
     let require_linear = |module: &str| {
         require(&format!("{module}.weight"))?;
         let has_bias = args.is_on("add_bias_linear")
@@ -84,16 +87,64 @@ fn check_layer(args: &Args, has_experts: bool, require: impl Fn(&str) -> Result<
     };
     require("input_layernorm.weight")?;
     require("pre_mlp_layernorm.weight")?;
-    require_linear("self_attention.linear_qkv")?;
-    require_linear("self_attention.linear_proj")?;
-    if args.is_on("qk_layernorm") {
-        require("self_attention.q_layernorm.weight")?;
-        require("self_attention.k_layernorm.weight")?;
+    if is_delta_net(args, layer) {
+        for name in [
+            "in_proj.weight",
+            "conv1d.weight",
+            "A_log",
+            "dt_bias",
+            "out_norm.weight",
+            "out_proj.weight",
+        ] {
+            require(&format!("self_attention.{name}"))?;
+        }
+    } else if args.is_on("multi_latent_attention") {
+        let queries: &[&str] = match args.is_on("q_lora_rank") {
+            true => &["q_down_proj", "q_up_proj"],
+            false => &["q_proj"],
+        };
+        for module in queries
+            .iter()
+            .chain(&["kv_down_proj", "kv_up_proj", "proj"])
+        {
+            require(&format!("self_attention.linear_{module}.weight"))?;
+        }
+    } else {
+        require_linear("self_attention.linear_qkv")?;
+        require_linear("self_attention.linear_proj")?;
+        if args.is_on("qk_layernorm") {
+            require("self_attention.q_layernorm.weight")?;
+            require("self_attention.k_layernorm.weight")?;
+        }
+        if args
+            .text("softmax_type")
+            .is_some_and(|it| it == "learnable")
+        {
+            require("self_attention.core_attention.softmax_offset")?;
+        }
     }
     if !has_experts {
         return require_mlp("mlp");
     }
     require("mlp.router.weight")?;
+    if args.is_on("moe_router_enable_expert_bias") {
+        require("mlp.router.expert_bias")?;
+    }
+    if args.is_on("moe_shared_expert_intermediate_size") {
+        require_mlp("mlp.shared_experts")?;
+    }
     let mut experts = 0..args.count("num_experts").unwrap_or(0);
     experts.try_for_each(|expert| require_mlp(&format!("mlp.experts.local_experts.{expert}")))
+}
+
+/// `linear_attention_freq` is a list with 1 for each such layer, or says that every Nth layer has the usual attention.
+fn is_delta_net(args: &Args, layer: u64) -> bool {
+    let pattern = args.get("linear_attention_freq");
+    let Some(pattern) = pattern.filter(|_| args.is_on("experimental_attention_variant")) else {
+        return false;
+    };
+    match pattern.as_u64() {
+        Some(period) => !(layer + 1).is_multiple_of(period),
+        None => pattern.item(layer as usize).and_then(|it| it.as_u64()) == Some(1),
+    }
 }

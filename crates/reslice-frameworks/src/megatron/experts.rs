@@ -4,7 +4,8 @@
 //! the same tensor is `experts.linear_fc1.weight3` (`TEGroupedMLP` in megatron-core 0.19's `moe/experts.py`). A
 //! checkpoint that was read always has the sequential names.
 
-use reslice_core::{Error, Result, Setting, message};
+use reslice_core::{Entry, Error, Result, Setting, message};
+use reslice_plan::edit::shapes;
 
 use super::args::Args;
 use super::names::Numbered;
@@ -38,6 +39,41 @@ pub(super) fn is_packed(name: &str) -> bool {
     ];
     name.split_once(".experts.")
         .is_some_and(|(_, rest)| packed.contains(&rest))
+}
+
+/// The experts in a [packed](is_packed) tensor of a rank that has `count` of them, if that is what `packed` is.
+///
+/// `weight1` is stored as `[h, count * 2f]` but is `[count, h, 2f]`, and `weight2` is `[count, f, h]`. Each expert is
+/// transposed (`GroupedMLP` in megatron-core 0.16.1's `moe/experts.py`).
+pub(super) fn unpack(packed: &Entry, count: u64) -> Result<Option<Vec<Entry>>> {
+    let Some((block, rest)) = packed.name.split_once(".experts.") else {
+        return Ok(None);
+    };
+    let transposed = |rows: u64, columns: u64| {
+        let stack = packed.tensor.reshape(vec![count, rows, columns])?;
+        stack.permute(vec![0, 2, 1])
+    };
+    let (name, stack) = match (rest, packed.tensor.shape()) {
+        ("weight1", &[hidden, all]) if all.checked_rem(count) == Some(0) => {
+            ("linear_fc1.weight", transposed(hidden, all / count)?)
+        }
+        ("weight2", &[all, hidden]) if all.checked_rem(count) == Some(0) => {
+            ("linear_fc2.weight", transposed(all / count, hidden)?)
+        }
+        ("linear_fc1.weight" | "linear_fc2.weight", &[length, _, _])
+        | ("linear_fc1.bias" | "linear_fc2.bias", &[length, _])
+            if length == count =>
+        {
+            (rest, packed.tensor.clone())
+        }
+        _ => return Ok(None),
+    };
+    let entry = |(number, tensor)| {
+        let name = format!("{block}.experts.local_experts.{number}.{name}");
+        Entry::new(name, tensor, packed.role.clone())
+    };
+    let experts = shapes::unstack(&stack, 0)?;
+    Ok(Some(experts.into_iter().enumerate().map(entry).collect()))
 }
 
 /// Whether the output's experts get grouped names: as `chosen`, or else as the source's files or its `args` have them.

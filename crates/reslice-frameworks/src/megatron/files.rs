@@ -67,6 +67,8 @@ pub(super) struct Iteration {
     pub(super) grid: ParallelSizes,
     /// The expert-parallel size.
     pub(super) ep: u32,
+    /// The ranks that each expert is cut over. It is at most `grid.tp`.
+    pub(super) expert_tp: u32,
 }
 
 impl Iteration {
@@ -82,7 +84,9 @@ impl Iteration {
                 first.0
             )));
         }
+        let expert_tp = args.expert_tp().unwrap_or(tp).clamp(1, tp);
         Ok(Self {
+            expert_tp: expert_tp as u32,
             folder,
             first,
             args,
@@ -94,23 +98,31 @@ impl Iteration {
         })
     }
 
-    /// Tensor-parallel ranks are the fastest, and stages the slowest.
+    /// The ranks that save. Tensor-parallel ranks are the fastest, and stages the slowest.
     pub(super) fn places(&self) -> impl Iterator<Item = Place> {
-        let tp = self.grid.tp;
-        let ep = self.ep;
+        let per_stage = self.ranks_per_stage();
         (0..self.world_size()).map(move |rank| Place {
-            tp_rank: rank % tp,
-            expert: rank / tp % ep,
-            stage: rank / tp / ep,
+            tp_rank: rank % per_stage % self.grid.tp,
+            expert: rank % per_stage / self.expert_tp % self.ep,
+            stage: rank / per_stage,
         })
     }
 
+    /// A rank saves if it is in the first copy of the experts or of the other tensors (`save_checkpoint` in
+    /// megatron-core 0.19). So if the two are cut differently, the folders do not fill a rectangle.
+    pub(super) fn ranks_per_stage(&self) -> Rank {
+        self.grid.tp.max(self.expert_tp * self.ep)
+    }
+
     pub(super) fn rank(&self, place: Place) -> Rank {
-        (place.stage * self.ep + place.expert) * self.grid.tp + place.tp_rank
+        let first = place.expert * self.expert_tp;
+        let mut with_experts = first..first + self.expert_tp;
+        let in_stage = with_experts.find(|rank| rank % self.grid.tp == place.tp_rank);
+        place.stage * self.ranks_per_stage() + in_stage.unwrap_or(place.tp_rank)
     }
 
     pub(super) fn world_size(&self) -> Rank {
-        self.grid.tp * self.grid.pp * self.ep
+        self.ranks_per_stage() * self.grid.pp
     }
 
     pub(super) fn layout(&self) -> String {

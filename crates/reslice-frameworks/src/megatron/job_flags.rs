@@ -10,7 +10,7 @@ use super::pipeline::Pipeline;
 use crate::common::tensor_parallel::ParallelSizes;
 
 /// Flags that take no value, and are named as their settings.
-const SWITCHES: [&str; 11] = [
+const SWITCHES: [&str; 12] = [
     "bf16",
     "fp16",
     "qk_layernorm",
@@ -22,9 +22,10 @@ const SWITCHES: [&str; 11] = [
     "multi_latent_attention",
     "moe_shared_expert_gate",
     "moe_apply_probs_on_input",
+    "moe_router_enable_expert_bias",
 ];
 /// Flags that take a value, and are off by default.
-const VALUES: [&str; 8] = [
+const VALUES: [&str; 10] = [
     "rotary_seq_len_interpolation_factor",
     "window_size",
     "window_attn_skip_freq",
@@ -33,6 +34,8 @@ const VALUES: [&str; 8] = [
     "glu_linear_offset",
     "moe_router_num_groups",
     "moe_router_group_topk",
+    "moe_router_topk_scaling_factor",
+    "mtp_num_layers",
 ];
 /// Flags whose values count only under `--multi-latent-attention`.
 const LATENT_ATTENTION: [&str; 9] = [
@@ -47,7 +50,59 @@ const LATENT_ATTENTION: [&str; 9] = [
     "mscale_all_dim",
 ];
 
-/// What the writer decided.
+/// The same under `--experimental-attention-variant`.
+const LINEAR_ATTENTION: [&str; 7] = [
+    "experimental_attention_variant",
+    "linear_attention_freq",
+    "linear_conv_kernel_dim",
+    "linear_key_head_dim",
+    "linear_value_head_dim",
+    "linear_num_key_heads",
+    "linear_num_value_heads",
+];
+
+/// What a job finds of its run.
+#[derive(Clone, Copy)]
+pub(super) struct Resumption {
+    /// Whether the output is an iteration, and not `release`.
+    pub(super) resumes: bool,
+    pub(super) has_optimizer: bool,
+}
+
+/// The flags for `torch_dist`, which leaves the layout to the job.
+pub(super) fn of_torch_dist(
+    args: &Args,
+    has_engine: bool,
+    vocabulary_rows: Option<u64>,
+    resumption: Resumption,
+) -> Vec<String> {
+    let mut flags = Flags::default();
+    flags.value("ckpt_format", "torch_dist");
+    flags.add_all_but_layout(args, has_engine, vocabulary_rows, resumption);
+    flags.0
+}
+
+/// Makes `args` those of a `torch_dist` save of the weights.
+pub(super) fn record_torch_dist(
+    args: &mut Args,
+    grid: ParallelSizes,
+    vocabulary_rows: Option<u64>,
+) {
+    if !args.is_known() {
+        return;
+    }
+    args.set("tensor_model_parallel_size", grid.tp);
+    args.set("pipeline_model_parallel_size", grid.pp);
+    args.update("ckpt_format", "torch_dist");
+    args.update("use_dist_ckpt", true);
+    args.set("no_save_rng", true);
+    args.set("no_save_optim", true);
+    if let Some(rows) = vocabulary_rows {
+        args.set("padded_vocab_size", rows);
+    }
+}
+
+/// What the writer of rank files decided.
 pub(super) struct Job<'a> {
     pub(super) grid: ParallelSizes,
     pub(super) pipeline: &'a Pipeline,
@@ -55,9 +110,7 @@ pub(super) struct Job<'a> {
     pub(super) grouped_experts: Option<bool>,
     pub(super) has_engine_names: bool,
     pub(super) vocabulary_rows: Option<u64>,
-    /// Whether the output is an iteration, and not `release`.
-    pub(super) resumes: bool,
-    pub(super) has_optimizer: bool,
+    pub(super) resumption: Resumption,
 }
 
 impl Job<'_> {
@@ -72,22 +125,12 @@ impl Job<'_> {
             flags.value("expert_tensor_parallel_size", self.grid.tp);
             flags.switch("moe_grouped_gemm", are_grouped);
         }
-        let by_names = if self.has_engine_names {
-            "transformer_engine"
-        } else {
-            "local"
-        };
-        flags.value(
-            "transformer_impl",
-            args.text("transformer_impl").unwrap_or(by_names.into()),
+        flags.add_all_but_layout(
+            args,
+            self.has_engine_names,
+            self.vocabulary_rows,
+            self.resumption,
         );
-        flags.switch("use_legacy_models", args.is_on("use_legacy_models"));
-        if let Some(rows) = self.vocabulary_rows {
-            flags.value("padded_vocab_size", rows);
-        }
-        flags.add_model_settings(args);
-        flags.switch("no_load_rng", self.resumes);
-        flags.switch("no_load_optim", self.resumes && !self.has_optimizer);
         flags.0
     }
 
@@ -104,7 +147,7 @@ impl Job<'_> {
         args.update("ckpt_format", "torch");
         args.update("use_dist_ckpt", false);
         args.update("no_save_rng", true);
-        args.update("no_save_optim", !self.has_optimizer);
+        args.update("no_save_optim", !self.resumption.has_optimizer);
         self.pipeline.record(args);
         if let Some(are_grouped) = self.grouped_experts {
             args.switch("moe_grouped_gemm", are_grouped);
@@ -149,6 +192,34 @@ impl Flags {
         }
     }
 
+    fn add_all_but_layout(
+        &mut self,
+        args: &Args,
+        has_engine: bool,
+        vocabulary_rows: Option<u64>,
+        resumption: Resumption,
+    ) {
+        let by_names = if has_engine {
+            "transformer_engine"
+        } else {
+            "local"
+        };
+        self.value(
+            "transformer_impl",
+            args.text("transformer_impl").unwrap_or(by_names.into()),
+        );
+        self.switch("use_legacy_models", args.is_on("use_legacy_models"));
+        if let Some(rows) = vocabulary_rows {
+            self.value("padded_vocab_size", rows);
+        }
+        self.add_model_settings(args);
+        self.switch("no_load_rng", resumption.resumes);
+        self.switch(
+            "no_load_optim",
+            resumption.resumes && !resumption.has_optimizer,
+        );
+    }
+
     fn add_model_settings(&mut self, args: &Args) {
         for name in SWITCHES {
             self.switch(name, args.is_on(name));
@@ -171,6 +242,17 @@ impl Flags {
         }
         if args.text("softmax_type").is_some_and(|it| it != "vanilla") {
             self.copy("softmax_type", args);
+        }
+        if args
+            .text("moe_router_score_function")
+            .is_some_and(|it| it != "softmax")
+        {
+            self.copy("moe_router_score_function", args);
+        }
+        if args.is_on("experimental_attention_variant") {
+            for name in LINEAR_ATTENTION {
+                self.copy(name, args);
+            }
         }
         if args.is_on("multi_latent_attention") {
             for name in LATENT_ATTENTION {

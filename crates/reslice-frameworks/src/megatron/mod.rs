@@ -7,6 +7,8 @@ mod completeness;
 mod config;
 #[allow(dead_code)]
 mod core_names;
+mod cuts;
+mod dist_keys;
 mod experts;
 mod files;
 mod job_flags;
@@ -19,6 +21,7 @@ mod presets;
 mod read;
 mod stacked;
 mod stages;
+mod torch_dist;
 mod vocabulary;
 mod write;
 
@@ -128,7 +131,7 @@ impl Framework for Megatron {
     }
 
     fn writers(&self) -> &'static [Writer] {
-        &[write::WRITER]
+        &[write::WRITER, torch_dist::WRITER]
     }
 
     fn presets(&self) -> &'static [Preset] {

@@ -2,8 +2,7 @@
 
 use std::collections::HashMap;
 
-use reslice_core::{Entry, Rank};
-use reslice_layout::cut::Cut;
+use reslice_core::Entry;
 
 use crate::common::support::decimal;
 
@@ -58,6 +57,11 @@ impl<'a> Numbered<'a> {
             .find_map(|it| Self::after(it, name))
     }
 
+    /// The same, but not in a vision tower, which the first stage holds whole.
+    pub(super) fn staged_layer(name: &'a str) -> Option<Self> {
+        Self::layer(name).filter(|_| !is_tower(name))
+    }
+
     pub(super) fn expert(name: &'a str) -> Option<Self> {
         Self::after(".local_experts.", name)
     }
@@ -75,6 +79,11 @@ pub(super) fn is_extra_state(name: &str) -> bool {
 /// The name without the wrappers for mixed precision and data parallelism, which `fsdp_dtensor` keeps.
 pub(super) fn unwrapped(name: &str) -> &str {
     name.trim_start_matches("module.")
+}
+
+/// The name within the language model, for a model that has a vision tower beside it.
+pub(super) fn in_language_model(name: &str) -> &str {
+    name.strip_prefix("language_model.").unwrap_or(name)
 }
 
 /// Whether only a model from before Megatron Core has such a name.
@@ -165,41 +174,6 @@ impl Gates {
             .get(block_of(name))
             .copied()
             .unwrap_or(self.by_default)
-    }
-
-    /// How Megatron cuts the tensor `name` over `tp` ranks, if it is one that is known.
-    pub(super) fn cut(&self, name: &str, tp: Rank) -> Option<Cut> {
-        let mut parts = name.rsplit('.');
-        let leaf = parts.next()?;
-        let module = parts.next()?;
-        let is_row_parallel = matches!(module, "linear_proj" | "linear_fc2" | "dense_4h_to_h")
-            || (module == "dense"
-                && parts
-                    .next()
-                    .is_some_and(|parent| parent.ends_with("attention")));
-        Some(match (module, leaf) {
-            (_, "layer_norm_weight" | "layer_norm_bias") => Cut::whole(tp),
-            ("router" | "position_embeddings" | "tokentype_embeddings", _) => Cut::whole(tp),
-            (_, "weight" | "bias")
-                if module.ends_with("layernorm") || module.ends_with("_norm") =>
-            {
-                Cut::whole(tp)
-            }
-            ("linear_fc1" | "dense_h_to_4h", "weight" | "bias") if self.is_gated(name) => {
-                Cut::fused(0, &[1, 1], tp)
-            }
-            (
-                "linear_fc1" | "dense_h_to_4h" | "linear_qkv" | "query_key_value",
-                "weight" | "bias",
-            ) => Cut::along(0, tp),
-            (
-                "word_embeddings" | "word_embeddings_for_head" | "output_layer",
-                "weight" | "bias",
-            ) => Cut::along(0, tp),
-            (_, "weight") if is_row_parallel => Cut::along(1, tp),
-            (_, "bias") if is_row_parallel => Cut::whole(tp),
-            _ => return None,
-        })
     }
 }
 

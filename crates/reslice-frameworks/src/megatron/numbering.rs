@@ -6,7 +6,7 @@ use reslice_core::{Error, Result};
 
 use super::experts;
 use super::files::{Iteration, Place};
-use super::names::{EMBEDDING, LEGACY_EMBEDDING, LEGACY_HEAD, Numbered, OUTPUT};
+use super::names::{self, EMBEDDING, LEGACY_EMBEDDING, LEGACY_HEAD, Numbered, OUTPUT};
 use crate::common::support::decimal;
 use crate::common::tensor_parallel::RankFile;
 
@@ -37,10 +37,10 @@ impl Numbering {
             for weight in rank.weights() {
                 let (chunk, name) = without_chunk(&weight.name);
                 if experts::is_packed(name) {
-                    let advice = "grouped experts that share one tensor are not supported; save the model as torch_dist";
+                    let advice = "grouped experts share this tensor, and neither `args` nor its shape says how many; save the model as torch_dist";
                     return Err(Error::unsupported(advice).in_tensor(name));
                 }
-                if let Some(layer) = Numbered::layer(name) {
+                if let Some(layer) = Numbered::staged_layer(name) {
                     let stack = lengths.entry(layer.before.into()).or_default();
                     let length = stack.entry((chunk, place.stage)).or_default();
                     *length = (layer.number + 1).max(*length);
@@ -48,7 +48,7 @@ impl Numbering {
                 if let Some(expert) = Numbered::expert(name) {
                     experts_per_rank = (expert.number + 1).max(experts_per_rank);
                 }
-                has_embedding |= name == EMBEDDING;
+                has_embedding |= names::in_language_model(name) == EMBEDDING;
             }
         }
 
@@ -91,10 +91,12 @@ impl Numbering {
                 .get(&(chunk, place.stage))
                 .copied()
         };
-        let name = match Numbered::layer(name) {
+        let name = match Numbered::staged_layer(name) {
             Some(layer) => layer.with(start(layer).unwrap_or(0) + layer.number),
             None if name == LEGACY_HEAD => LEGACY_EMBEDDING.into(),
-            None if name == OUTPUT && self.is_tied => EMBEDDING.into(),
+            None if self.is_tied && names::in_language_model(name) == OUTPUT => {
+                name.replace(OUTPUT, EMBEDDING)
+            }
             None => name.into(),
         };
         match Numbered::expert(&name) {

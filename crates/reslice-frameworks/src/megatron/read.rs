@@ -4,17 +4,68 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use reslice_conventions::megatron;
 use reslice_core::{
-    Checkpoint, Complaint, Error, Extras, Location, Notes, Placement, Result, Setting, State,
-    Value, message,
+    Checkpoint, Complaint, Entry, Error, Extras, Location, Notes, Placement, Result, Setting,
+    State, Value, message,
 };
 use reslice_discovery::Save;
 
+use super::cuts::Cuts;
 use super::files::{Iteration, Place, chunk_keys};
-use super::names::{self, Gates, Numbered};
+use super::names::{self, Numbered};
 use super::numbering::Numbering;
 use super::{NAME, experts};
 use crate::ReadOptions;
 use crate::common::tensor_parallel::{self, RankFile};
+
+/// Which of a rank's tensors are joined across a group of ranks.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    All,
+    /// Experts and the rest have groups of their own if they are cut over different numbers of ranks.
+    Dense,
+    Experts,
+}
+
+/// The groups of ranks that hold one kind of tensors.
+struct Groups {
+    size: u32,
+    places: Vec<Place>,
+    ranks: Vec<RankFile>,
+}
+
+impl Groups {
+    fn load(
+        iteration: &Iteration,
+        kind: Kind,
+        state: State,
+        has_grouped_experts: &AtomicBool,
+    ) -> Result<Self> {
+        let per_stage = iteration.ranks_per_stage();
+        let tp = iteration.grid.tp;
+        let (size, used) = match kind {
+            Kind::All | Kind::Dense => (tp, per_stage / tp * tp),
+            Kind::Experts => (iteration.expert_tp, iteration.expert_tp * iteration.ep),
+        };
+        let is_used = |place: &Place| iteration.rank(*place) % per_stage < used;
+        let places: Vec<_> = iteration.places().filter(is_used).collect();
+        let load = |place: &Place| load(iteration, *place, kind, state, has_grouped_experts);
+        let ranks = tensor_parallel::load_groups(&places, size, load)?;
+        Ok(Self {
+            size,
+            places,
+            ranks,
+        })
+    }
+
+    /// Each group, with the place of its first rank.
+    fn iter(&self) -> impl Iterator<Item = (&Place, &[RankFile])> {
+        let size = self.size as usize;
+        self.places
+            .iter()
+            .step_by(size)
+            .zip(self.ranks.chunks(size))
+    }
+}
 
 pub(super) fn read(save: &Save, options: &ReadOptions, notes: &Notes) -> Result<Checkpoint> {
     let iteration = Iteration::open(&save.path)?;
@@ -22,28 +73,31 @@ pub(super) fn read(save: &Save, options: &ReadOptions, notes: &Notes) -> Result<
     tensor_parallel::first_problem(iteration.absent_folders())?;
     tensor_parallel::check_read_options(options, grid.pp)?;
 
-    let places: Vec<_> = iteration.places().collect();
+    let kinds: &[Kind] = match iteration.expert_tp == grid.tp {
+        true => &[Kind::All],
+        false => &[Kind::Dense, Kind::Experts],
+    };
     let has_grouped_experts = AtomicBool::new(false);
-    let load = |place: &Place| load(&iteration, *place, options.state, &has_grouped_experts);
-    let mut ranks = tensor_parallel::load_groups(&places, grid.tp, load)?;
-    check_supported(&iteration, &ranks[0]).map_err(|error| error.within(&save.path))?;
-    let tp = grid.tp as usize;
-    let first_ranks = places.iter().zip(&ranks).step_by(tp);
+    let load = |kind: &Kind| Groups::load(&iteration, *kind, options.state, &has_grouped_experts);
+    let mut groups = kinds.iter().map(load).collect::<Result<Vec<_>>>()?;
+    check_supported(&iteration, &groups[0].ranks[0]).map_err(|error| error.within(&save.path))?;
+    let first_ranks = groups.iter().flat_map(Groups::iter);
+    let first_ranks = first_ranks.map(|(place, group)| (place, &group[0]));
     let numbering =
         Numbering::new(&iteration, first_ranks).map_err(|error| error.within(&save.path))?;
-    tensor_parallel::check_optimizers(&mut ranks, options, notes)?;
+    tensor_parallel::check_optimizers(&mut groups[0].ranks, options, notes)?;
 
     let mut entries = Vec::new();
     let mut optimizers = Vec::new();
-    for (&place, group) in places.iter().step_by(tp).zip(ranks.chunks(tp)) {
+    for (&place, group) in groups.iter().flat_map(Groups::iter) {
         if options.stage.is_some_and(|wanted| wanted != place.stage) {
             continue;
         }
         let global = |name: &str| numbering.global(name, place);
-        let gates = Gates::new(group[0].weights(), global, iteration.args.is_gated());
-        let joined = tensor_parallel::join_ranks(group, &options.rules, global, |name, _| {
-            gates.cut(name, grid.tp)
-        });
+        let size = group.len() as u32;
+        let cuts = Cuts::of_pieces(group[0].weights(), global, &iteration.args, size);
+        let joined =
+            tensor_parallel::join_ranks(group, &options.rules, global, |name, _| cuts.cut(name));
         entries.extend(joined.into_iter().map(|entry| (place.stage, entry)));
         if let Some(optimizer) = group[0].optimizer() {
             optimizers.push(tensor_parallel::with_global_names(optimizer, global));
@@ -54,16 +108,17 @@ pub(super) fn read(save: &Save, options: &ReadOptions, notes: &Notes) -> Result<
         Setting::Stage.to("S")
     ));
     let mut entries = tensor_parallel::join_stages(entries, &advice);
-    if numbering.is_interleaved || iteration.ep > 1 {
-        entries =
-            tensor_parallel::sort_by_layer(entries, |name| Some(Numbered::layer(name)?.number));
+    if numbering.is_interleaved || iteration.ep > 1 || groups.len() > 1 {
+        entries = tensor_parallel::sort_by_layer(entries, |name| {
+            Some(Numbered::staged_layer(name)?.number)
+        });
     }
 
     let mut placement = Placement::default();
     placement.virtual_stages = Some(iteration.chunks_per_rank());
     placement.stage_sizes = numbering.stage_sizes;
     placement.has_grouped_experts = has_grouped_experts.into_inner();
-    let root = &ranks[0].root;
+    let root = &groups[0].ranks[0].root;
     let extras = extras(&save.path, &iteration, root, placement);
     let mut checkpoint = Checkpoint { entries, extras };
     let saved_optimizer = root.get(megatron::OPTIMIZER).unwrap_or_default();
@@ -102,6 +157,7 @@ fn extras(folder: &Location, iteration: &Iteration, root: &Value, placement: Pla
 fn load(
     iteration: &Iteration,
     place: Place,
+    kind: Kind,
     state: State,
     has_grouped_experts: &AtomicBool,
 ) -> Result<RankFile> {
@@ -117,17 +173,45 @@ fn load(
             has_grouped_experts.store(true, Ordering::Relaxed);
         }
     }
-    let is_distributed =
-        state != State::Model && file.parent().join("distrib_optim.pt").is_file()?;
-    let mut loaded = RankFile::new(&file, iteration.rank(place), weights).with_root(
-        root,
-        state,
-        megatron::group_of,
-    )?;
-    if is_distributed {
-        loaded.mark_optimizer_nameless("its distrib_optim.pt holds flat buffers without names");
+    let was_packed = weights.iter().any(|it| experts::is_packed(&it.name));
+    if was_packed {
+        weights = unpack_experts(iteration, weights)?;
+        if iteration.args.is_on("moe_single_grouped_weight") {
+            has_grouped_experts.store(true, Ordering::Relaxed);
+        }
+    }
+    if kind != Kind::All {
+        weights.retain(|it| it.name.contains(".experts.") == (kind == Kind::Experts));
+    }
+    let wants_optimizer = state != State::Model;
+    let has_optimizer = root
+        .get(megatron::OPTIMIZER)
+        .is_some_and(|it| !it.is_none());
+    let why_nameless = if wants_optimizer && file.parent().join("distrib_optim.pt").is_file()? {
+        Some("its distrib_optim.pt holds flat buffers without names")
+    } else if wants_optimizer && has_optimizer && (was_packed || kind != Kind::All) {
+        Some("its experts are packed, or cut otherwise than the other tensors")
+    } else {
+        None
+    };
+    let loaded = RankFile::new(&file, iteration.rank(place), weights);
+    let mut loaded = loaded.with_root(root, state, megatron::group_of)?;
+    if let Some(why) = why_nameless {
+        loaded.mark_optimizer_nameless(why);
     }
     Ok(loaded)
+}
+
+fn unpack_experts(iteration: &Iteration, weights: Vec<Entry>) -> Result<Vec<Entry>> {
+    let count = iteration.args.count("num_experts").unwrap_or(0) / u64::from(iteration.ep);
+    let mut unpacked = Vec::new();
+    for weight in weights {
+        match experts::unpack(&weight, count).map_err(|error| error.in_tensor(&weight.name))? {
+            Some(experts) => unpacked.extend(experts),
+            None => unpacked.push(weight),
+        }
+    }
+    Ok(unpacked)
 }
 
 fn chunks(root: &Value, file: &Location) -> Result<Vec<Value>> {
@@ -154,12 +238,9 @@ fn check_supported(iteration: &Iteration, first: &RankFile) -> Result<()> {
     };
     let why = if has_old_qkv {
         "its checkpoint_version is below 2, which orders QKV otherwise; load and save it with a later Megatron"
-    } else if args.is_on("num_experts")
-        && args
-            .count("expert_tensor_parallel_size")
-            .is_some_and(|size| size != tp)
-    {
-        "an expert_tensor_parallel_size other than the tensor-parallel size is not supported; save it as torch_dist"
+    } else if args.expert_tp().is_some_and(|size| size > tp) {
+        "its expert_tensor_parallel_size is above the tensor-parallel size, so ranks wrote over each other's files, \
+         and parts of the experts are lost; save it as torch_dist"
     } else if !args.is_known()
         && iteration.grid.pp > 1
         && any(|name| Numbered::expert(name).is_some())

@@ -5,16 +5,17 @@ use std::collections::HashSet;
 use reslice_core::{Error, Result, Setting, message};
 
 use super::args::Args;
-use super::names::{EMBEDDING, LEGACY_EMBEDDING, LEGACY_HEAD, Numbered, OUTPUT};
+use super::names::{self, EMBEDDING, LEGACY_EMBEDDING, LEGACY_HEAD, Numbered, OUTPUT};
 use super::pipeline::Pipeline;
 use crate::common::tensor_parallel::Param;
 
 /// The number of layers, each of which has tensors.
-pub(super) fn count_layers(params: &[Param], pp: u32, args: &Args) -> Result<u64> {
-    let layers: Vec<_> = params
-        .iter()
-        .filter_map(|param| Numbered::layer(&param.local))
-        .collect();
+pub(super) fn count_layers<'a>(
+    names: impl Iterator<Item = &'a str>,
+    pp: u32,
+    args: &Args,
+) -> Result<u64> {
+    let layers: Vec<_> = names.filter_map(Numbered::staged_layer).collect();
     let count = layers
         .iter()
         .map(|layer| layer.number + 1)
@@ -55,21 +56,26 @@ pub(super) fn share_out(params: Vec<Param>, pipeline: &Pipeline, args: &Args) ->
         .flat_map(in_chunk)
         .collect();
     let last = pipeline.sizes.len() - 1;
-    let has_mtp = params.iter().any(|param| param.local.starts_with("mtp."));
+    let is_in =
+        |module: &str, param: &Param| names::in_language_model(&param.local).starts_with(module);
+    let has_mtp = params.iter().any(|param| is_in("mtp.", param));
+    let is_legacy = params.iter().any(|param| names::is_legacy(&param.local));
     let has_output = params.iter().any(|param| param.local.ends_with(OUTPUT));
     let needs_tied_copy = last > 0 && !has_output && (args.is_tied() || !args.is_known());
 
     let mut chunks = vec![Vec::new(); last + 1];
     let mut tied_copy = None;
     for param in params {
-        if let Some(layer) = Numbered::layer(&param.local) {
+        if names::is_tower(&param.local) {
+            chunks[0].push(param);
+        } else if let Some(layer) = Numbered::layer(&param.local) {
             let (chunk, number) = places[layer.number as usize];
             chunks[chunk].push(Param {
                 local: layer.with(number),
                 ..param
             });
         } else if param.local.split('.').any(|part| part == "embedding") {
-            if needs_tied_copy && let Some(head) = head_of(&param.local) {
+            if needs_tied_copy && let Some(head) = head_of(&param.local, is_legacy) {
                 tied_copy = Some(Param {
                     local: head.into(),
                     ..param.clone()
@@ -80,9 +86,9 @@ pub(super) fn share_out(params: Vec<Param>, pipeline: &Pipeline, args: &Args) ->
                 chunks[pipeline.mtp_chunk].insert(0, param.clone());
             }
             chunks[0].push(param);
-        } else if param.local.starts_with("mtp.") {
+        } else if is_in("mtp.", &param) {
             chunks[pipeline.mtp_chunk].push(param);
-        } else if has_mtp && param.local.starts_with("decoder.final_layernorm.") {
+        } else if has_mtp && is_in("decoder.final_layernorm.", &param) {
             // It feeds multi-token prediction, so it stays with the last layer.
             chunks[places.last().map_or(last, |(chunk, _)| *chunk)].push(param);
         } else {
@@ -94,10 +100,11 @@ pub(super) fn share_out(params: Vec<Param>, pipeline: &Pipeline, args: &Args) ->
 }
 
 /// What the last stage calls its copy of a tied embedding.
-fn head_of(name: &str) -> Option<&'static str> {
+fn head_of(name: &str, is_legacy: bool) -> Option<&'static str> {
     match name {
         EMBEDDING => Some(OUTPUT),
-        LEGACY_EMBEDDING => Some(LEGACY_HEAD),
+        LEGACY_EMBEDDING if is_legacy => Some(LEGACY_HEAD),
+        LEGACY_EMBEDDING => Some("language_model.output_layer.weight"),
         _ => None,
     }
 }

@@ -1,6 +1,6 @@
 //! Describing an iteration's files for a layout.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 
 use reslice_conventions::megatron;
 use reslice_core::{
@@ -13,11 +13,12 @@ use reslice_plan::edit::{self, subject};
 use reslice_torch_zip::describe;
 
 use super::args::Args;
+use super::cuts::Cuts;
 use super::files::{MODEL_FILE, Place};
-use super::job_flags::Job;
-use super::names::{ENGINE_NORMS, Gates, Numbered};
+use super::job_flags::{Job, Resumption};
+use super::names::{self, MTP_LAYER, Numbered, OLD_MTP_LAYER};
 use super::pipeline::{Pipeline, Stages};
-use super::{NAME, completeness, experts, stacked, stages, vocabulary};
+use super::{NAME, completeness, core_names, experts, stacked, stages, vocabulary};
 use crate::common::tensor_parallel::{self, OptimizerWriter, ParallelSizes, Param, own_placement};
 use crate::{WriteOptions, Writer};
 
@@ -27,12 +28,15 @@ pub(super) const WRITER: Writer = Writer {
     ..tensor_parallel::writer(NAME, convert, reshard)
 };
 
-fn default_preset(checkpoint: &Checkpoint) -> Option<&'static str> {
-    let is_hugging_faces = |name: &str| name.ends_with(".self_attn.q_proj.weight");
-    let mut entries = checkpoint.entries.iter();
-    entries
-        .any(|entry| is_hugging_faces(&entry.name))
-        .then_some("hf-to-megatron")
+pub(super) fn default_preset(checkpoint: &Checkpoint) -> Option<&'static str> {
+    // A vision tower may have these names in Megatron too.
+    let is_hugging_faces =
+        |name: &str| name.contains(".self_attn.") || name.contains(".linear_attn.");
+    let has_such = checkpoint
+        .entries
+        .iter()
+        .any(|it| is_hugging_faces(&it.name));
+    (has_such && !core_names::has_megatron_names(checkpoint)).then_some("hf-to-megatron")
 }
 
 fn convert(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> Result<Output> {
@@ -42,15 +46,19 @@ fn convert(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> Re
 fn reshard(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> Result<Output> {
     let training = &checkpoint.extras.training;
     let grid = ParallelSizes::requested(options, training, NAME)?;
-    if !is_megatrons(training) {
-        let reason = "Megatron takes only the weights of another trainer's run, as a `release`";
-        tensor_parallel::lose_run(checkpoint, &[megatron::ARGS], reason, notes);
-    }
+    lose_foreign_run(checkpoint, notes);
     write(checkpoint.clone(), grid, options, notes)
 }
 
+pub(super) fn lose_foreign_run(checkpoint: &Checkpoint, notes: &Notes) {
+    if !is_megatrons(&checkpoint.extras.training) {
+        let reason = "Megatron takes only the weights of another trainer's run, as a `release`";
+        tensor_parallel::lose_run(checkpoint, &[megatron::ARGS], reason, notes);
+    }
+}
+
 /// Whether Megatron saved the source, as rank files or as `torch_dist`.
-fn is_megatrons(training: &Training) -> bool {
+pub(super) fn is_megatrons(training: &Training) -> bool {
     training.remainder.of(NAME).is_some()
 }
 
@@ -61,25 +69,16 @@ fn write(
     notes: &Notes,
 ) -> Result<Output> {
     let mut args = Args::of(&checkpoint.extras);
-    prepare_names(&mut checkpoint, &args)?;
+    prepare_names(&mut checkpoint, &args, notes)?;
     check_heads(&args, grid)?;
-    // An edit may have cast the weights since the arguments were made.
-    if let Some(matrix) = checkpoint
-        .entries
-        .iter()
-        .find(|entry| entry.role.is_model() && entry.tensor.ndim() == 2)
-        && options.has_edits
-        && args.is_known()
-    {
-        args.set_dtype(matrix.tensor.dtype());
-    }
+    follow_cast(&checkpoint, &mut args, options);
     let vocabulary_rows = vocabulary::pad(&mut checkpoint, &args, grid, options)?;
     let training = &checkpoint.extras.training;
     let placement = own_placement(training, NAME);
 
     let mut params = params(&checkpoint, &args, grid, options)?;
     let optimizer = OptimizerWriter::new(training, NAME, &params, megatron::group_of)?;
-    let layers = stages::count_layers(&params, grid.pp, &args)?;
+    let layers = stages::count_layers(params.iter().map(|it| it.local.as_str()), grid.pp, &args)?;
     // What Megatron itself saved is whole, whatever kind of model it is.
     if options.has_edits || !is_megatrons(training) {
         completeness::check(&checkpoint, &args, notes)?;
@@ -98,40 +97,22 @@ fn write(
         .any(|param| param.local.contains(".layer_norm_"));
     let chunks = stages::share_out(params, &pipeline, &args);
 
-    // Megatron takes `release` for weights to start from, and loads no optimizer from it.
-    let step = training
-        .progress
-        .step
-        .filter(|&step| is_megatrons(training) && step > 0);
-    if step.is_some() {
-        let loss = Loss::new(
-            LossKind::RandomState,
-            "random states belong to the old ranks",
-        );
-        notes.lose(loss.of([megatron::RANDOM_STATE]));
-    }
+    let step = resumed_step(training, notes);
     let job = Job {
         grid,
         pipeline: &pipeline,
         grouped_experts,
         has_engine_names,
         vocabulary_rows,
-        resumes: step.is_some(),
-        has_optimizer: optimizer.is_some(),
+        resumption: Resumption {
+            resumes: step.is_some(),
+            has_optimizer: optimizer.is_some(),
+        },
     };
     job.record(&mut args);
-    // The files of a `release` keep the iteration that they had.
-    let saved_iteration = training
-        .remainder
-        .get(NAME, megatron::ITERATION)
-        .and_then(Value::as_u64);
-    let iteration = step.or(saved_iteration).unwrap_or(0);
-    let shared = megatron::write_training(training, args.0.clone(), iteration);
+    let shared = shared_entries(training, &args, step);
 
-    let (folder, tracked) = match step {
-        Some(step) => (format!("iter_{step:07}"), step.to_string()),
-        None => ("release".into(), "release".into()),
-    };
+    let folder = folder_of(step);
     let mut output = Output::default();
     for (tp_rank, stage) in grid.places() {
         let own_chunks: Vec<_> = chunks
@@ -150,10 +131,57 @@ fn write(
         let file = OutputFile::new(path, describe(&Value::dict(root))?);
         output.files.push(file.of_rank(grid.rank(tp_rank, stage)));
     }
-    let mut tracker = OutputFile::literal(Tracker::STEP_FILE, tracked).marker();
+    let mut tracker = tracker(step);
     tracker.job_flags = job.flags(&args);
     output.files.push(tracker);
     Ok(output)
+}
+
+/// An edit may have cast the weights since the arguments were made.
+pub(super) fn follow_cast(checkpoint: &Checkpoint, args: &mut Args, options: &WriteOptions) {
+    let mut entries = checkpoint.entries.iter();
+    if let Some(matrix) = entries.find(|entry| entry.role.is_model() && entry.tensor.ndim() == 2)
+        && options.has_edits
+        && args.is_known()
+    {
+        args.set_dtype(matrix.tensor.dtype());
+    }
+}
+
+/// The output's iteration, or `None` for `release`. Megatron takes that for weights to start from, and loads no
+/// optimizer from it.
+pub(super) fn resumed_step(training: &Training, notes: &Notes) -> Option<u64> {
+    let step = training.progress.step?;
+    if step == 0 || !is_megatrons(training) {
+        return None;
+    }
+    let loss = Loss::new(
+        LossKind::RandomState,
+        "random states belong to the old ranks",
+    );
+    notes.lose(loss.of([megatron::RANDOM_STATE]));
+    Some(step)
+}
+
+/// The top-level entries that belong to no rank.
+pub(super) fn shared_entries(
+    training: &Training,
+    args: &Args,
+    step: Option<u64>,
+) -> Vec<(String, Value)> {
+    // The files of a `release` keep the iteration that they had.
+    let saved = training.remainder.get(NAME, megatron::ITERATION);
+    let iteration = step.or(saved.and_then(Value::as_u64)).unwrap_or(0);
+    megatron::write_training(training, args.0.clone(), iteration)
+}
+
+pub(super) fn folder_of(step: Option<u64>) -> String {
+    step.map_or("release".into(), |step| format!("iter_{step:07}"))
+}
+
+pub(super) fn tracker(step: Option<u64>) -> OutputFile {
+    let text = step.map_or("release".into(), |step| step.to_string());
+    OutputFile::literal(Tracker::STEP_FILE, text).marker()
 }
 
 /// The model's tensors, each with its cut.
@@ -163,7 +191,7 @@ fn params(
     grid: ParallelSizes,
     options: &WriteOptions,
 ) -> Result<Vec<Param>> {
-    let gates = Gates::new(&checkpoint.entries, str::to_owned, args.is_gated());
+    let cuts = Cuts::of_model(&checkpoint.entries, args, grid.tp);
     // A tensor that was read from several ranks without a cut is known to be a copy.
     let source = ParallelSizes::of_source(&checkpoint.extras.training, NAME);
     let may_copy = grid.tp == 1 || source.tp > 1;
@@ -171,7 +199,7 @@ fn params(
         let by_rule = options
             .rules
             .cut_for_writing(name, tensor.ndim(), grid.tp)?;
-        match by_rule.or_else(|| gates.cut(name, grid.tp)) {
+        match by_rule.or_else(|| cuts.cut(name)) {
             Some(cut) => Ok(cut),
             None if may_copy => Ok(Cut::whole(grid.tp)),
             None => Err(tensor_parallel::unknown_cut(name)),
@@ -212,33 +240,52 @@ fn entries_of_rank(
     Ok(entries)
 }
 
-/// Megatron's loader passes over names that it does not know, so they are checked here.
-fn prepare_names(checkpoint: &mut Checkpoint, args: &Args) -> Result<()> {
-    stacked::unstack(checkpoint)?;
+/// Gives the tensors the names that they have in the job's model.
+fn prepare_names(checkpoint: &mut Checkpoint, args: &Args, notes: &Notes) -> Result<()> {
+    let has = |part: &str| checkpoint.entries.iter().any(|it| it.name.contains(part));
+    let has_old_mtp = has(OLD_MTP_LAYER);
+    let has_mtp = has_old_mtp || has(MTP_LAYER);
     let training = &checkpoint.extras.training;
-    let is_torch_dist = is_megatrons(training) && own_placement(training, NAME).is_none();
-    if is_torch_dist {
-        // `torch_dist` has Transformer Engine's names for every model, also before experts, where no model does.
-        let is_local = args
-            .text("transformer_impl")
-            .is_some_and(|it| it == "local");
-        let routers = checkpoint
-            .entries
-            .iter()
-            .filter_map(|entry| entry.name.strip_suffix(".mlp.router.weight"));
-        let with_experts: HashSet<String> = routers.map(str::to_owned).collect();
-        edit::rename_with(checkpoint, |name| {
-            let (local, (layer, leaf)) = ENGINE_NORMS
-                .iter()
-                .find_map(|(it, engine)| Some((it, name.split_once(engine)?)))?;
-            (is_local || (local.contains("mlp") && with_experts.contains(layer)))
-                .then(|| format!("{layer}{local}{leaf}"))
-        });
+    let is_rank_files = own_placement(training, NAME).is_some();
+    if is_megatrons(training) && !is_rank_files {
+        // `torch_dist` has Transformer Engine's names for most models, also before experts, where no model does.
+        let has_engine = has_engine(checkpoint, args);
+        core_names::to_core(checkpoint)?;
+        if has_engine {
+            core_names::to_engine(checkpoint);
+        }
+    } else {
+        stacked::unstack(checkpoint)?;
     }
+    if is_rank_files && has_old_mtp {
+        edit::rename_with(checkpoint, |name| {
+            Some(name.replace(MTP_LAYER, OLD_MTP_LAYER))
+        });
+    } else if has_mtp && !is_rank_files {
+        notes.warn(message!(
+            "the MTP layers have the names of Megatron Core 0.17 and later, and an older job would leave them \
+             untrained; {} suits every release",
+            Setting::To.to("torch_dist")
+        ));
+    }
+    check_names(checkpoint)
+}
+
+/// Whether the job's layers are Transformer Engine's.
+pub(super) fn has_engine(checkpoint: &Checkpoint, args: &Args) -> bool {
+    let is_local = args
+        .text("transformer_impl")
+        .is_some_and(|it| it == "local");
+    let mut entries = checkpoint.entries.iter();
+    !is_local && entries.any(|entry| entry.name.contains(".layer_norm_"))
+}
+
+/// Megatron's loader passes over names that it does not know, so they are checked here.
+pub(super) fn check_names(checkpoint: &Checkpoint) -> Result<()> {
     if !checkpoint
         .entries
         .iter()
-        .any(|entry| Numbered::layer(subject(entry)).is_some())
+        .any(|entry| Numbered::staged_layer(subject(entry)).is_some())
     {
         return Err(Error::invalid(message!(
             "the tensors do not have Megatron's names, such as decoder.layers.0.mlp.linear_fc1.weight; for a Hugging \
@@ -271,6 +318,15 @@ fn arrange_experts(
 /// Without `args` the heads are not known, and it is the job that refuses a size which does not divide them.
 fn check_heads(args: &Args, grid: ParallelSizes) -> Result<()> {
     let tp = u64::from(grid.tp);
+    if let Some(heads) = args.count("linear_num_key_heads")
+        && args.is_on("experimental_attention_variant")
+        && heads % tp != 0
+    {
+        return Err(Error::invalid(message!(
+            "{} does not divide the {heads} key heads of linear attention",
+            Setting::Tp.to(tp)
+        )));
+    }
     match args.heads()? {
         Some(heads)
             if heads.queries % tp != 0 || (heads.groups % tp != 0 && tp % heads.groups != 0) =>
@@ -288,10 +344,7 @@ fn check_heads(args: &Args, grid: ParallelSizes) -> Result<()> {
 
 /// Megatron Core's is flat. A legacy model's is nested, down to the modules that load their own parts.
 fn state_dict(tensors: Vec<(String, Value)>) -> Value {
-    if !tensors
-        .iter()
-        .any(|(name, _)| name.starts_with("language_model."))
-    {
+    if !tensors.iter().any(|(name, _)| names::is_legacy(name)) {
         return Value::ordered_dict(tensors);
     }
     nested(tensors, &["language_model", "embedding"])

@@ -1,9 +1,6 @@
 //! The `dcp` writer.
 
-mod cut;
-mod folder;
 mod losses;
-mod metadata;
 mod restored;
 mod side_files;
 mod wrapped;
@@ -15,13 +12,12 @@ use reslice_core::{
 
 use super::integrity;
 use crate::WriteOptions;
+use crate::common::dcp_folder::Shares;
 use crate::common::distributed::read_other_folder;
-use folder::Shares;
 use wrapped::{Groups, Wrapped};
 
 /// The most ranks that a result is cut for.
 const WORLD_SIZE_LIMIT: Rank = 1 << 17;
-const DEFAULT_FILE_BYTES: u64 = 5_000_000_000;
 
 /// One folder, whose keys are the entries' names under the keys of [`WriteOptions::wrap`].
 pub(super) fn convert(
@@ -94,10 +90,7 @@ fn shares(options: &WriteOptions, ranks: Rank) -> Result<Shares> {
             Setting::Rank.to(rank)
         )));
     }
-    Ok(Shares {
-        ranks,
-        file_bytes: options.max_shard_size.unwrap_or(DEFAULT_FILE_BYTES),
-    })
+    Ok(Shares::new(ranks, options.max_shard_size))
 }
 
 /// For a DCP or FSDP source: its folders, keys and side files.

@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use reslice_conventions::names::join;
 use reslice_core::{Checkpoint, Entry, Key, KeyStyle, KeyedFolder, Nesting, OptimizerKeys, Result};
 
-use super::folder::{Contents, KeyedTensor};
 use super::{key_within_optimizer, named_state, optimizer_refusal};
+use crate::common::dcp_folder::{Contents, KeyedTensor};
 use crate::common::distributed::flatten::extended;
 use crate::common::distributed::optimizer;
 use crate::dcp::megatron::Flattening;

@@ -11,8 +11,8 @@ use reslice_core::{
     OptimizerKind, Result, Span, Tensor,
 };
 
-use super::folder::{Contents, KeyedTensor};
 use super::{key_within_optimizer, named_state};
+use crate::common::dcp_folder::{Contents, KeyedTensor};
 use crate::common::distributed::flatten::{Leaves, extended, flatten, keyed};
 use crate::common::distributed::optimizer;
 use crate::common::distributed::pickled::Budget;

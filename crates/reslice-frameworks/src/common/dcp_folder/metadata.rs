@@ -8,7 +8,7 @@ use reslice_core::{DType, Error, Key, Region, Result, Tensor, Value};
 use reslice_pickle::Identity;
 use reslice_torch_zip::{dtype_value, size_value};
 
-use crate::dcp::megatron::SHAPE_FIELD;
+use super::SHAPE_FIELD;
 
 const METADATA: &str = "torch.distributed.checkpoint.metadata";
 const FILESYSTEM: &str = "torch.distributed.checkpoint.filesystem";

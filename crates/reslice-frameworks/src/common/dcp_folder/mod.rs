@@ -1,5 +1,8 @@
 //! The files of one DCP folder.
 
+mod cut;
+mod metadata;
+
 use std::collections::HashSet;
 
 use reslice_core::{
@@ -8,39 +11,51 @@ use reslice_core::{
 };
 use reslice_torch_zip::tensor_value;
 
-use super::cut::Cutter;
-use super::metadata::{MetadataWriter, Spot};
+use cut::Cutter;
+use metadata::{MetadataWriter, Spot};
 
-use crate::dcp::index::METADATA_FILE;
+pub(crate) const METADATA_FILE: &str = ".metadata";
+/// Where Megatron records the true shape of a tensor that it stores flattened.
+pub(crate) const SHAPE_FIELD: &str = "nd_reformulated_orig_global_shape";
+const DEFAULT_FILE_BYTES: u64 = 5_000_000_000;
 
 /// What one folder is to hold.
 #[derive(Default)]
-pub(super) struct Contents {
+pub(crate) struct Contents {
     /// Its path within the result: empty, or ending in `/`.
-    pub(super) prefix: String,
-    pub(super) is_megatron: bool,
-    pub(super) tensors: Vec<KeyedTensor>,
-    pub(super) values: Vec<KeyedValue>,
+    pub(crate) prefix: String,
+    pub(crate) is_megatron: bool,
+    pub(crate) tensors: Vec<KeyedTensor>,
+    pub(crate) values: Vec<KeyedValue>,
     /// The true shapes of the tensors that are in Megatron's flattened form.
-    pub(super) unflattened_shapes: Vec<(String, Vec<u64>)>,
+    pub(crate) unflattened_shapes: Vec<(String, Vec<u64>)>,
 }
 
-pub(super) struct KeyedTensor {
-    pub(super) fqn: String,
-    pub(super) path: Vec<Key>,
-    pub(super) tensor: Tensor,
+pub(crate) struct KeyedTensor {
+    pub(crate) fqn: String,
+    pub(crate) path: Vec<Key>,
+    pub(crate) tensor: Tensor,
 }
 
 /// How the data is shared out among files.
 #[derive(Clone, Copy)]
-pub(super) struct Shares {
-    pub(super) ranks: Rank,
+pub(crate) struct Shares {
+    pub(crate) ranks: Rank,
     /// A rank starts another file rather than go beyond this.
-    pub(super) file_bytes: u64,
+    pub(crate) file_bytes: u64,
+}
+
+impl Shares {
+    pub(crate) fn new(ranks: Rank, file_bytes: Option<u64>) -> Self {
+        Self {
+            ranks,
+            file_bytes: file_bytes.unwrap_or(DEFAULT_FILE_BYTES),
+        }
+    }
 }
 
 impl Contents {
-    pub(super) fn describe(self, shares: Shares) -> Result<Vec<OutputFile>> {
+    pub(crate) fn describe(self, shares: Shares) -> Result<Vec<OutputFile>> {
         self.check_keys()?;
         let mut files = RankFiles::new(&self.prefix, shares);
         let mut metadata = MetadataWriter::default();
