@@ -98,7 +98,8 @@ flags!(Edits, "Edits" {
     /// Rename by a JSON object of old names to new ones
     #[arg(long, value_name = "FILE.json")]
     name_map: Option<PathBuf>,
-    /// A rules file, a model file, or a preset: megatron-to-hf, meta-to-hf, hf-to-megatron, hf-to-megatron-local
+    /// A rules file, a model file, or a preset: megatron-to-hf, meta-to-hf, hf-to-megatron, hf-to-megatron-local,
+    /// torchtitan-to-hf, hf-to-torchtitan
     #[arg(long, value_name = "FILE|PRESET")]
     rules: Option<PathBuf>,
     /// Crop or pad to the names, shapes and dtypes of another checkpoint

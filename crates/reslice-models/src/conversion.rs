@@ -230,7 +230,8 @@ impl Architecture {
                 continue;
             }
             match &step.action {
-                Action::Include { file } => {
+                Action::Include { file, form: other } => {
+                    let form = other.as_deref().unwrap_or(form);
                     let included = built_in::named(file).map_err(in_step)?;
                     steps.extend(included.own_and_included_steps(form, scope, depth + 1)?);
                 }

@@ -14,7 +14,12 @@ const HEAD: &str = "lm_head.weight";
 /// Its published names.
 const OTHER_HEADS: [&str; 2] = ["language_model.lm_head.weight", "embed_out.weight"];
 /// The ends of the names of token embeddings.
-const EMBEDDINGS: [&str; 3] = [".embed_tokens.weight", ".wte.weight", ".embed_in.weight"];
+const EMBEDDINGS: [&str; 4] = [
+    ".embed_tokens.weight",
+    ".wte.weight",
+    ".embed_in.weight",
+    "transformer.word_embeddings.weight",
+];
 /// The ends of the names of classes that have an output layer.
 const CLASSES_WITH_HEAD: [&str; 3] = ["ForCausalLM", "LMHeadModel", "ForConditionalGeneration"];
 

@@ -3,6 +3,7 @@
 mod config;
 mod files;
 mod preset;
+mod torchtitan;
 mod write;
 
 use reslice_core::{
@@ -146,11 +147,23 @@ impl Framework for Meta {
     }
 
     fn presets(&self) -> &'static [Preset] {
-        &[Preset {
-            name: preset::PRESET,
-            implied_by_hf: preset::is_implied,
-            apply: preset::apply,
-        }]
+        &[
+            Preset {
+                name: torchtitan::TO_HF,
+                implied_by_hf: torchtitan::is_implied,
+                apply: torchtitan::to_hf,
+            },
+            Preset {
+                name: torchtitan::FROM_HF,
+                implied_by_hf: |_| false,
+                apply: torchtitan::from_hf,
+            },
+            Preset {
+                name: preset::PRESET,
+                implied_by_hf: preset::is_implied,
+                apply: preset::apply,
+            },
+        ]
     }
 }
 

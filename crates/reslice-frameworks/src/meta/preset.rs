@@ -5,7 +5,7 @@ use reslice_plan::edit::subject;
 use serde_json::json;
 
 use super::files::{PARAMS, Shape};
-use super::{config, is_release};
+use super::{config, is_release, torchtitan};
 use crate::PresetOptions;
 use crate::common::model;
 use crate::common::support::decimal;
@@ -31,6 +31,9 @@ pub(super) fn apply(
     options: &PresetOptions,
     notes: &Notes,
 ) -> Result<Checkpoint> {
+    if torchtitan::is_implied(&checkpoint) {
+        return torchtitan::to_hf(checkpoint, options, notes);
+    }
     // Other head counts would fit the same shapes, so those that came with the weights go before any among the assets.
     let mut params = None;
     if is_release(&checkpoint) {

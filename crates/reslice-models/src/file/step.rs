@@ -48,6 +48,8 @@ pub(crate) enum Action {
     },
     Include {
         file: String,
+        /// If it is another than the step's own.
+        form: Option<String>,
     },
     IncludePart {
         section: String,
@@ -159,6 +161,7 @@ enum ActionTable {
     },
     Include {
         file: String,
+        form: Option<String>,
     },
     IncludePart {
         section: String,
@@ -279,7 +282,7 @@ impl ActionTable {
                 can_be_allowed,
             },
             Self::Warn { why } => Action::Warn { why },
-            Self::Include { file } => Action::Include { file },
+            Self::Include { file, form } => Action::Include { file, form },
             Self::IncludePart { section } => Action::IncludePart { section },
         })
     }

@@ -137,13 +137,16 @@ impl Architecture {
             .collect();
         for name in unknown.keys() {
             let is_tied_copy = ties.original(name, checkpoint).is_some();
-            if is_quantized
-                || is_tied_copy
-                || inventory
-                    .unlisted
-                    .iter()
-                    .any(|pattern| pattern.is_match(name))
-            {
+            let full_name = if is_base_model {
+                format!("{base}{name}")
+            } else {
+                name.to_string()
+            };
+            let is_unlisted = inventory
+                .unlisted
+                .iter()
+                .any(|pattern| pattern.is_match(name) || pattern.is_match(&full_name));
+            if is_quantized || is_tied_copy || is_unlisted {
                 continue;
             }
             if roots.contains(root(name)) {
