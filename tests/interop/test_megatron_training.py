@@ -145,6 +145,12 @@ def job_from_hugging_face(cli, folder, name):
     return job_by_printed_flags(cli, folder, name, folder / f"{name}-hf", "--rules", "hf-to-megatron-local", "--tp", 1)
 
 
+def job_from_torch_dist(cli, folder, name, source, tp, *options):
+    report = json.loads(cli("reshard", source, folder / name, "--to", "torch_dist", "--json", *options).stdout)
+    flags = f"--use-checkpoint-args --dist-ckpt-strictness raise_all {sizes(tp, 1)}"
+    return loading(folder, name, tp, flags, report["job_flags"])
+
+
 def job_that_verifies_integrity(cli, folder):
     cli("reshard", folder / "dist", folder / "verified/iter_0000020", "--world-size", 3)
     (folder / "verified/latest_checkpointed_iteration.txt").write_text("20")
@@ -159,6 +165,10 @@ def loaded(megatron, cli, saved):
     jobs += [job_from_hugging_face(cli, saved, name) for name in HF_MODELS]
     jobs.append(job_by_printed_flags(cli, saved, "printed", saved / "dist", "--pp", 2))
     jobs.append(job_that_verifies_integrity(cli, saved))
+    hf = saved / "qk-norms-some-windows-hf"
+    for tp in (1, 2):
+        jobs.append(job_from_torch_dist(cli, saved, f"hf-dist-tp{tp}", hf, tp, "--rules", "hf-to-megatron-local"))
+    jobs.append(job_from_torch_dist(cli, saved, "mtp-dist", saved / "mtp", 2, "--state", "model"))
     megatron(jobs)
     return saved
 
@@ -193,6 +203,20 @@ def test_the_printed_flags_complete_use_checkpoint_args(loaded):
 def test_a_hugging_face_model_keeps_its_logits_under_the_printed_flags(loaded, name):
     expected = torch.load(loaded / f"{name}-hf.pt")
     assert_close(torch.load(loaded / f"{name}.pt")["logits"][..., : expected.shape[-1]], expected)
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_a_hugging_face_model_loads_from_torch_dist(loaded, tp):
+    expected = torch.load(loaded / "qk-norms-some-windows-hf.pt")
+    assert_close(torch.load(loaded / f"hf-dist-tp{tp}.pt")["logits"][..., : expected.shape[-1]], expected)
+
+
+def test_rank_files_with_mtp_layers_resume_from_torch_dist(loaded):
+    found, expected = torch.load(loaded / "mtp-dist.pt"), torch.load(loaded / "mtp.pt")
+    assert found["iteration"] == 20
+    assert found["tensors"].keys() == {key for key in expected["tensors"] if "exp_avg" not in key}
+    for key, tensor in found["tensors"].items():
+        assert torch.equal(tensor, expected["tensors"][key]), key
 
 
 def test_megatron_and_reslice_accept_each_others_integrity_manifests(loaded, cli):

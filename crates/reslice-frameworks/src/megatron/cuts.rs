@@ -106,14 +106,17 @@ impl Cuts {
         shape.get(dim).copied()
     }
 
-    /// A gated block's first weight has twice the second's width in rows.
     fn is_gated(&self, block: &str) -> bool {
+        self.shows_gate(block).unwrap_or(self.args.is_gated())
+    }
+
+    /// A gated block's first weight has twice the second's width in rows. `None` if one of them is not there.
+    pub(super) fn shows_gate(&self, block: &str) -> Option<bool> {
         let by_shapes = |[first, second]: [&str; 2]| {
             Some(self.len(block, first, 0)? == self.len(block, second, 1)?.saturating_mul(2))
         };
         by_shapes(["linear_fc1.weight", "linear_fc2.weight"])
             .or_else(|| by_shapes(["dense_h_to_4h.weight", "dense_4h_to_h.weight"]))
-            .unwrap_or_else(|| self.args.is_gated())
     }
 
     /// Latent attention's first projections are whole on each rank with Transformer Engine, and else cut

@@ -108,6 +108,7 @@ pub(super) struct Job<'a> {
     pub(super) pipeline: &'a Pipeline,
     /// Whether the experts are grouped, if there are any.
     pub(super) grouped_experts: Option<bool>,
+    pub(super) expert_tp: u32,
     pub(super) has_engine_names: bool,
     pub(super) vocabulary_rows: Option<u64>,
     pub(super) resumption: Resumption,
@@ -122,7 +123,7 @@ impl Job<'_> {
         flags.0.extend(self.pipeline.flags());
         if let Some(are_grouped) = self.grouped_experts {
             flags.value("expert_model_parallel_size", 1);
-            flags.value("expert_tensor_parallel_size", self.grid.tp);
+            flags.value("expert_tensor_parallel_size", self.expert_tp);
             flags.switch("moe_grouped_gemm", are_grouped);
         }
         flags.add_all_but_layout(
@@ -141,7 +142,7 @@ impl Job<'_> {
         }
         args.set("tensor_model_parallel_size", self.grid.tp);
         args.set("pipeline_model_parallel_size", self.grid.pp);
-        args.update("expert_tensor_parallel_size", self.grid.tp);
+        args.update("expert_tensor_parallel_size", self.expert_tp);
         args.update("transformer_pipeline_model_parallel_size", self.grid.pp);
         args.update("expert_model_parallel_size", 1);
         args.update("ckpt_format", "torch");
@@ -150,6 +151,7 @@ impl Job<'_> {
         args.update("no_save_optim", !self.resumption.has_optimizer);
         self.pipeline.record(args);
         if let Some(are_grouped) = self.grouped_experts {
+            args.set("expert_tensor_parallel_size", self.expert_tp);
             args.switch("moe_grouped_gemm", are_grouped);
             for packing in [
                 "moe_use_legacy_grouped_gemm",

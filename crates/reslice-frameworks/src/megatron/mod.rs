@@ -5,7 +5,6 @@
 mod args;
 mod completeness;
 mod config;
-#[allow(dead_code)]
 mod core_names;
 mod cuts;
 mod dist_keys;

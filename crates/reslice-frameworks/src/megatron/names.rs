@@ -1,8 +1,4 @@
-//! What Megatron's tensor names mean: their layers, their cuts, and their older spellings.
-
-use std::collections::HashMap;
-
-use reslice_core::Entry;
+//! What Megatron's tensor names mean: their layers, and their older spellings.
 
 use crate::common::support::decimal;
 
@@ -132,52 +128,4 @@ pub(super) fn modern(name: &str) -> String {
         other => other,
     };
     name.split('.').map(part).collect::<Vec<_>>().join(".")
-}
-
-/// Which feed-forward blocks are gated. Shapes tell: the first weight then has twice the second's width in rows.
-pub(super) struct Gates {
-    by_block: HashMap<String, bool>,
-    /// For a block of which a weight is not there.
-    by_default: bool,
-}
-
-impl Gates {
-    pub(super) fn new(
-        weights: &[Entry],
-        global: impl Fn(&str) -> String,
-        by_default: bool,
-    ) -> Self {
-        let sizes = |ends: [&'static str; 2], dim: usize| {
-            let size = |entry: &Entry| {
-                let name = ends
-                    .iter()
-                    .any(|end| entry.name.ends_with(end))
-                    .then(|| global(&entry.name))?;
-                Some((block_of(&name).to_owned(), *entry.tensor.shape().get(dim)?))
-            };
-            weights.iter().filter_map(size).collect::<HashMap<_, _>>()
-        };
-        let rows = sizes([".linear_fc1.weight", ".dense_h_to_4h.weight"], 0);
-        let widths = sizes([".linear_fc2.weight", ".dense_4h_to_h.weight"], 1);
-        let is_gated = |(block, rows): (String, u64)| {
-            Some((block.clone(), rows == widths.get(&block)?.saturating_mul(2)))
-        };
-        Self {
-            by_block: rows.into_iter().filter_map(is_gated).collect(),
-            by_default,
-        }
-    }
-
-    /// For the name of a block's weight or bias.
-    pub(super) fn is_gated(&self, name: &str) -> bool {
-        self.by_block
-            .get(block_of(name))
-            .copied()
-            .unwrap_or(self.by_default)
-    }
-}
-
-/// `decoder.layers.0.mlp` for `decoder.layers.0.mlp.linear_fc1.weight`.
-fn block_of(name: &str) -> &str {
-    name.rsplitn(3, '.').last().unwrap_or(name)
 }

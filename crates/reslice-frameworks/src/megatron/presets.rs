@@ -13,7 +13,8 @@ use reslice_plan::edit::subject;
 use serde_json::{Value as Json, json};
 
 use super::args::{Args, Heads};
-use super::names::{Gates, Numbered};
+use super::cuts::Cuts;
+use super::names::Numbered;
 use super::{NAME, config, core_names};
 use crate::common::model::{self, Model};
 use crate::common::tensor_parallel::config::{Config, derive_if_absent};
@@ -146,14 +147,13 @@ fn sketch(args: &Args, present: Option<&Config>, checkpoint: &Checkpoint) -> Res
 
 /// Every known language model has a gate in each feed-forward block.
 fn check_gates(checkpoint: &Checkpoint, args: &Args) -> Result<()> {
-    let gates = Gates::new(
-        &checkpoint.entries,
-        str::to_owned,
-        args.is_gated() || !args.is_known(),
-    );
+    let cuts = Cuts::of_model(&checkpoint.entries, args, 1);
+    let by_default = args.is_gated() || !args.is_known();
     let mut names = checkpoint.entries.iter().map(subject);
     let lacks_gate = |name: &&str| {
-        name.contains(".linear_fc1.") && !name.starts_with("vision_model.") && !gates.is_gated(name)
+        let block = name.split_once(".linear_fc1.").map(|(block, _)| block);
+        let block = block.filter(|block| !block.starts_with("vision_model."));
+        block.is_some_and(|block| !cuts.shows_gate(block).unwrap_or(by_default))
     };
     match names.find(lacks_gate) {
         Some(name) => Err(Error::unsupported(message!(

@@ -76,7 +76,8 @@ fn write(
     let training = &checkpoint.extras.training;
     let placement = own_placement(training, NAME);
 
-    let mut params = params(&checkpoint, &args, grid, options)?;
+    let expert_tp = expert_tp(&checkpoint, grid);
+    let mut params = params(&checkpoint, &args, grid, expert_tp, options)?;
     let optimizer = OptimizerWriter::new(training, NAME, &params, megatron::group_of)?;
     let layers = stages::count_layers(params.iter().map(|it| it.local.as_str()), grid.pp, &args)?;
     // What Megatron itself saved is whole, whatever kind of model it is.
@@ -102,6 +103,7 @@ fn write(
         grid,
         pipeline: &pipeline,
         grouped_experts,
+        expert_tp,
         has_engine_names,
         vocabulary_rows,
         resumption: Resumption {
@@ -184,11 +186,23 @@ pub(super) fn tracker(step: Option<u64>) -> OutputFile {
     OutputFile::literal(Tracker::STEP_FILE, text).marker()
 }
 
+/// The ranks that each expert is cut over. Megatron does not cut experts that have biases
+/// (`TransformerConfig.__post_init__` in megatron-core 0.19).
+fn expert_tp(checkpoint: &Checkpoint, grid: ParallelSizes) -> Rank {
+    let is_experts_bias = |name: &str| name.ends_with(".bias") && Numbered::expert(name).is_some();
+    let mut entries = checkpoint.entries.iter();
+    match entries.any(|entry| is_experts_bias(&entry.name)) {
+        true => 1,
+        false => grid.tp,
+    }
+}
+
 /// The model's tensors, each with its cut.
 fn params(
     checkpoint: &Checkpoint,
     args: &Args,
     grid: ParallelSizes,
+    expert_tp: Rank,
     options: &WriteOptions,
 ) -> Result<Vec<Param>> {
     let cuts = Cuts::of_model(&checkpoint.entries, args, grid.tp);
@@ -196,6 +210,9 @@ fn params(
     let source = ParallelSizes::of_source(&checkpoint.extras.training, NAME);
     let may_copy = grid.tp == 1 || source.tp > 1;
     tensor_parallel::params(checkpoint, options, |name: &str, tensor: &Tensor| {
+        if expert_tp == 1 && Numbered::expert(name).is_some() {
+            return Ok(Cut::whole(grid.tp));
+        }
         let by_rule = options
             .rules
             .cut_for_writing(name, tensor.ndim(), grid.tp)?;
