@@ -22,6 +22,7 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.ssm import gated_delta_net
 from megatron.core.transformer import MLATransformerConfig, ModuleSpec, TransformerConfig
+from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
 from megatron_job import run_rank, save_logits
 
@@ -37,6 +38,14 @@ class Norm(torch.nn.RMSNorm):
         return torch.nn.functional.rms_norm(x, self.normalized_shape, self.weight + self.offset, self.eps)
 
 
+class LatentAttention(DotProductAttention):
+    """Megatron's plain attention does not take the two head sizes that latent attention hands it."""
+
+    def __init__(self, config, k_channels, v_channels, **options):
+        super().__init__(config, **options)
+        self.hidden_size_per_partition = self.num_attention_heads_per_partition * v_channels
+
+
 def stand_in_for_kernels():
     WrappedTorchNorm.__new__ = lambda _, config, hidden_size, eps, **__: Norm(config, hidden_size, eps)
     gated_delta_net.HAVE_FLA = True
@@ -49,8 +58,8 @@ def layers_of(config, args):
     pattern = getattr(args, "linear_attention_freq", None) or [0] * args.num_layers
     first = parallel_state.get_pipeline_model_parallel_rank() * len(block.layer_specs)
     for number, spec in enumerate(block.layer_specs):
-        if getattr(args, "moe_shared_expert_gate", False):
-            spec.submodules.mlp.submodules.shared_experts.params = {"gate": True}
+        if getattr(args, "multi_latent_attention", False):
+            spec.submodules.self_attention.submodules.core_attention = LatentAttention
         if pattern[first + number]:
             spec = block.layer_specs[number] = copy.deepcopy(spec)
             parts = gated_delta_net.GatedDeltaNetSubmodules(
