@@ -41,9 +41,9 @@ class Norm(torch.nn.RMSNorm):
 class LatentAttention(DotProductAttention):
     """Megatron's plain attention does not take the two head sizes that latent attention hands it."""
 
-    def __init__(self, config, k_channels, v_channels, **options):
+    def __init__(self, config, k_channels=None, v_channels=None, **options):
         super().__init__(config, **options)
-        self.hidden_size_per_partition = self.num_attention_heads_per_partition * v_channels
+        self.hidden_size_per_partition = self.num_attention_heads_per_partition * config.v_head_dim
 
 
 def stand_in_for_kernels():

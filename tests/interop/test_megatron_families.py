@@ -47,7 +47,7 @@ def cases(run, cli, tmp_path_factory):
     for name in FAMILIES:
         case = folder / name
         model = random_model(name)
-        model.save_pretrained(case / "saved")
+        model.save_pretrained(case / "saved", save_original_format=False)
         with torch.no_grad():
             torch.save(model(TOKENS, use_cache=False).logits, case / "logits.pt")
         cli("convert", case / "saved", case / "hf", "--no-sync")

@@ -127,9 +127,34 @@ fn add(term: f32, dtype: DType, source: &[u8], out: &mut [u8]) {
             sum.copy_from_slice(&(f64::from_le_bytes(double) + f64::from(term)).to_le_bytes());
             continue;
         }
+        // `cast` is only for two different dtypes.
+        if let Ok(single) = number.try_into() {
+            sum.copy_from_slice(&(f32::from_le_bytes(single) + term).to_le_bytes());
+            continue;
+        }
         let mut single = [0; 4];
         cast(dtype, DType::F32, number, &mut single);
         let single = f32::from_le_bytes(single) + term;
         cast(DType::F32, dtype, &single.to_le_bytes(), sum);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_is_added_in_every_wide_float() {
+        let cases: [(DType, &[u8], &[u8]); 4] = [
+            (DType::F64, &0.5f64.to_le_bytes(), &1.5f64.to_le_bytes()),
+            (DType::F32, &0.5f32.to_le_bytes(), &1.5f32.to_le_bytes()),
+            (DType::F16, &[0x00, 0x38], &[0x00, 0x3E]),
+            (DType::BF16, &[0x00, 0x3F], &[0xC0, 0x3F]),
+        ];
+        for (dtype, half, expected) in cases {
+            let mut sum = vec![0; half.len()];
+            add(1.0, dtype, half, &mut sum);
+            assert_eq!(sum, expected, "{dtype}");
+        }
     }
 }

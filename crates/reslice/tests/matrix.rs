@@ -55,7 +55,7 @@ const EXPECTED: &str = "
     fsdp,trainer  megatron   refused fit no parameter
     *             megatron   refused Megatron's names
 
-    megatron      torch_dist   rearranges
+    megatron,fsdp,trainer   torch_dist   rearranges
     torch_dist    torch_dist   same
     *             torch_dist   refused Megatron's names
 

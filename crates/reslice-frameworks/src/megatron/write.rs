@@ -31,7 +31,7 @@ pub(super) const WRITER: Writer = Writer {
 pub(super) fn default_preset(checkpoint: &Checkpoint) -> Option<&'static str> {
     // A vision tower may have these names in Megatron too.
     let is_hugging_faces =
-        |name: &str| name.contains(".self_attn.") || name.contains(".linear_attn.");
+        |name: &str| name.contains(".self_attn.") && name.ends_with("_proj.weight");
     let has_such = checkpoint
         .entries
         .iter()
