@@ -1,4 +1,4 @@
-"""Real Megatron Core computes transformers' logits from what reslice writes, and its own saves export to equal weights."""
+"""Real Megatron Core gives transformers' logits from reslice's files, and its saves export to equal weights."""
 
 import sys
 from pathlib import Path
