@@ -21,7 +21,7 @@ from megatron.core.fusions.fused_bias_geglu import quick_gelu
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.ssm import gated_delta_net
-from megatron.core.transformer import MLATransformerConfig, ModuleSpec, TransformerConfig
+from megatron.core.transformer import MLATransformerConfig, ModuleSpec, TransformerConfig, multi_latent_attention
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
 from megatron_job import run_rank, save_logits
@@ -48,6 +48,7 @@ class LatentAttention(DotProductAttention):
 
 def stand_in_for_kernels():
     WrappedTorchNorm.__new__ = lambda _, config, hidden_size, eps, **__: Norm(config, hidden_size, eps)
+    multi_latent_attention.HAVE_TE = False
     gated_delta_net.HAVE_FLA = True
     gated_delta_net.l2norm = lambda x, **_: x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)
 
