@@ -14,7 +14,7 @@ use reslice_core::{DType, Segment, Value};
 use reslice_torch_zip::tensor_value;
 
 use crate::files::{derive, reshard_here, save, write_segments};
-use crate::model::{Shapes, llama, noise};
+use crate::model::{Shapes, llama, noise, with_fused_experts};
 
 const TINY_TENSORS: u64 = 100_000;
 const TENSORS_PER_RANK: u64 = 1000;
@@ -41,6 +41,11 @@ fn main() -> Result<()> {
         "zero" => zero::make(&llama(elements(DType::F32)), 4),
         "zero-ranks" => zero::make(&alike(TENSORS_PER_RANK, &[count, 4]), count),
         "dcp" => dcp(&llama(elements(DType::BF16)), 4),
+        "experts" => {
+            let (shapes, config) = with_fused_experts(elements(DType::BF16));
+            fs::write("config.json", config.to_string())?;
+            dcp(&shapes, 4)
+        }
         "dcp-tensors" => dcp(&alike(count, &[16, 16]), 2),
         "mindspore" => mindspore::four_ranks(&llama(elements(DType::F16))),
         "narrow" => mindspore::narrow_columns(&llama(elements(DType::F16))),

@@ -3,6 +3,7 @@
 use std::sync::LazyLock;
 
 use reslice_core::{DType, Result, Span, Tensor};
+use serde_json::{Value as Json, json};
 
 /// Names and shapes, in the model's order.
 pub(crate) type Shapes = Vec<(String, Vec<u64>)>;
@@ -29,29 +30,53 @@ pub(crate) fn llama(parameters: u64) -> Shapes {
     let keys = width / 4;
     let vocabulary = width * 8;
     let layer = [
-        ("input_layernorm", vec![width]),
-        ("self_attn.q_proj", vec![width, width]),
-        ("self_attn.k_proj", vec![keys, width]),
-        ("self_attn.v_proj", vec![keys, width]),
-        ("self_attn.o_proj", vec![width, width]),
-        ("post_attention_layernorm", vec![width]),
-        ("mlp.gate_proj", vec![inner, width]),
-        ("mlp.up_proj", vec![inner, width]),
-        ("mlp.down_proj", vec![width, inner]),
+        ("input_layernorm.weight", vec![width]),
+        ("self_attn.q_proj.weight", vec![width, width]),
+        ("self_attn.k_proj.weight", vec![keys, width]),
+        ("self_attn.v_proj.weight", vec![keys, width]),
+        ("self_attn.o_proj.weight", vec![width, width]),
+        ("post_attention_layernorm.weight", vec![width]),
+        ("mlp.gate_proj.weight", vec![inner, width]),
+        ("mlp.up_proj.weight", vec![inner, width]),
+        ("mlp.down_proj.weight", vec![width, inner]),
     ];
+    decoder(&layer, layers(width).round().max(2.0) as u64, vocabulary, width)
+}
+
+/// A Qwen3-MoE of about `parameters` as transformers 5 holds it in memory, and its config.
+pub(crate) fn with_fused_experts(parameters: u64) -> (Shapes, Json) {
+    let [width, expert_width, experts, vocabulary, head_size] = [1024, 512, 32, 8192, 128];
+    let layers = (parameters / (3 * experts * expert_width * width + 4 * width * width)).max(1);
+    let layer = [
+        ("input_layernorm.weight", vec![width]),
+        ("self_attn.q_proj.weight", vec![width, width]),
+        ("self_attn.k_proj.weight", vec![width, width]),
+        ("self_attn.v_proj.weight", vec![width, width]),
+        ("self_attn.o_proj.weight", vec![width, width]),
+        ("self_attn.q_norm.weight", vec![head_size]),
+        ("self_attn.k_norm.weight", vec![head_size]),
+        ("post_attention_layernorm.weight", vec![width]),
+        ("mlp.gate.weight", vec![experts, width]),
+        ("mlp.experts.gate_up_proj", vec![experts, 2 * expert_width, width]),
+        ("mlp.experts.down_proj", vec![experts, width, expert_width]),
+    ];
+    let config = json!({
+        "model_type": "qwen3_moe", "hidden_size": width, "num_hidden_layers": layers, "vocab_size": vocabulary,
+        "num_attention_heads": width / head_size, "num_key_value_heads": width / head_size,
+        "num_experts": experts, "moe_intermediate_size": expert_width,
+    });
+    (decoder(&layer, layers, vocabulary, width), config)
+}
+
+fn decoder(layer: &[(&str, Vec<u64>)], layers: u64, vocabulary: u64, width: u64) -> Shapes {
     let mut shapes = vec![("model.embed_tokens.weight".into(), vec![vocabulary, width])];
-    for number in 0..layers(width).round().max(2.0) as u64 {
-        shapes.extend(layer.iter().map(|(name, shape)| {
-            (
-                format!("model.layers.{number}.{name}.weight"),
-                shape.clone(),
-            )
-        }));
+    for number in 0..layers {
+        for (name, shape) in layer {
+            shapes.push((format!("model.layers.{number}.{name}"), shape.clone()));
+        }
     }
-    shapes.extend([
-        ("model.norm.weight".into(), vec![width]),
-        ("lm_head.weight".into(), vec![vocabulary, width]),
-    ]);
+    shapes.push(("model.norm.weight".into(), vec![width]));
+    shapes.push(("lm_head.weight".into(), vec![vocabulary, width]));
     shapes
 }
 

@@ -16,19 +16,43 @@ const LAYERS: [&str; 2] = [
 ];
 const LLAMA: [&str; 4] = [EMBEDDING, LAYERS[0], LAYERS[1], HEAD];
 
-/// Matrices of `rows` by 2, of which no two are equal.
+/// The rest of a layer of Llama.
+const IN_LAYER: [&str; 8] = [
+    "input_layernorm", "post_attention_layernorm", "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj",
+    "self_attn.o_proj", "mlp.gate_proj", "mlp.down_proj",
+];
+
+/// `names`, and what makes a whole Llama of them if they have its layers.
+fn completed(names: &[&str]) -> Vec<String> {
+    let mut all: Vec<String> = names.iter().map(|name| name.to_string()).collect();
+    for layer in names.iter().filter_map(|name| name.strip_suffix("mlp.up_proj.weight")) {
+        all.extend(IN_LAYER.map(|module| format!("{layer}{module}.weight")));
+        all.extend(layer.strip_suffix("layers.0.").map(|base| format!("{base}norm.weight")));
+    }
+    all
+}
+
+/// Tensors of a model of width 2 with `rows` tokens, of which no two are equal.
 fn write_weights(scratch: &Scratch, file: &str, names: &[&str], rows: u64) {
-    let shapes: Vec<_> = names
-        .iter()
-        .map(|name| [if name.contains("layers") { 3 } else { rows }, 2])
-        .collect();
+    write_values(scratch, file, names, rows, |at| at as f32);
+}
+
+fn write_values(scratch: &Scratch, file: &str, names: &[&str], rows: u64, value: fn(usize) -> f32) {
+    let names = completed(names);
+    let shape = |name: &String| match name {
+        _ if name.contains("norm") => vec![2],
+        _ if name.contains("down_proj") || name.contains("o_proj") => vec![2, 3],
+        _ if name.contains("layers") => vec![3, 2],
+        _ => vec![rows, 2],
+    };
+    let shapes: Vec<_> = names.iter().map(shape).collect();
     let values: Vec<_> = shapes
         .iter()
         .enumerate()
-        .map(|(at, shape)| vec![at as f32; 2 * shape[0] as usize])
+        .map(|(at, shape)| vec![value(at); shape.iter().product::<u64>() as usize])
         .collect();
     let tensors: Vec<_> = (0..names.len())
-        .map(|at| (names[at], &shapes[at][..], &values[at][..]))
+        .map(|at| (&names[at][..], &shapes[at][..], &values[at][..]))
         .collect();
     scratch.write_tensors(file, &tensors);
 }
@@ -38,7 +62,7 @@ fn model(names: &[&str], changes: Value) -> Scratch {
     let scratch = Scratch::empty();
     write_weights(&scratch, "in/model.safetensors", names, 5);
     let mut config = json!({"model_type": "llama", "architectures": ["LlamaForCausalLM"], "num_hidden_layers": 2,
-        "vocab_size": 5, "hidden_size": 2, "intermediate_size": 3});
+        "vocab_size": 5, "hidden_size": 2, "intermediate_size": 3, "num_attention_heads": 1, "head_dim": 3});
     config
         .as_object_mut()
         .unwrap()
@@ -79,7 +103,7 @@ fn the_config_counts_the_layers_that_there_are() {
     converts_quietly(
         &model(
             &LLAMA,
-            json!({"num_hidden_layers": 1, "num_nextn_predict_layers": 1}),
+            json!({"model_type": "new", "num_hidden_layers": 1, "num_nextn_predict_layers": 1}),
         ),
         "convert in out",
     );
@@ -94,7 +118,7 @@ fn the_config_counts_the_layers_that_there_are() {
         "encoder.block.1.w",
         "decoder.block.0.w",
     ];
-    let t5 = |decoder| json!({"model_type": "t5", "num_hidden_layers": null, "num_layers": 2, "num_decoder_layers": decoder});
+    let t5 = |decoder| json!({"model_type": "like_t5", "num_hidden_layers": null, "num_layers": 2, "num_decoder_layers": decoder});
     converts_quietly(&model(&halves, t5(1)), "convert in out");
     model(&halves, t5(2)).refuses("convert in out", &["decoder.block.1"]);
 }
@@ -133,7 +157,32 @@ fn the_vocabulary_follows_edits_and_growth_and_nothing_else() {
         &["no embedding"],
     );
     model(&LLAMA, json!({"intermediate_size": 4}))
-        .refuses("convert in out", &["intermediate_size"]);
+        .refuses("convert in out", &[LAYERS[0], "[3, 2]", "[4, 2]"]);
+}
+
+#[test]
+fn what_is_missing_extra_or_misshapen_is_named_by_convert_and_verify() {
+    let key = "model.layers.1.self_attn.k_proj.weight";
+    let whole = model(&LLAMA, json!({}));
+    whole.ok("verify in");
+    whole.exits(0, &format!("convert in part --exclude {key}"), &[key]);
+    whole.refuses("convert part out", &[key, "--allow missing"]);
+    whole.refuses("convert part out --exclude *.inv_freq --keep-names", &[key]);
+    whole.exits(1, "verify part", &[key, "missing"]);
+
+    let bias = "model.layers.1.mlp.up_proj.bias";
+    let extra = model(&[&LLAMA[..], &[bias]].concat(), json!({}));
+    extra.refuses("convert in out", &[bias]);
+    extra.exits(1, "verify in", &[bias, "extra"]);
+
+    let misshapen = model(&LLAMA, json!({"num_attention_heads": 3, "num_key_value_heads": 1, "head_dim": 1}));
+    misshapen.refuses("convert in out", &[key, "[1, 2]"]);
+    misshapen.exits(1, "verify in", &[key, "[1, 2]"]);
+    model(&LLAMA[..3], json!({})).exits(1, "verify in", &[HEAD]);
+
+    let unknown = model(&[&LLAMA[..], &[bias]].concat(), json!({"model_type": "new"}));
+    converts_quietly(&unknown, "convert in out");
+    unknown.ok("verify in");
 }
 
 #[test]
@@ -144,13 +193,13 @@ fn the_head_is_tied_as_the_config_says() {
     converts_quietly(
         &model(
             &[EMBEDDING, LAYERS[0], LAYERS[1], "score.weight"],
-            json!({}),
+            json!({"architectures": ["LlamaForSequenceClassification"]}),
         ),
         "convert in out",
     );
     converts_quietly(
         &model(
-            &["embed_tokens.weight", "layers.0.w", "layers.1.w"],
+            &["embed_tokens.weight", "layers.0.mlp.up_proj.weight", "layers.1.mlp.up_proj.weight"],
             json!({}),
         ),
         "convert in out",
@@ -162,14 +211,7 @@ fn the_head_is_tied_as_the_config_says() {
         "convert in out --keep-names",
         &[HEAD, "tie_word_embeddings to be false"],
     );
-    let values = [0.1; 10];
-    scratch.write_tensors(
-        "in/model.safetensors",
-        &LLAMA.map(|name| match name.contains("layers") {
-            true => (name, &[3, 2][..], &values[..6]),
-            false => (name, &[5, 2][..], &values[..]),
-        }),
-    );
+    write_values(&scratch, "in/model.safetensors", &LLAMA, 5, |_| 0.1);
     converts_quietly(
         &scratch,
         "convert in out --dtype bf16 --keep-dtype lm_head.*",

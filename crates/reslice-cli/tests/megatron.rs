@@ -16,8 +16,7 @@ const FROM_HF: &str = "--to megatron --rules hf-to-megatron";
 /// A folder `hf` with a model of width 2, in which no two tensors are equal.
 fn model(layers: usize, settings: Json, biases: &[&str]) -> Scratch {
     let mut config = json!({"model_type": "llama", "hidden_size": 2, "intermediate_size": 2, "vocab_size": 2,
-        "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 2,
-        "num_hidden_layers": layers, "rms_norm_eps": 1e-6});
+        "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 2, "num_local_experts": 2, "num_hidden_layers": layers, "rms_norm_eps": 1e-6});
     config
         .as_object_mut()
         .unwrap()

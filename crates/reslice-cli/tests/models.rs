@@ -128,7 +128,7 @@ fn a_users_file_adds_a_type() {
 
     scratch.write(
         "new.toml",
-        "[model]\ntypes = []\n[[memory]]\nstep = 'rename'\nfrom = '{a}'\nto = 'b'\n",
+        "[model]\ntypes = []\n[[steps.memory]]\nstep = 'rename'\nfrom = '{a}'\nto = 'b'\n",
     );
     scratch.refuses(
         "convert in bad --rules new.toml",
@@ -138,16 +138,40 @@ fn a_users_file_adds_a_type() {
 }
 
 #[test]
-fn the_docs_list_every_type_with_its_file() {
-    let docs = std::fs::read_to_string(support::repository().join("docs/models.md")).unwrap();
+fn a_file_that_cannot_be_worked_out_is_refused_quickly() {
+    let scratch = in_memory(json!({"model_type": "new_moe", "num_hidden_layers": 1u64 << 40}), &count(0, 6));
+    let refuses = |rest: &str, words: &[&str]| {
+        scratch.write("new.toml", format!("[model]\ntypes = ['new_moe']\n{rest}"));
+        scratch.exits(2, "convert in out --rules new.toml", words);
+    };
+    refuses("[values]\na = '1 +'", &["new.toml:4", "no expression"]);
+    refuses("[values]\na = 'a + a'\n[[steps.memory]]\nstep = 'warn'\nwhy = ''\nwhen = 'a'", &["depends on itself"]);
+    refuses("include = ['parts/decodr']", &["parts/decodr"]);
+}
+
+/// A row for each type: how each of its forms was checked.
+fn table_of_models() -> String {
+    const COLUMNS: [&str; 3] = ["megatron", "torchtitan", "meta"];
+    let mut rows = std::collections::BTreeMap::<String, Vec<String>>::new();
     for file in reslice::models().unwrap() {
-        let row = docs
-            .lines()
-            .find(|line| line.starts_with(&format!("| `{}` |", file.name)));
-        let mut listed: Vec<_> = row.unwrap().split('`').skip(3).step_by(2).collect();
-        let mut types: Vec<_> = file.types.iter().collect();
-        listed.sort_unstable();
-        types.sort_unstable();
-        assert_eq!(types, listed);
+        let cell = |form: &str| match file.forms.get(form) {
+            Some(reslice::Evidence::Run) => "run",
+            Some(reslice::Evidence::Read) => "read",
+            None => "-",
+        };
+        let types = file.types.iter().map(|name| format!("`{name}`"));
+        rows.entry(COLUMNS.map(cell).join(" | ")).or_default().extend(types);
     }
+    let mut table = "| `model_type` | in memory | Megatron Core | torchtitan | Meta |\n| --- | --- | --- | --- | --- |\n".to_owned();
+    for (cells, types) in rows.iter().rev() {
+        table += &format!("| {} | run | {cells} |\n", types.join(", "));
+    }
+    table
+}
+
+#[test]
+fn the_table_in_the_docs_is_the_one_that_the_files_give() {
+    let docs = std::fs::read_to_string(support::repository().join("docs/models.md")).unwrap();
+    let table = table_of_models();
+    assert!(docs.contains(&format!("\n\n{table}\n")), "put this table in docs/models.md:\n\n{table}");
 }

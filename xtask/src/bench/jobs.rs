@@ -44,6 +44,7 @@ pub(super) const JOBS: &[Job] = &[
     job("verify", "zero", None, "verify src"),
     job("stats", "zero", None, "stats src"),
     job("dcp-merge", "dcp", TORCH, "convert src out/model.pt"),
+    job("fused-experts", "experts", None, "convert src out/model"),
     job(
         "ms-reshard",
         "mindspore",
