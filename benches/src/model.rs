@@ -40,7 +40,12 @@ pub(crate) fn llama(parameters: u64) -> Shapes {
         ("mlp.up_proj.weight", vec![inner, width]),
         ("mlp.down_proj.weight", vec![width, inner]),
     ];
-    decoder(&layer, layers(width).round().max(2.0) as u64, vocabulary, width)
+    decoder(
+        &layer,
+        layers(width).round().max(2.0) as u64,
+        vocabulary,
+        width,
+    )
 }
 
 /// A Qwen3-MoE of about `parameters` as transformers 5 holds it in memory, and its config.
@@ -57,7 +62,10 @@ pub(crate) fn with_fused_experts(parameters: u64) -> (Shapes, Json) {
         ("self_attn.k_norm.weight", vec![head_size]),
         ("post_attention_layernorm.weight", vec![width]),
         ("mlp.gate.weight", vec![experts, width]),
-        ("mlp.experts.gate_up_proj", vec![experts, 2 * expert_width, width]),
+        (
+            "mlp.experts.gate_up_proj",
+            vec![experts, 2 * expert_width, width],
+        ),
         ("mlp.experts.down_proj", vec![experts, width, expert_width]),
     ];
     let config = json!({

@@ -18,16 +18,29 @@ const LLAMA: [&str; 4] = [EMBEDDING, LAYERS[0], LAYERS[1], HEAD];
 
 /// The rest of a layer of Llama.
 const IN_LAYER: [&str; 8] = [
-    "input_layernorm", "post_attention_layernorm", "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj",
-    "self_attn.o_proj", "mlp.gate_proj", "mlp.down_proj",
+    "input_layernorm",
+    "post_attention_layernorm",
+    "self_attn.q_proj",
+    "self_attn.k_proj",
+    "self_attn.v_proj",
+    "self_attn.o_proj",
+    "mlp.gate_proj",
+    "mlp.down_proj",
 ];
 
 /// `names`, and what makes a whole Llama of them if they have its layers.
 fn completed(names: &[&str]) -> Vec<String> {
     let mut all: Vec<String> = names.iter().map(|name| name.to_string()).collect();
-    for layer in names.iter().filter_map(|name| name.strip_suffix("mlp.up_proj.weight")) {
+    for layer in names
+        .iter()
+        .filter_map(|name| name.strip_suffix("mlp.up_proj.weight"))
+    {
         all.extend(IN_LAYER.map(|module| format!("{layer}{module}.weight")));
-        all.extend(layer.strip_suffix("layers.0.").map(|base| format!("{base}norm.weight")));
+        all.extend(
+            layer
+                .strip_suffix("layers.0.")
+                .map(|base| format!("{base}norm.weight")),
+        );
     }
     all
 }
@@ -175,12 +188,18 @@ fn what_is_missing_extra_or_misshapen_is_named_by_convert_and_verify() {
     extra.refuses("convert in out", &[bias]);
     extra.exits(1, "verify in", &[bias, "extra"]);
 
-    let misshapen = model(&LLAMA, json!({"num_attention_heads": 3, "num_key_value_heads": 1, "head_dim": 1}));
+    let misshapen = model(
+        &LLAMA,
+        json!({"num_attention_heads": 3, "num_key_value_heads": 1, "head_dim": 1}),
+    );
     misshapen.refuses("convert in out", &[key, "[1, 2]"]);
     misshapen.exits(1, "verify in", &[key, "[1, 2]"]);
     model(&LLAMA[..3], json!({})).exits(1, "verify in", &[HEAD]);
 
-    let unknown = model(&[&LLAMA[..], &[bias]].concat(), json!({"model_type": "new"}));
+    let unknown = model(
+        &[&LLAMA[..], &[bias]].concat(),
+        json!({"model_type": "new"}),
+    );
     converts_quietly(&unknown, "convert in out");
     unknown.ok("verify in");
 }
@@ -199,7 +218,11 @@ fn the_head_is_tied_as_the_config_says() {
     );
     converts_quietly(
         &model(
-            &["embed_tokens.weight", "layers.0.mlp.up_proj.weight", "layers.1.mlp.up_proj.weight"],
+            &[
+                "embed_tokens.weight",
+                "layers.0.mlp.up_proj.weight",
+                "layers.1.mlp.up_proj.weight",
+            ],
             json!({}),
         ),
         "convert in out",

@@ -139,13 +139,19 @@ fn a_users_file_adds_a_type() {
 
 #[test]
 fn a_file_that_cannot_be_worked_out_is_refused_quickly() {
-    let scratch = in_memory(json!({"model_type": "new_moe", "num_hidden_layers": 1u64 << 40}), &count(0, 6));
+    let scratch = in_memory(
+        json!({"model_type": "new_moe", "num_hidden_layers": 1u64 << 40}),
+        &count(0, 6),
+    );
     let refuses = |rest: &str, words: &[&str]| {
         scratch.write("new.toml", format!("[model]\ntypes = ['new_moe']\n{rest}"));
         scratch.exits(2, "convert in out --rules new.toml", words);
     };
     refuses("[values]\na = '1 +'", &["new.toml:4", "no expression"]);
-    refuses("[values]\na = 'a + a'\n[[steps.memory]]\nstep = 'warn'\nwhy = ''\nwhen = 'a'", &["depends on itself"]);
+    refuses(
+        "[values]\na = 'a + a'\n[[steps.memory]]\nstep = 'warn'\nwhy = ''\nwhen = 'a'",
+        &["depends on itself"],
+    );
     refuses("include = ['parts/decodr']", &["parts/decodr"]);
 }
 
@@ -160,7 +166,9 @@ fn table_of_models() -> String {
             None => "-",
         };
         let types = file.types.iter().map(|name| format!("`{name}`"));
-        rows.entry(COLUMNS.map(cell).join(" | ")).or_default().extend(types);
+        rows.entry(COLUMNS.map(cell).join(" | "))
+            .or_default()
+            .extend(types);
     }
     let mut table = "| `model_type` | in memory | Megatron Core | torchtitan | Meta |\n| --- | --- | --- | --- | --- |\n".to_owned();
     for (cells, types) in rows.iter().rev() {
@@ -173,5 +181,8 @@ fn table_of_models() -> String {
 fn the_table_in_the_docs_is_the_one_that_the_files_give() {
     let docs = std::fs::read_to_string(support::repository().join("docs/models.md")).unwrap();
     let table = table_of_models();
-    assert!(docs.contains(&format!("\n\n{table}\n")), "put this table in docs/models.md:\n\n{table}");
+    assert!(
+        docs.contains(&format!("\n\n{table}\n")),
+        "put this table in docs/models.md:\n\n{table}"
+    );
 }
