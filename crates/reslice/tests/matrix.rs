@@ -40,7 +40,7 @@ const RESUMABLE: &[&str] = &[
 /// `SOURCE FORMAT OUTCOME`, where `*` stands for all. The first line that fits counts.
 ///
 /// An outcome is `same`; or `loses` and what the report says is lost; or `refused` and words of the error; or
-/// `rearranges`, where the format gives the same numbers other names and shapes.
+/// `rearranges`, where the format gives the same numbers other names and shapes; or `pads`, where it also adds zeros.
 const EXPECTED: &str = "
     adapter       peft       same
     *             peft       refused LoRA
@@ -55,7 +55,8 @@ const EXPECTED: &str = "
     fsdp,trainer  megatron   refused fit no parameter
     *             megatron   refused Megatron's names
 
-    megatron,fsdp,trainer   torch_dist   rearranges
+    megatron      torch_dist   rearranges
+    fsdp,trainer  torch_dist   pads
     torch_dist    torch_dist   same
     *             torch_dist   refused Megatron's names
 
@@ -169,9 +170,14 @@ fn outcome(name: &str, source: &Location, format: &str, target: &Location) -> St
     let after = read(target, &Options::default(), is_resumable);
     assert!(!before.weights.is_empty(), "{name}");
     if after.weights != before.weights {
-        let is_rearranged = all_numbers(&after.weights) == all_numbers(&before.weights);
-        return if is_rearranged {
+        let old = all_numbers(&before.weights);
+        let new = all_numbers(&after.weights);
+        // Zeros sort first.
+        let added = new.strip_suffix(old.as_slice());
+        return if new == old {
             "rearranges"
+        } else if added.is_some_and(|added| added.iter().all(|&bits| bits == 0)) {
+            "pads"
         } else {
             "gives other weights"
         }
