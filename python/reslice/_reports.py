@@ -35,6 +35,8 @@ class Report(TypedDict):
     bytes_unchecked: int
     bytes_written: int
     job_flags: list[str]
+    from_source: list[str]
+    from_template: list[str]
     losses: list[Loss]
     warnings: list[str]
 

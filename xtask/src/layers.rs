@@ -19,6 +19,7 @@ const LAYERS: &[&[&str]] = &[
     ],
     &["reslice-conventions", "reslice-plan"],
     &["reslice-discovery", "reslice-exec", "reslice-models"],
+    &["reslice-handover"],
     &["reslice-frameworks"],
     &["reslice"],
     &["reslice-cli"],

@@ -290,6 +290,47 @@ pub fn is_on(value: Option<Value>) -> bool {
         || matches!(word.as_deref(), Some("true" | "1" | "yes" | "on"))
 }
 
+/// Whether the engine itself puts `key` in a model file. The other keys are the job's own.
+pub fn is_engines(key: &str) -> bool {
+    const OTHERS: [&str; 5] = [
+        CONFIG,
+        "sparse_tensor_module_names",
+        "data_sampler",
+        "random_ltd",
+        "ds_autotp_partitioned_params",
+    ];
+    ENGINE_KEYS.contains(&key) || ABSORBED_KEYS.contains(&key) || OTHERS.contains(&key)
+}
+
+/// Whether the optimizer that `config` names decays its weights as AdamW does. `None` if it names no Adam.
+///
+/// DeepSpeed's `Adam` is AdamW unless `adam_w_mode` is off (`runtime/engine.py`, 0.20.3).
+pub fn has_decoupled_decay(config: &Value) -> Option<bool> {
+    let optimizer = config.get("optimizer")?;
+    let mode = optimizer
+        .get("params")
+        .and_then(|params| params.get("adam_w_mode"));
+    match optimizer.get("type")?.as_str()?.to_lowercase().as_str() {
+        "adamw" => Some(true),
+        "adam" => Some(mode.is_none() || is_on(mode)),
+        _ => None,
+    }
+}
+
+/// The [scaler's entries](SCALER_KEYS) in `optimizer`, going on from `scale` if that job scales dynamically.
+pub fn with_loss_scale(optimizer: &Value, scale: LossScale) -> Value {
+    let Some(scaler) = optimizer.get(SCALER).filter(|_| scale.is_dynamic) else {
+        return optimizer.clone();
+    };
+    let scaler = scaler
+        .with_attr("cur_scale", scale.scale)
+        .with_attr("last_overflow_iter", -1);
+    optimizer.with_entry(
+        SCALER,
+        scaler.with_attr("cur_iter", scale.good_steps.unwrap_or(0)),
+    )
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

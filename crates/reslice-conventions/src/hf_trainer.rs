@@ -69,3 +69,17 @@ pub fn read_progress(values: &[(&str, &str)]) -> Progress {
     }
     progress
 }
+
+/// Whether Trainer puts the parameter `name` in its first group, which has weight decay (`get_decay_parameter_names`).
+///
+/// It also exempts the parameters of any `nn.LayerNorm`, which no name shows.
+pub fn is_decayed(name: &str) -> bool {
+    let name = name.to_lowercase();
+    let has_word = ["bias", "layernorm", "rmsnorm"]
+        .iter()
+        .any(|word| name.contains(word));
+    let is_in_norm = name
+        .split('.')
+        .any(|part| part == "norm" || part.ends_with("_norm"));
+    !has_word && !is_in_norm
+}

@@ -46,7 +46,7 @@ pub use convention::{Convention, Folders, Keys, KnownFile, LastFile, Saves};
 pub use files::RankFile;
 pub use names::Names;
 pub use state::{losses_of_files, losses_of_keys, part_under_key, read_progress, read_training};
-pub use steps::StepName;
+pub use steps::{StepName, with_other_step};
 
 /// Every trainer. Where a save has the names of two, the earlier wins.
 pub static CONVENTIONS: &[&Convention] = &[

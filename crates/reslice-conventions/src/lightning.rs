@@ -5,7 +5,7 @@
 
 use reslice_core::{LossKind, Scheduler, SchedulerKind, Value};
 
-use crate::{Convention, Keys, KnownFile, Saves, StepName, decimal};
+use crate::{Convention, Keys, KnownFile, Saves, StepName, decimal, torch};
 
 /// The key of Lightning's version, which marks a dict as Lightning's.
 pub const VERSION_KEY: &str = "pytorch-lightning_version";
@@ -82,4 +82,88 @@ pub fn write_schedulers(schedulers: &[Scheduler]) -> Option<Value> {
     }
     let states = schedulers.iter().map(|scheduler| scheduler.state.clone());
     Some(Value::list(states))
+}
+
+/// The value of [`LOOPS_KEY`] at step `new`, from `loops` at step `old` (`loops/progress.py`).
+///
+/// `epoch` is the run's own count of epochs, if it has one.
+pub fn loops_at(loops: &Value, old: u64, new: u64, epoch: Option<u64>) -> Value {
+    const BATCHES: &str = "epoch_loop.batch_progress";
+    const EPOCHS: &str = "epoch_progress";
+    let Some(mut fit) = loops.get("fit_loop").filter(|_| old > 0) else {
+        return loops.clone();
+    };
+    let count = |key: &str| fit.get(key)?.get("total")?.get("ready")?.as_i64();
+    let is_at_end_of_epoch = fit
+        .get(BATCHES)
+        .and_then(|it| it.get("is_last_batch")?.as_bool())
+        == Some(true);
+    let old_epochs = count(EPOCHS).unwrap_or(1);
+    let new_epochs = match epoch {
+        Some(epoch) => epoch as i64 + 1,
+        None if is_at_end_of_epoch => {
+            (i128::from(old_epochs) * i128::from(new) / i128::from(old)).max(1) as i64
+        }
+        None => old_epochs,
+    };
+    // What a step adds to a counter is taken from the template. Within an epoch, counters move only in the first.
+    let moves = |counted: i64| {
+        ((i128::from(new) - i128::from(old)) * i128::from(counted) / i128::from(old)) as i64
+    };
+    let is_first_epoch = new_epochs == 1 && !is_at_end_of_epoch;
+    for (key, progress) in torch::named_entries(&fit) {
+        let moved = match key.as_str() {
+            EPOCHS => shifted(&progress, &|_| new_epochs - old_epochs, true, 0),
+            "epoch_loop.state_dict" => {
+                with_moved(&progress, "_batches_that_stepped", new as i64 - old as i64)
+            }
+            _ if key.contains("val_loop") => continue,
+            _ => shifted(&progress, &moves, is_first_epoch, 0),
+        };
+        fit = fit.with_entry(key, moved);
+    }
+    loops.with_entry("fit_loop", fit)
+}
+
+/// `progress` with each `total` moved by what `shift` gives for its count, and each `current` too if `moves_current`.
+fn shifted(
+    progress: &Value,
+    shift: &dyn Fn(i64) -> i64,
+    moves_current: bool,
+    depth: usize,
+) -> Value {
+    const DEPTH_LIMIT: usize = 3;
+    let mut moved = progress.clone();
+    let Some(ready) = progress
+        .get("total")
+        .and_then(|total| total.get("ready")?.as_i64())
+    else {
+        for (key, inner) in torch::named_entries(progress)
+            .into_iter()
+            .filter(|_| depth < DEPTH_LIMIT)
+        {
+            moved = moved.with_entry(key, shifted(&inner, shift, moves_current, depth + 1));
+        }
+        return moved;
+    };
+    for part in ["total", "current"]
+        .into_iter()
+        .filter(|part| *part == "total" || moves_current)
+    {
+        let Some(mut tracker) = progress.get(part) else {
+            continue;
+        };
+        for counter in ["ready", "started", "processed", "completed"] {
+            tracker = with_moved(&tracker, counter, shift(ready));
+        }
+        moved = moved.with_entry(part, tracker);
+    }
+    moved
+}
+
+fn with_moved(counters: &Value, key: &str, shift: i64) -> Value {
+    match counters.get(key).and_then(|count| count.as_i64()) {
+        Some(count) => counters.with_entry(key, count.saturating_add(shift).max(0)),
+        None => counters.clone(),
+    }
 }

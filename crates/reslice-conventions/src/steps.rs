@@ -42,6 +42,29 @@ impl StepName {
     }
 }
 
+/// The name of a save at step `new`, for the `name` of one at step `old`: `iter_0000020` for `iter_0000001`.
+///
+/// A name without that number, such as `last.ckpt`, stays.
+pub fn with_other_step(name: &str, old: u64, new: u64) -> String {
+    let mut end = name.len();
+    while let Some(last) = name[..end].rfind(|letter: char| letter.is_ascii_digit()) {
+        let start = name[..last]
+            .trim_end_matches(|letter: char| letter.is_ascii_digit())
+            .len();
+        let digits = &name[start..=last];
+        if digits.parse() == Ok(old) {
+            let width = if digits.starts_with('0') {
+                digits.len()
+            } else {
+                0
+            };
+            return format!("{}{new:0width$}{}", &name[..start], &name[last + 1..]);
+        }
+        end = start;
+    }
+    name.into()
+}
+
 #[cfg(test)]
 mod tests {
     use super::StepName::{self, *};

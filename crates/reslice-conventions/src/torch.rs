@@ -255,6 +255,12 @@ pub fn read_grad_scaler(state: &Value) -> Option<LossScale> {
     })
 }
 
+/// The state dict `scaler` of a `torch.amp.GradScaler`, at `scale`.
+pub fn write_grad_scaler(scaler: &Value, scale: LossScale) -> Value {
+    let scaler = scaler.with_entry("scale", scale.scale);
+    scaler.with_entry("_growth_tracker", scale.good_steps.unwrap_or(0))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -10,7 +10,7 @@ use crate::{Error, Location, Nesting, Parameter, Rank, Result, Tensor, Training,
 /// What a reader makes of a save, what edits change, and what a writer describes files for.
 #[derive(Clone, Debug, Default)]
 pub struct Checkpoint {
-    /// The tensors, in the model's order.
+    /// The tensors, in the source's order.
     pub entries: Vec<Entry>,
     /// All that is not a tensor.
     pub extras: Extras,
@@ -192,6 +192,8 @@ pub struct Extras {
     pub training: Training,
     /// How the job's state was nested, if the save is a table of keys.
     pub nesting: Option<Arc<Nesting>>,
+    /// Whether the save shows the order in which the job builds its weights, so that the entries are in that order.
+    pub has_model_order: bool,
     /// How many ranks saved it.
     pub world_size: Option<Rank>,
     /// How it is cut, in a few words for `inspect`: `stage 3`, `tp 2 x pp 4`.

@@ -18,6 +18,7 @@ mod fill;
 mod gather;
 mod in_order;
 mod numbers;
+mod peek;
 mod read;
 mod scan;
 mod tally;
@@ -25,5 +26,6 @@ mod write;
 
 pub use executor::{Executor, Progress, Settings};
 pub use numbers::Moments;
+pub use peek::{have_equal_ends, read_number};
 pub use read::{read, read_checked};
 pub use scan::Summary;

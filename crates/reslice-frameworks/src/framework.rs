@@ -2,6 +2,7 @@
 
 use reslice_core::{Checkpoint, Checksum, Error, Location, Notes, Output, Result, Setting, State};
 use reslice_discovery::{Family, Folder, Save};
+use reslice_handover::Handover;
 use reslice_models::Form;
 
 use crate::{PresetOptions, ReadOptions, WriteOptions};
@@ -57,6 +58,14 @@ pub trait Framework: Family {
     /// The formats that this module writes.
     fn writers(&self) -> &'static [Writer] {
         &[]
+    }
+
+    /// The files of `template`, which is a save of this family, with the values of another run.
+    fn write_like(&self, template: &Save, _handover: &Handover, _notes: &Notes) -> Result<Output> {
+        Err(crate::common::like::unfit(
+            template,
+            "reslice does not write a run in its format",
+        ))
     }
 
     /// The presets that live with this framework.

@@ -21,6 +21,7 @@ mod owned;
 mod zero;
 
 use common::distributed::{Form, PartReader};
+pub use common::like::complete_run;
 pub use common::links::check_side_file_links;
 pub use common::placeholders::refuse_placeholders;
 pub use framework::{Audit, DefaultOutput, Describe, Framework, Preset, Writer};

@@ -75,28 +75,7 @@ impl Edits {
         if has_cuts {
             names_as_read.extend(checkpoint.entries.iter().map(|entry| subject(entry).into()));
         }
-        let unselected = edit::select(&mut checkpoint, &self.include, &self.exclude, notes);
-
-        // A writer that pads anew keeps the rows that its padding covers.
-        let vocab_size = match writer {
-            Some(writer) if writer.pads_vocabulary => None,
-            _ => self.vocab_size,
-        };
-        // The embedding may have a known name only before the renames, or only after them.
-        let mut was_cropped = false;
-        if let Some(size) = vocab_size {
-            was_cropped = edit::crop_vocabulary(&mut checkpoint, size)?;
-        }
-        self.rename(&mut checkpoint, notes)?;
-        let mut changes = edit::apply_rules(&mut checkpoint, &self.rules, notes)?;
-        changes.left_out.extend(unselected);
-        if let Some(size) = vocab_size {
-            was_cropped |= edit::crop_vocabulary(&mut checkpoint, size)?;
-            if !was_cropped {
-                self.report_no_embedding(&changes, notes)?;
-            }
-        }
-
+        let mut changes = self.select_and_rename(&mut checkpoint, writer, notes)?;
         let preset = self.preset_for(&mut checkpoint, writer)?;
         if let Some(preset) = preset {
             let is_part = self.reads_a_part || !changes.left_out.is_empty();
@@ -139,6 +118,79 @@ impl Edits {
             checkpoint.check_names()?;
         }
         Ok((checkpoint, changes))
+    }
+
+    /// The edits that a user spells out: the selection, the vocabulary, the renames and the rules.
+    fn select_and_rename(
+        &self,
+        checkpoint: &mut Checkpoint,
+        writer: Option<&Writer>,
+        notes: &Notes,
+    ) -> Result<Changes> {
+        let unselected = edit::select(checkpoint, &self.include, &self.exclude, notes);
+
+        // A writer that pads anew keeps the rows that its padding covers.
+        let vocab_size = match writer {
+            Some(writer) if writer.pads_vocabulary => None,
+            _ => self.vocab_size,
+        };
+        // The embedding may have a known name only before the renames, or only after them.
+        let mut was_cropped = false;
+        if let Some(size) = vocab_size {
+            was_cropped = edit::crop_vocabulary(checkpoint, size)?;
+        }
+        self.rename(checkpoint, notes)?;
+        let mut changes = edit::apply_rules(checkpoint, &self.rules, notes)?;
+        changes.left_out.extend(unselected);
+        if let Some(size) = vocab_size {
+            was_cropped |= edit::crop_vocabulary(checkpoint, size)?;
+            if !was_cropped {
+                self.report_no_embedding(&changes, notes)?;
+            }
+        }
+        Ok(changes)
+    }
+
+    /// `checkpoint` after the edits that the user asked for by name, in no output's form yet.
+    pub(crate) fn apply_users_own(
+        &self,
+        mut checkpoint: Checkpoint,
+        notes: &Notes,
+    ) -> Result<Checkpoint> {
+        let changes = self.select_and_rename(&mut checkpoint, None, notes)?;
+        let Some(preset) = self.preset_for(&mut checkpoint, None)? else {
+            return Ok(checkpoint);
+        };
+        self.apply_preset(preset, checkpoint, !changes.left_out.is_empty(), notes)
+    }
+
+    /// What gives a checkpoint each form that may lead from `source` to `template`, its present one first.
+    pub(crate) fn forms_between(
+        &self,
+        source: &Checkpoint,
+        template: &Checkpoint,
+        save: &Save,
+    ) -> Result<impl Fn(&Checkpoint) -> Vec<Checkpoint> + use<'_>> {
+        let by_file = self.forms.each_of(source, template, save)?;
+        let is_foreign = implied_preset(template).is_some();
+        Ok(move |checkpoint: &Checkpoint| {
+            let mut unwrapped = checkpoint.clone();
+            edit::drop_wrappers(&mut unwrapped);
+            let imported = implied_preset(&unwrapped).and_then(|preset| {
+                self.apply_preset(preset, unwrapped.clone(), true, &Notes::default())
+                    .ok()
+            });
+            let mut forms = vec![checkpoint.clone()];
+            for form in by_file(imported.as_ref().unwrap_or(&unwrapped), is_foreign)
+                .into_iter()
+                .chain(imported)
+            {
+                if !forms.iter().any(|known| have_same_tensors(known, &form)) {
+                    forms.push(form);
+                }
+            }
+            forms
+        })
     }
 
     fn rename(&self, checkpoint: &mut Checkpoint, notes: &Notes) -> Result<()> {
@@ -266,6 +318,17 @@ impl Edits {
         let has_weights = checkpoint.entries.iter().any(|entry| entry.role.is_model());
         has_weights || self.state == Some(State::Optimizer) || !self.include.is_empty()
     }
+}
+
+fn have_same_tensors(a: &Checkpoint, b: &Checkpoint) -> bool {
+    fn outline(checkpoint: &Checkpoint) -> std::collections::HashSet<(&str, &[u64])> {
+        checkpoint
+            .entries
+            .iter()
+            .map(|entry| (entry.name.as_str(), entry.tensor.shape()))
+            .collect()
+    }
+    outline(a) == outline(b)
 }
 
 /// The preset that leads from the names of `checkpoint` to Hugging Face's.

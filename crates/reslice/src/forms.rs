@@ -11,9 +11,6 @@ use reslice_models::{Architecture, Form, Misfits, TIE_KEY, Ties};
 use reslice_plan::edit::{Changes, derived};
 use serde_json::Value as Json;
 
-/// How many elements at each end of two weights are compared before the output is planned.
-const SAMPLE_LENGTH: u64 = 4096;
-
 /// What the options say about forms.
 pub(crate) struct Forms {
     /// The user's own model file.
@@ -107,6 +104,27 @@ impl Forms {
         Ok(())
     }
 
+    /// What gives a checkpoint each of the forms that the model of `source` and `template` has in its file.
+    pub(crate) fn each_of(
+        &self,
+        source: &Checkpoint,
+        template: &Checkpoint,
+        save: &Save,
+    ) -> Result<impl Fn(&Checkpoint, bool) -> Vec<Checkpoint> + use<'_>> {
+        let model = self.model_of(&[source, template], Some(save))?;
+        Ok(
+            move |checkpoint: &Checkpoint, with_other_frameworks: bool| match model
+                .published(checkpoint)
+            {
+                Some(published) if with_other_frameworks => {
+                    model.in_each_form(published, &Checkpoint::default())
+                }
+                Some(published) => model.in_own_forms(published),
+                None => Vec::new(),
+            },
+        )
+    }
+
     /// How the weights of `checkpoint` differ from the model of its config, if that is of a known type.
     pub(crate) fn misfits_of(
         &self,
@@ -167,17 +185,22 @@ impl Model<'_> {
         })
     }
 
+    /// `published` as it is, and as transformers holds it in memory.
+    fn in_own_forms(&self, published: Checkpoint) -> Vec<Checkpoint> {
+        let mut in_memory = published.clone();
+        match self.convert(&mut in_memory, Form::Memory, &Notes::default()) {
+            Ok(()) => vec![published, in_memory],
+            Err(_) => vec![published],
+        }
+    }
+
     /// `published` in each form that it can take, with a tied head if `template` has one there.
     fn in_each_form(&self, published: Checkpoint, template: &Checkpoint) -> Vec<Checkpoint> {
         let Some(file) = self.architecture else {
             return Vec::new();
         };
         let quiet = Notes::default();
-        let mut forms = vec![published.clone()];
-        let mut in_memory = published.clone();
-        if self.convert(&mut in_memory, Form::Memory, &quiet).is_ok() {
-            forms.push(in_memory);
-        }
+        let mut forms = self.in_own_forms(published.clone());
         let mut with_copies = published;
         if let Some(template) = self.published(template) {
             self.add_tied_copies(&mut with_copies, names(&template));
@@ -257,7 +280,7 @@ impl Model<'_> {
                 continue;
             }
             if !copy.same(&original.tensor) {
-                if ends(&copy)? != ends(&original.tensor)? {
+                if !reslice_exec::have_equal_ends(&copy, &original.tensor)? {
                     if ties.is_stated() {
                         notes.warn(format!(
                             "{name} differs from {of}, so the output's config has {TIE_KEY} false"
@@ -301,13 +324,4 @@ fn misfits(checkpoint: &Checkpoint, template: &Checkpoint) -> usize {
         None => 2,
     };
     template.entries.iter().map(misfit).sum()
-}
-
-/// The bytes of the first elements and of the last, where added tokens lie.
-fn ends(tensor: &Tensor) -> Result<[Vec<u8>; 2]> {
-    let count = tensor.element_count();
-    let length = count.min(SAMPLE_LENGTH);
-    let flat = tensor.reshape(vec![count])?;
-    let sample = |start: u64| reslice_exec::read(&flat.narrow(0, start..start + length)?);
-    Ok([sample(0)?, sample(count - length)?])
 }

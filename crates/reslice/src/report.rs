@@ -36,6 +36,10 @@ pub struct Report {
     pub bytes_written: u64,
     /// The words to add to the command line of the Megatron job that loads the output. Empty for other formats.
     pub job_flags: Vec<String>,
+    /// With another job's save as the template: the parts of the output that are the source's. Else empty.
+    pub from_source: Vec<String>,
+    /// And those that are the template's.
+    pub from_template: Vec<String>,
     /// What the output lacks of the source, the most important first. Each is among the warnings too.
     pub losses: Vec<LossReport>,
     /// What the user may not expect.
@@ -92,6 +96,8 @@ impl Report {
             bytes_unchecked: 0,
             bytes_written: 0,
             job_flags: planned.output.job_flags(),
+            from_source: planned.origins.source.clone(),
+            from_template: planned.origins.template.clone(),
             losses: Vec::new(),
             warnings: Vec::new(),
         }

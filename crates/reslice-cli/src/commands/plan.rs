@@ -67,6 +67,15 @@ fn text(report: &Report) -> Vec<String> {
         bytes(report.bytes_written),
         counted(report.files.len(), "file"),
     ));
+    for (side, parts) in [
+        ("source", &report.from_source),
+        ("template", &report.from_template),
+    ] {
+        if !parts.is_empty() {
+            lines.push(format!("from the {side}:"));
+            lines.extend(parts.iter().map(|part| format!("  {part}")));
+        }
+    }
     lines.extend(job_flags(report));
     lines
 }

@@ -3,6 +3,7 @@
 pub(crate) mod contents;
 pub(crate) mod dcp_folder;
 pub(crate) mod distributed;
+pub(crate) mod like;
 pub(crate) mod links;
 pub(crate) mod model;
 pub(crate) mod model_size;

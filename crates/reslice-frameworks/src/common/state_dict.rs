@@ -73,6 +73,7 @@ pub(super) fn of_torch(root: &Value, state: State) -> Result<Checkpoint> {
 
     let extras = &mut checkpoint.extras;
     extras.entries = other_values(root, &names, state);
+    extras.has_model_order = true;
     extras.training = read_training(root);
     extras.training.optimizers = optimizers.into_iter().map(|it| it.optimizer).collect();
     extras.step = extras.training.progress.step;

@@ -19,8 +19,9 @@ mod read;
 mod run_config;
 mod write;
 
-use reslice_core::{Checkpoint, Error, Location, Notes, Rank, Result, Setting};
+use reslice_core::{Checkpoint, Error, Location, Notes, Output, Rank, Result, Setting};
 use reslice_discovery::{Family, Folder, Found, Need, Save, Selection};
+use reslice_handover::Handover;
 
 use crate::common::distributed::{self, Form, Part, PartContents, PartReader, Survey};
 use crate::{Audit, Framework, ReadOptions, Writer};
@@ -82,6 +83,10 @@ impl Framework for Dcp {
 
     fn reshards_to(&self, _save: &Save) -> Option<&'static str> {
         Some(NAME)
+    }
+
+    fn write_like(&self, template: &Save, handover: &Handover, notes: &Notes) -> Result<Output> {
+        write::like::write(template, handover, notes)
     }
 
     fn writers(&self) -> &'static [Writer] {

@@ -68,6 +68,7 @@ impl Reader<'_> {
             self.read_settings(part, &index, &names)?;
             self.note_variant(part, &index)?;
             self.note_wrapper(&names);
+            self.contents.checkpoint.extras.has_model_order = has_model_order(&index, &names);
             if self.state == State::Model {
                 report_other_model(part, &index, &names, self.notes)?;
             }
@@ -281,4 +282,30 @@ fn report_other_model(part: &Part, index: &Index, names: &Names, notes: &Notes) 
     }
     notes.warn(message);
     Ok(())
+}
+
+/// The keys are recorded rank by rank, so the weights are in order only if the first rank wrote a piece of each.
+fn has_model_order(index: &Index, names: &Names) -> bool {
+    let is_first_ranks = |file: usize| {
+        index
+            .metadata
+            .files
+            .get(file)
+            .is_some_and(|(name, _)| name.starts_with("__0_"))
+    };
+    let is_in_place = |item: &Item| match &item.content {
+        Content::Tensor(tensor) if names.label(&item.fqn, &item.path).1.is_model() => {
+            // Buffers are whole on every rank, and any one rank writes each.
+            let is_buffer = !item.fqn.ends_with("weight")
+                && !item.fqn.ends_with("bias")
+                && tensor.chunks.len() == 1;
+            is_buffer
+                || tensor
+                    .chunks
+                    .iter()
+                    .any(|(_, place)| is_first_ranks(place.file))
+        }
+        _ => true,
+    };
+    index.variant == Variant::Torch && index.metadata.items.iter().all(is_in_place)
 }

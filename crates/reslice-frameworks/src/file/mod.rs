@@ -5,10 +5,13 @@ mod lightning;
 mod write;
 
 use reslice_conventions::megatron;
-use reslice_core::{Checkpoint, Error, Location, Notes, Result, State};
+use reslice_core::{Checkpoint, Error, Location, Notes, Output, Result, State};
 use reslice_discovery::{Family, Folder, Found, Need, Save, Selection};
+use reslice_handover::Handover;
+use reslice_torch_zip::{Archive, describe};
 
 use crate::common::contents::{self, Contents};
+use crate::common::like::with_new_state;
 use crate::{Audit, Framework, ReadOptions, Writer};
 
 pub(crate) const FRAMEWORKS: &[&dyn Framework] = &[&File::Safetensors, &File::Torch];
@@ -71,6 +74,13 @@ impl Framework for File {
 
     fn audit(&self, save: &Save) -> Audit {
         Audit::of_files(std::slice::from_ref(&save.path), Contents::checksums)
+    }
+
+    fn write_like(&self, template: &Save, handover: &Handover, notes: &Notes) -> Result<Output> {
+        let root = Archive::open(template.path.open()?)?.root();
+        Ok(Output::single(describe(&with_new_state(
+            &root, handover, notes,
+        )?)?))
     }
 
     fn writers(&self) -> &'static [Writer] {

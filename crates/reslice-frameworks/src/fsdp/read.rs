@@ -27,6 +27,7 @@ pub(super) fn read(part: &Part, options: &ReadOptions, notes: &Notes) -> Result<
         nesting: nesting(part, files.scheme),
         ..PartContents::default()
     };
+    contents.checkpoint.extras.has_model_order = true;
     contents.checkpoint.extras.world_size = Some(files.world_size);
     contents.checkpoint.extras.layout = Some("one file for each rank".into());
     let place = files.folder.to_string();

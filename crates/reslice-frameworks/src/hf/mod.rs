@@ -9,6 +9,7 @@ mod config;
 mod epoch_shards;
 mod find;
 mod hub_cache;
+mod like;
 mod names;
 mod peft;
 mod rivals;
@@ -16,8 +17,9 @@ mod trainer;
 mod weights;
 mod write;
 
-use reslice_core::{Checkpoint, Error, Location, Notes, Result, State};
+use reslice_core::{Checkpoint, Error, Location, Notes, Output, Result, State};
 use reslice_discovery::{Family, Folder, Found, Need, Save, Selection};
+use reslice_handover::Handover;
 use serde_json::Value as Json;
 
 use crate::common::contents::Contents;
@@ -141,6 +143,10 @@ impl Framework for Hf {
 
     fn is_piece_of_save(&self, file: &Location) -> Result<bool> {
         Ok(weights::is_shard(&file.name()))
+    }
+
+    fn write_like(&self, template: &Save, handover: &Handover, notes: &Notes) -> Result<Output> {
+        like::write(template, handover, notes)
     }
 
     fn writers(&self) -> &'static [Writer] {

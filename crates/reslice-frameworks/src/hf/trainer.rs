@@ -15,6 +15,9 @@ use crate::common::trainer_files::{self, check_progress, file_of, known_files, m
 /// Files that show a folder to be a save, even if its weights are missing.
 pub(super) const SIGNS: [&str; 2] = [scripts::STEP_FILE, hf_trainer::SCHEDULER_FILE];
 
+/// What the paths of the optimizer's tensors begin with.
+pub(super) const OPTIMIZER_KEY: &str = "optimizer";
+
 /// What is wrong beside the weights.
 pub(super) fn check(folder: &Folder, need: Need) -> Vec<Error> {
     match (need, file_of(folder, LossKind::Optimizer)) {
@@ -64,7 +67,7 @@ fn side_files(folder: &Folder) -> Vec<SideFile> {
 /// The optimizer's tensors are called by their paths, as in `optimizer.state.0.exp_avg`.
 fn add_optimizer(file: &Location, checkpoint: &mut Checkpoint) -> Result<()> {
     let state_dict = Archive::open(file.open()?)?.root();
-    let outer_key = Key::Name("optimizer".into());
+    let outer_key = Key::Name(OPTIMIZER_KEY.into());
     let saved = SavedOptimizer::read(vec![outer_key.clone()], &state_dict)?;
     for mut named in named_tensors(&state_dict)? {
         named.path.insert(0, outer_key.clone());

@@ -29,8 +29,9 @@ mod universal;
 mod write;
 
 use reslice_conventions::hf_trainer;
-use reslice_core::{Checkpoint, Error, Location, Notes, Rank, Result, State};
+use reslice_core::{Checkpoint, Error, Location, Notes, Output, Rank, Result, State};
 use reslice_discovery::{Family, Folder, Found, Need, Save, Selection};
+use reslice_handover::Handover;
 use reslice_torch_zip::Archive;
 
 use crate::{Audit, DefaultOutput, Framework, ReadOptions, Writer};
@@ -144,6 +145,10 @@ impl Framework for Zero {
             format: "lightning",
             target: folder.join("converted.ckpt"),
         }))
+    }
+
+    fn write_like(&self, template: &Save, handover: &Handover, notes: &Notes) -> Result<Output> {
+        write::like::write(template, handover, notes)
     }
 
     fn writers(&self) -> &'static [Writer] {

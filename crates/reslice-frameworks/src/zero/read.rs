@@ -213,6 +213,7 @@ fn unnamed_optimizer_entries(run: &Opened) -> Result<Vec<Entry>> {
 fn extras(run: &Opened, save: &Save) -> Extras {
     let mut extras = Extras::default();
     extras.format = ZERO;
+    extras.has_model_order = true;
     extras.training = training::summary(run);
     extras.step = save.step.or(extras.training.progress.step);
     extras.world_size = Some(run.grid.world_size());

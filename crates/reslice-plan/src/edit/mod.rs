@@ -33,7 +33,9 @@ use reslice_core::{Entry, Result, Role, Tensor};
 pub use by_rules::apply_rules;
 pub use dtype::{cast, cast_working_copies};
 pub use like::{Fit, fit};
-pub use names::{NameMap, Substitution, drop_wrappers, rename_with, strip_prefix};
+pub use names::{
+    NameMap, Substitution, drop_wrappers, rename_with, strip_prefix, without_wrappers,
+};
 pub use regroup::{Joined, divide_each, join_each};
 pub use select::{Globs, leave_out, select};
 pub(crate) use unmatched::Unmatched;

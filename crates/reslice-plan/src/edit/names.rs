@@ -72,20 +72,25 @@ pub fn strip_prefix(checkpoint: &mut Checkpoint, prefix: &str, notes: &Notes) {
 ///
 /// `module.` goes only from the front, since models use that word too.
 pub fn drop_wrappers(checkpoint: &mut Checkpoint) {
+    rename_with(checkpoint, |name| Some(without_wrappers(name)));
+}
+
+/// One name as [`drop_wrappers`] leaves it.
+pub fn without_wrappers(name: &str) -> String {
     const IN_FRONT: [&str; 2] = ["module", "_forward_module"];
     const ANYWHERE: [&str; 3] = [
         "_orig_mod",
         "_checkpoint_wrapped_module",
         "_fsdp_wrapped_module",
     ];
-    rename_with(checkpoint, |name| {
-        let (path, leaf) = name.rsplit_once('.')?;
-        let parts = path
-            .split('.')
-            .filter(|part| !ANYWHERE.contains(part))
-            .skip_while(|part| IN_FRONT.contains(part));
-        Some(parts.chain([leaf]).collect::<Vec<_>>().join("."))
-    });
+    let Some((path, leaf)) = name.rsplit_once('.') else {
+        return name.into();
+    };
+    let parts = path
+        .split('.')
+        .filter(|part| !ANYWHERE.contains(part))
+        .skip_while(|part| IN_FRONT.contains(part));
+    parts.chain([leaf]).collect::<Vec<_>>().join(".")
 }
 
 fn names(checkpoint: &Checkpoint) -> impl Iterator<Item = &str> {

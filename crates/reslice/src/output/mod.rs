@@ -1,6 +1,7 @@
 //! From a request to the files of its output: read, edit and describe. No tensor data is read or written.
 
 mod format;
+mod like;
 mod per_file;
 mod root;
 
@@ -9,6 +10,7 @@ use std::fmt::Display;
 use reslice_core::{Checkpoint, Error, Location, Output, Result, Setting, State, message};
 use reslice_discovery::Save;
 use reslice_frameworks::{Writer, check_rival_weights, check_side_file_links};
+use reslice_handover::Origins;
 
 pub(crate) use self::format::{Format, STRATEGY_FORMAT, Verb, format_by_extension};
 pub(crate) use self::root::choose;
@@ -23,6 +25,8 @@ pub(crate) struct OutputPlan {
     pub(crate) saves: Vec<Save>,
     pub(crate) step: Option<u64>,
     pub(crate) tensors: usize,
+    /// Empty unless a job's save was the template.
+    pub(crate) origins: Origins,
 }
 
 impl OutputPlan {
@@ -33,6 +37,7 @@ impl OutputPlan {
             writer,
             saves: Vec::new(),
             step: None,
+            origins: Origins::default(),
             tensors,
         }
     }
@@ -88,6 +93,9 @@ pub(crate) fn describe_save(
     save: Save,
     target: Option<&Location>,
 ) -> Result<OutputPlan> {
+    if let Some(template) = &request.job_template {
+        return like::describe(request, template, save, target);
+    }
     let format = Format::for_save(request, &save, target)?;
     let state = state_to_write(request, &save, format.writer)?;
     if let Some(folder) = &save.weights_folder
@@ -174,6 +182,7 @@ pub(crate) fn describe_checkpoint(
         saves: save.into_iter().collect(),
         step: checkpoint.extras.step,
         tensors: checkpoint.entries.len(),
+        origins: Origins::default(),
     })
 }
 

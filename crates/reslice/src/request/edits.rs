@@ -6,9 +6,9 @@ use reslice_models::Architecture;
 use reslice_plan::edit::{Globs, NameMap, Substitution, nearest};
 use reslice_plan::rules::Rules;
 
-use super::{Given, Options, Situation, assets, location, plain_source};
+use super::{Given, Options, Situation, assets, location, template};
 use crate::context::Runtime;
-use crate::edits::{Cast, Edits, Template};
+use crate::edits::{Cast, Edits};
 use crate::forms::Forms;
 
 pub(super) fn load(options: &Options, state: Option<State>, runtime: &Runtime) -> Result<Edits> {
@@ -30,7 +30,7 @@ pub(super) fn load(options: &Options, state: Option<State>, runtime: &Runtime) -
         preset_options,
         forms,
         vocab_size: options.vocab_size,
-        template: template(options, state, runtime)?,
+        template: template::of_weights(options, state, runtime)?,
         cast: cast(options)?,
         state,
         stage: options.stage,
@@ -103,29 +103,4 @@ fn no_such_rules(file: &Location) -> Error {
         "{} is neither a file nor a preset; {advice}",
         Setting::Rules.to(file)
     ))
-}
-
-fn template(
-    options: &Options,
-    state: Option<State>,
-    runtime: &Runtime,
-) -> Result<Option<Template>> {
-    let Some(location) = location(&options.like)? else {
-        return Ok(None);
-    };
-    let source = plain_source(state, &runtime.notes);
-    let read = runtime.run(&[&location], |_| {
-        let save = source.choose(&location, State::Model)?.save;
-        source.read(&save, State::Model)
-    });
-    match read {
-        Ok(checkpoint) => Ok(Some(Template {
-            location,
-            checkpoint,
-            is_strict: options.strict,
-        })),
-        Err(error) if error.is_transient() => Err(error.within(Setting::Like)),
-        // An absent template must not read as a run that has no saves yet.
-        Err(error) => Err(Error::invalid(error.within(Setting::Like))),
-    }
 }

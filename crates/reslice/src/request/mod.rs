@@ -7,6 +7,7 @@ mod edits;
 mod fingerprint;
 mod options;
 mod read;
+mod template;
 mod values;
 mod watch;
 mod write;
@@ -23,6 +24,7 @@ pub use self::options::{Control, Options};
 pub(crate) use self::read::{
     DiffRequest, FitRequest, ReadRequest, ResumeRequest, StrategyRequest, Tolerance,
 };
+pub(crate) use self::template::JobTemplate;
 pub use self::values::{ByteSize, Part, parse_dtype, parse_state};
 pub(crate) use self::watch::WatchRequest;
 pub(crate) use self::write::{CommitRequest, Share, WriteRequest};

@@ -1,10 +1,13 @@
 //! The request of the verbs that write a checkpoint, or say what they would write.
 
 use regex::Regex;
-use reslice_core::{DType, Error, Location, Rank, Result, Setting, State, message};
+use reslice_core::{DType, Error, Location, Optional, Rank, Result, Setting, State, message};
 use reslice_frameworks::{MegatronOptions, WriteOptions};
 
-use super::{Given, Options, Part, Situation, edits, fingerprint, location, runtime, source};
+use super::{
+    Given, JobTemplate, Options, Part, Situation, edits, fingerprint, location, runtime, source,
+    template,
+};
 use crate::context::Runtime;
 use crate::edits::Edits;
 use crate::output::{Format, Verb};
@@ -15,6 +18,8 @@ pub(crate) struct WriteRequest {
     pub(crate) runtime: Runtime,
     pub(crate) source: Source,
     pub(crate) edits: Edits,
+    /// Set if the output is the source's run as another job would have saved it.
+    pub(crate) job_template: Option<JobTemplate>,
     pub(crate) verb: Verb,
     /// The format that the caller named. Without one, the target's name or the source decides.
     pub(crate) format: Option<Format>,
@@ -68,7 +73,17 @@ impl WriteRequest {
     }
 
     /// For `plan`, whose settings tell which verb is meant.
-    pub(crate) fn plan(options: &Options) -> Result<Self> {
+    pub(crate) fn plan(
+        options: &Options,
+        source: &Location,
+        target: Option<&Location>,
+    ) -> Result<Self> {
+        if options.like.is_some()
+            && let Some(request) = Self::new(options, Verb::Reshard).optional()?
+            && request.hands_over(source, target)?
+        {
+            return Ok(request);
+        }
         let is_reshard = match options.to.as_deref() {
             _ if Given::of(options).has_layout() => true,
             Some(name) => Format::is_only_for_reshard(name),
@@ -80,6 +95,30 @@ impl WriteRequest {
             Verb::Convert
         };
         Self::new(options, verb)
+    }
+
+    /// Whether a run can go from `source` to the template's job, and `target` is not named as a file of weights.
+    fn hands_over(&self, source: &Location, target: Option<&Location>) -> Result<bool> {
+        let Some(template) = self
+            .job_template
+            .as_ref()
+            .filter(|template| template.has_optimizer())
+        else {
+            return Ok(false);
+        };
+        let is_file = |target: &Location| {
+            target.name().ends_with(".safetensors") || target.name().ends_with(".pt")
+        };
+        if target.is_some_and(is_file) && !is_file(&template.save.path) {
+            return Ok(false);
+        }
+        self.runtime.run(&[source], |_| {
+            let finder = self.source.quiet_finder(self.source.selection.clone());
+            match finder.for_reading(source, State::Model).optional()? {
+                Some(chosen) => Ok(self.source.holds_optimizer(&chosen.save)? != Some(false)),
+                None => Ok(false),
+            }
+        })
     }
 
     /// For tensors that the caller holds.
@@ -106,7 +145,14 @@ impl WriteRequest {
     }
 
     pub(super) fn resolve(options: &Options, verb: Verb, runtime: Runtime) -> Result<Self> {
-        let edits = edits::load(options, options.state, &runtime)?;
+        let job_template = match verb {
+            Verb::Reshard => template::of_job(options, &runtime)?,
+            Verb::Convert => None,
+        };
+        let edits = match job_template {
+            Some(_) => edits::load(&template::other_options(options)?, options.state, &runtime)?,
+            None => edits::load(options, options.state, &runtime)?,
+        };
         let format = options.to.as_deref().map(|name| Format::named(name, verb));
         Ok(Self {
             source: source(options, options.state, &edits.rules, &runtime.notes)?,
@@ -118,6 +164,7 @@ impl WriteRequest {
             commit: commit(options, &edits)?,
             runtime,
             edits,
+            job_template,
         })
     }
 

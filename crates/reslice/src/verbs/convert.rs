@@ -17,14 +17,16 @@ pub fn convert(source: &Location, target: Option<&Location>, options: &Options) 
 }
 
 /// Writes the files of `source` for the layout that `options` give, with all that its job needs to resume.
+///
+/// With only [`Options::like`], and a job's save there, it writes what that job would have saved had it trained the run.
 pub fn reshard(source: &Location, target: &Location, options: &Options) -> Result<Report> {
     let request = WriteRequest::new(options, Verb::Reshard)?;
     write_save(&request, source, Some(target))
 }
 
-/// What [`reshard`] would write if `options` name a layout, and else what [`convert`] would. Writes nothing.
+/// What [`reshard`] would write if `options` name a layout or another job's save, and else what [`convert`] would. Writes nothing.
 pub fn plan(source: &Location, target: Option<&Location>, options: &Options) -> Result<Report> {
-    let request = WriteRequest::plan(options)?;
+    let request = WriteRequest::plan(options, source, target)?;
     check_places(&request, target)?;
     request.runtime.run(&[source], |context| {
         let (planned, target) = output::describe(&request, source, target)?;

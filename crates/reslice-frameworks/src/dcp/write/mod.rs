@@ -1,5 +1,6 @@
 //! The `dcp` writer.
 
+pub(super) mod like;
 mod losses;
 mod restored;
 mod side_files;

@@ -8,6 +8,7 @@ mod batch;
 mod flats;
 mod foreign;
 mod groups;
+pub(super) mod like;
 mod model;
 mod neutral;
 mod optimizer;

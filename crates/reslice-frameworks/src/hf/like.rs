@@ -1,0 +1,39 @@
+//! A trainer's folder, written again with another run's values.
+
+use reslice_core::{Key, LossKind, Notes, Output, OutputFile, Result, SideFile};
+use reslice_discovery::{Folder, Save};
+use reslice_handover::Handover;
+use reslice_torch_zip::{Archive, describe};
+
+use super::trainer::OPTIMIZER_KEY;
+use crate::common::like::{side_files, unfit, with_new_optimizer};
+use crate::common::links::check_side_file_links;
+use crate::common::trainer_files::file_of;
+
+pub(super) fn write(template: &Save, handover: &Handover, notes: &Notes) -> Result<Output> {
+    let folder = Folder::list(&template.path)?;
+    let optimizer = file_of(&folder, LossKind::Optimizer)
+        .ok_or_else(|| unfit(template, "it has no optimizer file"))?;
+    let mut extras = handover.checkpoint.extras.clone();
+    extras.side_files.clear();
+    for file in template.path.walk()? {
+        let is_hidden = file.name.split('/').any(|part| part.starts_with('.'));
+        if !is_hidden && file.name != optimizer.name() {
+            extras.side_files.push(SideFile {
+                location: template.path.join(&file.name),
+                path: file.name,
+            });
+        }
+    }
+    let mut output = Output {
+        files: side_files(&extras.side_files, handover, notes)?,
+    };
+    check_side_file_links(&mut output, &extras, notes)?;
+
+    let state_dict = Archive::open(optimizer.open()?)?.root();
+    let new = with_new_optimizer(&state_dict, &[Key::Name(OPTIMIZER_KEY.into())], handover);
+    output
+        .files
+        .push(OutputFile::new(optimizer.name(), describe(&new)?));
+    Ok(output)
+}
