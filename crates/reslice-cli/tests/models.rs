@@ -81,6 +81,21 @@ fn dcp_and_a_template_give_the_form_in_memory_and_diff_sees_one_model() {
 }
 
 #[test]
+fn experts_that_save_pretrained_split_are_stacked_again_where_they_are_published_so() {
+    let scratch = in_memory(json!({"model_type": "qwen3_moe"}), &count(0, 6));
+    scratch.ok("convert in split");
+    scratch.write(
+        "split/config.json",
+        json!({"model_type": "qwen3_5_moe_text"}).to_string(),
+    );
+    scratch.ok("convert split out");
+    assert_eq!(
+        scratch.digests("out/model.safetensors"),
+        scratch.digests("in/model.safetensors")
+    );
+}
+
+#[test]
 fn an_absent_expert_and_scales_that_cannot_follow_are_refused_by_name() {
     let scratch = in_memory(tied_mixtral(), &count(0, 6));
     scratch.ok("convert in out");

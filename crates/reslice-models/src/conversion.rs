@@ -41,7 +41,7 @@ impl Architecture {
         config: &Json,
         notes: &Notes,
     ) -> Result<()> {
-        let steps = self.steps_for(MEMORY, config, checkpoint, form == Form::Memory, 0)?;
+        let steps = self.steps_for(MEMORY, config, checkpoint, false, 0)?;
         if steps.is_empty() || !self.shows_a_sign(checkpoint) {
             return Ok(());
         }
@@ -51,6 +51,7 @@ impl Architecture {
             let mut engine = Engine::new(notes);
             engine.run_all(checkpoint, &steps, Direction::Forward)?;
             if form == Form::Memory {
+                let steps = self.steps_for(MEMORY, config, checkpoint, true, 0)?;
                 engine.run_all(checkpoint, &steps, Direction::Back)?;
             }
             Ok(())
