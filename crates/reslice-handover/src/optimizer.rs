@@ -74,7 +74,7 @@ pub(crate) fn carry(
             } else {
                 ours.tensor(own, key)
             };
-            new_state(entry, value, notes)?
+            new_state(named, value, notes)?
         };
     }
 

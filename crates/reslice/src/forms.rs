@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
+use reslice_conventions::peft;
 use reslice_core::{
     Checkpoint, Entry, Error, Location, Notes, Optional, Result, Setting, Tensor, message,
 };
@@ -102,6 +103,21 @@ impl Forms {
         model.add_tied_copies(a, names(b));
         model.add_tied_copies(b, names(a));
         Ok(())
+    }
+
+    /// Gives the weights of a plain Trainer's save the names that its model has in memory.
+    ///
+    /// Trainer saves the published form, but resumes with `load_state_dict`, which skips every name that differs and
+    /// leaves those weights as they were (`trainer.py`, transformers 5.27).
+    pub(crate) fn as_trainer_loads(&self, checkpoint: &mut Checkpoint, save: &Save) -> Result<()> {
+        let model = self.model_of(&[checkpoint], Some(save))?;
+        let release = model.config["transformers_version"].as_str();
+        let major = release.and_then(|release| release.split('.').next()?.parse::<u32>().ok());
+        let is_adapter = names(checkpoint).any(peft::is_adapter);
+        if checkpoint.extras.format != "hf" || major < Some(5) || is_adapter {
+            return Ok(());
+        }
+        model.convert(checkpoint, Form::Memory, &Notes::default())
     }
 
     /// What gives a checkpoint each of the forms that the model of `source` and `template` has in its file.

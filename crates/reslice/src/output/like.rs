@@ -33,9 +33,12 @@ pub(super) fn describe(
     let forms = request
         .edits
         .forms_between(&source, &template.checkpoint, &save)?;
+    let mut form = template.checkpoint.clone();
+    let models = &request.edits.forms;
+    models.as_trainer_loads(&mut form, &template.save)?;
     let handover = Handover::new(
         source,
-        template.checkpoint.clone(),
+        form,
         &|checkpoint: &Checkpoint| forms(checkpoint),
         notes,
     )?;
