@@ -62,7 +62,7 @@ pub(crate) fn write_segments(path: &str, segments: Vec<Segment>) -> Result<()> {
     Ok(staging.commit(&[])?)
 }
 
-fn reslice(arguments: &str) -> Result<()> {
+pub(crate) fn reslice(arguments: &str) -> Result<()> {
     let binary = std::env::var_os("RESLICE").context("RESLICE must name the reslice binary")?;
     let status = Command::new(binary)
         .args(arguments.split(' '))

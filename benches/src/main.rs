@@ -13,7 +13,7 @@ use anyhow::{Result, bail};
 use reslice_core::{DType, Segment, Value};
 use reslice_torch_zip::tensor_value;
 
-use crate::files::{derive, reshard_here, save, write_segments};
+use crate::files::{derive, reshard_here, reslice, save, write_segments};
 use crate::model::{Shapes, llama, noise, with_fused_experts};
 
 const TINY_TENSORS: u64 = 100_000;
@@ -39,6 +39,7 @@ fn main() -> Result<()> {
             &["convert WHOLE pytorch_model.bin"],
         ),
         "zero" => zero::make(&llama(elements(DType::F32)), 4),
+        "two-jobs" => two_jobs(&llama(elements(DType::F32))),
         "zero-ranks" => zero::make(&alike(TENSORS_PER_RANK, &[count, 4]), count),
         "dcp" => dcp(&llama(elements(DType::BF16)), 4),
         "experts" => {
@@ -105,6 +106,14 @@ fn transposed(shapes: &Shapes) -> Result<()> {
         offset += shape.iter().product::<u64>();
     }
     save("model.pt", &Value::dict(entries))
+}
+
+/// The saves of one model under ZeRO 3 on four ranks, in `zero`, and under FSDP2 on three, in `dcp`.
+fn two_jobs(shapes: &Shapes) -> Result<()> {
+    fs::create_dir("zero")?;
+    std::env::set_current_dir("zero")?;
+    zero::make(shapes, 4)?;
+    reslice("reshard . ../dcp --to dcp --world-size 3")
 }
 
 fn dcp(shapes: &Shapes, ranks: u64) -> Result<()> {

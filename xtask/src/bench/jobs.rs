@@ -43,6 +43,18 @@ pub(super) const JOBS: &[Job] = &[
     ),
     job("verify", "zero", None, "verify src"),
     job("stats", "zero", None, "stats src"),
+    job(
+        "zero-to-dcp",
+        "two-jobs",
+        None,
+        "reshard src/zero out/run --like src/dcp",
+    ),
+    job(
+        "dcp-to-zero",
+        "two-jobs",
+        None,
+        "reshard src/dcp out/run --like src/zero",
+    ),
     job("dcp-merge", "dcp", TORCH, "convert src out/model.pt"),
     job("fused-experts", "experts", None, "convert src out/model"),
     job(
