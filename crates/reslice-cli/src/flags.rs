@@ -102,7 +102,7 @@ flags!(Edits, "Edits" {
     /// torchtitan-to-hf, hf-to-torchtitan
     #[arg(long, value_name = "FILE|PRESET")]
     rules: Option<PathBuf>,
-    /// Crop or pad to the names, shapes and dtypes of another checkpoint
+    /// Crop or pad to another checkpoint's tensors; for reshard, a save of the job that will resume
     #[arg(long, value_name = "TEMPLATE")]
     like: Option<PathBuf>,
     /// Fail if --like would crop, pad, skip or leave out anything
