@@ -38,7 +38,7 @@ def saved(run, tmp_path_factory):
 @pytest.fixture(scope="module")
 def resumed(run, cli, saved):
     for name in RESHARDED:
-        cli("reshard", saved / "saved" / name, saved / "resharded" / name, "--world-size", 3)
+        cli("reshard", saved / "saved" / name, saved / "resharded" / name, "--world-size", 3, "--to", "dcp")
     wrap = ["--wrap", "app", "--wrap", "model"]
     cli("convert", saved / "saved/hugging-face", saved / "resharded/hugging-face", "--to", "dcp", *wrap)
     run(sys.executable, JOB, "resume", saved, 3)

@@ -35,7 +35,7 @@ impl Peers {
         Ok(self.program("tools", program))
     }
 
-    /// The interpreter with torch, DeepSpeed, Lightning, transformers, megatron-core and Ray.
+    /// The interpreter with torch, DeepSpeed, Lightning, transformers, megatron-core, verl and Ray.
     pub(crate) fn torch(&self) -> Result<PathBuf> {
         let python = self.with_cpu_torch("torch", "python=3.11")?;
         self.pip(
@@ -48,6 +48,7 @@ impl Peers {
             "tests/interop/requirements-megatron.txt",
             "--no-build-isolation --no-deps",
         )?;
+        self.pip("torch", "tests/interop/requirements-verl.txt", "--no-deps")?;
         self.pip("torch", "tests/interop/requirements-python.txt", "")?;
         Ok(python)
     }

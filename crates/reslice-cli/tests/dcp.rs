@@ -219,7 +219,7 @@ fn rank_files_become_dcp_with_their_siblings_and_extra_state() {
     scratch.write(&format!("{STEP}/data.pt"), "position");
     scratch.exits(
         0,
-        "reshard input out --world-size 3",
+        "reshard input out --world-size 3 --to dcp",
         &["must now load DCP", "ranks 2 and up get copies"],
     );
     assert_holds(&scratch, "out", "model", "step10.json");
@@ -427,11 +427,11 @@ fn a_critics_weights_travel_with_the_model_alone() {
         &scratch.path(format!("{STEP}/actor")),
         &scratch.path(format!("{STEP}/critic")),
     );
-    scratch.ok(&format!("reshard {STEP} out --world-size 3 --state model"));
+    scratch.ok(&format!("reshard {STEP} out --world-size 3 --state model --to dcp"));
     assert_holds(&scratch, "out/critic", "model", "step10.json");
     scratch.exits(
         0,
-        &format!("reshard {STEP} cast --world-size 3 --dtype bf16"),
+        &format!("reshard {STEP} cast --world-size 3 --dtype bf16 --to dcp"),
         &["critic/ is resharded as it is"],
     );
 }

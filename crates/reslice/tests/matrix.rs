@@ -33,6 +33,7 @@ const RESUMABLE: &[&str] = &[
     "colossalai",
     "dcp",
     "deepspeed-universal",
+    "fsdp",
     "megatron",
     "zero",
 ];
@@ -46,6 +47,9 @@ const EXPECTED: &str = "
     *             peft       refused LoRA
     adapter       hf         refused LoRA
     torch_dist    hf         refused head counts
+
+    fsdp          fsdp       same
+    *             fsdp       refused only a verl save
 
     meta          meta       same
     *             meta       refused Meta's files need names

@@ -57,6 +57,14 @@ fn parse(name: &str) -> Option<(Scheme, Kind, Rank)> {
     Some((Scheme::Accelerate, kind, decimal(rank)?))
 }
 
+pub(super) fn verl_name(kind: Kind, world_size: Rank, rank: Rank) -> String {
+    let stem = match kind {
+        Kind::Model => "model",
+        Kind::Optimizer => "optim",
+    };
+    format!("{stem}_world_size_{world_size}_rank_{rank}.pt")
+}
+
 pub(super) fn is_rank_file(name: &str) -> bool {
     parse(name).is_some()
 }
@@ -147,10 +155,7 @@ impl RankFiles {
     /// Where a rank's file is, or would be.
     pub(super) fn file_of(&self, kind: Kind, rank: Rank) -> Location {
         self.folder.join(match (self.scheme, kind) {
-            (Scheme::Verl(size), Kind::Model) => format!("model_world_size_{size}_rank_{rank}.pt"),
-            (Scheme::Verl(size), Kind::Optimizer) => {
-                format!("optim_world_size_{size}_rank_{rank}.pt")
-            }
+            (Scheme::Verl(size), _) => verl_name(kind, size, rank),
             (Scheme::Accelerate, Kind::Model) => format!("pytorch_model_fsdp_0_rank{rank}.bin"),
             (Scheme::Accelerate, Kind::Optimizer) => format!("optimizer_0_rank{rank}.bin"),
             (Scheme::Torchtitan, Kind::Model) => format!("model_{rank}.pt"),

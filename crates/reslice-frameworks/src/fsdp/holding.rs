@@ -290,7 +290,7 @@ impl Reader<'_> {
 }
 
 /// Up to torch 2.9 a mesh is a tensor of ranks. Later it has a layout, with a shape or, from 2.13, with one for each axis.
-fn axis_sizes(mesh: &Value) -> Option<Vec<u64>> {
+pub(super) fn axis_sizes(mesh: &Value) -> Option<Vec<u64>> {
     let Some(layout) = field(mesh, "_layout") else {
         let ranks = field(mesh, "mesh").or_else(|| field(mesh, "_mesh"))?;
         return Some(tensor_of(&ranks)?.shape().into());

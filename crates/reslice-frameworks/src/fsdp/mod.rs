@@ -8,13 +8,15 @@ mod holding;
 mod merge;
 mod read;
 mod shards;
+mod write;
 
-use reslice_core::{Checkpoint, Error, Location, Notes, Rank, Result};
+use reslice_core::{Checkpoint, Error, Location, Notes, Output, Rank, Result};
 use reslice_discovery::{Family, Folder, Found, Need, Save, Selection};
+use reslice_handover::Handover;
 
 use crate::common::distributed::{self, Form, Part, PartContents, PartReader, Survey};
-use crate::{Audit, Framework, ReadOptions};
-use files::{Kind, RankFiles};
+use crate::{Audit, Framework, ReadOptions, Writer};
+use files::{Kind, RankFiles, Scheme};
 
 pub(crate) const FRAMEWORKS: &[&dyn Framework] = &[&Fsdp];
 const NAME: &str = "fsdp";
@@ -80,9 +82,21 @@ impl Framework for Fsdp {
         distributed::audit(save)
     }
 
-    /// These pickles are tied to one version of torch, so they are not written again.
-    fn reshards_to(&self, _save: &Save) -> Option<&'static str> {
-        Some("dcp")
+    /// verl loads only its own files. The other trainers load DCP too, which fits any mesh.
+    fn reshards_to(&self, save: &Save) -> Option<&'static str> {
+        match rank_files(save).map(|files| files.scheme) {
+            Ok(Scheme::Accelerate | Scheme::Torchtitan) => Some("dcp"),
+            // The reader reports a folder that cannot be listed.
+            Ok(Scheme::Verl(_)) | Err(_) => Some(NAME),
+        }
+    }
+
+    fn writers(&self) -> &'static [Writer] {
+        &[write::WRITER]
+    }
+
+    fn write_like(&self, template: &Save, handover: &Handover, notes: &Notes) -> Result<Output> {
+        write::like::write(template, handover, notes)
     }
 }
 

@@ -160,33 +160,50 @@ fn weight_entry(whole: WholeTensor) -> Entry {
 }
 
 fn optimizer_entry(whole: WholeTensor, names: &HashMap<i64, String>) -> Entry {
-    let mut path = whole.path;
-    let mut is_named = true;
-    if let [Key::Name(outer), parameter, _, ..] = path.as_mut_slice()
-        && let Key::Index(number) = *parameter
-        && outer == STATE
-    {
-        is_named = names.contains_key(&number);
-        let name = names.get(&number).cloned();
-        *parameter = Key::Name(name.unwrap_or_else(|| number.to_string()));
-    }
+    let is_named = parameter_number(&whole.path).is_none_or(|number| names.contains_key(&number));
+    let path = entry_path(Kind::Optimizer, &whole.path, names);
     let (name, role) = if is_named {
-        state_label(&path)
+        state_label(&path[1..])
     } else {
-        (join(&path), Role::Optimizer)
+        (join(&path[1..]), Role::Optimizer)
     };
     let mut entry = Entry::new(name, whole.tensor, role);
-    entry.path = Some(under(OPTIMIZER, &path));
+    entry.path = Some(path);
     entry
 }
 
+/// N, for a tensor at `state`, N, KEY.
+fn parameter_number(path: &[Key]) -> Option<i64> {
+    match path {
+        [Key::Name(outer), Key::Index(number), _, ..] if outer == STATE => Some(*number),
+        _ => None,
+    }
+}
+
+/// The path of the entry for the tensor at `path` in a rank's file. `names` are those of the numbered parameters.
+pub(super) fn entry_path(kind: Kind, path: &[Key], names: &HashMap<i64, String>) -> Vec<Key> {
+    if kind == Kind::Model {
+        return under(MODEL, path);
+    }
+    let mut path = path.to_vec();
+    if let Some(number) = parameter_number(&path) {
+        let name = names.get(&number).cloned();
+        path[1] = Key::Name(name.unwrap_or_else(|| number.to_string()));
+    }
+    under(OPTIMIZER, &path)
+}
+
 /// Under FSDP1, `optimizer.state_dict()` has plain slices of flat parameters, which differ from rank to rank.
-fn flat_optimizer(tensors: &[WholeTensor], files: &RankFiles) -> Option<Error> {
+pub(super) fn has_flat_parameters(state: &[WholeTensor]) -> bool {
     let is_numbered_slice = |whole: &WholeTensor| {
         matches!(whole.path.get(1), Some(Key::Index(_))) && whole.tensor.ndim() > 0
     };
-    let has_shards = tensors.iter().any(|whole| whole.is_sharded);
-    if files.world_size <= 1 || has_shards || !tensors.iter().any(is_numbered_slice) {
+    let has_shards = state.iter().any(|whole| whole.is_sharded);
+    !has_shards && state.iter().any(is_numbered_slice)
+}
+
+fn flat_optimizer(tensors: &[WholeTensor], files: &RankFiles) -> Option<Error> {
+    if files.world_size <= 1 || !has_flat_parameters(tensors) {
         return None;
     }
     Some(Error::unsupported(message!(
@@ -198,7 +215,10 @@ fn flat_optimizer(tensors: &[WholeTensor], files: &RankFiles) -> Option<Error> {
 }
 
 /// The name of each numbered parameter, if the optimizer was given names.
-fn parameter_names(optimizer: &Value, budget: &mut Budget) -> Result<HashMap<i64, String>> {
+pub(super) fn parameter_names(
+    optimizer: &Value,
+    budget: &mut Budget,
+) -> Result<HashMap<i64, String>> {
     let mut names = HashMap::new();
     for group in budget.items(optimizer.get(PARAM_GROUPS))? {
         budget.spend(group.entry_count().unwrap_or(0) * size_of::<Value>())?;

@@ -73,7 +73,10 @@ pub(crate) fn describe(
             Setting::Tag.to(&chosen.candidate.tag)
         )));
     }
-    let planned = describe_save(request, chosen.save, target)?;
+    let mut planned = describe_save(request, chosen.save, target)?;
+    if let Some(target) = target {
+        root::name_step_for_verl(request, &mut planned, target)?;
+    }
     let target = match target {
         Some(target) => Some(root::place(
             request,

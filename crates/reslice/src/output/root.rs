@@ -1,8 +1,9 @@
-//! Where `reshard` puts a save of Hugging Face's Trainer: a root gives a root, and one save a save.
+//! Where `reshard` puts a save whose trainer goes by the folder's name: Hugging Face's Trainer, or verl.
 
 use reslice_conventions::hf_trainer::{SAVE_PREFIX, TRAINER_STATE, step_of_save};
-use reslice_core::{Error, Location, Optional, Result, State};
-use reslice_discovery::{Candidate, Chosen, Folder, Selection, StepName};
+use reslice_conventions::verl;
+use reslice_core::{Error, Location, Optional, OutputFile, Result, State};
+use reslice_discovery::{Candidate, Chosen, Folder, Selection, StepName, Tracker};
 
 use super::{OutputPlan, Verb};
 use crate::request::WriteRequest;
@@ -43,6 +44,41 @@ pub(super) fn place(
     Ok(target.join(format!("{SAVE_PREFIX}{step}")))
 }
 
+/// verl has its step only in the folder's name, so a `target` that names no step becomes a root with a tracker.
+pub(super) fn name_step_for_verl(
+    request: &WriteRequest,
+    planned: &mut OutputPlan,
+    target: &Location,
+) -> Result<()> {
+    let template = request.job_template.as_ref().map(|template| &template.save);
+    let Some((form, step)) = template.or(planned.saves.first()).zip(planned.step) else {
+        return Ok(());
+    };
+    let step_in = |place: &Location| StepName::parse(&place.name())?.step();
+    let files = &mut planned.output.files;
+    let folder = format!("{}{step}", verl::SAVE_PREFIX);
+    // A role's folder may be written on its own.
+    let is_whole_save = step_in(&form.path).is_some();
+    let has_root = files.iter().any(|file| file.path.starts_with(&folder));
+    if planned.writer.name != form.family || form.family != "fsdp" || !is_whole_save || has_root {
+        return Ok(());
+    }
+    match step_in(target) {
+        Some(named) if named == step => return Ok(()),
+        Some(named) => {
+            return Err(Error::invalid(format!(
+                "{target} is named for step {named}, at which verl would resume, but the run is at step {step}; name it {folder}"
+            )));
+        }
+        None => refuse_later_save(target, step)?,
+    }
+    for file in files.iter_mut() {
+        file.path = format!("{folder}/{}", file.path);
+    }
+    files.push(OutputFile::literal(Tracker::STEP_FILE, step.to_string()).marker());
+    Ok(())
+}
+
 /// Trainer's own count, which DeepSpeed's may differ from.
 fn step_of_folder(planned: &OutputPlan) -> Option<u64> {
     step_of_save(&planned.saves.first()?.step_folder.as_ref()?.name())
@@ -63,7 +99,7 @@ fn is_root(request: &WriteRequest, template: &Location) -> Result<bool> {
     Ok(saves.any(|save| lies_in_root(save, template)))
 }
 
-/// Trainer would resume from that one, and not from the output.
+/// The job would resume from that one, and not from the output.
 fn refuse_later_save(root: &Location, step: u64) -> Result<()> {
     let Some(folder) = Folder::list(root).optional()? else {
         return Ok(());

@@ -10,6 +10,7 @@ pub(crate) mod optimizer;
 pub(crate) mod pickled;
 mod read;
 pub(crate) mod run;
+pub(crate) mod side_files;
 mod survey;
 
 use reslice_core::{Checkpoint, Error, Nesting, Notes, Optional, Rank, Result};

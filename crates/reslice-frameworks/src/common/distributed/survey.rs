@@ -21,7 +21,7 @@ pub(crate) enum Form {
 }
 
 impl Form {
-    pub(super) fn of(folder: &Folder) -> Option<Self> {
+    pub(crate) fn of(folder: &Folder) -> Option<Self> {
         [Self::Dcp, Self::RankFiles]
             .into_iter()
             .find(|form| form.reader().recognizes(folder))

@@ -11,7 +11,9 @@ use reslice_discovery::Save;
 use reslice_torch_zip::Archive;
 
 use super::trainer_files::read_trainer_state;
-pub(crate) use pickles::{with_new_optimizer, with_new_state, with_new_values};
+pub(crate) use pickles::{
+    plain_values, with_leaves, with_new_optimizer, with_new_state, with_new_values,
+};
 pub(crate) use side_files::side_files;
 
 /// Adds to `checkpoint` the parts of its run that the trainer keeps apart from the container.

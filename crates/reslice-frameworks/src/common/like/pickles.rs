@@ -87,7 +87,7 @@ fn tensors(handover: &Handover, outer: &[Key]) -> Leaves {
 }
 
 /// The groups' settings and the state that is no tensor, for the optimizer's `state_dict` at `path`.
-fn plain_values(path: &[Key], state_dict: &Value, optimizer: &Optimizer) -> Leaves {
+pub(crate) fn plain_values(path: &[Key], state_dict: &Value, optimizer: &Optimizer) -> Leaves {
     let saved_groups = state_dict
         .get(PARAM_GROUPS)
         .and_then(|groups| groups.items())
@@ -115,7 +115,8 @@ fn key_of(key: &Value) -> Key {
     }
 }
 
-fn with_leaves(root: &Value, leaves: &Leaves) -> Value {
+/// `root` with each of `leaves` at its path.
+pub(crate) fn with_leaves(root: &Value, leaves: &Leaves) -> Value {
     replaced(
         root,
         leaves

@@ -3,7 +3,6 @@
 pub(super) mod like;
 mod losses;
 mod restored;
-mod side_files;
 mod wrapped;
 
 use reslice_core::{
@@ -14,7 +13,7 @@ use reslice_core::{
 use super::integrity;
 use crate::WriteOptions;
 use crate::common::dcp_folder::Shares;
-use crate::common::distributed::read_other_folder;
+use crate::common::distributed::{read_other_folder, side_files};
 use wrapped::{Groups, Wrapped};
 
 /// The most ranks that a result is cut for.

@@ -7,7 +7,7 @@ use crate::common::per_rank::{Sorted, mentions_rank};
 use crate::common::support::{carry, read_json};
 
 /// Copies of a save's side files for a job of `ranks` ranks.
-pub(super) fn describe(extras: &Extras, ranks: Rank, notes: &Notes) -> Result<Vec<OutputFile>> {
+pub(crate) fn describe(extras: &Extras, ranks: Rank, notes: &Notes) -> Result<Vec<OutputFile>> {
     let sorted = Sorted::of_ranks(&extras.side_files, extras.world_size);
     let mut described = sorted
         .shared
