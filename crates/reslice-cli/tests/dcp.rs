@@ -427,7 +427,9 @@ fn a_critics_weights_travel_with_the_model_alone() {
         &scratch.path(format!("{STEP}/actor")),
         &scratch.path(format!("{STEP}/critic")),
     );
-    scratch.ok(&format!("reshard {STEP} out --world-size 3 --state model --to dcp"));
+    scratch.ok(&format!(
+        "reshard {STEP} out --world-size 3 --state model --to dcp"
+    ));
     assert_holds(&scratch, "out/critic", "model", "step10.json");
     scratch.exits(
         0,

@@ -54,6 +54,8 @@ dtypes! {
     F4x2 = "float4_e2m1fn_x2", 1;
     /// MindSpore's two 4-bit integers in a byte. Shapes count bytes.
     I4x2 = "int4_x2", 1;
+    /// GGUF's group of 32 values: an fp16 scale, and a signed byte for each. Shapes count groups.
+    Q8_0 = "q8_0", 34;
 }
 
 impl DType {
@@ -65,6 +67,14 @@ impl DType {
     /// Whether it is one of the four floats that can be cast. Narrower ones mean nothing without their scales.
     pub const fn is_wide_float(self) -> bool {
         matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64)
+    }
+
+    /// Whether it is one of the 8-bit floats that hold weights.
+    pub const fn is_fp8(self) -> bool {
+        matches!(
+            self,
+            Self::F8E4M3 | Self::F8E5M2 | Self::F8E4M3Fnuz | Self::F8E5M2Fnuz
+        )
     }
 
     /// Whether an element is a real part and then an imaginary one.

@@ -16,6 +16,7 @@ mod allow;
 mod checkpoint;
 mod dtype;
 mod error;
+mod kernel;
 mod loss;
 mod message;
 mod nesting;
@@ -33,6 +34,7 @@ pub use allow::Allow;
 pub use checkpoint::{Checkpoint, Entry, Extras, Key, Role, SideFile, State};
 pub use dtype::DType;
 pub use error::{Error, Optional, Result};
+pub use kernel::{GROUP_LEN, Kernel};
 pub use loss::{Loss, LossKind};
 pub use message::{Message, MessageBuilder, Spelling};
 pub use nesting::{

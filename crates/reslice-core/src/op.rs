@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::sync::Arc;
 
-use crate::{Error, Message, Region, Result, Span, Tensor, message};
+use crate::{Error, Kernel, Message, Region, Result, Span, Tensor, message};
 
 /// A process of a training job.
 pub type Rank = u32;
@@ -56,6 +56,13 @@ pub enum Op {
         input: Tensor,
         /// The function.
         op: ElementOp,
+    },
+    /// A matrix that is computed from other matrices.
+    Compute {
+        /// Those, in the order that the kernel names them.
+        inputs: Vec<Tensor>,
+        /// The arithmetic.
+        kernel: Kernel,
     },
     /// They cannot be had. This is an error only if the tensor is selected.
     Refused(Box<Error>),

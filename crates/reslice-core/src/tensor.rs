@@ -25,6 +25,7 @@ pub struct Tensor(Arc<Node>);
 struct Node {
     dtype: DType,
     depth: u16,
+    is_computed: bool,
     shape: Box<[u64]>,
     op: Op,
 }
@@ -154,12 +155,13 @@ impl Tensor {
         Self(Arc::new(Node {
             dtype,
             depth: 0,
+            is_computed: false,
             shape: shape.into(),
             op: Op::Refused(Box::new(why)),
         }))
     }
 
-    fn new(dtype: DType, shape: Vec<u64>, op: Op) -> Result<Self> {
+    pub(crate) fn new(dtype: DType, shape: Vec<u64>, op: Op) -> Result<Self> {
         checked_byte_len(dtype, &shape)?;
         let inputs = op.inputs();
         // A refusal must outlive edits that leave none of its elements.
@@ -176,9 +178,11 @@ impl Tensor {
                 "more than {DEPTH_LIMIT} edits of one tensor"
             )));
         }
+        let is_computed = matches!(op, Op::Compute { .. }) || inputs.iter().any(Self::is_computed);
         Ok(Self(Arc::new(Node {
             dtype,
             depth,
+            is_computed,
             shape: shape.into(),
             op,
         })))
@@ -388,6 +392,11 @@ impl Tensor {
         &self.0.op
     }
 
+    /// Whether its stack has [arithmetic](crate::Kernel) in it.
+    pub fn is_computed(&self) -> bool {
+        self.0.is_computed
+    }
+
     /// Why it cannot be read, if that is known without opening anything.
     pub fn refusal(&self) -> Option<&Error> {
         if let Op::Refused(why) = self.op() {
@@ -412,7 +421,9 @@ impl Op {
     /// The tensors right below this operator, apart from those that are found on demand.
     pub fn inputs(&self) -> &[Tensor] {
         match self {
-            Self::Matching { copies: inputs, .. } | Self::Concat { inputs, .. } => inputs,
+            Self::Matching { copies: inputs, .. }
+            | Self::Concat { inputs, .. }
+            | Self::Compute { inputs, .. } => inputs,
             Self::Slice { input, .. }
             | Self::Reshape(input)
             | Self::Permute { input, .. }

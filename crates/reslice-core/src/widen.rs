@@ -5,7 +5,7 @@ use half::{bf16, f16};
 use crate::DType;
 
 impl DType {
-    /// Appends the numbers in `bytes`: one for each element, and two for a complex or a packed one.
+    /// Appends the numbers in `bytes`: one for each element, two for a complex or a packed one, and 32 for a group.
     pub fn widen(self, bytes: &[u8], numbers: &mut Vec<f64>) {
         fn each<const N: usize>(
             bytes: &[u8],
@@ -59,6 +59,12 @@ impl DType {
             }),
             Self::F4x2 => numbers.extend(nibbles.map(|x| small_float(x, 2, 1, 1))),
             Self::I4x2 => numbers.extend(nibbles.map(|x| f64::from((x << 4).cast_signed() >> 4))),
+            Self::Q8_0 => {
+                for [low, high, values @ ..] in bytes.as_chunks::<34>().0 {
+                    let scale = f16::from_le_bytes([*low, *high]).to_f64();
+                    numbers.extend(values.map(|x| scale * f64::from(x.cast_signed())));
+                }
+            }
         }
     }
 }

@@ -34,16 +34,21 @@ impl Filler<'_> {
     /// Does all of `work`, and tells which of its copies differ.
     pub(crate) fn fill_work(&mut self, work: Work, out: &mut [u8]) -> Result<Vec<Difference>> {
         self.fill(work.copies, out)?;
+        let mut differences = Vec::new();
+        for computation in work.computations {
+            differences.extend(self.compute(computation, out)?);
+        }
         if work.comparisons.is_empty() {
-            return Ok(Vec::new());
+            return Ok(differences);
         }
         let mut first = self.spare.pop().unwrap_or_default();
         let mut other = self.spare.pop().unwrap_or_default();
         let batch = Batch::new(work.comparisons);
         let len = batch.byte_len;
-        let differences = self.compare(batch, room(&mut first, len), room(&mut other, len), out);
+        let compared = self.compare(batch, room(&mut first, len), room(&mut other, len), out);
         self.spare.extend([other, first]);
-        differences
+        differences.extend(compared?);
+        Ok(differences)
     }
 
     /// The nth versions of all comparisons are filled together, so that those which lie in between each other, such
@@ -150,8 +155,9 @@ impl Batch {
 }
 
 fn first_source(work: &Work) -> Option<Arc<dyn Source>> {
-    match work.copies.first() {
-        Some(copy) => Some(copy.source.clone()),
-        None => first_source(work.comparisons.first()?.versions.first()?),
+    match (work.copies.first(), work.comparisons.first()) {
+        (Some(copy), _) => Some(copy.source.clone()),
+        (None, Some(comparison)) => first_source(comparison.versions.first()?),
+        (None, None) => first_source(&work.computations.first()?.reads),
     }
 }

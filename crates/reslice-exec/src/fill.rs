@@ -51,7 +51,7 @@ pub(crate) struct Filler<'a> {
     tallies: &'a Tallies<'a>,
     read: Vec<u8>,
     elements: [Vec<u8>; 2],
-    /// Buffers in which to compare copies.
+    /// Buffers in which to compare copies, and to compute.
     pub(crate) spare: Vec<Vec<u8>>,
     /// Where in the buffer the copies start whose cast to fp16 overflowed. The caller takes them out.
     pub(crate) overflows: Vec<u64>,

@@ -12,11 +12,13 @@
 mod cast;
 mod checksums;
 mod compare;
+mod compute;
 mod elementwise;
 mod executor;
 mod fill;
 mod gather;
 mod in_order;
+mod kernels;
 mod numbers;
 mod peek;
 mod read;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use reslice_core::{Error, Result, Tensor};
-use reslice_plan::{Choice, Intake, Taken, in_parallel, lower};
+use reslice_plan::{Choice, Intake, Taken, in_parallel, lower, outline};
 use reslice_store::Source;
 
 use crate::Executor;
@@ -145,7 +145,7 @@ impl Needs {
     }
 
     fn of(name: &str, tensor: &Tensor, choice: &Choice) -> Result<Self> {
-        let work = lower(tensor, 0..tensor.element_count(), choice);
+        let work = outline(tensor, choice);
         let work = work.map_err(|error| error.in_tensor(name))?;
         let name = Arc::from(name);
         let mut needs = Self::default();

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use reslice_core::{DType, Error, Notes, Result, Span, Tensor};
-use reslice_plan::{Choice, Work, in_parallel, lower};
+use reslice_plan::{Choice, Work, in_parallel, lower, outline};
 use reslice_store::{Lent, Source};
 
 use crate::Executor;
@@ -152,7 +152,7 @@ fn open(row: &[Tensor], choice: &Choice, sources: &Sources) -> Result<u64> {
                 row[0]
             )));
         }
-        let work = lower(tensor, 0..count, choice)?;
+        let work = outline(tensor, choice)?;
         let mut sources = lock(sources);
         work.for_each_copy(&mut |copy| {
             sources
@@ -182,11 +182,12 @@ fn with_blocks<R>(
     for ((tensor, work), buffer) in row.iter().zip(&mut works).zip(buffers) {
         let len = (elements.end - elements.start) * tensor.dtype().size();
         let comparisons = take(&mut work.comparisons);
+        let computations = take(&mut work.computations);
         let lent = match work.copies.as_slice() {
             [only]
                 if filler.map
                     && only.is_plain()
-                    && comparisons.is_empty()
+                    && only.source_len() == len
                     && len >= LEAST_MAPPED =>
             {
                 only.source.lend(only.offset, len as usize)
@@ -200,6 +201,7 @@ fn with_blocks<R>(
                 let work = Work {
                     copies: work.copies.clone(),
                     comparisons,
+                    computations,
                 };
                 for difference in filler.fill_work(work, block)? {
                     match notes {

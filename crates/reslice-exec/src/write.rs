@@ -17,7 +17,7 @@ use crate::tally::Tallies;
 const FILES_AT_ONCE: usize = 64;
 /// A block of tiny pieces is filled in several goes, or its copies would take far more memory than its bytes.
 const COPIES_AT_ONCE: usize = 1 << 15;
-/// A comparison has few versions as a rule, but a list of copies for each.
+/// A comparison has few versions as a rule, but a list of copies for each. A computation is much the same.
 const COPIES_IN_A_COMPARISON: usize = 16;
 
 impl Executor {
@@ -142,9 +142,8 @@ impl<'a> Job<'a> {
                     },
                 ));
                 at += len;
-                if work.copies.len() + COPIES_IN_A_COMPARISON * work.comparisons.len()
-                    >= COPIES_AT_ONCE
-                {
+                let nested = work.comparisons.len() + work.computations.len();
+                if work.copies.len() + COPIES_IN_A_COMPARISON * nested >= COPIES_AT_ONCE {
                     differences.extend(filler.fill_work(std::mem::take(&mut work), buffer)?);
                 }
             }

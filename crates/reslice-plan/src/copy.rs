@@ -3,17 +3,57 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use reslice_core::{Complaint, DType, ElementOp, Rank};
+use reslice_core::{Complaint, DType, ElementOp, Kernel, Rank, Region};
 use reslice_store::Source;
 use smallvec::SmallVec;
 
 /// All that must be done to fill one buffer.
 #[derive(Default)]
 pub struct Work {
-    /// These and the comparisons together write each byte of the buffer once.
+    /// These, the comparisons and the computations together write each byte of the buffer once.
     pub copies: Vec<StridedCopy>,
     /// The elements that are read from several places.
     pub comparisons: Vec<Comparison>,
+    /// The elements that come from arithmetic.
+    pub computations: Vec<Computation>,
+}
+
+/// One tile of a computed matrix.
+pub struct Computation {
+    /// The arithmetic.
+    pub kernel: Kernel,
+    /// The part of the matrix that is computed.
+    pub tile: Region,
+    /// What the result is rounded to.
+    pub dtype: DType,
+    /// Fills a scratch buffer with the operands.
+    pub reads: Work,
+    /// What the tile needs of each of the kernel's inputs.
+    pub operands: Vec<Operand>,
+    /// How the wanted elements of the tile go to the work's buffer: at least one. Their source stands in for the tile.
+    pub placements: Vec<StridedCopy>,
+}
+
+/// A dense matrix in the scratch buffer of a [`Computation`].
+pub struct Operand {
+    /// The type of its elements.
+    pub dtype: DType,
+    /// Its rows and columns.
+    pub shape: [u64; 2],
+    /// Where in the buffer it lies.
+    pub bytes: Range<u64>,
+}
+
+impl Computation {
+    /// The size of the scratch buffer for the operands.
+    pub fn input_len(&self) -> u64 {
+        self.operands.last().map_or(0, |operand| operand.bytes.end)
+    }
+
+    /// The size of the tile.
+    pub fn result_len(&self) -> u64 {
+        self.tile.element_count() * self.dtype.size()
+    }
 }
 
 /// Several ways to fill a scratch buffer, which must give the same bytes.
@@ -162,7 +202,7 @@ pub(crate) fn source_id(source: &Arc<dyn Source>) -> usize {
 }
 
 impl Work {
-    /// Every copy, those of the comparisons too.
+    /// Every copy, those of the comparisons and computations too.
     pub fn for_each_copy(&self, visit: &mut impl FnMut(&StridedCopy)) {
         self.copies.iter().for_each(&mut *visit);
         for version in self
@@ -172,15 +212,22 @@ impl Work {
         {
             version.for_each_copy(visit);
         }
+        for computation in &self.computations {
+            computation.reads.for_each_copy(visit);
+        }
     }
 
-    /// The copies whose bytes end up in the buffer.
+    /// The copies whose bytes end up in the buffer, or in its arithmetic.
     pub(crate) fn used_copies(&self) -> Vec<&StridedCopy> {
         let compared = self
             .comparisons
             .iter()
             .flat_map(|comparison| comparison.versions[0].used_copies());
-        self.copies.iter().chain(compared).collect()
+        let computed = self
+            .computations
+            .iter()
+            .flat_map(|computation| computation.reads.used_copies());
+        self.copies.iter().chain(compared).chain(computed).collect()
     }
 
     /// Takes in `other`, whose buffer starts at byte `offset` of this one's.
@@ -192,6 +239,12 @@ impl Work {
         for mut comparison in other.comparisons {
             comparison.placement.out += offset;
             self.comparisons.push(comparison);
+        }
+        for mut computation in other.computations {
+            for placement in &mut computation.placements {
+                placement.out += offset;
+            }
+            self.computations.push(computation);
         }
     }
 }

@@ -1,6 +1,6 @@
 //! An operator stack as text.
 
-use reslice_core::{ElementOp, Op, Region, Tensor, row_major_strides};
+use reslice_core::{ElementOp, Kernel, Op, Region, Tensor, row_major_strides};
 
 /// The most inputs of one operator that are shown.
 const SHOWN: usize = 16;
@@ -98,7 +98,22 @@ fn operator(tensor: &Tensor) -> reslice_core::Result<(String, Vec<(String, Tenso
             ElementOp::SubtractOne => "subtract 1",
         }
         .into(),
+        Op::Compute { kernel, .. } => arithmetic(kernel),
         Op::Refused(why) => return Err(why.as_ref().clone()),
     };
     Ok((what, inputs))
+}
+
+fn arithmetic(kernel: &Kernel) -> String {
+    match kernel {
+        Kernel::Mean { weights } => format!("mean with weights {weights:?}"),
+        Kernel::LowRank { scale } => format!("the first plus {scale} x the product of the others"),
+        Kernel::RowNorms => "the first, with the row norms in the second".into(),
+        Kernel::BlockScaled { block } => format!("the first times a scale for each {block:?}"),
+        Kernel::ToFp8 { block } => format!("quantise in blocks of {block:?}"),
+        Kernel::Fp8Scales { block } => format!("FP8 scales for blocks of {block:?}"),
+        Kernel::FromMxfp4 => "dequantise MXFP4".into(),
+        Kernel::ToQ8_0 => "quantise to Q8_0".into(),
+        Kernel::FromQ8_0 => "dequantise Q8_0".into(),
+    }
 }

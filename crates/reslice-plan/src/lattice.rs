@@ -55,6 +55,37 @@ impl Lattice {
         }
     }
 
+    /// A non-empty box, going to the start of the output in row-major order.
+    pub(crate) fn region(region: &Region) -> Self {
+        let shape = region.shape();
+        let runs = shape.iter().zip(row_major_strides(&shape)).enumerate();
+        let runs = runs.map(|(dim, (&len, out_step))| Run {
+            len,
+            dim,
+            step: 1,
+            out_step,
+        });
+        Self {
+            start: region.start().into(),
+            runs: runs.filter(|run| run.len > 1).collect(),
+            out: 0,
+        }
+    }
+
+    /// Cuts it apart where it skips most rows of a matrix, unless the parts would have under `least` elements.
+    pub(crate) fn without_gaps(self, least: u64, emit: Emit) -> Result<()> {
+        let rows = self.bounds(0);
+        let row_runs = self.runs.iter().filter(|run| run.dim == 0);
+        let rows_taken: u64 = row_runs.map(|run| run.len).product();
+        let is_sparse = 2 * rows_taken <= rows.end - rows.start;
+        match self.longest_step(|run| run.dim == 0) {
+            Some((index, run)) if is_sparse && self.element_count() / run.len >= least => (0..run
+                .len)
+                .try_for_each(|at| self.part(index, at..at + 1).without_gaps(least, emit)),
+            _ => emit(self),
+        }
+    }
+
     pub(crate) fn element_count(&self) -> u64 {
         self.runs.iter().map(|run| run.len).product()
     }

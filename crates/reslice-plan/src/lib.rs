@@ -25,12 +25,13 @@ mod schedule;
 mod shares;
 mod siblings;
 mod survey;
+mod tiling;
 
 pub use choice::Choice;
-pub use copy::{Comparison, Extent, Step, StridedCopy, Work};
+pub use copy::{Comparison, Computation, Extent, Operand, Step, StridedCopy, Work};
 pub use due::{Intake, Taken};
 pub use explain::explain;
-pub use lower::lower;
+pub use lower::{lower, outline};
 pub use parallel::in_parallel;
 pub use schedule::{Block, Schedule, Sizes};
 pub use shares::shares;

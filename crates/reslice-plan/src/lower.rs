@@ -4,49 +4,80 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::LazyLock;
 
-use reslice_core::{Complaint, DType, Error, Op, Pieces, Rank, Replicas, Result, Span, Tensor};
+use reslice_core::{
+    Complaint, DType, ElementOp, Error, Kernel, Op, Pieces, Rank, Region, Replicas, Result, Span,
+    Tensor, row_major_strides,
+};
 use smallvec::SmallVec;
 
 use crate::choice::Compare;
 use crate::lattice::Lattice;
-use crate::{Choice, Comparison, Extent, Step, StridedCopy, Work};
+use crate::tiling::Tiling;
+use crate::{Choice, Comparison, Computation, Extent, Operand, Step, StridedCopy, Work};
 
 /// One element of the widest dtype, which padding repeats.
 static ZERO: LazyLock<Span> = LazyLock::new(|| Span::memory("zeros", [0; 16]));
-/// Stands in for the buffer in which copies were compared.
-static COMPARED: LazyLock<Span> = LazyLock::new(|| Span::memory("compared copies", []));
+/// Stands in for the buffer in which copies were compared, or a tile was computed.
+static SCRATCH: LazyLock<Span> = LazyLock::new(|| Span::memory("scratch", []));
+/// To compute fewer elements than this on their own costs more than to compute their unwanted neighbours too.
+const LEAST_COMPUTED: u64 = 16 << 10;
 
 /// The work that puts `elements` of `tensor`, counted row-major, at the start of a buffer.
 ///
 /// Opens the files that hold them, and fails if any element has no holder.
 pub fn lower(tensor: &Tensor, elements: Range<u64>, choice: &Choice) -> Result<Work> {
-    Lowering::new(choice, None).run(tensor, elements)
+    Lowering::new(choice, None, Purpose::Run).run(tensor, elements)
 }
 
-/// As [`lower`] of the whole tensor, but replicas are not opened: their ranks are added to `groups`.
-pub(crate) fn lower_up_to_replicas(
+/// As [`lower`] of the whole tensor, to see what it reads. Arithmetic is not cut into tiles, so do not run this work.
+pub fn outline(tensor: &Tensor, choice: &Choice) -> Result<Work> {
+    Lowering::new(choice, None, Purpose::Outline).run(tensor, 0..tensor.element_count())
+}
+
+/// As [`outline`], but replicas are not opened: their ranks are added to `groups`.
+pub(crate) fn outline_up_to_replicas(
     tensor: &Tensor,
     groups: &mut BTreeSet<Vec<Rank>>,
 ) -> Result<Work> {
-    Lowering::new(&Choice::default(), Some(groups)).run(tensor, 0..tensor.element_count())
+    Lowering::new(&Choice::default(), Some(groups), Purpose::Outline)
+        .run(tensor, 0..tensor.element_count())
+}
+
+#[derive(Clone, Copy)]
+enum Purpose {
+    Run,
+    Outline,
 }
 
 struct Lowering<'a> {
     choice: &'a Choice,
     groups: Option<&'a mut BTreeSet<Vec<Rank>>>,
+    purpose: Purpose,
     work: Work,
     /// The element functions above the tensor at hand, outermost first.
     steps: SmallVec<[Step; 2]>,
 }
 
 impl<'a> Lowering<'a> {
-    fn new(choice: &'a Choice, groups: Option<&'a mut BTreeSet<Vec<Rank>>>) -> Self {
+    fn new(
+        choice: &'a Choice,
+        groups: Option<&'a mut BTreeSet<Vec<Rank>>>,
+        purpose: Purpose,
+    ) -> Self {
         Self {
             choice,
             groups,
+            purpose,
             work: Work::default(),
             steps: SmallVec::new(),
         }
+    }
+
+    /// The work that fills a scratch buffer with the elements `wanted` of `tensor`.
+    fn apart(&mut self, tensor: &Tensor, wanted: Lattice, rank: Option<Rank>) -> Result<Work> {
+        let mut lowering = Lowering::new(self.choice, self.groups.as_deref_mut(), self.purpose);
+        lowering.visit(tensor, wanted, rank)?;
+        Ok(lowering.work)
     }
 
     fn run(mut self, tensor: &Tensor, elements: Range<u64>) -> Result<Work> {
@@ -111,6 +142,7 @@ impl<'a> Lowering<'a> {
                 self.visit(input, wanted, rank)?;
                 self.steps.pop();
             }
+            Op::Compute { kernel, .. } => self.compute(tensor, kernel, wanted, rank)?,
             Op::Refused(why) => return Err(why.as_ref().clone()),
         }
         Ok(())
@@ -124,7 +156,22 @@ impl<'a> Lowering<'a> {
         wanted: &Lattice,
         rank: Option<Rank>,
     ) {
-        let size = tensor.dtype().size();
+        let copy = self.strided_copy(tensor.dtype(), span, strides, wanted, rank);
+        let last = self.work.copies.last_mut();
+        if !last.is_some_and(|last| last.absorb(&copy)) {
+            self.work.copies.push(copy);
+        }
+    }
+
+    fn strided_copy(
+        &self,
+        dtype: DType,
+        span: &Span,
+        strides: &[u64],
+        wanted: &Lattice,
+        rank: Option<Rank>,
+    ) -> StridedCopy {
+        let size = dtype.size();
         let out_size = self.steps.first().map_or(size, |step| step.dtype.size());
         let first: u64 = wanted
             .start
@@ -137,24 +184,100 @@ impl<'a> Lowering<'a> {
             from: run.step * strides[run.dim] * size,
             to: run.out_step * out_size,
         });
-        let copy = StridedCopy {
+        StridedCopy {
             source: span.source().clone(),
             offset: span.start() + first * size,
             out: wanted.out * out_size,
             extents: extents.collect(),
-            dtype: tensor.dtype(),
+            dtype,
             steps: self.steps.iter().rev().copied().collect(),
             rank,
         }
-        .simplified();
-        if !self
-            .work
-            .copies
-            .last_mut()
-            .is_some_and(|last| last.absorb(&copy))
-        {
-            self.work.copies.push(copy);
+        .simplified()
+    }
+
+    fn compute(
+        &mut self,
+        result: &Tensor,
+        kernel: &Kernel,
+        wanted: Lattice,
+        rank: Option<Rank>,
+    ) -> Result<()> {
+        // The kernel does a cast of its result itself, so that each number is rounded once.
+        let cast = self.steps.last().copied();
+        let cast = cast.filter(|step| step.op == ElementOp::Cast);
+        if cast.is_some() {
+            self.steps.pop();
         }
+        let dtype = cast.map_or(result.dtype(), |step| step.dtype);
+        let tiling = Tiling::new(result, kernel);
+        wanted.without_gaps(LEAST_COMPUTED, &mut |part| {
+            let cover = tiling.cover(&part.hull());
+            let mut tiles = Vec::new();
+            match self.purpose {
+                Purpose::Run => tiling.cut(cover, &mut tiles),
+                Purpose::Outline => tiles.push(cover),
+            }
+            for tile in tiles {
+                let placements = self.placements_from(&tile, dtype, &part)?;
+                if placements.is_empty() {
+                    continue;
+                }
+                let (reads, operands) = self.operands(result, kernel, &tile, rank)?;
+                self.work.computations.push(Computation {
+                    kernel: kernel.clone(),
+                    tile,
+                    dtype,
+                    reads,
+                    operands,
+                    placements,
+                });
+            }
+            Ok(())
+        })?;
+        self.steps.extend(cast);
+        Ok(())
+    }
+
+    /// The copies that take those elements of `wanted` that lie in `tile` to the buffer.
+    fn placements_from(
+        &self,
+        tile: &Region,
+        dtype: DType,
+        wanted: &Lattice,
+    ) -> Result<Vec<StridedCopy>> {
+        let strides = row_major_strides(&tile.shape());
+        let mut placements = Vec::new();
+        wanted.clone().within(tile, &mut |part| {
+            placements.push(self.strided_copy(dtype, &SCRATCH, &strides, &part, None));
+            Ok(())
+        })?;
+        Ok(placements)
+    }
+
+    /// What `tile` of `result` needs of each input, and the work that puts those end to end in a buffer.
+    fn operands(
+        &mut self,
+        result: &Tensor,
+        kernel: &Kernel,
+        tile: &Region,
+        rank: Option<Rank>,
+    ) -> Result<(Work, Vec<Operand>)> {
+        let mut reads = Work::default();
+        let mut operands = Vec::new();
+        let mut start = 0u64;
+        for (index, input) in result.op().inputs().iter().enumerate() {
+            let needed = kernel.needs(tile, index, input.shape());
+            reads.append(self.apart(input, Lattice::region(&needed), rank)?, start);
+            let end = start + needed.element_count() * input.dtype().size();
+            operands.push(Operand {
+                dtype: input.dtype(),
+                shape: [0, 1].map(|dim| needed[dim].end - needed[dim].start),
+                bytes: start..end,
+            });
+            start = end;
+        }
+        Ok((reads, operands))
     }
 
     fn pieces(
@@ -237,9 +360,7 @@ impl<'a> Lowering<'a> {
         let packed = wanted.clone().packed();
         let mut versions = Vec::with_capacity(copies.len());
         for (copy, rank) in copies {
-            let mut version = Lowering::new(self.choice, self.groups.as_deref_mut());
-            version.visit(copy, packed.clone(), *rank)?;
-            versions.push(version.work);
+            versions.push(self.apart(copy, packed.clone(), *rank)?);
         }
         let placement = self.placement(first.dtype(), wanted);
         self.work.comparisons.push(Comparison {
@@ -265,7 +386,7 @@ impl<'a> Lowering<'a> {
             });
             from *= run.len;
         }
-        let source = COMPARED.source().clone();
+        let source = SCRATCH.source().clone();
         let steps = self.steps.iter().rev().copied().collect();
         StridedCopy {
             source,

@@ -11,6 +11,9 @@ use reslice_core::Segment;
 use crate::FilePlan;
 use crate::siblings::{Place, siblings};
 
+/// The most bytes by which a block grows so as to end with a tensor's [grain](reslice_core::Tensor::grain).
+const GRAIN_LIMIT: u64 = 4 << 20;
+
 /// A range of an output file. It never cuts an element or a checksum.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Block {
@@ -182,11 +185,15 @@ impl Iterator for Schedule<'_> {
 fn cut_at(file: &FilePlan, offset: u64) -> u64 {
     let index = file.segment_at(offset);
     let unit = match &file.file.segments[index] {
-        Segment::Tensor { tensor, .. } => tensor.dtype().size(),
+        Segment::Tensor { tensor, .. } => match tensor.grain() * tensor.dtype().size() {
+            grain @ ..=GRAIN_LIMIT => grain,
+            _ => tensor.dtype().size(),
+        },
         checksum @ Segment::Crc32 { .. } => checksum.byte_len(),
         Segment::Literal(_) | Segment::Copied(_) => 1,
     };
-    file.offsets[index] + (offset - file.offsets[index]).next_multiple_of(unit)
+    let Range { start, end } = file.range_of(index);
+    end.min(start + (offset - start).next_multiple_of(unit))
 }
 
 /// Where part `part` of `of` starts in a tensor's segment: between rows, if there are enough of them.
@@ -258,7 +265,9 @@ impl<'a> Wave<'a> {
             let total: u64 = members.iter().map(len).sum();
             let transposed =
                 self.files[file].transposed.contains(&segment) && total > self.sizes.block;
-            if members.len() == 1 && !transposed {
+            let reduced_from = self.files[file].reductions.get(&segment).copied();
+            let reduced_from = reduced_from.filter(|&bytes| bytes > self.sizes.block);
+            if members.len() == 1 && !transposed && reduced_from.is_none() {
                 self.progress
                     .entry(file)
                     .and_modify(|progress| progress.0 += 1);
@@ -277,7 +286,10 @@ impl<'a> Wave<'a> {
                     .saturating_mul(members.len() as u64)
                     .div_ceil(2)
             };
-            let of = total.div_ceil(task.min(self.sizes.large_block));
+            let of = match reduced_from {
+                Some(bytes) => bytes.div_ceil(self.sizes.large_block),
+                None => total.div_ceil(task.min(self.sizes.large_block)),
+            };
             self.stretches.push(Stretch::Together {
                 members,
                 parts: 0..of,

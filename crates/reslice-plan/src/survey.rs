@@ -10,9 +10,12 @@ use reslice_core::{DType, Error, OutputFile, Rank, Result, Segment, Tensor};
 use reslice_store::Source;
 
 use crate::copy::source_id;
-use crate::lower::lower_up_to_replicas;
+use crate::lower::outline_up_to_replicas;
 use crate::siblings::siblings;
-use crate::{Choice, Intake, StridedCopy, Taken, Work, in_parallel, lower};
+use crate::{Choice, Computation, Intake, StridedCopy, Taken, Work, in_parallel, lower, outline};
+
+/// A segment that is computed from over this many times its size is cut into tasks by what it reads.
+const LEAST_REDUCTION: u64 = 64;
 
 /// Output files of which every element is known to have a source.
 pub struct Plan {
@@ -40,6 +43,8 @@ pub struct FilePlan {
     pub(crate) footprints: Vec<Footprint>,
     /// The segments that are transposed on the way.
     pub(crate) transposed: BTreeSet<usize>,
+    /// The segments that are computed from far more bytes than they have, such as scales, and how many those are.
+    pub(crate) reductions: HashMap<usize, u64>,
 }
 
 /// Which replicas a file reads, and which it compares them with.
@@ -192,6 +197,7 @@ impl FilePlan {
             sources,
             footprints,
             transposed,
+            reductions,
             intake,
             ..
         } = reads;
@@ -206,6 +212,7 @@ impl FilePlan {
             sources,
             footprints,
             transposed,
+            reductions,
         })
     }
 
@@ -247,6 +254,7 @@ struct Reads {
     sources: HashMap<usize, Arc<dyn Source>>,
     footprints: Vec<Footprint>,
     transposed: BTreeSet<usize>,
+    reductions: HashMap<usize, u64>,
     intake: Intake,
     replica_groups: BTreeSet<Vec<Rank>>,
     /// The segments that have replicas, in order, each with the most holders that any of its pieces has.
@@ -303,12 +311,8 @@ impl Reads {
         };
         let mut groups = BTreeSet::new();
         let work = match replicas {
-            Some(replicas) => lower(
-                &tensor,
-                0..tensor.element_count(),
-                &replicas.choice_for(index),
-            ),
-            None => lower_up_to_replicas(&tensor, &mut groups),
+            Some(replicas) => outline(&tensor, &replicas.choice_for(index)),
+            None => outline_up_to_replicas(&tensor, &mut groups),
         };
         let work = work.map_err(|error| error.in_tensor(name))?;
         self.replicated.extend(
@@ -350,8 +354,15 @@ impl Reads {
             ends.filter(|copy| copy.extents.iter().any(|extent| extent.from > 0))
                 .map(footprint),
         );
-        if copies.into_iter().any(is_transposing) {
+        let computations = || work.computations.iter();
+        let placements = computations().flat_map(|computation| &computation.placements);
+        if copies.into_iter().chain(placements).any(is_transposing) {
             self.transposed.insert(segment);
+        }
+        let input_len: u64 = computations().map(Computation::input_len).sum();
+        let result_len: u64 = computations().map(Computation::result_len).sum();
+        if input_len / LEAST_REDUCTION > result_len {
+            self.reductions.insert(segment, input_len);
         }
     }
 
@@ -371,6 +382,7 @@ impl Reads {
         self.sources.extend(more.sources);
         self.footprints.extend(more.footprints);
         self.transposed.extend(more.transposed);
+        self.reductions.extend(more.reductions);
         for taken in more.intake.into_vec() {
             self.intake.add(taken);
         }

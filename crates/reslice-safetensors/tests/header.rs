@@ -103,7 +103,7 @@ fn rows_of_split_bytes_are_refused_only_if_selected() {
 fn every_dtype_comes_back_aligned_and_the_library_agrees() {
     let dtypes = DType::ALL
         .iter()
-        .filter(|dtype| !matches!(dtype, DType::C32 | DType::C128));
+        .filter(|dtype| !matches!(dtype, DType::C32 | DType::C128 | DType::Q8_0));
     let tensors: BTreeMap<_, _> = dtypes
         .map(|&dtype| (dtype.name(), Tensor::zeros(dtype, vec![3]).unwrap()))
         .collect();

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use reslice_core::{Entry, Error, Location, Rank, Result, State, Tensor};
 use reslice_exec::{Moments, Summary};
-use reslice_plan::{Choice, StridedCopy, lower};
+use reslice_plan::{Choice, StridedCopy, lower, outline};
 use serde::Serialize;
 
 use super::verify::readable;
@@ -197,18 +197,13 @@ fn trace(tensor: &Tensor, first: u64, block: &[u8], moments: &Moments) -> Holder
 
 /// Every file that holds a part of `tensor`.
 fn all_holders(tensor: &Tensor) -> Result<Holders> {
-    let work = lower(
-        tensor,
-        0..tensor.element_count(),
-        &Choice::compare_nothing(),
-    )?;
-    let stored = work
-        .copies
-        .iter()
-        .filter(|copy| copy.source.location().is_some());
-    Ok(stored
-        .map(|copy| (holder(copy), BadNumbers::default()))
-        .collect())
+    let mut holders = Holders::new();
+    outline(tensor, &Choice::compare_nothing())?.for_each_copy(&mut |copy| {
+        if copy.source.location().is_some() {
+            holders.insert(holder(copy), BadNumbers::default());
+        }
+    });
+    Ok(holders)
 }
 
 fn holder(copy: &StridedCopy) -> (Option<Rank>, String) {
