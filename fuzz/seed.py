@@ -21,6 +21,8 @@ def seeds(path: Path) -> Iterator[tuple[str, bytes]]:
         yield "rules", data
     elif path.suffix == ".md":
         yield from (("rules", block) for block in re.findall(rb"```toml\n(.*?)```", data, re.DOTALL))
+    elif data.startswith(b"GGUF"):
+        yield "gguf", data
     elif data[8:9] == b"{":
         yield "safetensors", data
     elif data.startswith(b"PK") and path.suffix != ".distcp" and zipfile.is_zipfile(path):

@@ -16,6 +16,7 @@ const LAYERS: &[&[&str]] = &[
         "reslice-torch-zip",
         "reslice-safetensors",
         "reslice-mindspore-ckpt",
+        "reslice-gguf",
     ],
     &["reslice-conventions", "reslice-plan"],
     &["reslice-discovery", "reslice-exec", "reslice-models"],
