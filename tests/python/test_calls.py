@@ -133,7 +133,7 @@ def test_errors(tmp_path):
 def test_messages_name_options_as_keywords(tmp_path, caplog):
     src = TAGS / "input"
     for call, words in [
-        (lambda: reslice.convert(src, tmp_path / "a.gguf"), 'With to="hf", it'),
+        (lambda: reslice.convert(src, tmp_path / "a.onnx"), 'With to="hf", it'),
         (lambda: reslice.convert(src, tmp_path / "a.pt", rank=2), "^rank=2: the output has no ranks"),
         (lambda: reslice.convert(src, tmp_path / "a.pt", match="x"), "^`match` needs per_file=True"),
     ]:

@@ -78,7 +78,9 @@ pub(crate) fn python(interpreter: &Path, pytest: &[OsString]) -> Result<()> {
 }
 
 pub(crate) fn interop(interpreter: &Path, pytest: &[OsString]) -> Result<()> {
-    Peers::locate()?.megatron()?;
+    let peers = Peers::locate()?;
+    peers.megatron()?;
+    peers.llama_cpp()?;
     // Built as for the Rust tests, since other features would mean compiling the dependencies again.
     succeed(&mut cargo(
         "test --workspace --locked --test corpus --no-run",

@@ -71,24 +71,32 @@ impl Peers {
         Ok(python)
     }
 
+    /// llama.cpp's programs, and the `gguf` package beside torch.
+    pub(crate) fn llama_cpp(&self) -> Result<()> {
+        self.torch()?;
+        self.pip("torch", "tests/interop/requirements-gguf.txt", "")?;
+        if self.program("llama", "llama-debug").exists() {
+            return Ok(());
+        }
+        self.conda("llama", &["llama.cpp=9222=cpu*"])
+    }
+
     /// PyPI's torch for Linux brings gigabytes of CUDA; conda-forge has a build without.
     fn with_cpu_torch(&self, name: &str, python_version: &str) -> Result<PathBuf> {
         let python = self.program(name, "python");
         if !python.exists() {
-            let mut create = command(
-                "micromamba",
-                "create --yes --quiet --channel conda-forge --prefix",
-            );
-            create.arg(self.root.join(name)).args([
-                python_version,
-                "pytorch-cpu=2.13",
-                "pip",
-                "numpy",
-            ]);
-            succeed(&mut create)
-                .context("the frameworks are installed with micromamba, which must be on PATH")?;
+            self.conda(name, &[python_version, "pytorch-cpu=2.13", "pip", "numpy"])?;
         }
         Ok(python)
+    }
+
+    fn conda(&self, name: &str, packages: &[&str]) -> Result<()> {
+        let mut create = command(
+            "micromamba",
+            "create --yes --quiet --channel conda-forge --prefix",
+        );
+        succeed(create.arg(self.root.join(name)).args(packages))
+            .context("the frameworks are installed with micromamba, which must be on PATH")
     }
 
     fn venv(&self, name: &str, python: &Path) -> Result<()> {

@@ -52,7 +52,7 @@ macro_rules! families {
     };
 }
 
-families!(align colossalai dcp fsdp hf megatron mindspore torch torchtitan trainers zero);
+families!(align colossalai dcp fsdp gguf hf megatron mindspore torch torchtitan trainers zero);
 
 fn folders(parent: &str) -> Vec<String> {
     let entries = fs::read_dir(corpus(parent))

@@ -172,7 +172,7 @@ fn a_file_that_cannot_be_worked_out_is_refused_quickly() {
 
 /// A row for each type: how each of its forms was checked.
 fn table_of_models() -> String {
-    const COLUMNS: [&str; 3] = ["megatron", "torchtitan", "meta"];
+    const COLUMNS: [&str; 4] = ["megatron", "torchtitan", "meta", "gguf"];
     let mut rows = std::collections::BTreeMap::<String, Vec<String>>::new();
     for file in reslice::models().unwrap() {
         let cell = |form: &str| match file.forms.get(form) {
@@ -185,7 +185,7 @@ fn table_of_models() -> String {
             .or_default()
             .extend(types);
     }
-    let mut table = "| `model_type` | in memory | Megatron Core | torchtitan | Meta |\n| --- | --- | --- | --- | --- |\n".to_owned();
+    let mut table = "| `model_type` | in memory | Megatron Core | torchtitan | Meta | GGUF |\n| --- | --- | --- | --- | --- | --- |\n".to_owned();
     for (cells, types) in rows.iter().rev() {
         table += &format!("| {} | run | {cells} |\n", types.join(", "));
     }

@@ -492,8 +492,8 @@ fn a_tensor_larger_than_the_memory_limit_converts() {
 fn a_name_meant_for_a_file_does_not_become_a_folder() {
     let scratch = Scratch::of(ZERO);
     scratch.refuses("convert input m.safetensor", &["did you mean .safetensors"]);
-    scratch.refuses("convert input m.gguf", &["--to hf"]);
-    scratch.ok("convert input m.gguf --to hf");
+    scratch.refuses("convert input m.onnx", &["--to hf"]);
+    scratch.ok("convert input m.onnx --to hf");
 }
 
 #[test]

@@ -1,6 +1,10 @@
 //! What each framework's module provides.
 
-use reslice_core::{Checkpoint, Checksum, Error, Location, Notes, Output, Result, Setting, State};
+use std::collections::HashMap;
+
+use reslice_core::{
+    Checkpoint, Checksum, Entry, Error, Location, Notes, Output, Result, Setting, State,
+};
 use reslice_discovery::{Family, Folder, Save};
 use reslice_handover::Handover;
 use reslice_models::Form;
@@ -17,6 +21,16 @@ pub trait Framework: Family {
 
     /// The checksums that `save` records, for `verify`.
     fn audit(&self, save: &Save) -> Audit;
+
+    /// By name, the tensors that `save` stores in a quantised type, and that [`read`](Self::read) gives as fp32 or refuses.
+    fn quantised(&self, _save: &Save) -> Result<HashMap<String, Quantised>> {
+        Ok(HashMap::new())
+    }
+
+    /// Whether its files widen this tensor to fp32, whatever the model's dtype.
+    fn is_always_fp32(&self, _entry: &Entry) -> bool {
+        false
+    }
 
     /// Regular expressions for the whole paths of a save's files, relative to an output folder: what a forced write may
     /// delete. `{parts}` stands for the folders that one save spreads over, such as `actor/`.
@@ -72,6 +86,16 @@ pub trait Framework: Family {
     fn presets(&self) -> &'static [Preset] {
         &[]
     }
+}
+
+/// How a quantised tensor is stored.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Quantised {
+    /// Such as `q4_k`.
+    pub type_name: &'static str,
+    /// Its size in the file.
+    pub byte_len: u64,
 }
 
 /// The output of a conversion that names none.
@@ -144,6 +168,8 @@ pub struct Writer {
     pub is_flat: bool,
     /// Whether it saves a master beside each trained weight, so that a cast is meant for the working copy alone.
     pub keeps_masters: bool,
+    /// Whether it gives the tensors their last form itself: it may stack them, and it applies [`WriteOptions::dtype`].
+    pub finishes_tensors: bool,
     /// The form of a transformers model that those who read its files expect.
     pub form: Option<Form>,
 }
@@ -164,6 +190,7 @@ impl Writer {
             default_preset: |_| None,
             is_flat: false,
             keeps_masters: false,
+            finishes_tensors: false,
             form: None,
         }
     }

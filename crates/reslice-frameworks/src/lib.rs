@@ -11,6 +11,7 @@ mod dcp;
 mod file;
 mod framework;
 mod fsdp;
+mod gguf;
 mod hf;
 mod megatron;
 mod meta;
@@ -24,8 +25,9 @@ use common::distributed::{Form, PartReader};
 pub use common::like::complete_run;
 pub use common::links::check_side_file_links;
 pub use common::placeholders::refuse_placeholders;
-pub use framework::{Audit, DefaultOutput, Describe, Framework, Preset, Writer};
+pub use framework::{Audit, DefaultOutput, Describe, Framework, Preset, Quantised, Writer};
 pub use hf::model_config;
+use hf::tokenizer_files;
 pub use hf::{check_rival_weights, folder_of_assets, read_ema_folder};
 pub use megatron::MegatronOptions;
 pub use options::{PresetOptions, ReadOptions, WriteOptions};
@@ -40,6 +42,7 @@ static FRAMEWORKS: &[&[&dyn Framework]] = &[
     meta::FRAMEWORKS,
     colossalai::FRAMEWORKS,
     mindformers::FRAMEWORKS,
+    gguf::FRAMEWORKS,
     hf::FRAMEWORKS,
     mindspore::FRAMEWORKS,
     file::FRAMEWORKS,

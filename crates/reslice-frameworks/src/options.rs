@@ -1,9 +1,9 @@
 //! What readers, writers and presets are told.
 
-use reslice_core::{Error, Location, Message, Rank, Result, Setting, State, message};
+use reslice_core::{DType, Error, Location, Message, Rank, Result, Setting, State, message};
 use reslice_discovery::Save;
 use reslice_models::Architecture;
-use reslice_plan::edit::Changes;
+use reslice_plan::edit::{Changes, Globs};
 use reslice_plan::rules::Rules;
 
 use crate::MegatronOptions;
@@ -72,6 +72,10 @@ pub struct WriteOptions {
     pub megatron: MegatronOptions,
     /// The number of rows to trim or pad the vocabulary to.
     pub vocab_size: Option<u64>,
+    /// The dtype that the user asked for. The tensors have it already, unless the writer [casts them](crate::Writer::finishes_tensors).
+    pub dtype: Option<DType>,
+    /// The tensors that keep their dtype.
+    pub keep_dtype: Globs,
     /// The rules file, for its `[[split]]` and `[[layers]]`.
     pub rules: Rules,
     /// The user's own model file.

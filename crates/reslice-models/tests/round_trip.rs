@@ -153,6 +153,11 @@ fn check(file: &Architecture, config: &Json, with_mtp: bool, case: &str) {
 
     for form in file.forms().keys() {
         let case = format!("{case} as {form}");
+        // llama.cpp runs no other router.
+        let config = &mut config.clone();
+        if form == "gguf" {
+            config["norm_topk_prob"] = true.into();
+        }
         let mut moved = published.clone();
         file.export(&mut moved, form, config, &notes).expect(&case);
         assert_optimizer_follows(&moved, &case);

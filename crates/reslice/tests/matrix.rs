@@ -26,6 +26,8 @@ const SOURCES: &[(&str, &str)] = &[
     ("lightning", "torch/lightning/input/epoch=1-step=4.ckpt"),
     ("torch", "torch/optimizer/input/ckpt.pt"),
     ("safetensors", ""),
+    ("with_tokenizer", "gguf/llama/input"),
+    ("gguf", "gguf/llama/q8_0.gguf"),
 ];
 
 /// Formats that a job resumes from, and so must keep the whole state. The others are exports of the weights.
@@ -43,6 +45,12 @@ const RESUMABLE: &[&str] = &[
 /// An outcome is `same`; or `loses` and what the report says is lost; or `refused` and words of the error; or
 /// `rearranges`, where the format gives the same numbers other names and shapes; or `pads`, where it also adds zeros.
 const EXPECTED: &str = "
+    with_tokenizer   gguf                  same
+    with_tokenizer   megatron,torch_dist   pads
+    gguf             gguf                  refused no tokenizer
+    torch_dist       gguf                  refused head counts
+    *                gguf                  refused GGUF
+
     adapter       peft       same
     *             peft       refused LoRA
     adapter       hf         refused LoRA
@@ -69,7 +77,7 @@ const EXPECTED: &str = "
     trainer,lightning,torch                  colossalai   refused cannot carry
     torch_dist                               colossalai   loses step
 
-    torch_dist,meta,adapter,safetensors      zero,deepspeed-universal   refused weights and optimizer state
+    torch_dist,meta,adapter,safetensors,with_tokenizer,gguf   zero,deepspeed-universal   refused weights and optimizer state
     fsdp,trainer,lightning,torch             zero,deepspeed-universal   refused only numbers its parameters
     mindspore,unified                        zero,deepspeed-universal   refused parameter groups
 
@@ -171,7 +179,10 @@ fn outcome(name: &str, source: &Location, format: &str, target: &Location) -> St
     // A format may imply other names for the tensors.
     reading.to = Some(format.into());
     let before = read(source, &reading, is_resumable);
-    let after = read(target, &Options::default(), is_resumable);
+    // GGUF's names and rows are compared in the published form.
+    let mut reading_back = Options::default();
+    reading_back.rules = (format == "gguf").then(|| "gguf-to-hf".into());
+    let after = read(target, &reading_back, is_resumable);
     assert!(!before.weights.is_empty(), "{name}");
     if after.weights != before.weights {
         let old = all_numbers(&before.weights);
@@ -223,7 +234,7 @@ fn write(
 ) -> Result<Report, Error> {
     options.to = Some(format.into());
     match format {
-        "dcp" => options.world_size = Some(3),
+        "dcp" | "fsdp" => options.world_size = Some(3),
         "zero" => {
             options.world_size = Some(3);
             options.zero_stage = Some(3);

@@ -1,5 +1,7 @@
 //! `inspect`.
 
+use std::collections::HashSet;
+
 use clap::Args;
 use reslice::{Inspection, Location, Options, Result};
 
@@ -7,6 +9,9 @@ use super::Answer;
 use crate::flags::{Reading, place};
 use crate::table::{bytes, or_dash, table};
 use crate::terminal::Terminal;
+
+/// Its header describes also the tensors that cannot be read.
+const GGUF: &str = "gguf";
 
 #[derive(Args, Debug)]
 pub(crate) struct Inspect {
@@ -22,8 +27,12 @@ impl Inspect {
         self.reading.set(&mut options);
         let inspection = reslice::inspect(&self.src, &options)?;
         terminal.result(&inspection, || text(&inspection))?;
+        let mut reasons = HashSet::new();
         for tensor in &inspection.tensors {
-            if let Some(why) = &tensor.unreadable {
+            // Nearly all tensors of a quantised GGUF have one of two or three reasons.
+            if let Some(why) = &tensor.unreadable
+                && (reasons.insert(why) || inspection.format != GGUF)
+            {
                 terminal.warn(format_args!("tensor {}: {why}", tensor.name));
             }
         }
@@ -66,7 +75,7 @@ fn text(inspection: &Inspection) -> Vec<String> {
             bytes(tensor.bytes),
         ];
         let [dtype, shape, size] = facts.map(|fact| {
-            if tensor.unreadable.is_some() {
+            if tensor.unreadable.is_some() && inspection.format != GGUF {
                 "?".into()
             } else {
                 fact

@@ -24,7 +24,7 @@ impl Contents {
         }
         let hint = match head.trim_ascii_start() {
             [b'<', ..] => "it looks like a web page, so its download may have failed",
-            [b'G', b'G', b'U', b'F', ..] => "it is GGUF, which is not read",
+            [b'G', b'G', b'U', b'F', ..] => "it is GGUF, which is read only as a source of its own",
             [0x1f, 0x8b, ..] => "it is compressed with gzip; unpack it first",
             [0x80, 2..=5, ..] if head.len() > 16 => {
                 "it is a plain pickle, which torch.save did not write"

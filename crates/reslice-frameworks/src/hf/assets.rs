@@ -209,6 +209,21 @@ impl Assets {
         Ok(copies.files)
     }
 
+    /// Those of the files `names` that the tokenizer's folder has.
+    pub(super) fn beside_tokenizer(&self, names: &[&str], notes: &Notes) -> Result<Vec<Location>> {
+        let mut files = Vec::new();
+        let Some((folder, _)) = self.tokenizer()? else {
+            return Ok(files);
+        };
+        for name in names.iter().filter(|name| folder.has_file(name)) {
+            let file = folder.location.join(name);
+            if links::may_copy(&file, &self.roots, notes)? {
+                files.push(file);
+            }
+        }
+        Ok(files)
+    }
+
     /// The best folder that has a tokenizer, and the names of its files.
     fn tokenizer(&self) -> Result<Option<(&Folder, Vec<&str>)>> {
         for folder in &self.folders {

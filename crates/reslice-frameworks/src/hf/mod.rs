@@ -24,7 +24,7 @@ use serde_json::Value as Json;
 
 use crate::common::contents::Contents;
 use crate::common::trainer_files;
-use crate::{Audit, Framework, ReadOptions, Writer};
+use crate::{Audit, Framework, ReadOptions, WriteOptions, Writer};
 use assets::Assets;
 pub use components::read_ema_folder;
 pub use hub_cache::folder_of_assets;
@@ -43,6 +43,17 @@ pub fn model_config(
 ) -> Result<Option<Json>> {
     let config = Assets::find(checkpoint, assets, source)?.config(checkpoint, &Notes::default())?;
     Ok(config.map(|config| config.json))
+}
+
+/// Those of the files `names` that the best folder with a tokenizer has, for an output that holds their content.
+pub(crate) fn tokenizer_files(
+    checkpoint: &Checkpoint,
+    options: &WriteOptions,
+    names: &[&str],
+    notes: &Notes,
+) -> Result<Vec<Location>> {
+    let assets = Assets::find(checkpoint, options.assets.as_ref(), options.source.as_ref())?;
+    assets.beside_tokenizer(names, notes)
 }
 
 struct Hf;

@@ -133,7 +133,7 @@ pub(crate) fn format_by_extension(
 fn check_extension(target: &Location) -> Result<()> {
     let advice = match split_extension(&target.name()).1 {
         "safetensor" => "did you mean .safetensors?",
-        "gguf" | "onnx" | "npz" | "h5" => "reslice does not write such files.",
+        "onnx" | "npz" | "h5" => "reslice does not write such files.",
         _ => return Ok(()),
     };
     Err(Error::invalid(message!(

@@ -7,7 +7,7 @@ mod root;
 
 use std::fmt::Display;
 
-use reslice_core::{Checkpoint, Error, Location, Output, Result, Setting, State, message};
+use reslice_core::{Checkpoint, Error, Location, Output, Result, Segment, Setting, State, message};
 use reslice_discovery::Save;
 use reslice_frameworks::{Writer, check_rival_weights, check_side_file_links};
 use reslice_handover::Origins;
@@ -172,6 +172,10 @@ pub(crate) fn describe_checkpoint(
     let mut options = request.write_options.clone();
     options.source = save.clone();
     options.changes = changes;
+    if let Some(cast) = &request.edits.cast {
+        options.dtype = Some(cast.dtype);
+        options.keep_dtype = cast.keep.clone();
+    }
     let mut output = (format.describe)(&checkpoint, &options, notes)?;
     check_side_file_links(&mut output, &checkpoint.extras, notes)?;
     notes.warn_of_losses();
@@ -179,12 +183,19 @@ pub(crate) fn describe_checkpoint(
     request
         .given
         .check(Situation::Output { writer, is_file }, notes)?;
+    let tensors = if writer.finishes_tensors {
+        let segments = output.files.iter().flat_map(|file| &file.segments);
+        let is_tensor = |segment: &&Segment| matches!(segment, Segment::Tensor { .. });
+        segments.filter(is_tensor).count()
+    } else {
+        checkpoint.entries.len()
+    };
     Ok(OutputPlan {
         output,
         writer,
         saves: save.into_iter().collect(),
         step: checkpoint.extras.step,
-        tensors: checkpoint.entries.len(),
+        tensors,
         origins: Origins::default(),
     })
 }

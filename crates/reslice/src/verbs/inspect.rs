@@ -1,11 +1,12 @@
 //! What a checkpoint holds, from its headers.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use reslice_core::{
-    Checkpoint, Entry, Extras, Location, Notes, Optional, Rank, Result, Role, State, Value,
+    Checkpoint, Entry, Extras, Location, Notes, Optional, Rank, Result, Role, State, Tensor, Value,
 };
 use reslice_discovery::{Need, Save};
+use reslice_frameworks::Quantised;
 use reslice_pickle::{Audit, Kind};
 use reslice_plan::in_parallel;
 use reslice_torch_zip::{audit_bytes, audit_file};
@@ -50,7 +51,7 @@ pub struct Inspection {
 pub struct TensorInfo {
     /// Its name.
     pub name: String,
-    /// torch's name for its dtype.
+    /// torch's name for its dtype, or GGUF's for a quantised type.
     pub dtype: &'static str,
     /// Its shape.
     pub shape: Vec<u64>,
@@ -58,7 +59,7 @@ pub struct TensorInfo {
     pub bytes: u64,
     /// `weight`, `buffer`, `optimizer` or `other`.
     pub role: &'static str,
-    /// Why it cannot be read, if it cannot. Its dtype and shape may then be placeholders.
+    /// Why it cannot be read, if it cannot. Its dtype and shape may then be placeholders, except in GGUF.
     pub unreadable: Option<String>,
 }
 
@@ -69,6 +70,7 @@ pub fn inspect(source: &Location, options: &Options) -> Result<Inspection> {
         let save = request.source.choose(source, State::Model)?.save;
         let unedited = request.source.read(&save, State::Model)?;
         let ema = ema_keys(&request.source, &save, &unedited)?;
+        let quantised = quantised_tensors(&save, &unedited)?;
         let checkpoint = request.edit(unedited)?;
         let optimizer = match request.source.state {
             None => request.source.peek(&save, State::Optimizer)?,
@@ -81,18 +83,19 @@ pub fn inspect(source: &Location, options: &Options) -> Result<Inspection> {
             known => known,
         };
         let problems = framework.check(&save, Need::Tensors(State::All));
-        let tensors = checkpoint
+        let tensors: Vec<_> = checkpoint
             .entries
             .iter()
-            .map(|entry| TensorInfo::of(entry, &context.notes));
+            .map(|entry| TensorInfo::of(entry, &quantised, &context.notes))
+            .collect();
         Ok(Inspection {
             path: save.path.to_string(),
             format: save.family,
             step: checkpoint.extras.step,
             world_size,
             layout: checkpoint.extras.layout.clone(),
-            bytes_by_role: bytes_by_role(&checkpoint, optimizer.as_ref()),
-            tensors: tensors.collect(),
+            bytes_by_role: bytes_by_role(&tensors, optimizer.as_ref()),
+            tensors,
             ema,
             classes: names.classes.into_iter().collect(),
             code: names.code.into_iter().collect(),
@@ -111,16 +114,30 @@ fn ema_keys(source: &Source, save: &Save, read: &Checkpoint) -> Result<Vec<Strin
     Ok(averages.into_iter().map(|average| average.key).collect())
 }
 
+/// By a tensor's identity: the tensor, which keeps that valid, and how it is stored.
+type QuantisedTensors = HashMap<usize, (Tensor, Quantised)>;
+
+/// A tensor that an edit has changed is no longer the stored one, and so is not among these.
+fn quantised_tensors(save: &Save, unedited: &Checkpoint) -> Result<QuantisedTensors> {
+    let by_name = framework_of(save)?.quantised(save)?;
+    let stored = |entry: &Entry| {
+        let quantised = *by_name.get(&entry.name)?;
+        Some((entry.tensor.identity(), (entry.tensor.clone(), quantised)))
+    };
+    Ok(unedited.entries.iter().filter_map(stored).collect())
+}
+
 fn bytes_by_role(
-    listed: &Checkpoint,
+    listed: &[TensorInfo],
     unlisted: Option<&Checkpoint>,
 ) -> BTreeMap<&'static str, u64> {
     let mut by_role = BTreeMap::new();
-    for checkpoint in [listed].into_iter().chain(unlisted) {
-        for entry in &checkpoint.entries {
-            let bytes: &mut u64 = by_role.entry(role_name(&entry.role)).or_default();
-            *bytes = bytes.saturating_add(entry.tensor.byte_len());
-        }
+    let listed = listed.iter().map(|tensor| (tensor.role, tensor.bytes));
+    let unlisted = unlisted.iter().flat_map(|checkpoint| &checkpoint.entries);
+    let unlisted = unlisted.map(|entry| (role_name(&entry.role), entry.tensor.byte_len()));
+    for (role, bytes) in listed.chain(unlisted) {
+        let sum: &mut u64 = by_role.entry(role).or_default();
+        *sum = sum.saturating_add(bytes);
     }
     by_role
 }
@@ -178,13 +195,17 @@ fn is_of_tensors(name: &str) -> bool {
 }
 
 impl TensorInfo {
-    fn of(entry: &Entry, notes: &Notes) -> Self {
+    fn of(entry: &Entry, quantised: &QuantisedTensors, notes: &Notes) -> Self {
         let tensor = &entry.tensor;
+        let (dtype, bytes) = match quantised.get(&tensor.identity()) {
+            Some((_, stored)) => (stored.type_name, stored.byte_len),
+            None => (tensor.dtype().name(), tensor.byte_len()),
+        };
         Self {
             name: entry.name.clone(),
-            dtype: tensor.dtype().name(),
+            dtype,
             shape: tensor.shape().to_vec(),
-            bytes: tensor.byte_len(),
+            bytes,
             role: role_name(&entry.role),
             unreadable: tensor.refusal().map(|why| notes.spell(why)),
         }

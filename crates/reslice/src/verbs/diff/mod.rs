@@ -4,7 +4,9 @@ mod values;
 
 use std::collections::{HashMap, HashSet};
 
-use reslice_core::{Checkpoint, Error, Location, Notes, Result, State, Tensor, row_major_strides};
+use reslice_core::{
+    Checkpoint, DType, Entry, Error, Location, Notes, Result, State, Tensor, row_major_strides,
+};
 use reslice_plan::Choice;
 use reslice_plan::edit::select;
 use serde::Serialize;
@@ -14,6 +16,7 @@ use crate::Options;
 use crate::context::Context;
 use crate::edits::Edits;
 use crate::request::{DiffRequest, Tolerance};
+use crate::source::framework_named;
 
 /// How two checkpoints differ.
 #[derive(Clone, Debug, Serialize)]
@@ -75,6 +78,8 @@ pub fn diff(a: &Location, b: &Location, options: &Options) -> Result<Diff> {
             .edits
             .forms
             .align(&mut checkpoint_a, &mut checkpoint_b)?;
+        widen_like(&mut checkpoint_a, &checkpoint_b)?;
+        widen_like(&mut checkpoint_b, &checkpoint_a)?;
 
         let (pairs, only_in_a) = pair_up(&checkpoint_a, &checkpoint_b);
         let differences = compare(context, &pairs, request.tolerance)?;
@@ -95,6 +100,24 @@ pub fn diff(a: &Location, b: &Location, options: &Options) -> Result<Diff> {
             warnings: context.notes.warnings(),
         })
     })
+}
+
+/// Widens the tensors that the format of `other` always has in fp32, such as GGUF's norms. That changes no value.
+fn widen_like(checkpoint: &mut Checkpoint, other: &Checkpoint) -> Result<()> {
+    let Some(framework) = framework_named(other.extras.format) else {
+        return Ok(());
+    };
+    let is_widened =
+        |entry: &&Entry| entry.tensor.dtype() == DType::F32 && framework.is_always_fp32(entry);
+    let widened = other.entries.iter().filter(is_widened);
+    let widened: HashSet<_> = widened.map(|entry| &entry.name).collect();
+    for entry in &mut checkpoint.entries {
+        if matches!(entry.tensor.dtype(), DType::F16 | DType::BF16) && widened.contains(&entry.name)
+        {
+            entry.tensor = entry.tensor.cast(DType::F32)?;
+        }
+    }
+    Ok(())
 }
 
 /// The two tensors of one name.
