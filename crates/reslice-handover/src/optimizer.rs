@@ -74,7 +74,8 @@ pub(crate) fn carry(
             } else {
                 ours.tensor(own, key)
             };
-            new_state(named, value, notes)?
+            // The save may call it by its parameter's number, which says nothing in a message.
+            new_state(&Entry::state(of, key, named.tensor.clone()), value, notes)?
         };
     }
 
