@@ -119,6 +119,8 @@ class Resharding(Converting, total=False):
     ds_config: Path | None
     tp: int | None
     pp: int | None
+    ep: int | None
+    expert_tensor_parallel_size: int | None
     num_layers_per_virtual_pipeline_stage: int | None
     num_virtual_stages_per_pipeline_rank: int | None
     decoder_first_pipeline_num_layers: int | None

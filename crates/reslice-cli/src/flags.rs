@@ -174,6 +174,12 @@ flags!(NewLayout, "The new layout" {
     /// The number of pipeline stages
     #[arg(long, value_name = "P", value_parser = clap::value_parser!(u32).range(1..))]
     pp: Option<u32>,
+    /// Megatron: the number of expert-parallel ranks
+    #[arg(long, value_name = "E", value_parser = clap::value_parser!(u32).range(1..))]
+    ep: Option<u32>,
+    /// Megatron: the ranks that each expert is cut over; by default as many as --tp
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    expert_tensor_parallel_size: Option<u32>,
     /// Megatron: the layers in each virtual stage
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     num_layers_per_virtual_pipeline_stage: Option<u32>,

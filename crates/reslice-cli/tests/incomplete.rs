@@ -385,16 +385,8 @@ fn reshard_drops_an_optimizer_only_with_state_model() {
     scratch.ok("reshard input dcp --to dcp");
     let keys = String::from_utf8_lossy(&scratch.read("dcp/.metadata")).into_owned();
     assert!(keys.contains("optimizer.param_groups.0.params") && keys.contains("lr_scheduler."));
-    for file in scratch
-        .files("input")
-        .iter()
-        .filter(|file| file.ends_with("model_optim_rng.pt"))
-    {
-        scratch.write(
-            &format!("input/{}", file.replace("model_optim_rng", "distrib_optim")),
-            "",
-        );
-    }
+    let scratch = Scratch::of("megatron/optimizer-tp2-dp2");
+    scratch.write("input/iter_0000003/mp_rank_01/distrib_optim.pt", "");
     needs_state_model(&scratch, "reshard input ranks --tp 1");
     needs_state_model(
         &Scratch::of("zero/stage3-bf16-w4"),

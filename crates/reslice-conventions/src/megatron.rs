@@ -4,8 +4,7 @@
 //! (`Float16OptimizerWithFloat16Params.state_dict` in megatron-core 0.16.1's `optimizer/optimizer.py`).
 
 use reslice_core::{
-    Batch, Entry, Grid, Group, LossKind, LossScale, Rank, Remainder, Result, SchedulerKind,
-    Training, Value,
+    Batch, Grid, LossKind, LossScale, Rank, Remainder, Result, SchedulerKind, Training, Value,
 };
 
 use crate::{Convention, Folders, Keys, KnownFile, Saves, StepName, torch};
@@ -28,10 +27,10 @@ pub const MASTER_KEY: &str = "fp32_param";
 pub const RANDOM_STATE: &str = "rng_state";
 /// The key of the number that says how QKV is ordered.
 pub const VERSION: &str = "checkpoint_version";
-
-const GRAD_SCALER: &str = "grad_scaler";
-/// Two groups hold parameters, and a few may be empty. Each is looked at for every tensor.
-const GROUP_LIMIT: usize = 64;
+/// The key of what describes the keys of one `torch_dist` save.
+pub const CONTENT_METADATA: &str = "content_metadata";
+/// The key of the loss scaler within the optimizer.
+pub const GRAD_SCALER: &str = "grad_scaler";
 
 /// The save that a run starts from, in place of a step's.
 const RELEASE: &str = "release";
@@ -95,8 +94,7 @@ pub fn read_training(entries: &[(String, Value)]) -> Training {
 
     let mut inert = Vec::new();
     for (key, value) in entries {
-        // `content_metadata` describes the keys of one `torch_dist` save.
-        if is_per_rank(key) || key == "content_metadata" {
+        if is_per_rank(key) || key == CONTENT_METADATA {
             continue;
         }
         match torch::read_scheduler(value) {
@@ -166,24 +164,13 @@ pub fn write_loss_scale(optimizer: &Value, loss_scale: &LossScale, scale: Value)
     optimizer.with_entry(GRAD_SCALER, scaler)
 }
 
-/// The group that holds `weight`, if just one fits.
-///
-/// Biases and 1-D tensors are in the group with `wd_mult` 0, and all else in the other (`optimizer/__init__.py` in
-/// megatron-core 0.16.1).
-pub fn group_of(groups: &[Group], weight: &Entry) -> Option<usize> {
-    if groups.len() > GROUP_LIMIT {
-        return None;
-    }
-    let is_decayed = weight.tensor.ndim() != 1 && !weight.name.ends_with(".bias");
-    let fits = |group: &Group| {
-        let factor = group.setting("wd_mult").and_then(Value::as_f64);
-        !group.members.is_empty() && factor.is_some_and(|factor| (factor != 0.0) == is_decayed)
-    };
-    let first = groups.iter().position(fits)?;
-    if groups[first + 1..].iter().any(fits) {
-        return None;
-    }
-    Some(first)
+/// Whether the job's Adam is AdamW. Older releases have no such setting, and always use AdamW.
+pub fn has_decoupled_decay(args: &Value) -> Option<bool> {
+    let is_adam = args.attr("optimizer")?.as_str()? == "adam";
+    args.attr("tensor_model_parallel_size")
+        .filter(|_| is_adam)?;
+    args.attr("decoupled_weight_decay")
+        .map_or(Some(true), |it| it.as_bool())
 }
 
 /// A whole number in an `argparse.Namespace` or a dict.

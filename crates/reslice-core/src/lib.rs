@@ -38,7 +38,8 @@ pub use kernel::{GROUP_LEN, Kernel};
 pub use loss::{Loss, LossKind};
 pub use message::{Message, MessageBuilder, Spelling};
 pub use nesting::{
-    KeyStyle, KeyedFolder, KeyedValue, Nesting, OptimizerKeys, SavedValue, StoredKey, ValueContent,
+    KeyStyle, KeyedFolder, KeyedValue, NamedBuckets, Nesting, OptimizerKeys, SavedValue, StoredKey,
+    ValueContent,
 };
 pub use notes::Notes;
 pub use op::{Complaint, ElementOp, Op, Piece, Pieces, Rank, Replicas, Stored};

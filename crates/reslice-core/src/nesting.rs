@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fmt::Debug;
 use std::sync::Arc;
 
-use crate::{Error, Key, Location, Message, Result, Span, State, Value};
+use crate::{Entry, Error, Key, Location, Message, Result, Span, State, Value};
 
 /// What gives a job every key back in its place, beside each entry's [path](crate::Entry::path).
 ///
@@ -38,8 +38,21 @@ pub struct Nesting {
     pub exceptions: HashMap<String, StoredKey>,
     /// The tensors that Megatron stores as a grid of flattened blocks, by key: the stored shape and the true one.
     pub flattened_shapes: HashMap<String, (Vec<u64>, Vec<u64>)>,
+    /// Megatron's optimizer state as it is stored, if the reader has put other entries in its place.
+    pub named_buckets: Option<NamedBuckets>,
+    /// What the keys call a master, if not as the entries do.
+    pub master_key: Option<&'static str>,
     /// What the job must do differently to load these keys from a plain DCP folder.
     pub loader_advice: Vec<Message>,
+}
+
+/// Optimizer state that a save keeps in flat buckets, and the checkpoint under its parameters' names.
+#[derive(Clone, Debug)]
+pub struct NamedBuckets {
+    /// The buckets that are tensors of the save.
+    pub stored: Vec<Entry>,
+    /// The entries that took their place.
+    pub state: Vec<Entry>,
 }
 
 /// How a save spells its keys.

@@ -22,6 +22,9 @@ mod owned;
 mod zero;
 
 use common::distributed::{Form, PartReader};
+// Megatron's `torch_dist` is a DCP folder whose optimizer only Megatron's own rules explain.
+use megatron::{read_dist_optimizer, renew_dist_save};
+
 pub use common::like::complete_run;
 pub use common::links::check_side_file_links;
 pub use common::placeholders::refuse_placeholders;
@@ -29,7 +32,7 @@ pub use framework::{Audit, DefaultOutput, Describe, Framework, Preset, Quantised
 pub use hf::model_config;
 use hf::tokenizer_files;
 pub use hf::{check_rival_weights, folder_of_assets, read_ema_folder};
-pub use megatron::MegatronOptions;
+pub use megatron::{MegatronOptions, Padding, prepare_handover};
 pub use options::{PresetOptions, ReadOptions, WriteOptions};
 pub use owned::{CONFIG_FILES, is_checkpoint_file, is_rank_folder};
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use reslice_conventions::deepspeed;
+use reslice_conventions::{deepspeed, megatron};
 use reslice_core::{Error, Extras, Group, Result, Value};
 
 /// Switches that change the algorithm, each with the value that it has where a group lacks it.
@@ -49,10 +49,12 @@ impl Algorithm<'_> {
     /// Whether the decay is AdamW's, if the save tells.
     fn is_decoupled(&self) -> Option<bool> {
         let by_config = || deepspeed::has_decoupled_decay(self.extras.entry(deepspeed::CONFIG)?);
+        let by_args = || megatron::has_decoupled_decay(self.extras.entry(megatron::ARGS)?);
         self.group
             .setting(DECOUPLED)
             .and_then(Value::as_bool)
             .or_else(by_config)
+            .or_else(by_args)
     }
 }
 

@@ -13,10 +13,11 @@ use crate::numbers::{count_tensor, count_value};
 use crate::progress::carries_loss_scale;
 
 /// Top-level keys that describe a job, and not its run.
-const KEYS_OF_JOB: [&str; 12] = [
+const KEYS_OF_JOB: [&str; 13] = [
     deepspeed::CONFIG,
     deepspeed::VERSION,
     megatron::ARGS,
+    megatron::CONTENT_METADATA,
     megatron::VERSION,
     lightning::VERSION_KEY,
     "hyper_parameters",

@@ -41,7 +41,9 @@ fn takes_a_number(setting: Setting) -> bool {
         Setting::Atol
             | Setting::DecoderFirstPipelineNumLayers
             | Setting::DecoderLastPipelineNumLayers
+            | Setting::Ep
             | Setting::Every
+            | Setting::ExpertTensorParallelSize
             | Setting::Interval
             | Setting::NumLayersPerVirtualPipelineStage
             | Setting::NumVirtualStagesPerPipelineRank

@@ -6,7 +6,7 @@ use reslice_core::{
     Allow, Checkpoint, DType, Entry, Error, Location, Notes, Result, Role, Setting, State, message,
 };
 use reslice_discovery::Save;
-use reslice_frameworks::{Preset, PresetOptions, Writer, presets};
+use reslice_frameworks::{Padding, Preset, PresetOptions, Writer, presets};
 use reslice_plan::edit::{self, Changes, Fit, Globs, NameMap, Substitution, subject};
 use reslice_plan::rules::Rules;
 
@@ -169,6 +169,7 @@ impl Edits {
         &self,
         source: &Checkpoint,
         template: &Checkpoint,
+        padding: Padding,
         save: &Save,
     ) -> Result<impl Fn(&Checkpoint) -> Vec<Checkpoint> + use<'_>> {
         let by_file = self.forms.each_of(source, template, save)?;
@@ -176,6 +177,8 @@ impl Edits {
         Ok(move |checkpoint: &Checkpoint| {
             let mut unwrapped = checkpoint.clone();
             edit::drop_wrappers(&mut unwrapped);
+            let padded = padding.applied_to(&unwrapped);
+            let unwrapped = padded.clone().unwrap_or(unwrapped);
             let imported = implied_preset(&unwrapped).and_then(|preset| {
                 self.apply_preset(preset, unwrapped.clone(), true, &Notes::default())
                     .ok()
@@ -184,6 +187,7 @@ impl Edits {
             for form in by_file(imported.as_ref().unwrap_or(&unwrapped), is_foreign)
                 .into_iter()
                 .chain(imported)
+                .chain(padded)
             {
                 if !forms.iter().any(|known| have_same_tensors(known, &form)) {
                     forms.push(form);

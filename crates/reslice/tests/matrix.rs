@@ -17,6 +17,8 @@ const SOURCES: &[(&str, &str)] = &[
     ("torch_dist", "dcp/megatron-gpt/input"),
     ("fsdp", "fsdp/verl-run/input"),
     ("megatron", "megatron/llama-tp2-pp2-bf16/input"),
+    ("distrib_optim", "megatron/optimizer-tp2-dp2/input"),
+    ("dp_reshardable", "megatron/optimizer-dp-reshardable/input"),
     ("meta", "megatron/meta-llama3-mp2/input"),
     ("colossalai", "colossalai/1d-tp2-pp2-fused/input"),
     ("mindspore", "mindspore/trained-adam/input"),
@@ -37,6 +39,7 @@ const RESUMABLE: &[&str] = &[
     "deepspeed-universal",
     "fsdp",
     "megatron",
+    "torch_dist",
     "zero",
 ];
 
@@ -62,17 +65,18 @@ const EXPECTED: &str = "
     meta          meta       same
     *             meta       refused Meta's files need names
 
-    megatron      megatron   same
-    torch_dist    megatron   rearranges
+    megatron,distrib_optim      megatron   same
+    torch_dist,dp_reshardable   megatron   rearranges
     fsdp,trainer  megatron   refused fit no parameter
     *             megatron   refused Megatron's names
 
-    megatron      torch_dist   rearranges
-    fsdp,trainer  torch_dist   pads
-    torch_dist    torch_dist   same
+    megatron,distrib_optim      torch_dist   rearranges
+    fsdp,trainer,lightning,torch,mindspore,unified   torch_dist   refused belongs to no parameter
+    torch_dist,dp_reshardable   torch_dist   same
     *             torch_dist   refused Megatron's names
 
     zero,universal,dcp,megatron              colossalai   refused order of parameters
+    distrib_optim,dp_reshardable             colossalai   refused order of parameters
     fsdp,mindspore,unified                   colossalai   refused fit no parameter
     trainer,lightning,torch                  colossalai   refused cannot carry
     torch_dist                               colossalai   loses step
@@ -178,11 +182,17 @@ fn outcome(name: &str, source: &Location, format: &str, target: &Location) -> St
     };
     // A format may imply other names for the tensors.
     reading.to = Some(format.into());
-    let before = read(source, &reading, is_resumable);
+    let mut before = read(source, &reading, is_resumable);
     // GGUF's names and rows are compared in the published form.
     let mut reading_back = Options::default();
     reading_back.rules = (format == "gguf").then(|| "gguf-to-hf".into());
-    let after = read(target, &reading_back, is_resumable);
+    let mut after = read(target, &reading_back, is_resumable);
+    // It records no order of parameters.
+    if format == "torch_dist" {
+        for group in before.groups.iter_mut().chain(&mut after.groups) {
+            group.members.sort();
+        }
+    }
     assert!(!before.weights.is_empty(), "{name}");
     if after.weights != before.weights {
         let old = all_numbers(&before.weights);
@@ -240,7 +250,7 @@ fn write(
             options.zero_stage = Some(3);
         }
         // Megatron pads the vocabulary for each tensor-parallel size.
-        "megatron" if name == "megatron" => options.pp = Some(1),
+        "megatron" if ["megatron", "distrib_optim"].contains(&name) => options.pp = Some(1),
         "colossalai" | "megatron" => {
             options.tp = Some(1);
             options.pp = Some(1);

@@ -19,7 +19,9 @@ mod read;
 mod run_config;
 mod write;
 
-use reslice_core::{Checkpoint, Error, Location, Notes, Output, Rank, Result, Setting};
+use reslice_core::{
+    Checkpoint, Error, KeyStyle, Location, Notes, Output, Rank, Result, Setting, State,
+};
 use reslice_discovery::{Family, Folder, Found, Need, Save, Selection};
 use reslice_handover::Handover;
 
@@ -74,7 +76,20 @@ impl Framework for Dcp {
     }
 
     fn read(&self, save: &Save, options: &ReadOptions, notes: &Notes) -> Result<Checkpoint> {
-        distributed::read(save, options, notes)
+        let mut checkpoint = distributed::read(save, options, notes)?;
+        let nesting = checkpoint.extras.nesting.as_ref();
+        if options.state == State::Model || nesting.is_none_or(|it| it.style != KeyStyle::Megatron)
+        {
+            return Ok(checkpoint);
+        }
+        // Megatron's state is laid out by the weights, and proven against them.
+        let mut weights = checkpoint.entries.clone();
+        if options.state == State::Optimizer {
+            weights = distributed::read(save, &ReadOptions::default(), &notes.quiet())?.entries;
+        }
+        weights.retain(|entry| entry.role.is_model());
+        crate::read_dist_optimizer(&mut checkpoint, &weights, options, notes)?;
+        Ok(checkpoint)
     }
 
     fn audit(&self, save: &Save) -> Audit {

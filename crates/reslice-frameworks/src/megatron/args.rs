@@ -117,6 +117,14 @@ impl Args {
             .filter(|_| self.is_on("num_experts"))
     }
 
+    /// The size at which a bucket of gradients ends (`resolve_ddp_bucket_size` in megatron-core 0.19).
+    pub(super) fn bucket_size(&self) -> u64 {
+        let size = |name| self.count(name).unwrap_or(1);
+        let ranks = size("data_parallel_size").saturating_mul(size("context_parallel_size"));
+        let by_default = ranks.saturating_mul(1_000_000).max(40_000_000);
+        self.count("ddp_bucket_size").unwrap_or(by_default)
+    }
+
     pub(super) fn is_tied(&self) -> bool {
         self.is_known() && !self.is_on("untie_embeddings_and_output_weights")
     }

@@ -1,10 +1,12 @@
 //! The folders of one iteration, and whether they are all there.
 
-use reslice_core::{Error, Location, Optional, Rank, Result, Value};
+use reslice_core::{Error, Location, Optional, Result, Value};
 use reslice_discovery::Folder;
 
 use super::args::Args;
+use super::optimizer::{coalesced, rank_files};
 use super::pipeline::CHUNK_LIMIT;
+use super::ranks::{Place, Ranks};
 use crate::common::support::decimal;
 use crate::common::tensor_parallel::{self, ABSENT_FILES_SHOWN, ParallelSizes, RANK_LIMIT};
 
@@ -14,32 +16,6 @@ const OLD_MODEL_FILE: &str = "model_rng.pt";
 
 pub(crate) fn is_rank_file(name: &str) -> bool {
     matches!(name, MODEL_FILE | OLD_MODEL_FILE)
-}
-
-/// A rank, by its place in each kind of parallelism.
-#[derive(Clone, Copy)]
-pub(super) struct Place {
-    pub(super) tp_rank: u32,
-    pub(super) stage: u32,
-    pub(super) expert: u32,
-}
-
-impl Place {
-    pub(super) fn folder(self, grid: ParallelSizes, ep: u32) -> String {
-        let part = |size: u32, index: u32| {
-            if size > 1 {
-                format!("_{index:03}")
-            } else {
-                String::new()
-            }
-        };
-        format!(
-            "mp_rank_{:02}{}{}",
-            self.tp_rank,
-            part(grid.pp, self.stage),
-            part(ep, self.expert)
-        )
-    }
 }
 
 /// The one to three numbers in a rank's folder name.
@@ -64,11 +40,7 @@ pub(super) struct Iteration {
     /// The lowest rank's file that opens, and its content.
     first: (Location, Value),
     pub(super) args: Args,
-    pub(super) grid: ParallelSizes,
-    /// The expert-parallel size.
-    pub(super) ep: u32,
-    /// The ranks that each expert is cut over. It is at most `grid.tp`.
-    pub(super) expert_tp: u32,
+    pub(super) ranks: Ranks,
 }
 
 impl Iteration {
@@ -86,57 +58,22 @@ impl Iteration {
         }
         let expert_tp = args.expert_tp().unwrap_or(tp).clamp(1, tp);
         Ok(Self {
-            expert_tp: expert_tp as u32,
             folder,
             first,
             args,
-            grid: ParallelSizes {
-                tp: tp as u32,
-                pp: pp as u32,
+            ranks: Ranks {
+                grid: ParallelSizes {
+                    tp: tp as u32,
+                    pp: pp as u32,
+                },
+                ep: ep as u32,
+                expert_tp: expert_tp as u32,
             },
-            ep: ep as u32,
         })
-    }
-
-    /// The ranks that save. Tensor-parallel ranks are the fastest, and stages the slowest.
-    pub(super) fn places(&self) -> impl Iterator<Item = Place> {
-        let per_stage = self.ranks_per_stage();
-        (0..self.world_size()).map(move |rank| Place {
-            tp_rank: rank % per_stage % self.grid.tp,
-            expert: rank % per_stage / self.expert_tp % self.ep,
-            stage: rank / per_stage,
-        })
-    }
-
-    /// A rank saves if it is in the first copy of the experts or of the other tensors (`save_checkpoint` in
-    /// megatron-core 0.19). So if the two are cut differently, the folders do not fill a rectangle.
-    pub(super) fn ranks_per_stage(&self) -> Rank {
-        self.grid.tp.max(self.expert_tp * self.ep)
-    }
-
-    pub(super) fn rank(&self, place: Place) -> Rank {
-        let first = place.expert * self.expert_tp;
-        let mut with_experts = first..first + self.expert_tp;
-        let in_stage = with_experts.find(|rank| rank % self.grid.tp == place.tp_rank);
-        place.stage * self.ranks_per_stage() + in_stage.unwrap_or(place.tp_rank)
-    }
-
-    pub(super) fn world_size(&self) -> Rank {
-        self.ranks_per_stage() * self.grid.pp
-    }
-
-    pub(super) fn layout(&self) -> String {
-        if self.ep > 1 {
-            format!("{} x ep {}", self.grid, self.ep)
-        } else {
-            self.grid.to_string()
-        }
     }
 
     pub(super) fn has(&self, place: Place) -> bool {
-        self.folder
-            .entry(&place.folder(self.grid, self.ep))
-            .is_some()
+        self.folder.entry(&self.ranks.folder(place)).is_some()
     }
 
     pub(super) fn chunks_per_rank(&self) -> u32 {
@@ -152,13 +89,11 @@ impl Iteration {
 
     pub(super) fn absent_folders(&self) -> Vec<Error> {
         let problem = |place: Place| {
-            let folder = self.folder.location.join(place.folder(self.grid, self.ep));
-            Error::incomplete(format!(
-                "{folder} is missing; the job had {}",
-                self.layout()
-            ))
+            let folder = self.folder.location.join(self.ranks.folder(place));
+            Error::incomplete(format!("{folder} is missing; the job had {}", self.ranks))
         };
-        self.places()
+        self.ranks
+            .places()
             .filter(|place| !self.has(*place))
             .take(ABSENT_FILES_SHOWN)
             .map(problem)
@@ -167,7 +102,7 @@ impl Iteration {
 
     /// A rank's file and its content, which has a model and is of this iteration and layout.
     pub(super) fn open_rank(&self, place: Place) -> Result<(Location, Value)> {
-        let name = place.folder(self.grid, self.ep);
+        let name = self.ranks.folder(place);
         let (first_file, first) = &self.first;
         let is_first = first_file.parent().name() == name;
         let (file, root) = if is_first {
@@ -269,12 +204,8 @@ fn sizes_by_names(folder: &Folder) -> [u64; 3] {
 
 /// The distributed optimizer keeps its tensors in a file beside the rank's own.
 pub(super) fn check_distributed_optimizer(file: &Location, root: &Value) -> Result<()> {
-    // A save that was converted keeps the job's `args`, and has the state in the rank's own file.
-    let inner = root
-        .get("optimizer")
-        .map(|outer| outer.get("optimizer").unwrap_or(outer));
-    if inner.is_some_and(|inner| inner.get("state").is_some()) {
+    if !rank_files::is_distributed(&root.get("optimizer").unwrap_or_default()) {
         return Ok(());
     }
-    tensor_parallel::open(&file.parent().join("distrib_optim.pt")).map(drop)
+    tensor_parallel::open(&file.parent().join(coalesced::FILE)).map(drop)
 }

@@ -6,8 +6,10 @@
 use reslice_core::Value;
 
 use super::args::Args;
+use super::optimizer::chain::SPLITS_FIRST_CHUNK;
+use super::optimizer::write::JobOptimizer;
 use super::pipeline::Pipeline;
-use crate::common::tensor_parallel::ParallelSizes;
+use super::ranks::Ranks;
 
 /// Flags that take no value, and are named as their settings.
 const SWITCHES: [&str; 12] = [
@@ -62,11 +64,26 @@ const LINEAR_ATTENTION: [&str; 7] = [
 ];
 
 /// What a job finds of its run.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Resumption {
     /// Whether the output is an iteration, and not `release`.
-    pub(super) resumes: bool,
-    pub(super) has_optimizer: bool,
+    resumes: bool,
+    has_optimizer: bool,
+    is_distributed: bool,
+}
+
+impl Resumption {
+    pub(super) fn new(step: Option<u64>, optimizer: Option<&JobOptimizer>) -> Self {
+        Self {
+            resumes: step.is_some(),
+            has_optimizer: optimizer.is_some(),
+            is_distributed: optimizer.is_some_and(|it| it.is_distributed),
+        }
+    }
+
+    pub(super) fn record(self, args: &mut Args) {
+        args.update("no_save_optim", !self.has_optimizer);
+    }
 }
 
 /// The flags for `torch_dist`, which leaves the layout to the job.
@@ -78,25 +95,41 @@ pub(super) fn of_torch_dist(
 ) -> Vec<String> {
     let mut flags = Flags::default();
     flags.value("ckpt_format", "torch_dist");
+    // They decide whether the job has a second optimizer, for its experts.
+    if resumption.has_optimizer && args.is_on("num_experts") {
+        flags.copy("expert_model_parallel_size", args);
+        if args.expert_tp() != args.count("tensor_model_parallel_size") {
+            flags.copy("expert_tensor_parallel_size", args);
+        }
+    }
     flags.add_all_but_layout(args, has_engine, vocabulary_rows, resumption);
     flags.0
 }
 
-/// Makes `args` those of a `torch_dist` save of the weights.
+/// Makes `args` those of a `torch_dist` save.
 pub(super) fn record_torch_dist(
     args: &mut Args,
-    grid: ParallelSizes,
+    ranks: Ranks,
+    resumption: Resumption,
     vocabulary_rows: Option<u64>,
 ) {
     if !args.is_known() {
         return;
     }
-    args.set("tensor_model_parallel_size", grid.tp);
-    args.set("pipeline_model_parallel_size", grid.pp);
+    args.set("tensor_model_parallel_size", ranks.grid.tp);
+    args.set("pipeline_model_parallel_size", ranks.grid.pp);
     args.update("ckpt_format", "torch_dist");
     args.update("use_dist_ckpt", true);
     args.set("no_save_rng", true);
-    args.set("no_save_optim", true);
+    args.set("no_save_optim", !resumption.has_optimizer);
+    if resumption.has_optimizer {
+        args.update("expert_model_parallel_size", ranks.ep);
+        args.update("expert_tensor_parallel_size", ranks.expert_tp);
+        args.update(
+            "dist_ckpt_optim_fully_reshardable",
+            resumption.is_distributed,
+        );
+    }
     if let Some(rows) = vocabulary_rows {
         args.set("padded_vocab_size", rows);
     }
@@ -104,11 +137,10 @@ pub(super) fn record_torch_dist(
 
 /// What the writer of rank files decided.
 pub(super) struct Job<'a> {
-    pub(super) grid: ParallelSizes,
+    pub(super) ranks: Ranks,
     pub(super) pipeline: &'a Pipeline,
     /// Whether the experts are grouped, if there are any.
     pub(super) grouped_experts: Option<bool>,
-    pub(super) expert_tp: u32,
     pub(super) has_engine_names: bool,
     pub(super) vocabulary_rows: Option<u64>,
     pub(super) resumption: Resumption,
@@ -118,12 +150,12 @@ impl Job<'_> {
     /// The words of a command line.
     pub(super) fn flags(&self, args: &Args) -> Vec<String> {
         let mut flags = Flags::default();
-        flags.value("tensor_model_parallel_size", self.grid.tp);
-        flags.value("pipeline_model_parallel_size", self.grid.pp);
+        flags.value("tensor_model_parallel_size", self.ranks.grid.tp);
+        flags.value("pipeline_model_parallel_size", self.ranks.grid.pp);
         flags.0.extend(self.pipeline.flags());
         if let Some(are_grouped) = self.grouped_experts {
-            flags.value("expert_model_parallel_size", 1);
-            flags.value("expert_tensor_parallel_size", self.expert_tp);
+            flags.value("expert_model_parallel_size", self.ranks.ep);
+            flags.value("expert_tensor_parallel_size", self.ranks.expert_tp);
             flags.switch("moe_grouped_gemm", are_grouped);
         }
         flags.add_all_but_layout(
@@ -132,6 +164,9 @@ impl Job<'_> {
             self.vocabulary_rows,
             self.resumption,
         );
+        if self.resumption.is_distributed {
+            flags.add_buffer_settings(args);
+        }
         flags.0
     }
 
@@ -140,19 +175,27 @@ impl Job<'_> {
         if !args.is_known() {
             return;
         }
-        args.set("tensor_model_parallel_size", self.grid.tp);
-        args.set("pipeline_model_parallel_size", self.grid.pp);
-        args.update("expert_tensor_parallel_size", self.expert_tp);
-        args.update("transformer_pipeline_model_parallel_size", self.grid.pp);
-        args.update("expert_model_parallel_size", 1);
+        args.set("tensor_model_parallel_size", self.ranks.grid.tp);
+        args.set("pipeline_model_parallel_size", self.ranks.grid.pp);
+        args.update("expert_tensor_parallel_size", self.ranks.expert_tp);
+        args.update(
+            "transformer_pipeline_model_parallel_size",
+            self.ranks.grid.pp,
+        );
+        args.update("expert_model_parallel_size", self.ranks.ep);
         args.update("ckpt_format", "torch");
         args.update("use_dist_ckpt", false);
         args.update("no_save_rng", true);
-        args.update("no_save_optim", !self.resumption.has_optimizer);
+        if self.pipeline.sizes.len() == self.ranks.grid.pp as usize {
+            args.update(SPLITS_FIRST_CHUNK, false);
+        }
         self.pipeline.record(args);
         if let Some(are_grouped) = self.grouped_experts {
-            args.set("expert_tensor_parallel_size", self.expert_tp);
+            args.set("expert_tensor_parallel_size", self.ranks.expert_tp);
             args.switch("moe_grouped_gemm", are_grouped);
+            if self.ranks.ep > 1 {
+                args.set("expert_model_parallel_size", self.ranks.ep);
+            }
             for packing in [
                 "moe_use_legacy_grouped_gemm",
                 "moe_single_grouped_weight",
@@ -215,11 +258,33 @@ impl Flags {
             self.value("padded_vocab_size", rows);
         }
         self.add_model_settings(args);
+        self.switch("use_distributed_optimizer", resumption.is_distributed);
+        if resumption.has_optimizer && args.is_on(SPLITS_FIRST_CHUNK) {
+            self.switch("overlap_param_gather", true);
+            self.switch(SPLITS_FIRST_CHUNK, true);
+        }
         self.switch("no_load_rng", resumption.resumes);
         self.switch(
             "no_load_optim",
             resumption.resumes && !resumption.has_optimizer,
         );
+    }
+
+    /// What decides where the distributed optimizer of a job looks for each parameter in `distrib_optim.pt`.
+    fn add_buffer_settings(&mut self, args: &Args) {
+        self.switch("grad_reduce_in_bf16", args.is_on("grad_reduce_in_bf16"));
+        if args.is_on("fp16") {
+            let name = "accumulate_allreduce_grads_in_fp32";
+            self.switch(name, args.is_on(name));
+        }
+        if !args.is_on("overlap_grad_reduce") {
+            return;
+        }
+        self.switch("overlap_grad_reduce", true);
+        match args.count("ddp_num_buckets") {
+            Some(count) => self.value("ddp_num_buckets", count),
+            None => self.value("ddp_bucket_size", args.bucket_size()),
+        }
     }
 
     fn add_model_settings(&mut self, args: &Args) {

@@ -1,6 +1,6 @@
 //! Megatron-LM's format `torch`:  `mp_rank_TT[_PPP][_EEE]/model_optim_rng.pt` in an iteration's folder.
 //!
-//! The presets here also serve `torch_dist`, which the `dcp` family reads.
+//! The presets, the optimizer and the handover here also serve `torch_dist`, whose folder the `dcp` family reads.
 
 mod args;
 mod completeness;
@@ -12,26 +12,36 @@ mod experts;
 mod files;
 mod job_flags;
 mod layout_text;
+mod like;
 mod names;
 mod numbering;
+mod optimizer;
 mod options;
+mod order;
 mod pipeline;
 mod presets;
+mod ranks;
 mod read;
+mod restacking;
+mod sharing;
 mod stacked;
 mod stages;
 mod torch_dist;
 mod vocabulary;
 mod write;
 
-use reslice_core::{Checkpoint, Error, Location, Notes, Rank, Result, State};
+use reslice_core::{Checkpoint, Error, Location, Notes, Output, Rank, Result, State};
 use reslice_discovery::{Family, Folder, Found, Need, Save, Selection};
+use reslice_handover::Handover;
 
 use crate::common::support::in_parallel;
 use crate::common::tensor_parallel;
 use crate::{Audit, Framework, Preset, ReadOptions, Writer};
 use files::Iteration;
 
+pub(crate) use like::torch_dist::renew as renew_dist_save;
+pub use like::{Padding, prepare_handover};
+pub(crate) use optimizer::torch_dist::read as read_dist_optimizer;
 pub use options::MegatronOptions;
 
 pub(crate) const FRAMEWORKS: &[&dyn Framework] = &[&Megatron];
@@ -61,7 +71,7 @@ impl Family for Megatron {
             Need::Tensors(State::Optimizer) => true,
             Need::Tensors(State::All) | Need::Resume => iteration.has_optimizer(),
         };
-        let check = |place: &files::Place| {
+        let check = |place: &ranks::Place| {
             let (file, root) = iteration.open_rank(*place)?;
             if needs_optimizer
                 && root
@@ -77,6 +87,7 @@ impl Family for Megatron {
         };
         let mut problems = iteration.absent_folders();
         let present: Vec<_> = iteration
+            .ranks
             .places()
             .filter(|place| iteration.has(*place))
             .collect();
@@ -89,7 +100,7 @@ impl Family for Megatron {
     }
 
     fn world_size(&self, save: &Save) -> Result<Option<Rank>> {
-        Ok(Some(Iteration::open(&save.path)?.world_size()))
+        Ok(Some(Iteration::open(&save.path)?.ranks.world_size()))
     }
 }
 
@@ -127,6 +138,10 @@ impl Framework for Megatron {
 
     fn reshards_to(&self, _: &Save) -> Option<&'static str> {
         Some(NAME)
+    }
+
+    fn write_like(&self, template: &Save, handover: &Handover, notes: &Notes) -> Result<Output> {
+        like::rank_files::write(template, handover, notes)
     }
 
     fn writers(&self) -> &'static [Writer] {

@@ -72,6 +72,21 @@ pub(super) fn is_extra_state(name: &str) -> bool {
     name.split(['.', '/']).any(|part| part == "_extra_state")
 }
 
+/// Whether a tensor of the model is no parameter, so that no optimizer has it.
+pub(super) fn is_buffer(name: &str) -> bool {
+    const BUFFERS: [&str; 3] = ["expert_bias", "local_tokens_per_expert", "inv_freq"];
+    is_extra_state(name)
+        || name
+            .rsplit('.')
+            .next()
+            .is_some_and(|it| BUFFERS.contains(&it))
+}
+
+/// Whether it is of routed experts, in any of their forms.
+pub(super) fn is_of_experts(name: &str) -> bool {
+    name.contains(".experts.")
+}
+
 /// The name without the wrappers for mixed precision and data parallelism, which `fsdp_dtensor` keeps.
 pub(super) fn unwrapped(name: &str) -> &str {
     name.trim_start_matches("module.")

@@ -5,8 +5,9 @@ use std::collections::{BTreeMap, HashMap};
 use reslice_core::{Error, Result};
 
 use super::experts;
-use super::files::{Iteration, Place};
+use super::files::Iteration;
 use super::names::{self, EMBEDDING, LEGACY_EMBEDDING, LEGACY_HEAD, Numbered, OUTPUT};
+use super::ranks::Place;
 use crate::common::support::decimal;
 use crate::common::tensor_parallel::RankFile;
 
@@ -57,7 +58,7 @@ impl Numbering {
             [only] => Some(stage_sizes(iteration, only)?),
             _ => None,
         };
-        let held = experts_per_rank * u64::from(iteration.ep);
+        let held = experts_per_rank * u64::from(iteration.ranks.ep);
         if let Some(expected) = iteration.args.count("num_experts")
             && held > 0
             && expected != held
@@ -131,7 +132,7 @@ fn stage_sizes(iteration: &Iteration, lengths: &ByChunk) -> Result<Vec<u64>> {
     }
     let mut sizes = Vec::new();
     for chunk in 0..iteration.chunks_per_rank() {
-        for stage in 0..iteration.grid.pp {
+        for stage in 0..iteration.ranks.grid.pp {
             sizes.push(lengths.get(&(chunk, stage)).copied().unwrap_or(0));
         }
     }

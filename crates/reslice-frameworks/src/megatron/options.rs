@@ -20,6 +20,10 @@ pub struct MegatronOptions {
     pub account_for_loss_in_pipeline_split: bool,
     /// What each stage holds, such as `Et|tt|tt|tL`.
     pub pipeline_model_parallel_layout: Option<String>,
+    /// The expert-parallel size.
+    pub ep: Option<u32>,
+    /// The ranks that each expert is cut over; by default the tensor-parallel size.
+    pub expert_tensor_parallel_size: Option<u32>,
     /// Whether experts are grouped or sequential; by default as in the source.
     pub moe_grouped_gemm: Option<bool>,
 }

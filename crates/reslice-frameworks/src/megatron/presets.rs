@@ -45,7 +45,7 @@ pub(super) const PRESETS: &[Preset] = &[
 ];
 
 /// Switches that change what the same values mean, each under all its names.
-const MEANINGS: [&[&str]; 3] = [
+pub(super) const MEANINGS: [&[&str]; 3] = [
     &["rotary_interleaved"],
     &["attention_output_gate"],
     &["layernorm_zero_centered_gamma", "apply_layernorm_1p"],
@@ -60,7 +60,11 @@ fn is_implied(checkpoint: &Checkpoint) -> bool {
     is_megatrons && core_names::has_megatron_names(checkpoint)
 }
 
-fn to_hf(mut checkpoint: Checkpoint, options: &PresetOptions, notes: &Notes) -> Result<Checkpoint> {
+pub(super) fn to_hf(
+    mut checkpoint: Checkpoint,
+    options: &PresetOptions,
+    notes: &Notes,
+) -> Result<Checkpoint> {
     reslice_conventions::mindformers::refuse_fused_mlp(&checkpoint)?;
     let args = Args::of(&checkpoint.extras);
     let present = Config::find("config.json", &checkpoint, options)?;

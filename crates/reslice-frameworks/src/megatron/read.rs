@@ -8,23 +8,21 @@ use reslice_core::{
     State, Value, message,
 };
 use reslice_discovery::Save;
+use reslice_layout::cut::Cut;
+use reslice_plan::edit;
 
 use super::cuts::Cuts;
-use super::files::{Iteration, Place, chunk_keys};
+use super::files::{Iteration, chunk_keys};
 use super::names::{self, Numbered};
 use super::numbering::Numbering;
-use super::{NAME, experts};
+use super::optimizer::chain::Kind;
+use super::optimizer::rank_files::{self, SavedRank};
+use super::ranks::Place;
+use super::sharing::Chunks;
+use super::{NAME, experts, optimizer};
 use crate::ReadOptions;
-use crate::common::tensor_parallel::{self, RankFile};
-
-/// Which of a rank's tensors are joined across a group of ranks.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Kind {
-    All,
-    /// Experts and the rest have groups of their own if they are cut over different numbers of ranks.
-    Dense,
-    Experts,
-}
+use crate::common::distributed::unless_outage;
+use crate::common::tensor_parallel::{self, Param, RankFile};
 
 /// The groups of ranks that hold one kind of tensors.
 struct Groups {
@@ -40,14 +38,14 @@ impl Groups {
         state: State,
         has_grouped_experts: &AtomicBool,
     ) -> Result<Self> {
-        let per_stage = iteration.ranks_per_stage();
-        let tp = iteration.grid.tp;
+        let per_stage = iteration.ranks.per_stage();
+        let tp = iteration.ranks.grid.tp;
         let (size, used) = match kind {
             Kind::All | Kind::Dense => (tp, per_stage / tp * tp),
-            Kind::Experts => (iteration.expert_tp, iteration.expert_tp * iteration.ep),
+            Kind::Experts => (iteration.ranks.expert_tp, iteration.ranks.per_expert_copy()),
         };
-        let is_used = |place: &Place| iteration.rank(*place) % per_stage < used;
-        let places: Vec<_> = iteration.places().filter(is_used).collect();
+        let is_used = |place: &Place| place.in_stage < used;
+        let places: Vec<_> = iteration.ranks.places().filter(is_used).collect();
         let load = |place: &Place| load(iteration, *place, kind, state, has_grouped_experts);
         let ranks = tensor_parallel::load_groups(&places, size, load)?;
         Ok(Self {
@@ -69,11 +67,12 @@ impl Groups {
 
 pub(super) fn read(save: &Save, options: &ReadOptions, notes: &Notes) -> Result<Checkpoint> {
     let iteration = Iteration::open(&save.path)?;
-    let grid = iteration.grid;
+    let grid = iteration.ranks.grid;
     tensor_parallel::first_problem(iteration.absent_folders())?;
     tensor_parallel::check_read_options(options, grid.pp)?;
 
-    let kinds: &[Kind] = match iteration.expert_tp == grid.tp {
+    // Experts and the rest are joined across groups of their own if they are cut over different numbers of ranks.
+    let kinds: &[Kind] = match iteration.ranks.expert_tp == grid.tp {
         true => &[Kind::All],
         false => &[Kind::Dense, Kind::Experts],
     };
@@ -85,7 +84,17 @@ pub(super) fn read(save: &Save, options: &ReadOptions, notes: &Notes) -> Result<
     let first_ranks = first_ranks.map(|(place, group)| (place, &group[0]));
     let numbering =
         Numbering::new(&iteration, first_ranks).map_err(|error| error.within(&save.path))?;
-    tensor_parallel::check_optimizers(&mut groups[0].ranks, options, notes)?;
+    for of_kind in &mut groups {
+        tensor_parallel::check_optimizers(&mut of_kind.ranks, options, notes)?;
+    }
+    // Half an optimizer is none.
+    if let [dense, experts] = groups.as_mut_slice()
+        && dense.ranks[0].optimizer().is_some() != experts.ranks[0].optimizer().is_some()
+    {
+        for rank in dense.ranks.iter_mut().chain(&mut experts.ranks) {
+            rank.mark_optimizer_nameless("a part of it has no names");
+        }
+    }
 
     let mut entries = Vec::new();
     let mut optimizers = Vec::new();
@@ -108,7 +117,7 @@ pub(super) fn read(save: &Save, options: &ReadOptions, notes: &Notes) -> Result<
         Setting::Stage.to("S")
     ));
     let mut entries = tensor_parallel::join_stages(entries, &advice);
-    if numbering.is_interleaved || iteration.ep > 1 || groups.len() > 1 {
+    if numbering.is_interleaved || iteration.ranks.ep > 1 || groups.len() > 1 {
         entries = tensor_parallel::sort_by_layer(entries, |name| {
             Some(Numbered::staged_layer(name)?.number)
         });
@@ -122,7 +131,11 @@ pub(super) fn read(save: &Save, options: &ReadOptions, notes: &Notes) -> Result<
     let extras = extras(&save.path, &iteration, root, placement);
     let mut checkpoint = Checkpoint { entries, extras };
     let saved_optimizer = root.get(megatron::OPTIMIZER).unwrap_or_default();
-    tensor_parallel::record_optimizer(&mut checkpoint, NAME, optimizers, &saved_optimizer)?;
+    optimizer::record(
+        &mut checkpoint,
+        optimizers,
+        &rank_files::first_dict(&saved_optimizer),
+    )?;
     checkpoint
         .entries
         .retain(|entry| options.state.wants(&entry.role));
@@ -133,8 +146,8 @@ pub(super) fn read(save: &Save, options: &ReadOptions, notes: &Notes) -> Result<
 fn extras(folder: &Location, iteration: &Iteration, root: &Value, placement: Placement) -> Extras {
     let mut extras = Extras::default();
     extras.format = NAME;
-    extras.world_size = Some(iteration.world_size());
-    extras.layout = Some(iteration.layout());
+    extras.world_size = Some(iteration.ranks.world_size());
+    extras.layout = Some(iteration.ranks.to_string());
     extras.asset_folders = vec![folder.clone(), folder.parent()];
     extras.entries = tensor_parallel::top_level_entries(root);
     extras
@@ -146,14 +159,14 @@ fn extras(folder: &Location, iteration: &Iteration, root: &Value, placement: Pla
     if folder.name() == "release" {
         extras.training.progress.step = None;
     }
-    iteration.grid.record(&mut extras.training, placement);
+    iteration.ranks.grid.record(&mut extras.training, placement);
     if let Some(grid) = &mut extras.training.grid {
-        grid.ep = iteration.ep;
+        grid.ep = iteration.ranks.ep;
     }
     extras
 }
 
-/// A rank's names start with their chunk, as in `1/decoder.layers.0.mlp.linear_fc1.weight`.
+/// The rank's tensors of `kind`, with sequential experts.
 fn load(
     iteration: &Iteration,
     place: Place,
@@ -162,71 +175,85 @@ fn load(
     has_grouped_experts: &AtomicBool,
 ) -> Result<RankFile> {
     let (file, root) = iteration.open_rank(place)?;
-    let mut weights = Vec::new();
-    for (chunk, model) in chunks(&root, &file)?.iter().enumerate() {
-        weights.extend(tensor_parallel::weights(model, &format!("{chunk}/"))?);
-    }
-    weights.retain(|entry| !names::is_extra_state(&entry.name));
-    for weight in &mut weights {
-        if let Some(name) = experts::sequential_name(&weight.name) {
-            weight.name = name;
-            has_grouped_experts.store(true, Ordering::Relaxed);
+    let chunks = saved_chunks(&root, &file)?;
+    let mut rank = Checkpoint::default();
+    rank.entries
+        .extend(chunks.iter().flatten().map(|it| it.weight.clone()));
+
+    // The state goes by the parameters as the job held them, so it is named before the experts are.
+    let saved = root.get(megatron::OPTIMIZER).unwrap_or_default();
+    let mut why_nameless = None;
+    if state != State::Model && !saved.is_none() {
+        let saved_rank = SavedRank {
+            iteration,
+            place,
+            file: &file,
+            saved: &saved,
+            chunks: &chunks,
+        };
+        match saved_rank.read(kind) {
+            Ok((optimizer, entries)) => {
+                rank.entries.extend(entries);
+                rank.extras.training.optimizers.push(optimizer);
+            }
+            Err(why) => why_nameless = Some(unless_outage(why)?.to_string()),
         }
     }
-    let was_packed = weights.iter().any(|it| experts::is_packed(&it.name));
-    if was_packed {
-        weights = unpack_experts(iteration, weights)?;
-        if iteration.args.is_on("moe_single_grouped_weight") {
-            has_grouped_experts.store(true, Ordering::Relaxed);
+
+    let mut is_grouped = edit::rename_with(&mut rank, experts::sequential_name);
+    if rank.entries.iter().any(|it| experts::is_packed(&it.name)) {
+        let count = iteration.args.count("num_experts").unwrap_or(0);
+        experts::unpack(&mut rank, count / u64::from(iteration.ranks.ep))?;
+        is_grouped |= iteration.args.is_on("moe_single_grouped_weight");
+    }
+    has_grouped_experts.fetch_or(is_grouped, Ordering::Relaxed);
+    edit::leave_out(&mut rank, |name| !kind.has(name));
+
+    let (weights, entries) = rank.entries.into_iter().partition(|it| it.role.is_model());
+    let mut loaded = RankFile::new(&file, iteration.ranks.rank(place), weights);
+    loaded.root = root;
+    match (rank.extras.training.optimizers.pop(), why_nameless) {
+        (Some(optimizer), _) => loaded.add_optimizer(optimizer, entries),
+        (_, Some(why)) if rank_files::is_distributed(&saved) => {
+            loaded.mark_optimizer_nameless(&why)
         }
-    }
-    if kind != Kind::All {
-        weights.retain(|it| it.name.contains(".experts.") == (kind == Kind::Experts));
-    }
-    let wants_optimizer = state != State::Model;
-    let has_optimizer = root
-        .get(megatron::OPTIMIZER)
-        .is_some_and(|it| !it.is_none());
-    let why_nameless = if wants_optimizer && file.parent().join("distrib_optim.pt").is_file()? {
-        Some("its distrib_optim.pt holds flat buffers without names")
-    } else if wants_optimizer && has_optimizer && (was_packed || kind != Kind::All) {
-        Some("its experts are packed, or cut otherwise than the other tensors")
-    } else {
-        None
-    };
-    let loaded = RankFile::new(&file, iteration.rank(place), weights);
-    let mut loaded = loaded.with_root(root, state, megatron::group_of)?;
-    if let Some(why) = why_nameless {
-        loaded.mark_optimizer_nameless(why);
+        (_, Some(why)) => loaded.add_nameless_optimizer(&saved, why)?,
+        (None, None) => {}
     }
     Ok(loaded)
 }
 
-fn unpack_experts(iteration: &Iteration, weights: Vec<Entry>) -> Result<Vec<Entry>> {
-    let count = iteration.args.count("num_experts").unwrap_or(0) / u64::from(iteration.ep);
-    let mut unpacked = Vec::new();
-    for weight in weights {
-        match experts::unpack(&weight, count).map_err(|error| error.in_tensor(&weight.name))? {
-            Some(experts) => unpacked.extend(experts),
-            None => unpacked.push(weight),
-        }
+/// The tensors of a rank's file. Their entries' names start with their chunk, as in `1/output_layer.weight`.
+pub(super) fn saved_chunks(root: &Value, file: &Location) -> Result<Chunks> {
+    let mut chunks = Chunks::new();
+    for (number, key) in model_keys(root).iter().enumerate() {
+        let model = tensor_parallel::mapping(root, key, file)?;
+        let prefix = format!("{number}/");
+        let mut weights = tensor_parallel::weights(&model, &prefix)?;
+        weights.retain(|entry| !names::is_extra_state(&entry.name));
+        let param = |weight: Entry| Param {
+            local: weight.name[prefix.len()..].into(),
+            weight,
+            cut: Cut::whole(1),
+            state: Vec::new(),
+        };
+        chunks.push(weights.into_iter().map(param).collect());
     }
-    Ok(unpacked)
+    Ok(chunks)
 }
 
-fn chunks(root: &Value, file: &Location) -> Result<Vec<Value>> {
+/// The key of each virtual stage in a rank's file.
+pub(super) fn model_keys(root: &Value) -> Vec<String> {
     let keys = chunk_keys(root);
     if keys.is_empty() {
-        return Ok(vec![tensor_parallel::mapping(root, "model", file)?]);
+        return vec!["model".into()];
     }
-    keys.iter()
-        .map(|key| tensor_parallel::mapping(root, key, file))
-        .collect()
+    keys
 }
 
 fn check_supported(iteration: &Iteration, first: &RankFile) -> Result<()> {
     let args = &iteration.args;
-    let tp = u64::from(iteration.grid.tp);
+    let tp = u64::from(iteration.ranks.grid.tp);
     let any = |test: fn(&str) -> bool| first.weights().iter().any(|entry| test(&entry.name));
     let version = first
         .root
@@ -242,7 +269,7 @@ fn check_supported(iteration: &Iteration, first: &RankFile) -> Result<()> {
         "its expert_tensor_parallel_size is above the tensor-parallel size, so ranks wrote over each other's files, \
          and parts of the experts are lost; save it as torch_dist"
     } else if !args.is_known()
-        && iteration.grid.pp > 1
+        && iteration.ranks.grid.pp > 1
         && any(|name| Numbered::expert(name).is_some())
     {
         "it has experts and no `args`, so stages cannot be told from expert ranks"

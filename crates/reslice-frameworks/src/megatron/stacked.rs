@@ -13,6 +13,9 @@ const SLOT: &str = "<index>";
 /// What `torch_dist` has where a model has `.experts.local_experts.`.
 pub(super) const EXPERTS: &str = ".experts.experts.";
 
+/// The lists of layers that it may stack.
+pub(super) const LAYER_STACKS: [&str; 2] = ["decoder.layers.", "encoder.layers."];
+
 /// Leaves other checkpoints as they are, but for Transformer Engine's bookkeeping and an older name in MTP layers.
 pub(super) fn unstack(checkpoint: &mut Checkpoint) -> Result<()> {
     checkpoint
@@ -27,7 +30,7 @@ pub(super) fn unstack(checkpoint: &mut Checkpoint) -> Result<()> {
         if Numbered::layer(name).is_some() {
             return None;
         }
-        let mut stacks = ["decoder.layers.", "encoder.layers."].into_iter();
+        let mut stacks = LAYER_STACKS.into_iter();
         let stack = stacks.find(|stack| name.contains(stack))?;
         Some(name.replacen(stack, &format!("{stack}{SLOT}."), 1))
     });
@@ -71,7 +74,7 @@ fn fill_slots(checkpoint: &mut Checkpoint) -> Result<()> {
 /// The fused tensor that `name` is a part of, if it was saved in parts so that any number of ranks can load it.
 ///
 /// See `apply_swiglu_sharded_factory` and `GatedDeltaNet.sharded_state_dict` in megatron-core 0.19.
-fn split_tensor(name: &str) -> Option<Joined> {
+pub(super) fn split_tensor(name: &str) -> Option<Joined> {
     let joined = |whole: &str, separator: char, ends: &[&str]| {
         let parts = ends.iter().map(|end| format!("{whole}{separator}{end}"));
         Some(Joined {

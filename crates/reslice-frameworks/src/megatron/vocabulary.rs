@@ -8,7 +8,7 @@ use crate::WriteOptions;
 use crate::common::tensor_parallel::ParallelSizes;
 
 /// The most rows that padding may add to a vocabulary.
-const PADDING_LIMIT: u64 = 1 << 16;
+pub(super) const PADDING_LIMIT: u64 = 1 << 16;
 
 /// Megatron pads the vocabulary to a multiple of `make_vocab_size_divisible_by` * tp: 61 tokens take 64 rows with
 /// 8 * 2, and 72 with 8 * 3. Gives the number of rows, if there is an embedding.
@@ -18,7 +18,6 @@ pub(super) fn pad(
     grid: ParallelSizes,
     options: &WriteOptions,
 ) -> Result<Option<u64>> {
-    let is_by_token = |entry: &Entry| has_token_rows(subject(entry)) && !is_scalar_state(entry);
     let Some(first) = checkpoint.entries.iter().find(|entry| is_by_token(entry)) else {
         return Ok(None);
     };
@@ -28,9 +27,7 @@ pub(super) fn pad(
         .len_of(0)
         .map_err(|error| error.in_tensor(&first.name))?;
     let size = options.vocab_size.unwrap_or(rows);
-    let multiple = args
-        .count("make_vocab_size_divisible_by")
-        .map_or(1, |it| it.saturating_mul(grid.tp.into()));
+    let multiple = multiple(args, grid.tp.into());
     let padded = size
         .checked_next_multiple_of(multiple)
         .filter(|&padded| padded > 0 && padded <= rows.saturating_add(PADDING_LIMIT));
@@ -40,15 +37,38 @@ pub(super) fn pad(
             "{name} has {rows} rows, not {size} tokens in a multiple of {multiple}"
         )));
     };
-    for entry in checkpoint
-        .entries
-        .iter_mut()
-        .filter(|entry| is_by_token(entry))
-    {
-        entry.tensor =
-            with_rows(&entry.tensor, padded).map_err(|error| error.in_tensor(&entry.name))?;
-    }
+    resize(checkpoint, padded)?;
     Ok(Some(padded))
+}
+
+/// Gives the embedding, the output layer and their state this many rows, by dropping the last or adding zeros.
+pub(super) fn resize(checkpoint: &mut Checkpoint, rows: u64) -> Result<()> {
+    for entry in checkpoint.entries.iter_mut().filter(|it| is_by_token(it)) {
+        entry.tensor =
+            with_rows(&entry.tensor, rows).map_err(|error| error.in_tensor(&entry.name))?;
+    }
+    Ok(())
+}
+
+/// The rows of the embedding, if there is one.
+pub(super) fn rows(checkpoint: &Checkpoint) -> Option<u64> {
+    let mut weights = checkpoint.entries.iter().filter(|it| it.role.is_model());
+    weights
+        .find(|it| is_by_token(it))?
+        .tensor
+        .shape()
+        .first()
+        .copied()
+}
+
+/// What a job with `tp` tensor-parallel ranks pads its vocabulary to a multiple of.
+pub(super) fn multiple(args: &Args, tp: u64) -> u64 {
+    let divisor = args.count("make_vocab_size_divisible_by");
+    divisor.map_or(1, |it| it.saturating_mul(tp))
+}
+
+fn is_by_token(entry: &Entry) -> bool {
+    has_token_rows(subject(entry)) && !is_scalar_state(entry)
 }
 
 fn with_rows(tensor: &Tensor, rows: u64) -> Result<Tensor> {

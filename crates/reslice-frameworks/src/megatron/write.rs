@@ -4,23 +4,28 @@ use std::collections::BTreeMap;
 
 use reslice_conventions::megatron;
 use reslice_core::{
-    Checkpoint, Error, Loss, LossKind, Notes, Output, OutputFile, Placement, Rank, Result, Setting,
-    Tensor, Training, Value, message,
+    Checkpoint, Error, Loss, LossKind, Notes, Output, OutputFile, Placement, Result, Setting,
+    Training, Value, message,
 };
 use reslice_discovery::Tracker;
-use reslice_layout::cut::Cut;
 use reslice_plan::edit::{self, subject};
 use reslice_torch_zip::describe;
 
 use super::args::Args;
-use super::cuts::Cuts;
-use super::files::{MODEL_FILE, Place};
+use super::experts::ExpertForm;
+use super::files::MODEL_FILE;
 use super::job_flags::{Job, Resumption};
 use super::names::{self, MTP_LAYER, Numbered, OLD_MTP_LAYER};
+use super::optimizer::write::JobOptimizer;
+use super::optimizer::{chain, coalesced};
 use super::pipeline::{Pipeline, Stages};
-use super::{NAME, completeness, core_names, experts, stacked, stages, vocabulary};
-use crate::common::tensor_parallel::{self, OptimizerWriter, ParallelSizes, Param, own_placement};
-use crate::{WriteOptions, Writer};
+use super::ranks::{Place, Ranks};
+use super::sharing::{self, Chunks, SharedModel};
+use super::{NAME, completeness, core_names, experts, order, stacked, stages, vocabulary};
+use crate::common::tensor_parallel::{
+    self, ParallelSizes, Param, RANK_LIMIT, cannot_carry, own_placement,
+};
+use crate::{MegatronOptions, WriteOptions, Writer};
 
 pub(super) const WRITER: Writer = Writer {
     pads_vocabulary: true,
@@ -76,9 +81,9 @@ fn write(
     let training = &checkpoint.extras.training;
     let placement = own_placement(training, NAME);
 
-    let expert_tp = expert_tp(&checkpoint, grid);
-    let mut params = params(&checkpoint, &args, grid, expert_tp, options)?;
-    let optimizer = OptimizerWriter::new(training, NAME, &params, megatron::group_of)?;
+    let ranks = ranks(&checkpoint, grid, &options.megatron)?;
+    check_folders(ranks)?;
+    let params = ordered_params(&checkpoint, &args, ranks, options)?;
     let layers = stages::count_layers(params.iter().map(|it| it.local.as_str()), grid.pp, &args)?;
     // What Megatron itself saved is whole, whatever kind of model it is.
     if options.has_edits || !is_megatrons(training) {
@@ -92,51 +97,71 @@ fn write(
         &args,
         source_stages.as_ref(),
     )?;
-    let grouped_experts = arrange_experts(&mut params, options, placement, &args)?;
+    let grouped_experts = are_experts_grouped(&params, options, placement, &args)?;
+    let form = match grouped_experts {
+        Some(true) => ExpertForm::Grouped,
+        _ => ExpertForm::Sequential,
+    };
     let has_engine_names = params
         .iter()
         .any(|param| param.local.contains(".layer_norm_"));
-    let chunks = stages::share_out(params, &pipeline, &args);
+    let model = SharedModel::new(params, &pipeline, ranks, form, &args)?;
 
-    let step = resumed_step(training, notes);
-    let job = Job {
-        grid,
+    let mut job = Job {
+        ranks,
         pipeline: &pipeline,
         grouped_experts,
-        expert_tp,
         has_engine_names,
         vocabulary_rows,
-        resumption: Resumption {
-            resumes: step.is_some(),
-            has_optimizer: optimizer.is_some(),
-        },
+        resumption: Resumption::default(),
     };
     job.record(&mut args);
+    let links = chain::of_job(&args, ranks.has_expert_optimizer());
+    let optimizer = JobOptimizer::new(&checkpoint, links, &args)?;
+    let step = resumed_step(training, notes);
+    job.resumption = Resumption::new(step, optimizer.as_ref());
+    job.resumption.record(&mut args);
     let shared = shared_entries(training, &args, step);
 
-    let folder = folder_of(step);
     let mut output = Output::default();
-    for (tp_rank, stage) in grid.places() {
-        let own_chunks: Vec<_> = chunks
-            .iter()
-            .skip(stage as usize)
-            .step_by(grid.pp as usize)
-            .collect();
+    for place in ranks.places() {
+        let chunks = model.of_rank(place)?;
         let mut root = shared.clone();
-        root.extend(entries_of_rank(&own_chunks, optimizer.as_ref(), tp_rank)?);
-        let place = Place {
-            tp_rank,
-            stage,
-            expert: 0,
-        };
-        let path = format!("{folder}/{}/{MODEL_FILE}", place.folder(grid, 1));
-        let file = OutputFile::new(path, describe(&Value::dict(root))?);
-        output.files.push(file.of_rank(grid.rank(tp_rank, stage)));
+        root.extend(state_dicts(&chunks)?);
+        let mut buffers = None;
+        if let Some(optimizer) = &optimizer {
+            root.push((megatron::OPTIMIZER.into(), optimizer.of_rank(&chunks)?));
+            if optimizer.is_distributed {
+                buffers = Some(optimizer.buffers_of_rank(&chunks, place, ranks)?);
+            }
+        }
+        let files = files_of_rank(step, ranks, place, &Value::dict(root), buffers)?;
+        output.files.extend(files);
     }
     let mut tracker = tracker(step);
     tracker.job_flags = job.flags(&args);
     output.files.push(tracker);
     Ok(output)
+}
+
+/// A rank's own file, and that of its distributed optimizer if it has `buffers`.
+pub(super) fn files_of_rank(
+    step: Option<u64>,
+    ranks: Ranks,
+    place: Place,
+    root: &Value,
+    buffers: Option<Value>,
+) -> Result<Vec<OutputFile>> {
+    let folder = format!("{}/{}", folder_of(step), ranks.folder(place));
+    let file = |name: &str, content: &Value| -> Result<OutputFile> {
+        let file = OutputFile::new(format!("{folder}/{name}"), describe(content)?);
+        Ok(file.of_rank(ranks.rank(place)))
+    };
+    let mut files = vec![file(MODEL_FILE, root)?];
+    if let Some(buffers) = buffers {
+        files.push(file(coalesced::FILE, &buffers)?);
+    }
+    Ok(files)
 }
 
 /// An edit may have cast the weights since the arguments were made.
@@ -186,57 +211,90 @@ pub(super) fn tracker(step: Option<u64>) -> OutputFile {
     OutputFile::literal(Tracker::STEP_FILE, text).marker()
 }
 
-/// The ranks that each expert is cut over. Megatron does not cut experts that have biases
-/// (`TransformerConfig.__post_init__` in megatron-core 0.19).
-fn expert_tp(checkpoint: &Checkpoint, grid: ParallelSizes) -> Rank {
-    let is_experts_bias = |name: &str| name.ends_with(".bias") && Numbered::expert(name).is_some();
-    let mut entries = checkpoint.entries.iter();
-    match entries.any(|entry| is_experts_bias(&entry.name)) {
-        true => 1,
-        false => grid.tp,
-    }
+/// The ranks of the job that will load the output.
+pub(super) fn ranks(
+    checkpoint: &Checkpoint,
+    grid: ParallelSizes,
+    options: &MegatronOptions,
+) -> Result<Ranks> {
+    let names = checkpoint.entries.iter().map(|entry| entry.name.as_str());
+    let mut of_experts = names.filter(|name| Numbered::expert(name).is_some());
+    let has_experts = of_experts.clone().next().is_some();
+    // Megatron does not cut experts that have biases (`TransformerConfig.__post_init__` in megatron-core 0.19).
+    let has_biases = of_experts.any(|name| name.ends_with(".bias"));
+    let by_default = if has_biases { 1 } else { grid.tp };
+    let expert_tp = options.expert_tensor_parallel_size.unwrap_or(by_default);
+    let ep = options.ep.unwrap_or(1);
+
+    let total = u64::from(expert_tp) * u64::from(ep);
+    let fault = if !has_experts && (ep != 1 || expert_tp != grid.tp) {
+        "the model has no experts".into()
+    } else if has_biases && expert_tp > 1 {
+        "Megatron does not cut experts that have biases".into()
+    } else if !(1..=RANK_LIMIT).contains(&total.saturating_mul(grid.pp.into())) {
+        format!("the experts must lie on 1 to {RANK_LIMIT} ranks")
+    } else {
+        return Ok(Ranks {
+            grid,
+            ep,
+            expert_tp,
+        });
+    };
+    Err(Error::invalid(message!(
+        "{} with {}: {fault}",
+        Setting::Ep.to(ep),
+        Setting::ExpertTensorParallelSize.to(expert_tp)
+    )))
 }
 
-/// The model's tensors, each with its cut.
-fn params(
+/// A folder's name has no number for a part of an expert, so only some sizes give each rank a folder with its own.
+fn check_folders(ranks: Ranks) -> Result<()> {
+    let tp = ranks.grid.tp;
+    let per_stage = ranks.per_stage();
+    if tp.is_multiple_of(ranks.expert_tp)
+        && per_stage.is_multiple_of(tp)
+        && per_stage.is_multiple_of(ranks.per_expert_copy())
+    {
+        return Ok(());
+    }
+    Err(Error::invalid(message!(
+        "Megatron's rank files cannot hold {} with {} and {}; give {}",
+        Setting::Tp.to(tp),
+        Setting::Ep.to(ranks.ep),
+        Setting::ExpertTensorParallelSize.to(ranks.expert_tp),
+        Setting::To.to("torch_dist")
+    )))
+}
+
+/// The model's tensors. If they have optimizer state, they are in the order in which the job builds them.
+fn ordered_params(
     checkpoint: &Checkpoint,
     args: &Args,
-    grid: ParallelSizes,
-    expert_tp: Rank,
+    ranks: Ranks,
     options: &WriteOptions,
 ) -> Result<Vec<Param>> {
-    let cuts = Cuts::of_model(&checkpoint.entries, args, grid.tp);
-    // A tensor that was read from several ranks without a cut is known to be a copy.
-    let source = ParallelSizes::of_source(&checkpoint.extras.training, NAME);
-    let may_copy = grid.tp == 1 || source.tp > 1;
-    tensor_parallel::params(checkpoint, options, |name: &str, tensor: &Tensor| {
-        if expert_tp == 1 && Numbered::expert(name).is_some() {
-            return Ok(Cut::whole(grid.tp));
-        }
-        let by_rule = options
-            .rules
-            .cut_for_writing(name, tensor.ndim(), grid.tp)?;
-        match by_rule.or_else(|| cuts.cut(name)) {
-            Some(cut) => Ok(cut),
-            None if may_copy => Ok(Cut::whole(grid.tp)),
-            None => Err(tensor_parallel::unknown_cut(name)),
-        }
-    })
+    let mut params = sharing::params(checkpoint, args, ranks, options)?;
+    let training = &checkpoint.extras.training;
+    if !is_megatrons(training) || params.iter().all(|param| param.state.is_empty()) {
+        return Ok(params);
+    }
+    if own_placement(training, NAME).is_some() {
+        order::gather_experts(&mut params);
+    } else if let Err(why) = order::sort(&mut params) {
+        return Err(cannot_carry(&format!("the optimizer: {why}")));
+    }
+    Ok(params)
 }
 
 /// The stages that the source's rank files show.
-fn source_stages(training: &Training) -> Option<Stages> {
+pub(super) fn source_stages(training: &Training) -> Option<Stages> {
     let sizes = own_placement(training, NAME)?.stage_sizes.clone()?;
     let pp = ParallelSizes::of_source(training, NAME).pp;
     Some(Stages { pp, sizes })
 }
 
-/// The model and the optimizer of the tensor-parallel rank `tp_rank` of a stage that holds `chunks`.
-fn entries_of_rank(
-    chunks: &[&Vec<Param>],
-    optimizer: Option<&OptimizerWriter>,
-    tp_rank: Rank,
-) -> Result<Vec<(String, Value)>> {
+/// The state dict of each of a rank's virtual stages, under its key.
+fn state_dicts(chunks: &Chunks) -> Result<Vec<(String, Value)>> {
     let mut entries = Vec::new();
     for (number, chunk) in chunks.iter().enumerate() {
         let key = if chunks.len() == 1 {
@@ -244,15 +302,8 @@ fn entries_of_rank(
         } else {
             format!("model{number}")
         };
-        let tensors = tensor_parallel::model_of_rank(chunk, tp_rank)?;
+        let tensors = tensor_parallel::model_of_rank(chunk, 0)?;
         entries.push((key, state_dict(tensors)));
-    }
-    if let Some(optimizer) = optimizer {
-        let params: Vec<Param> = chunks.iter().copied().flatten().cloned().collect();
-        entries.push((
-            megatron::OPTIMIZER.into(),
-            optimizer.of_rank(&params, tp_rank)?,
-        ));
     }
     Ok(entries)
 }
@@ -313,9 +364,9 @@ pub(super) fn check_names(checkpoint: &Checkpoint) -> Result<()> {
     Ok(())
 }
 
-/// Names the experts as the job does, and says whether that is grouped. `None` for a model without experts.
-fn arrange_experts(
-    params: &mut [Param],
+/// Whether the job's experts are grouped. `None` for a model without experts.
+fn are_experts_grouped(
+    params: &[Param],
     options: &WriteOptions,
     source: Option<&Placement>,
     args: &Args,
@@ -327,9 +378,7 @@ fn arrange_experts(
         return Ok(None);
     }
     let in_files = source.map(|source| source.has_grouped_experts);
-    let are_grouped = experts::are_grouped(options.megatron.moe_grouped_gemm, in_files, args)?;
-    experts::arrange(params, are_grouped);
-    Ok(Some(are_grouped))
+    experts::are_grouped(options.megatron.moe_grouped_gemm, in_files, args).map(Some)
 }
 
 /// Without `args` the heads are not known, and it is the job that refuses a size which does not divide them.

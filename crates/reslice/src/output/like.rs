@@ -4,7 +4,7 @@ use reslice_conventions::hf_trainer::TRAINER_STATE;
 use reslice_conventions::{StepName, lightning, with_other_step};
 use reslice_core::{Checkpoint, Error, Location, Notes, Output, OutputFile, Result, State};
 use reslice_discovery::{Save, Tracker};
-use reslice_frameworks::{check_side_file_links, complete_run, writers};
+use reslice_frameworks::{check_side_file_links, complete_run, prepare_handover, writers};
 use reslice_handover::Handover;
 
 use super::OutputPlan;
@@ -28,14 +28,13 @@ pub(super) fn describe(
         .extras
         .asset_folders
         .extend(template.checkpoint.extras.asset_folders.clone());
-    let source = request.edits.apply_users_own(source, notes)?;
+    let edits = &request.edits;
+    let mut source = edits.apply_users_own(source, notes)?;
 
-    let forms = request
-        .edits
-        .forms_between(&source, &template.checkpoint, &save)?;
     let mut form = template.checkpoint.clone();
-    let models = &request.edits.forms;
-    models.as_trainer_loads(&mut form, &template.save)?;
+    let padding = prepare_handover(&mut source, &mut form, &edits.preset_options, notes)?;
+    let forms = edits.forms_between(&source, &form, padding, &save)?;
+    edits.forms.as_trainer_loads(&mut form, &template.save)?;
     let handover = Handover::new(
         source,
         form,

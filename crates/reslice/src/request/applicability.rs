@@ -21,6 +21,8 @@ const LAYOUT: &[Setting] = &[
 ];
 
 const MEGATRON_LAYOUT: &[Setting] = &[
+    Setting::Ep,
+    Setting::ExpertTensorParallelSize,
     Setting::NumLayersPerVirtualPipelineStage,
     Setting::NumVirtualStagesPerPipelineRank,
     Setting::DecoderFirstPipelineNumLayers,
@@ -148,9 +150,11 @@ impl Given {
             DsConfig: ds_config,
             Dtype: dtype,
             Ema: ema,
+            Ep: ep,
             Every: every,
             Exclude: exclude,
             ExcludeFrozen: exclude_frozen,
+            ExpertTensorParallelSize: expert_tensor_parallel_size,
             Force: force,
             Include: include,
             Interval: interval,

@@ -105,6 +105,10 @@ pub struct Options {
     pub tp: Option<u32>,
     /// The output's number of pipeline stages.
     pub pp: Option<u32>,
+    /// For Megatron: the number of expert-parallel ranks.
+    pub ep: Option<u32>,
+    /// For Megatron: the ranks that each expert is cut over; by default the tensor-parallel size.
+    pub expert_tensor_parallel_size: Option<u32>,
     /// For Megatron: the layers in each virtual stage.
     pub num_layers_per_virtual_pipeline_stage: Option<u32>,
     /// For Megatron: the virtual stages of each rank; 1 for none.

@@ -226,6 +226,8 @@ fn megatron_options(options: &Options) -> MegatronOptions {
         options.account_for_embedding_in_pipeline_split;
     megatron.account_for_loss_in_pipeline_split = options.account_for_loss_in_pipeline_split;
     megatron.pipeline_model_parallel_layout = options.pipeline_model_parallel_layout.clone();
+    megatron.ep = options.ep;
+    megatron.expert_tensor_parallel_size = options.expert_tensor_parallel_size;
     megatron.moe_grouped_gemm = options.moe_grouped_gemm;
     megatron
 }

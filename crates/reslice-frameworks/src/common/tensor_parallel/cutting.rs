@@ -61,7 +61,14 @@ impl ParallelSizes {
                 Setting::Pp.to("P")
             ),
         )?;
-        if options.tp.or(options.pp).is_none() {
+        let experts = &options.megatron;
+        let sizes = [
+            options.tp,
+            options.pp,
+            experts.ep,
+            experts.expert_tensor_parallel_size,
+        ];
+        if sizes.iter().all(Option::is_none) {
             return Err(Error::invalid(message!(
                 "give the layout of the {format} files with {} and {}",
                 Setting::Tp.to("T"),

@@ -18,7 +18,10 @@ pub(crate) use cutting::{ParallelSizes, Param, cannot_carry, model_of_rank, para
 pub(crate) use held::of_rank;
 pub(crate) use joining::{join_ranks, join_stages, sort_by_layer};
 pub(crate) use losses::lose_run;
-pub(crate) use optimizer::{OptimizerWriter, record_optimizer, with_global_names};
+pub(crate) use optimizer::{
+    OptimizerWriter, name_state, optimizer_dict, record_optimizer, with_global_names,
+    with_loss_scale,
+};
 pub(crate) use rank_file::{RankFile, check_optimizers, load_groups};
 
 /// The most ranks in one save.

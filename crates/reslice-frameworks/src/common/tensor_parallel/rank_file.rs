@@ -86,19 +86,25 @@ impl RankFile {
             return Ok(self);
         }
         match name_state(&saved, &self.entries, grouping) {
-            Ok((optimizer, tensors)) => {
-                self.entries.extend(tensors);
-                self.optimizer = OptimizerState::Named(Some(optimizer));
-            }
-            Err(why) => {
-                // Only a save of one rank can do without names.
-                if self.rank == 0 {
-                    self.entries.extend(nameless_state(&saved)?);
-                }
-                self.optimizer = OptimizerState::Nameless(why);
-            }
+            Ok((optimizer, tensors)) => self.add_optimizer(optimizer, tensors),
+            Err(why) => self.add_nameless_optimizer(&saved, why)?,
         }
         Ok(self)
+    }
+
+    pub(crate) fn add_optimizer(&mut self, optimizer: Optimizer, state: Vec<Entry>) {
+        self.entries.extend(state);
+        self.optimizer = OptimizerState::Named(Some(optimizer));
+    }
+
+    /// Adds the dict `saved`, whose state has no names for the reason `why`.
+    pub(crate) fn add_nameless_optimizer(&mut self, saved: &Value, why: String) -> Result<()> {
+        // Only a save of one rank can do without names.
+        if self.rank == 0 {
+            self.entries.extend(nameless_state(saved)?);
+        }
+        self.optimizer = OptimizerState::Nameless(why);
+        Ok(())
     }
 
     /// Declares that the optimizer's tensors have no names, whatever the file seems to hold.

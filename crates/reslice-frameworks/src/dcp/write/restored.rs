@@ -2,8 +2,12 @@
 
 use std::collections::HashMap;
 
+use reslice_conventions::megatron::MASTER_KEY;
 use reslice_conventions::names::join;
-use reslice_core::{Checkpoint, Entry, Key, KeyStyle, KeyedFolder, Nesting, OptimizerKeys, Result};
+use reslice_core::{
+    Checkpoint, Entry, Error, Key, KeyStyle, KeyedFolder, Nesting, OptimizerKeys, Result, Role,
+    Setting, message,
+};
 
 use super::{key_within_optimizer, named_state, optimizer_refusal};
 use crate::common::dcp_folder::{Contents, KeyedTensor};
@@ -39,7 +43,7 @@ pub(super) fn folders(checkpoint: &Checkpoint, nesting: &Nesting) -> Result<Vec<
     }
     check_groups_follow(checkpoint, nesting, with_groups, &optimizer_of)?;
 
-    for entry in &checkpoint.entries {
+    for entry in stored_entries(checkpoint, nesting)? {
         let mut exception = None;
         let path = match &entry.path {
             Some(path) => {
@@ -69,6 +73,30 @@ pub(super) fn folders(checkpoint: &Checkpoint, nesting: &Nesting) -> Result<Vec<
     let mut folders = vec![main];
     folders.extend(apart.filter(|folder| !folder.tensors.is_empty() || !folder.values.is_empty()));
     Ok(folders)
+}
+
+/// The entries, with Megatron's buckets in place of the state that was read from them.
+fn stored_entries<'a>(checkpoint: &'a Checkpoint, nesting: &'a Nesting) -> Result<Vec<&'a Entry>> {
+    let Some(buckets) = &nesting.named_buckets else {
+        return Ok(checkpoint.entries.iter().collect());
+    };
+    let is_state = |entry: &&Entry| matches!(entry.role, Role::State { .. });
+    let (state, mut entries): (Vec<_>, Vec<_>) = checkpoint.entries.iter().partition(is_state);
+    if state.is_empty() {
+        return Ok(entries);
+    }
+    let is_same =
+        |(ours, read): (&&Entry, &Entry)| ours.name == read.name && ours.tensor.same(&read.tensor);
+    if state.len() != buckets.state.len() || !state.iter().zip(&buckets.state).all(is_same) {
+        return Err(Error::unsupported(message!(
+            "the edits change optimizer state that Megatron keeps in flat buckets; give {} to write it by name, or {} \
+             to write the weights alone",
+            Setting::To.to("torch_dist"),
+            Setting::State.to("model")
+        )));
+    }
+    entries.extend(&buckets.stored);
+    Ok(entries)
 }
 
 /// Fails if an edit has given a parameter a name that the saved groups cannot be made to list.
@@ -132,7 +160,13 @@ fn renamed_path(
     let state = named_state(entry);
     if nesting.style == KeyStyle::Megatron {
         return match state {
-            Some((of, key)) => vec![Key::Name(format!("optimizer.state.{key}.{of}"))],
+            Some((of, key)) => {
+                let key = nesting
+                    .master_key
+                    .filter(|_| key == MASTER_KEY)
+                    .unwrap_or(key);
+                vec![Key::Name(format!("optimizer.state.{key}.{of}"))]
+            }
             None => extended(&[], [name]),
         };
     }

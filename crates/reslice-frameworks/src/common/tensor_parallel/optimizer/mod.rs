@@ -9,9 +9,9 @@ mod write;
 use reslice_conventions::megatron;
 use reslice_core::{DType, Entry, Group, Value};
 
-pub(super) use read::{name_state, nameless_state};
-pub(crate) use read::{record_optimizer, with_global_names};
-pub(crate) use write::OptimizerWriter;
+pub(super) use read::nameless_state;
+pub(crate) use read::{name_state, record_optimizer, with_global_names};
+pub(crate) use write::{OptimizerWriter, optimizer_dict, with_loss_scale};
 
 /// Where the wrapper keeps its masters: Megatron's key, and that of ColossalAI's later `FP16Optimizer`.
 const MASTER_LISTS: [&str; 2] = [megatron::MASTERS, "fp32_master_param_groups"];

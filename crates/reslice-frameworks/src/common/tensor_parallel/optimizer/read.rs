@@ -10,7 +10,7 @@ use reslice_core::{
 use reslice_plan::edit::is_scalar_state;
 use reslice_torch_zip::{named_tensors, tensor_of};
 
-use super::{Grouping, has_master, masters_key, unwrapped, with_contents};
+use super::{has_master, masters_key, unwrapped, with_contents};
 use crate::common::support::in_parallel;
 use crate::common::support::read_number;
 
@@ -18,7 +18,7 @@ use crate::common::support::read_number;
 pub(crate) fn name_state(
     saved: &Value,
     weights: &[Entry],
-    grouping: Grouping,
+    grouping: impl Fn(&[Group], &Entry) -> Option<usize>,
 ) -> Result<(Optimizer, Vec<Entry>), String> {
     let inner = unwrapped(saved);
     let optimizer = torch::read_optimizer(&inner.get(torch::PARAM_GROUPS).unwrap_or_default());

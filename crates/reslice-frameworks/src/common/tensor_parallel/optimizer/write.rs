@@ -49,52 +49,25 @@ impl<'a> OptimizerWriter<'a> {
                 members.extend(member.name().map(|name| (name, (index, member))));
             }
         }
-        let mut empty = empty.clone();
-        if let Some(loss_scale) = &training.loss_scale {
-            let bytes = (loss_scale.scale as f32).to_le_bytes().to_vec();
-            let scale = Tensor::stored(Span::memory("the loss scale", bytes), DType::F32, vec![1])?;
-            empty = megatron::write_loss_scale(&empty, loss_scale, tensor_value(scale));
-        }
         Ok(Some(Self {
             groups: &optimizer.groups,
             members,
-            empty,
+            empty: with_loss_scale(empty, training)?,
             grouping,
         }))
     }
 
     /// The optimizer of the tensor-parallel rank `tp_rank` of a stage that holds `params`.
     pub(crate) fn of_rank(&self, params: &[Param], tp_rank: Rank) -> Result<Value> {
-        let mut params_by_group = vec![Vec::new(); self.groups.len()];
+        let mut groups: Vec<_> = self.groups.iter().map(|it| (it, Vec::new())).collect();
         for param in params {
-            params_by_group[self.group_of(param)?].push(param);
+            groups[self.group_of(param)?].1.push(param);
         }
-        let mut state = Vec::new();
-        let mut groups = Vec::new();
-        let mut masters = Vec::new();
-        let mut first_number = 0;
-        for (group, params) in self.groups.iter().zip(params_by_group) {
-            let numbers = first_number..first_number + params.len();
-            first_number = numbers.end;
-            let mut own_masters = Vec::new();
-            for (number, param) in numbers.clone().zip(params) {
-                let own = self.state_of(param, tp_rank, &mut own_masters)?;
-                if !own.is_empty() {
-                    state.push((number, Value::dict(own)));
-                }
-            }
-            groups.push(torch::write_group(
-                group,
-                Value::list(numbers.map(Value::from)),
-            ));
-            masters.push(Value::list(own_masters));
-        }
-        Ok(with_contents(
-            &self.empty,
-            Value::dict(state),
-            Value::list(groups),
-            Value::list(masters),
-        ))
+        let plain_state = |param: &Param| {
+            let member = self.members.get(param.weight.name.as_str());
+            Ok(member.map_or(Vec::new(), |(_, it)| it.plain_state.clone()))
+        };
+        optimizer_dict(&self.empty, &groups, plain_state, tp_rank)
     }
 
     /// The group in which the job builds `param`. Its state must come from that group.
@@ -113,35 +86,81 @@ impl<'a> OptimizerWriter<'a> {
             ))),
         }
     }
+}
 
-    /// One rank's state of `param`. Its master goes to `masters`.
-    fn state_of(
-        &self,
-        param: &Param,
-        tp_rank: Rank,
-        masters: &mut Vec<Value>,
-    ) -> Result<Vec<(String, Value)>> {
-        let name = param.weight.name.as_str();
-        let mut own = match self.members.get(name) {
-            Some((_, member)) => member.plain_state.clone(),
-            None => Vec::new(),
-        };
-        for entry in &param.state {
-            let Role::State { key, .. } = &entry.role else {
-                continue;
-            };
-            let piece = param.piece(entry, tp_rank)?;
-            if key != megatron::MASTER_KEY {
-                own.push((key.clone(), piece));
-            } else if has_master(&param.weight) {
-                masters.push(piece);
-            } else {
-                let dtype = param.weight.tensor.dtype();
-                return Err(cannot_carry(&format!(
-                    "the optimizer: {name} would be {dtype}, but the optimizer is one for 16 bits"
-                )));
+/// `empty`, which is an optimizer's dict, with the loss scale of `training`.
+pub(crate) fn with_loss_scale(empty: &Value, training: &Training) -> Result<Value> {
+    let Some(loss_scale) = &training.loss_scale else {
+        return Ok(empty.clone());
+    };
+    let bytes = (loss_scale.scale as f32).to_le_bytes().to_vec();
+    let scale = Tensor::stored(Span::memory("the loss scale", bytes), DType::F32, vec![1])?;
+    Ok(megatron::write_loss_scale(
+        empty,
+        loss_scale,
+        tensor_value(scale),
+    ))
+}
+
+/// `empty` with these groups, and with what the rank `tp_rank` holds of their parameters' state.
+pub(crate) fn optimizer_dict(
+    empty: &Value,
+    filled_groups: &[(&Group, Vec<&Param>)],
+    plain_state: impl Fn(&Param) -> Result<Vec<(String, Value)>>,
+    tp_rank: Rank,
+) -> Result<Value> {
+    let mut state = Vec::new();
+    let mut groups = Vec::new();
+    let mut masters = Vec::new();
+    let mut first_number = 0;
+    for (group, params) in filled_groups {
+        let numbers = first_number..first_number + params.len();
+        first_number = numbers.end;
+        let mut own_masters = Vec::new();
+        for (number, param) in numbers.clone().zip(params) {
+            let mut own = plain_state(param)?;
+            own.extend(state_of(param, tp_rank, &mut own_masters)?);
+            if !own.is_empty() {
+                state.push((number, Value::dict(own)));
             }
         }
-        Ok(own)
+        groups.push(torch::write_group(
+            group,
+            Value::list(numbers.map(Value::from)),
+        ));
+        masters.push(Value::list(own_masters));
     }
+    Ok(with_contents(
+        empty,
+        Value::dict(state),
+        Value::list(groups),
+        Value::list(masters),
+    ))
+}
+
+/// One rank's tensors of the state of `param`. Its master goes to `masters`.
+fn state_of(
+    param: &Param,
+    tp_rank: Rank,
+    masters: &mut Vec<Value>,
+) -> Result<Vec<(String, Value)>> {
+    let name = param.weight.name.as_str();
+    let mut own = Vec::new();
+    for entry in &param.state {
+        let Role::State { key, .. } = &entry.role else {
+            continue;
+        };
+        let piece = param.piece(entry, tp_rank)?;
+        if key != megatron::MASTER_KEY {
+            own.push((key.clone(), piece));
+        } else if has_master(&param.weight) {
+            masters.push(piece);
+        } else {
+            let dtype = param.weight.tensor.dtype();
+            return Err(cannot_carry(&format!(
+                "the optimizer: {name} would be {dtype}, but the optimizer is one for 16 bits"
+            )));
+        }
+    }
+    Ok(own)
 }
