@@ -4,6 +4,7 @@ pytest itself runs in the torch environment. MindSpore needs another numpy and `
 their environments are reached by `run`.
 """
 
+import json
 import os
 import subprocess
 from pathlib import Path
@@ -60,3 +61,15 @@ def mindspore_python():
 def megatron_python():
     """The interpreter that has `megatron.training`."""
     return PEERS / "megatron/bin/python"
+
+
+@pytest.fixture(scope="session")
+def megatron(megatron_python, tmp_path_factory):
+    """Run jobs of `megatron_training_job.py`, one after the other, in one launch."""
+
+    def run_jobs(jobs):
+        file = tmp_path_factory.mktemp("jobs") / "jobs.json"
+        file.write_text(json.dumps(jobs))
+        _run(megatron_python, Path(__file__).with_name("megatron_training_job.py"), file, cwd=file.parent)
+
+    return run_jobs

@@ -5,24 +5,14 @@ is built from flags that are typed here, or from those that reslice prints, and 
 """
 
 import json
-from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 import torch
 import transformers
+from megatron_launch import MODEL, TOKENS, UNTIED, job, loading, sizes
 
-JOB = Path(__file__).with_name("megatron_training_job.py")
-TOKENS = torch.tensor([[3, 17, 5, 29, 11, 2, 23, 7]])
-RIG = """--tokenizer-type NullTokenizer --vocab-size 30 --seq-length 8 --micro-batch-size 1 --global-batch-size 8
-    --train-iters 100 --lr 0.01 --clip-grad 0 --use-cpu-initialization --distributed-backend gloo
-    --no-gradient-accumulation-fusion --no-masked-softmax-fusion --no-bias-gelu-fusion --no-bias-swiglu-fusion
-    --no-bias-dropout-fusion --no-rope-fusion --no-persist-layer-norm --no-one-logger --attention-dropout 0
-    --hidden-dropout 0"""
-MODEL = """--hidden-size 16 --ffn-hidden-size 24 --num-attention-heads 4 --group-query-attention --num-query-groups 2
-    --max-position-embeddings 8 --swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear
-    --make-vocab-size-divisible-by 16 --transformer-impl local"""
-UNTIED = "--untie-embeddings-and-output-weights"
+STATE = (".exp_avg", ".exp_avg_sq", ".master")
 COUNTED = "--account-for-embedding-in-pipeline-split --account-for-loss-in-pipeline-split"
 
 
@@ -77,31 +67,6 @@ HF_MODELS = {
     "mlp-biases-scaled-rope": ("Llama", {"mlp_bias": True, "rope_parameters": LLAMA3_ROPE}),
     "qk-norms-some-windows": ("Qwen3", {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1}),
 }
-
-
-def sizes(tp, pp):
-    return f"--tensor-model-parallel-size {tp} --pipeline-model-parallel-size {pp}"
-
-
-def job(folder, name, ranks, flags, more):
-    words = [*RIG.split(), *flags.split(), *map(str, more)]
-    return {"ranks": ranks, "flags": words, "result": str(folder / f"{name}.pt")}
-
-
-def loading(folder, name, ranks, flags, more=()):
-    return job(folder, name, ranks, flags, ["--load", folder / name, "--exit-on-missing-checkpoint", *more])
-
-
-@pytest.fixture(scope="module")
-def megatron(run, megatron_python, tmp_path_factory):
-    """Run jobs, one after the other, in one launch."""
-
-    def run_jobs(jobs):
-        file = tmp_path_factory.mktemp("jobs") / "jobs.json"
-        file.write_text(json.dumps(jobs))
-        run(megatron_python, JOB, file, cwd=file.parent)
-
-    return run_jobs
 
 
 @pytest.fixture(scope="module")
@@ -181,7 +146,7 @@ def assert_close(found, expected):
 def assert_resumed(folder, name, source):
     found, expected = torch.load(folder / f"{name}.pt"), torch.load(folder / f"{source}.pt")
     has_optimizer = "--no-save-optim" not in SOURCES[source].saving
-    wanted = {key for key in expected["tensors"] if has_optimizer or "exp_avg" not in key}
+    wanted = {key for key in expected["tensors"] if has_optimizer or not key.endswith(STATE)}
     assert found["iteration"] == 20
     assert found["tensors"].keys() == wanted
     assert any("exp_avg" in key for key in wanted) == has_optimizer
@@ -214,7 +179,7 @@ def test_a_hugging_face_model_loads_from_torch_dist(loaded, tp):
 def test_rank_files_with_mtp_layers_resume_from_torch_dist(loaded):
     found, expected = torch.load(loaded / "mtp-dist.pt"), torch.load(loaded / "mtp.pt")
     assert found["iteration"] == 20
-    assert found["tensors"].keys() == {key for key in expected["tensors"] if "exp_avg" not in key}
+    assert found["tensors"].keys() == {key for key in expected["tensors"] if not key.endswith(STATE)}
     for key, tensor in found["tensors"].items():
         assert torch.equal(tensor, expected["tensors"][key]), key
 
