@@ -48,6 +48,8 @@ class Editing(Choosing, total=False):
     include: Patterns | None
     exclude: Patterns | None
     exclude_frozen: bool
+    merge_lora: bool
+    base: Path | None
     strip_prefix: str | None
     rename: Patterns | None
     name_map: Path | Mapping[str, str] | None

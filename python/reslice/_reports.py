@@ -25,6 +25,7 @@ class Report(TypedDict):
     source: str | None
     source_format: str | None
     step: int | None
+    base: str | None
     destination: str | None
     format: str
     tensors: int

@@ -21,6 +21,13 @@ def command(*args):
     return subprocess.run([COMMAND, *args], capture_output=True, text=True, timeout=300)
 
 
+def test_merge_lora(tmp_path):
+    case = CORPUS / "hf/lora-merge"
+    report = reslice.convert(case / "input/adapter", tmp_path / "a", merge_lora=True, base=case / "input/base")
+    assert digests(safetensors.torch.load_file(tmp_path / "a/model.safetensors")) == expected(case / "model.json")
+    assert report["base"] == str(case / "input/base")
+
+
 def test_convert(tmp_path):
     seen = []
     report = reslice.convert(TAGS / "input", tmp_path / "a.safetensors", step=2, progress=lambda *it: seen.append(it))

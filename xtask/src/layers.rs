@@ -20,7 +20,7 @@ const LAYERS: &[&[&str]] = &[
     ],
     &["reslice-conventions", "reslice-plan"],
     &["reslice-discovery", "reslice-exec", "reslice-models"],
-    &["reslice-handover"],
+    &["reslice-handover", "reslice-lora"],
     &["reslice-frameworks"],
     &["reslice"],
     &["reslice-cli"],

@@ -89,6 +89,12 @@ flags!(WhichTensors, "Which tensors" {
 });
 
 flags!(Edits, "Edits" {
+    /// Merge the source's LoRA adapter into its base model
+    #[arg(long)]
+    merge_lora: bool,
+    /// With --merge-lora: the base model [default: the save's frozen weights, or the folder that the adapter names]
+    #[arg(long, value_name = "MODEL")]
+    base: Option<PathBuf>,
     /// Take TEXT off the front of each name
     #[arg(long, value_name = "TEXT")]
     strip_prefix: Option<String>,

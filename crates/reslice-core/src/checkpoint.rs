@@ -209,6 +209,8 @@ pub struct Extras {
     pub asset_folders: Vec<Location>,
     /// A `config.json` worked out from the source, for when no folder has one.
     pub derived_config: Option<String>,
+    /// The text of `config.json` as an edit has left it, which counts in place of any folder's.
+    pub edited_config: Option<String>,
 }
 
 impl Extras {

@@ -21,6 +21,8 @@ pub(crate) struct Runtime {
     pub(crate) threads: Option<usize>,
     pub(crate) reads: Option<usize>,
     pub(crate) block_size: Option<u64>,
+    /// The base of an adapter, which is read besides the places that a call names.
+    pub(crate) base: Option<Location>,
     /// Whether local files may be mapped.
     pub(crate) map: bool,
     /// False for one rank, which opens only the files that it needs.
@@ -54,7 +56,12 @@ impl Runtime {
     pub(crate) fn start(&self, places: &[&Location]) -> Result<Context> {
         let mut settings = Settings::default();
         let mut default_reads = 0;
-        if places.iter().any(|place| place.store().is_remote()) {
+        let mut stores = places
+            .iter()
+            .copied()
+            .chain(&self.base)
+            .map(Location::store);
+        if stores.any(|store| store.is_remote()) {
             default_reads = remote_reads(places);
             settings.block_size = REMOTE_BLOCK;
         }

@@ -11,9 +11,11 @@ use reslice_plan::edit::{self, Changes, Fit, Globs, NameMap, Substitution, subje
 use reslice_plan::rules::Rules;
 
 use crate::forms::Forms;
+use crate::lora::MergeLora;
 
 /// The edits, with their patterns compiled and their files loaded.
 pub(crate) struct Edits {
+    pub(crate) lora: Option<MergeLora>,
     pub(crate) include: Globs,
     pub(crate) exclude: Globs,
     pub(crate) strip_prefix: Option<String>,

@@ -28,6 +28,7 @@ mod context;
 mod edits;
 mod ema;
 mod forms;
+mod lora;
 mod output;
 mod report;
 mod request;

@@ -16,6 +16,8 @@ pub struct Report {
     pub source_format: Option<&'static str>,
     /// Its step, where it has one.
     pub step: Option<u64>,
+    /// With `merge_lora`: the save of the base model, unless the source holds the frozen weights.
+    pub base: Option<String>,
     /// Where the output goes.
     pub destination: Option<String>,
     /// The output's format.
@@ -86,6 +88,7 @@ impl Report {
             source: save.map(|save| save.path.to_string()),
             source_format: save.map(|save| save.family),
             step: planned.step,
+            base: planned.base.as_ref().map(Location::to_string),
             destination: target.map(Location::to_string),
             format: planned.writer.name,
             tensors: planned.tensors,

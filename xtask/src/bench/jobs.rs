@@ -58,6 +58,12 @@ pub(super) const JOBS: &[Job] = &[
     job("dcp-merge", "dcp", TORCH, "convert src out/model.pt"),
     job("fused-experts", "experts", None, "convert src out/model"),
     job(
+        "lora-merge",
+        "lora",
+        None,
+        "convert src/adapter out/model --merge-lora --base src/base",
+    ),
+    job(
         "ms-reshard",
         "mindspore",
         MINDSPORE,

@@ -88,7 +88,7 @@ pub(super) fn resized_embeddings(
 }
 
 /// The embeddings in the adapter that peft saved beside the source. `None` if there is none, or it is damaged.
-fn saved_embeddings(assets: &Assets, notes: &Notes) -> Result<Option<Vec<Entry>>> {
+pub(super) fn saved_embeddings(assets: &Assets, notes: &Notes) -> Result<Option<Vec<Entry>>> {
     let Some(file) = assets.beside_source(&peft::WEIGHT_FILES) else {
         return Ok(None);
     };

@@ -96,14 +96,18 @@ impl Assets {
 
     /// The JSON file of this name, from the best folder that has one.
     pub(super) fn read(&self, name: &str, notes: &Notes) -> Result<Option<Config>> {
-        let Some(folder) = self.holding(name) else {
+        let Some(file) = self.locate(name) else {
             return Ok(None);
         };
-        let file = folder.location.join(name);
         if !links::may_copy(&file, &self.roots, notes)? {
             return Ok(None);
         }
         Config::read(&file).map(Some)
+    }
+
+    /// The file of this name in the best folder that has one.
+    pub(super) fn locate(&self, name: &str) -> Option<Location> {
+        Some(self.holding(name)?.location.join(name))
     }
 
     /// Whether the folder that the user gave has a file of this name.
@@ -148,6 +152,12 @@ impl Assets {
 
     /// The model's config: a folder's, or else the one that was worked out from the source.
     pub(super) fn config(&self, checkpoint: &Checkpoint, notes: &Notes) -> Result<Option<Config>> {
+        if let Some(text) = &checkpoint.extras.edited_config {
+            // The files that go with it are still those beside the one that it was made from.
+            let file = self.locate(CONFIG);
+            let name = file.map_or(CONFIG.into(), |file| file.to_string());
+            return Config::parse(name, text.clone()).map(Some);
+        }
         let derived = checkpoint.extras.derived_config.clone();
         if let Some(found) = self.read(CONFIG, notes)? {
             if found.json["model_type"].is_string() || found.is_diffusers() {

@@ -10,6 +10,7 @@ mod epoch_shards;
 mod find;
 mod hub_cache;
 mod like;
+mod merging;
 mod names;
 mod peft;
 mod rivals;
@@ -28,6 +29,7 @@ use crate::{Audit, Framework, ReadOptions, WriteOptions, Writer};
 use assets::Assets;
 pub use components::read_ema_folder;
 pub use hub_cache::folder_of_assets;
+pub use merging::{AdapterFiles, merged_config};
 pub use rivals::check_rival_weights;
 use weights::Weights;
 

@@ -100,7 +100,7 @@ fn refusal(name: &str) -> Option<Message> {
     let (whose, advice) = if peft::is_lora(name) {
         (
             "a LoRA adapter's",
-            message!("use {}", Setting::To.to("peft")),
+            message!("use {} or {}", Setting::MergeLora, Setting::To.to("peft")),
         )
     } else if peft::is_adapter(name) {
         (

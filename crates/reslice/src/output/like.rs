@@ -58,6 +58,7 @@ pub(super) fn describe(
         writer: writer
             .ok_or_else(|| Error::unsupported(format!("reslice does not write {family} saves")))?,
         saves: vec![save],
+        base: None,
         step,
         tensors: handover.checkpoint.entries.len(),
         origins: handover.origins(),

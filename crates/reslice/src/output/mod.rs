@@ -22,7 +22,10 @@ pub(crate) struct OutputPlan {
     pub(crate) output: Output,
     pub(crate) writer: &'static Writer,
     /// Empty for tensors in memory, and many if each file is converted on its own.
+    /// A merged adapter is followed by what else the model is made from.
     pub(crate) saves: Vec<Save>,
+    /// The model that an adapter is merged into, unless the source holds it.
+    pub(crate) base: Option<Location>,
     pub(crate) step: Option<u64>,
     pub(crate) tensors: usize,
     /// Empty unless a job's save was the template.
@@ -36,6 +39,7 @@ impl OutputPlan {
             output,
             writer,
             saves: Vec::new(),
+            base: None,
             step: None,
             origins: Origins::default(),
             tensors,
@@ -157,6 +161,7 @@ pub(crate) fn describe_checkpoint(
     } else {
         Some(writer)
     };
+    let (checkpoint, merged) = request.edits.merge_lora(checkpoint, save.as_ref(), notes)?;
     let (checkpoint, changes) = request
         .edits
         .apply(checkpoint, save.as_ref(), names_for, notes)?;
@@ -193,7 +198,8 @@ pub(crate) fn describe_checkpoint(
     Ok(OutputPlan {
         output,
         writer,
-        saves: save.into_iter().collect(),
+        base: merged.base.as_ref().map(|base| base.path.clone()),
+        saves: merged.after(save),
         step: checkpoint.extras.step,
         tensors,
         origins: Origins::default(),

@@ -44,6 +44,7 @@ const SHARES: &[Setting] = &[
 
 const EDITS: &[Setting] = &[
     Setting::Ema,
+    Setting::MergeLora,
     Setting::Include,
     Setting::Exclude,
     Setting::StripPrefix,
@@ -68,6 +69,8 @@ const TABLE: &[(&[Setting], When, Then)] = &[
     // The edits.
     (&[Setting::Strict],                              When::Without(Setting::Like),   Then::Fail),
     (&[Setting::KeepDtype],                           When::Without(Setting::Dtype),  Then::Fail),
+    (&[Setting::Base],                                When::Without(Setting::MergeLora), Then::Fail),
+    (&[Setting::PerFile, Setting::Stage],             When::With(Setting::MergeLora), Then::Fail),
     // The source.
     (&[Setting::Stage, Setting::SourceFiles],         When::SourceHasNoRanks,         Then::Fail),
     (&[Setting::Strategy, Setting::StrategyB],        When::ReaderLacks(Setting::Strategy), Then::Warn),
@@ -90,6 +93,8 @@ enum When {
     NotPerFile,
     /// It only adjusts this other setting.
     Without(Setting),
+    /// It cannot go with this other setting.
+    With(Setting),
     SourceHasNoRanks,
     /// This is not among [`Framework::settings`].
     ReaderLacks(Setting),
@@ -144,6 +149,7 @@ impl Given {
             Allow: allow,
             Assets: assets,
             Atol: atol,
+            Base: base,
             BlockSize: block_size,
             DecoderFirstPipelineNumLayers: decoder_first_pipeline_num_layers,
             DecoderLastPipelineNumLayers: decoder_last_pipeline_num_layers,
@@ -163,6 +169,7 @@ impl Given {
             Like: like,
             Match: matching,
             MaxShardSize: max_shard_size,
+            MergeLora: merge_lora,
             MoeGroupedGemm: moe_grouped_gemm,
             Name: name,
             NameMap: name_map,
@@ -293,6 +300,9 @@ impl Given {
             }
             (When::Without(needed), Situation::Edits) if !self.has(needed) => {
                 message!("{} needs {}", setting, needed)
+            }
+            (When::With(other), Situation::Edits) if self.has(other) => {
+                message!("{} does not go with {}", setting, other)
             }
             (When::SourceHasNoRanks, Situation::Source(save, framework))
                 if framework.reshards_to(save).is_none() =>

@@ -6,10 +6,11 @@ use reslice_models::Architecture;
 use reslice_plan::edit::{Globs, NameMap, Substitution, nearest};
 use reslice_plan::rules::Rules;
 
-use super::{Given, Options, Situation, assets, location, template};
+use super::{Given, Options, Situation, assets, location, plain_source, template};
 use crate::context::Runtime;
 use crate::edits::{Cast, Edits};
 use crate::forms::Forms;
+use crate::lora::MergeLora;
 
 pub(super) fn load(options: &Options, state: Option<State>, runtime: &Runtime) -> Result<Edits> {
     Given::of(options).check(Situation::Edits, &runtime.notes)?;
@@ -20,6 +21,7 @@ pub(super) fn load(options: &Options, state: Option<State>, runtime: &Runtime) -
     let substitutions = options.rename.iter().map(|text| Substitution::parse(text));
     let name_map = location(&options.name_map)?;
     Ok(Edits {
+        lora: lora(options, runtime)?,
         include: Globs::new(Setting::Include, &options.include)?,
         exclude: Globs::new(Setting::Exclude, &options.exclude)?,
         strip_prefix: options.strip_prefix.clone(),
@@ -36,6 +38,23 @@ pub(super) fn load(options: &Options, state: Option<State>, runtime: &Runtime) -
         stage: options.stage,
         reads_a_part: options.stage.is_some() || options.per_file || options.exclude_frozen,
     })
+}
+
+fn lora(options: &Options, runtime: &Runtime) -> Result<Option<MergeLora>> {
+    if !options.merge_lora {
+        return Ok(None);
+    }
+    if options.state.is_some_and(|state| state != State::Model) {
+        return Err(Error::invalid(message!(
+            "{} takes weights alone, since the optimizer's state is the adapter's; leave {} out",
+            Setting::MergeLora,
+            Setting::State
+        )));
+    }
+    Ok(Some(MergeLora {
+        base: location(&options.base)?,
+        reader: plain_source(None, &runtime.notes),
+    }))
 }
 
 pub(super) fn cast(options: &Options) -> Result<Option<Cast>> {

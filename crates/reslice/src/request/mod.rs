@@ -39,6 +39,7 @@ pub(crate) fn runtime(options: &Options) -> Runtime {
         threads: options.threads,
         reads: options.reads,
         block_size: options.block_size.map(|size| size.0),
+        base: location(&options.base).ok().flatten(),
         map: !options.no_mmap,
         compare_replicas: options.rank.is_none(),
         notes: notes.allowing(&options.allow),
@@ -69,7 +70,7 @@ fn source(options: &Options, state: Option<State>, rules: &Rules, notes: &Notes)
     }
     Ok(Source {
         selection,
-        state,
+        state: options.merge_lora.then_some(State::Model).or(state),
         takes_ema: options.ema,
         read_options,
         given: Given::of(options).without(Setting::StrategyB),

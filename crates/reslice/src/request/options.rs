@@ -48,6 +48,10 @@ pub struct Options {
     /// No frozen parameters of a ZeRO save.
     pub exclude_frozen: bool,
 
+    /// Merge the source's LoRA adapter into its base model, before all other edits.
+    pub merge_lora: bool,
+    /// With `merge_lora`: the base model. By default the source's frozen weights, or the folder that the adapter names.
+    pub base: Option<PathBuf>,
     /// Taken off the front of each name, once.
     pub strip_prefix: Option<String>,
     /// Each is `REGEX=REPLACEMENT`.

@@ -66,9 +66,9 @@ impl ReadRequest {
 
     /// `checkpoint` after the edits.
     pub(crate) fn edit(&self, checkpoint: Checkpoint) -> Result<Checkpoint> {
-        let (checkpoint, _) =
-            self.edits
-                .apply(checkpoint, None, self.writer, &self.runtime.notes)?;
+        let notes = &self.runtime.notes;
+        let (checkpoint, _) = self.edits.merge_lora(checkpoint, None, notes)?;
+        let (checkpoint, _) = self.edits.apply(checkpoint, None, self.writer, notes)?;
         Ok(checkpoint)
     }
 }

@@ -41,6 +41,7 @@ pub(super) fn of_weights(
 /// `None` unless `options` leave the whole form of the output to a template, and that is a job's save.
 pub(super) fn of_job(options: &Options, runtime: &Runtime) -> Result<Option<JobTemplate>> {
     let leaves_form = options.to.is_none()
+        && !options.merge_lora
         && !Given::of(options).has_layout()
         && matches!(options.state, None | Some(State::All));
     let Some(location) = location(&options.like)?.filter(|_| leaves_form) else {

@@ -116,8 +116,9 @@ impl Verifier<'_> {
 
         match self.request.source.read(save, State::All) {
             Ok(checkpoint) => {
-                let (checkpoint, changes) =
-                    self.request.edits.apply(checkpoint, None, None, notes)?;
+                let edits = &self.request.edits;
+                let (checkpoint, _) = edits.merge_lora(checkpoint, Some(save), notes)?;
+                let (checkpoint, changes) = edits.apply(checkpoint, None, None, notes)?;
                 if changes.left_out.is_empty() && !self.request.edits.reads_a_part {
                     self.check_wholeness(&checkpoint, save)?;
                 }

@@ -5,6 +5,7 @@ use reslice_plan::edit::has_token_rows;
 use serde_json::Value as Json;
 
 use crate::PresetOptions;
+use crate::common::python_json;
 use crate::common::support::read_json;
 
 /// A `config.json` or a `params.json`.
@@ -34,7 +35,13 @@ impl Config {
             .chain(&checkpoint.extras.asset_folders)
         {
             if folder.join(name).is_file()? {
-                return Self::read(&folder.join(name)).map(Some);
+                let mut config = Self::read(&folder.join(name))?;
+                if let Some(text) = &checkpoint.extras.edited_config
+                    && name == "config.json"
+                {
+                    config.json = python_json::parse(text, &config.file)?;
+                }
+                return Ok(Some(config));
             }
         }
         Ok(None)

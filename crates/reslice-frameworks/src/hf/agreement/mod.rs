@@ -13,6 +13,7 @@ use reslice_core::{Allow, Checkpoint, Entry, Error, Message, Notes, Result, Sett
 use reslice_models::{Architecture, Outline, Ties};
 use serde_json::Value as Json;
 
+pub(super) use self::vocabulary::{set_size, untie};
 use super::config::Config;
 use crate::WriteOptions;
 
@@ -30,7 +31,7 @@ pub(super) fn check_and_adjust(
     notes: &Notes,
 ) -> Result<()> {
     if options.changes.unties_head {
-        vocabulary::untie(config)?;
+        untie(config)?;
     }
     let model = Model::new(checkpoint, config, options, notes)?;
     if model.weights.is_empty() {
@@ -60,7 +61,7 @@ pub(super) fn check_and_adjust(
         }
     }
     if let Some(size) = size {
-        vocabulary::set_size(config, size)?;
+        set_size(config, size)?;
     }
     Ok(())
 }

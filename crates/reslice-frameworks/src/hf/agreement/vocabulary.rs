@@ -221,7 +221,7 @@ fn has_other_reason(model: &Model, size: u64) -> bool {
 }
 
 /// Makes the config say that the head is a weight of its own.
-pub(super) fn untie(config: &mut Config) -> Result<()> {
+pub(in crate::hf) fn untie(config: &mut Config) -> Result<()> {
     if let Some(section) = text_section(&config.json)
         && config.json[section][TIE] == true
     {
@@ -230,7 +230,7 @@ pub(super) fn untie(config: &mut Config) -> Result<()> {
     config.set(&[TIE], &false.into())
 }
 
-pub(super) fn set_size(config: &mut Config, size: u64) -> Result<()> {
+pub(in crate::hf) fn set_size(config: &mut Config, size: u64) -> Result<()> {
     let Some(section) = text_section(&config.json) else {
         return config.set(&[SIZE], &size.into());
     };

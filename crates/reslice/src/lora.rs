@@ -1,0 +1,216 @@
+//! The option `merge_lora`: finds an adapter's config and its base, and gives the merged model its assets.
+
+use std::collections::HashSet;
+
+use reslice_core::{
+    Checkpoint, DType, Entry, Error, Location, Notes, Optional, Result, Setting, State, message,
+};
+use reslice_discovery::Save;
+use reslice_frameworks::{AdapterFiles, merged_config, model_config};
+use reslice_lora::{Adapter, Base, Config, adapter_name};
+use reslice_models::Architecture;
+use reslice_plan::edit::{Globs, select};
+
+use crate::edits::Edits;
+use crate::source::Source;
+
+const CHAT_TEMPLATE: &str = "chat_template.jinja";
+
+/// What the options say about the merge.
+pub(crate) struct MergeLora {
+    /// The base that the caller gave.
+    pub(crate) base: Option<Location>,
+    /// Reads a base, which the settings for the source do not concern.
+    pub(crate) reader: Source,
+}
+
+/// What a merged model is made from, besides the source.
+#[derive(Default)]
+pub(crate) struct MergeInputs {
+    pub(crate) base: Option<Save>,
+    /// The adapter's config, as a save of that one file. It may lie outside the source.
+    config: Option<Save>,
+}
+
+impl MergeInputs {
+    /// All that an output is made from, `source` first. Tensors in memory are known by having no saves at all.
+    pub(crate) fn after(self, source: Option<Save>) -> Vec<Save> {
+        match source {
+            Some(source) => [Some(source), self.base, self.config]
+                .into_iter()
+                .flatten()
+                .collect(),
+            None => Vec::new(),
+        }
+    }
+}
+
+impl Edits {
+    /// With `merge_lora`, the model that the adapter in `checkpoint` trained. This comes before all other edits.
+    pub(crate) fn merge_lora(
+        &self,
+        checkpoint: Checkpoint,
+        source: Option<&Save>,
+        notes: &Notes,
+    ) -> Result<(Checkpoint, MergeInputs)> {
+        match &self.lora {
+            Some(lora) => lora.merge(self, checkpoint, source, notes),
+            None => Ok((checkpoint, MergeInputs::default())),
+        }
+    }
+}
+
+impl MergeLora {
+    fn merge(
+        &self,
+        edits: &Edits,
+        mut checkpoint: Checkpoint,
+        source: Option<&Save>,
+        notes: &Notes,
+    ) -> Result<(Checkpoint, MergeInputs)> {
+        let assets = edits.forms.assets.as_ref();
+        let excluded = take_out(&mut checkpoint, &edits.exclude);
+        let name = adapter_name(&checkpoint)?;
+        let files = AdapterFiles::find(&checkpoint, name.as_deref(), assets, source, notes)?;
+        let config = Config::new(&files.config, &files.config_file.to_string())?;
+        let mut adapter = Adapter::new(&checkpoint, config)?;
+        if name.is_some() && !adapter.holds_its_base() {
+            adapter.add_frozen(&files.saved_embeddings);
+        }
+
+        let (mut model, base_save) = self.base_of(&adapter, &files, &checkpoint, edits)?;
+        let model_config = model_config(&model, assets, None)?.unwrap_or_default();
+        let architecture = Architecture::for_config(&model_config, edits.forms.file.as_ref())?;
+        let dtype_of = |entry: &Entry| final_dtype(edits, entry);
+        let entries = std::mem::take(&mut model.entries);
+        let mut base = Base::new(entries, &model_config, architecture);
+        base.keeps_form = edits.forms.keep_names;
+        base.dtype_of = &dtype_of;
+        let merged = adapter.merge_into(base, notes)?;
+
+        let mut result = Checkpoint::default();
+        let extras = &mut result.extras;
+        extras.format = "hf";
+        extras.step = checkpoint.extras.step;
+        extras.training.progress.step = checkpoint.extras.step;
+        extras.edited_config =
+            merged_config(&model, assets, merged.unties_head, merged.vocab_size, notes)?;
+        let mut folders = [model.extras.asset_folders, checkpoint.extras.asset_folders];
+        if merged.vocab_size.is_some() || adapter.trains_tokens() {
+            // Only the job's own tokenizer knows the new tokens.
+            folders.reverse();
+        } else if assets.is_none() {
+            warn_of_other_template(&folders, notes)?;
+        }
+        extras.asset_folders = folders.concat();
+        result.entries = merged.entries;
+        // The selection leaves them out again, and so knows that its patterns were of use.
+        result.entries.extend(excluded);
+
+        let file = files.config_file;
+        let inputs = MergeInputs {
+            base: base_save,
+            config: Some(Save::new("", &file, file.clone())),
+        };
+        Ok((result, inputs))
+    }
+
+    /// The base under Hugging Face's names, and its save unless it is part of the `source`.
+    fn base_of(
+        &self,
+        adapter: &Adapter,
+        files: &AdapterFiles,
+        source: &Checkpoint,
+        edits: &Edits,
+    ) -> Result<(Checkpoint, Option<Save>)> {
+        if self.base.is_none() && adapter.holds_its_base() {
+            let mut base = Checkpoint {
+                entries: adapter.own_base()?,
+                extras: source.extras.clone(),
+            };
+            // Trainer writes no config.json for a peft model.
+            base.extras.asset_folders.extend(files.named_base()?);
+            return Ok((base, None));
+        }
+        let location = match &self.base {
+            Some(given) => given.clone(),
+            None => files.named_base()?.ok_or_else(|| no_base(files))?,
+        };
+        let read = || {
+            let save = self.reader.choose(&location, State::Model)?.save;
+            let mut base = edits.with_hf_names(self.reader.read(&save, State::Model)?)?;
+            for entry in &mut base.entries {
+                *entry = Entry::new(&entry.name, entry.tensor.clone(), entry.role.clone());
+            }
+            // A base that is only a file of weights may have its config beside the adapter.
+            let beside_adapter = source.extras.asset_folders.iter().cloned();
+            base.extras.asset_folders.extend(beside_adapter);
+            Ok((base, Some(save)))
+        };
+        read().map_err(|error: Error| {
+            let error = error.within("the base");
+            // An absent base must not read as a run that has no saves yet.
+            match error.root_cause() {
+                Error::NoSave(_) => Error::invalid(error),
+                _ => error,
+            }
+        })
+    }
+}
+
+fn no_base(files: &AdapterFiles) -> Error {
+    let file = &files.config_file;
+    let why = match files.base_name() {
+        Some(name) => format!("{file} names {name}, which is no local folder"),
+        None => format!("{file} names none"),
+    };
+    Error::invalid(message!(
+        "the source lacks the frozen weights, so it needs its base model, and {why}; give it with {}",
+        Setting::Base.to("MODEL")
+    ))
+}
+
+/// Takes the tensors that `globs` match out of `checkpoint`.
+fn take_out(checkpoint: &mut Checkpoint, globs: &Globs) -> Vec<Entry> {
+    let mut all = checkpoint.entries.clone();
+    let names = select(checkpoint, &Globs::default(), globs, &Notes::default());
+    let names: HashSet<String> = names.into_iter().collect();
+    all.retain(|entry| names.contains(&entry.name));
+    all
+}
+
+/// The dtype that the cast will give `entry`. A trained fp32 copy must not pass through the base's on its way there.
+fn final_dtype(edits: &Edits, entry: &Entry) -> DType {
+    let Some(cast) = edits.cast.as_ref().filter(|it| it.dtype.is_wide_float()) else {
+        return entry.tensor.dtype();
+    };
+    let mut alone = Checkpoint {
+        entries: vec![entry.clone()],
+        ..Checkpoint::default()
+    };
+    match take_out(&mut alone, &cast.keep).is_empty() {
+        true => cast.dtype,
+        false => entry.tensor.dtype(),
+    }
+}
+
+/// A job may have trained with a chat template of its own, and the output gets the base's.
+fn warn_of_other_template([base, job]: &[Vec<Location>; 2], notes: &Notes) -> Result<()> {
+    let template_in = |folder: &Location| folder.join(CHAT_TEMPLATE).read_text().optional();
+    let Some(base) = base.first() else {
+        return Ok(());
+    };
+    for folder in job {
+        let Some(template) = template_in(folder)? else {
+            continue;
+        };
+        if template_in(base)?.is_some_and(|of_base| of_base != template) {
+            notes.warn(message!(
+                "the adapter's {CHAT_TEMPLATE} is not the base's, which the output gets; {} takes the adapter's tokenizer",
+                Setting::Assets.to(folder)
+            ));
+        }
+        break;
+    }
+    Ok(())
+}
