@@ -3,6 +3,7 @@
 //! SIZE is the model's size in GiB; for `*-ranks` and `*-tensors` a count; and for `blob` a number of bytes.
 
 mod files;
+mod gguf;
 mod lora;
 mod mindspore;
 mod model;
@@ -49,6 +50,7 @@ fn main() -> Result<()> {
             dcp(&shapes, 4)
         }
         "lora" => lora::make(&llama(elements(DType::BF16))),
+        "with-tokenizer" => gguf::make(&llama(elements(DType::BF16))),
         "dcp-tensors" => dcp(&alike(count, &[16, 16]), 2),
         "mindspore" => mindspore::four_ranks(&llama(elements(DType::F16))),
         "narrow" => mindspore::narrow_columns(&llama(elements(DType::F16))),

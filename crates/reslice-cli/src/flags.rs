@@ -105,7 +105,7 @@ flags!(Edits, "Edits" {
     #[arg(long, value_name = "FILE.json")]
     name_map: Option<PathBuf>,
     /// A rules file, a model file, or a preset: megatron-to-hf, meta-to-hf, hf-to-megatron, hf-to-megatron-local,
-    /// torchtitan-to-hf, hf-to-torchtitan
+    /// torchtitan-to-hf, hf-to-torchtitan, gguf-to-hf
     #[arg(long, value_name = "FILE|PRESET")]
     rules: Option<PathBuf>,
     /// Crop or pad to another checkpoint's tensors; for reshard, a save of the job that will resume
@@ -120,8 +120,8 @@ flags!(Edits, "Edits" {
     /// The true number of tokens, without Megatron's padding
     #[arg(long, value_name = "N")]
     vocab_size: Option<u64>,
-    /// Cast floats; other tensors stay as they are
-    #[arg(long, value_name = "fp32|bf16|fp16", value_parser = reslice::parse_dtype)]
+    /// Cast floats; other tensors stay as they are. q8_0 is for GGUF
+    #[arg(long, value_name = "fp32|bf16|fp16|q8_0", value_parser = reslice::parse_dtype)]
     dtype: Option<DType>,
     /// Do not cast tensors whose names match (repeatable)
     #[arg(long, value_name = "GLOB")]

@@ -56,10 +56,32 @@ impl Cast {
         writer: Option<&Writer>,
         notes: &Notes,
     ) -> Result<()> {
+        if writer.is_some_and(|writer| writer.finishes_tensors) {
+            return self.make_wide(checkpoint, notes);
+        }
+        if self.dtype == DType::Q8_0 {
+            return Err(Error::invalid(message!(
+                "{} is only for a GGUF output, such as model.gguf",
+                Setting::Dtype.to(self.dtype)
+            )));
+        }
         if writer.is_some_and(|writer| writer.keeps_masters) {
             return edit::cast_working_copies(checkpoint, self.dtype, &self.keep, notes);
         }
         edit::cast(checkpoint, self.dtype, &self.keep, notes)
+    }
+
+    /// For a writer that casts wide floats itself. Quantized weights go to fp32, so that it rounds them once.
+    fn make_wide(&self, checkpoint: &mut Checkpoint, notes: &Notes) -> Result<()> {
+        let is_wide = |entry: &Entry| entry.tensor.dtype().is_wide_float();
+        if checkpoint.entries.iter().all(is_wide) {
+            return Ok(());
+        }
+        let to_fp32 = Self {
+            dtype: DType::F32,
+            keep: self.keep.clone(),
+        };
+        to_fp32.apply(checkpoint, None, notes)
     }
 }
 
@@ -270,7 +292,8 @@ impl Edits {
         if let Some(stage) = self.stage {
             notes.warn(format!("the folder will hold only the tensors of stage {stage}, and no other stage can add to it"));
         }
-        if checkpoint.extras.derived_config.is_some() {
+        let derived = checkpoint.extras.derived_config.as_deref();
+        if derived.is_some_and(|config| !config.contains("eos_token_id")) {
             notes.warn(message!("config.json is worked out from the source, which has no token ids; {} gives the model's own", Setting::Assets));
         }
     }

@@ -25,7 +25,9 @@ def small_tokenizer():
     trainer = trainers.BpeTrainer(vocab_size=264, special_tokens=["<pad>", "<s>", "</s>"], initial_alphabet=alphabet)
     tokenizer.train_from_iterator(["the cat sat on the mat"], trainer)
     template = "{% for message in messages %}{{ message.content }}\n{% endfor %}"
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=template)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=template
+    )
 
 
 def write_q8_0(path, model):

@@ -10,7 +10,11 @@ pub(super) struct Job {
 }
 
 impl Job {
-    /// Whether `cp` copies as much as it writes, or else as much as it reads.
+    /// Whether `cp` copies as much as it writes, or else as much as it reads. To quantise, the input is the larger.
+    pub(super) fn is_measured_by_output(&self) -> bool {
+        self.writes() && !self.arguments.contains("--dtype q8_0")
+    }
+
     pub(super) fn writes(&self) -> bool {
         self.arguments.contains(" out/")
     }
@@ -62,6 +66,12 @@ pub(super) const JOBS: &[Job] = &[
         "lora",
         None,
         "convert src/adapter out/model --merge-lora --base src/base",
+    ),
+    job(
+        "q8_0",
+        "with-tokenizer",
+        None,
+        "convert src out/model.gguf --dtype q8_0",
     ),
     job(
         "ms-reshard",

@@ -143,7 +143,7 @@ impl Bench {
             "--no-sync"
         };
         let reslice = || command(&bed.binary, &format!("{} --quiet {flag}", job.arguments));
-        let bytes = if job.writes() {
+        let bytes = if job.is_measured_by_output() {
             // Only a run tells how much `cp` must copy.
             bed.once(reslice(), "src")?;
             bytes_under(&bed.path("out"))?

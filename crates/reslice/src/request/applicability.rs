@@ -340,7 +340,7 @@ impl Given {
                 no_effect(writer, is_file)
             }
             (When::OneFileWithoutRules, Situation::Output { writer, is_file })
-                if is_file && !self.has(Setting::Rules) =>
+                if is_file && !self.has(Setting::Rules) && !writer.settings.contains(&setting) =>
             {
                 no_effect(writer, is_file)
             }

@@ -107,7 +107,10 @@ impl WriteRequest {
             return Ok(false);
         };
         let is_file = |target: &Location| {
-            target.name().ends_with(".safetensors") || target.name().ends_with(".pt")
+            let name = target.name();
+            [".safetensors", ".pt", ".gguf"]
+                .iter()
+                .any(|end| name.ends_with(end))
         };
         if target.is_some_and(is_file) && !is_file(&template.save.path) {
             return Ok(false);

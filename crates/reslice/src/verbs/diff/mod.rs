@@ -8,7 +8,7 @@ use reslice_core::{
     Checkpoint, DType, Entry, Error, Location, Notes, Result, State, Tensor, row_major_strides,
 };
 use reslice_plan::Choice;
-use reslice_plan::edit::select;
+use reslice_plan::edit::{check_readable, select};
 use serde::Serialize;
 
 use self::values::{Comparison, Gap, numbers_in};
@@ -82,6 +82,11 @@ pub fn diff(a: &Location, b: &Location, options: &Options) -> Result<Diff> {
         widen_like(&mut checkpoint_b, &checkpoint_a)?;
 
         let (pairs, only_in_a) = pair_up(&checkpoint_a, &checkpoint_b);
+        if pairs.is_empty() {
+            // A model with unreadable tensors cannot take the other's form, so its names prove no difference.
+            let mut entries = checkpoint_a.entries.iter().chain(&checkpoint_b.entries);
+            entries.try_for_each(check_readable)?;
+        }
         let differences = compare(context, &pairs, request.tolerance)?;
         let only_in_b = only_in_b(&checkpoint_a, &checkpoint_b, &request.a.edits);
         if checkpoint_a.entries.is_empty() && only_in_b.is_empty() {
