@@ -4,8 +4,8 @@ use clap::{Parser, Subcommand};
 use reslice::{Options, Result};
 
 use crate::commands::{
-    Answer, convert, diff, inspect, latest, manual, models, plan, stats, strategy, verify, watch,
-    zero_to_fp32,
+    Answer, average, convert, diff, inspect, latest, manual, models, plan, stats, strategy, verify,
+    watch, zero_to_fp32,
 };
 use crate::flags::GlobalFlags;
 use crate::terminal::Terminal;
@@ -53,6 +53,12 @@ pub(crate) enum Command {
   reslice reshard megatron/ new/ --tp 4 --pp 2
   reslice reshard ranks/ new/ --strategy src.ckpt --to-strategy dst.ckpt --rank 7")]
     Reshard(convert::Reshard),
+
+    /// Write the mean of several checkpoints' weights, as convert writes one
+    #[command(after_help = "Examples:
+  reslice average run/ --last 3 -o soup/
+  reslice average a/ b/ c.safetensors --weights 1,2,1 -o mix/ --dtype bf16")]
+    Average(average::Average),
 
     /// Show what convert or reshard would read and write, and write nothing
     #[command(after_help = "Examples:
@@ -137,6 +143,7 @@ impl Command {
             Self::Inspect(command) => command.run(terminal, options),
             Self::Convert(command) => command.run(terminal, options),
             Self::Reshard(command) => command.run(terminal, options),
+            Self::Average(command) => command.run(terminal, options),
             Self::Plan(command) => command.run(terminal, options),
             Self::Latest(command) => command.run(terminal, options),
             Self::Verify(command) => command.run(terminal, options),

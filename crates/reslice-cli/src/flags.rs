@@ -120,8 +120,8 @@ flags!(Edits, "Edits" {
     /// The true number of tokens, without Megatron's padding
     #[arg(long, value_name = "N")]
     vocab_size: Option<u64>,
-    /// Cast floats; other tensors stay as they are. q8_0 is for GGUF
-    #[arg(long, value_name = "fp32|bf16|fp16|q8_0", value_parser = reslice::parse_dtype)]
+    /// Cast floats, and dequantise FP8 or MXFP4; fp8 is for serving, and q8_0 for GGUF
+    #[arg(long, value_name = "fp32|bf16|fp16|fp8|q8_0", value_parser = reslice::parse_dtype)]
     dtype: Option<DType>,
     /// Do not cast tensors whose names match (repeatable)
     #[arg(long, value_name = "GLOB")]

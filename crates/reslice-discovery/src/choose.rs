@@ -63,6 +63,39 @@ impl Finder<'_> {
         })
     }
 
+    /// The `count` newest saves under `path` whose weights are complete, newest first.
+    ///
+    /// If a save was asked for, that one is the newest, and must be complete.
+    pub fn newest_for_reading(&self, path: &Location, count: usize) -> Result<Vec<Chosen>> {
+        let run = self.list(path, true)?;
+        let asked = self.asked_for(&run)?;
+        let mut found = Vec::new();
+        for (index, candidate) in run.candidates.iter().enumerate().skip(asked.unwrap_or(0)) {
+            // Beside numbered saves, a `best` or `final` is a copy of one of them, or has no place in their order.
+            if candidate.step.is_none() && run.candidates.iter().any(|it| it.step.is_some()) {
+                continue;
+            }
+            match self.complete(candidate, Need::Tensors(State::Model)) {
+                Ok(save) => found.push(self.chosen(&run, index, Some(save))?),
+                Err(problems) => {
+                    fail_on_outage(&problems)?;
+                    let reason = summary(candidate, &problems);
+                    if asked == Some(index) {
+                        return Err(Error::incomplete(reason));
+                    }
+                    self.notes.warn(message!("passed over {}", reason));
+                }
+            }
+            if found.len() == count {
+                return Ok(found);
+            }
+        }
+        Err(Error::incomplete(format!(
+            "{path} has {} complete saves, and {count} are needed",
+            found.len()
+        )))
+    }
+
     /// The save under `path` that was asked for, or else the tracked or the newest one, whatever its condition.
     pub fn for_examining(&self, path: &Location) -> Result<Chosen> {
         let run = self.list(path, self.is_selective())?;

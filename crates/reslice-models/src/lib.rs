@@ -25,6 +25,7 @@ mod conversion;
 mod engine;
 mod expression;
 mod file;
+pub mod quantization;
 mod scope;
 mod settings;
 mod ties;

@@ -56,8 +56,9 @@ impl Cast {
         writer: Option<&Writer>,
         notes: &Notes,
     ) -> Result<()> {
-        if writer.is_some_and(|writer| writer.finishes_tensors) {
-            return self.make_wide(checkpoint, notes);
+        // FP8 comes last, since it goes by the names of the output. Some writers cast for themselves.
+        if self.dtype.is_fp8() || writer.is_some_and(|writer| writer.finishes_tensors) {
+            return Ok(());
         }
         if self.dtype == DType::Q8_0 {
             return Err(Error::invalid(message!(
@@ -70,19 +71,6 @@ impl Cast {
         }
         edit::cast(checkpoint, self.dtype, &self.keep, notes)
     }
-
-    /// For a writer that casts wide floats itself. Quantized weights go to fp32, so that it rounds them once.
-    fn make_wide(&self, checkpoint: &mut Checkpoint, notes: &Notes) -> Result<()> {
-        let is_wide = |entry: &Entry| entry.tensor.dtype().is_wide_float();
-        if checkpoint.entries.iter().all(is_wide) {
-            return Ok(());
-        }
-        let to_fp32 = Self {
-            dtype: DType::F32,
-            keep: self.keep.clone(),
-        };
-        to_fp32.apply(checkpoint, None, notes)
-    }
 }
 
 impl Edits {
@@ -94,6 +82,7 @@ impl Edits {
         writer: Option<&Writer>,
         notes: &Notes,
     ) -> Result<(Checkpoint, Changes)> {
+        self.dequantise(&mut checkpoint, source)?;
         let has_cuts = self.rules.has_splits() || self.rules.has_layers();
         let mut names_as_read: Vec<String> = Vec::new();
         if has_cuts {
@@ -130,6 +119,7 @@ impl Edits {
                 notes,
             )?;
         }
+        self.quantise(&mut checkpoint, source, writer, notes)?;
         if has_cuts {
             // A cut may be meant for the reader or for the writer.
             let mut names: Vec<_> = names_as_read.iter().map(String::as_str).collect();

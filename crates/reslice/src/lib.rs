@@ -30,13 +30,14 @@ mod ema;
 mod forms;
 mod lora;
 mod output;
+mod quantization;
 mod report;
 mod request;
 mod source;
 mod verbs;
 
 pub use compat::zero_to_fp32::{zero_to_fp32, zero_to_lightning};
-pub use report::{FileReport, LossReport, Report};
+pub use report::{Averaged, FileReport, LossReport, Report};
 pub use request::{ByteSize, Control, Options, Part, parse_dtype, parse_state};
 pub use reslice_core::{
     Allow, Checkpoint, DType, Entry, Error, Extras, Hint, Key, Location, Loss, LossKind, Message,
@@ -47,6 +48,7 @@ pub use reslice_exec::Progress;
 pub use reslice_models::Evidence;
 pub use reslice_plan::edit::nearest;
 pub use reslice_store::{Error as StoreError, guard_mappings};
+pub use verbs::average::{average, plan_average};
 pub use verbs::convert::{convert, plan, reshard, write};
 pub use verbs::diff::{Diff, Difference, diff};
 pub use verbs::inspect::{Inspection, TensorInfo, inspect};

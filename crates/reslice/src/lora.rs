@@ -79,6 +79,7 @@ impl MergeLora {
         }
 
         let (mut model, base_save) = self.base_of(&adapter, &files, &checkpoint, edits)?;
+        edits.dequantise(&mut model, None)?;
         let model_config = model_config(&model, assets, None)?.unwrap_or_default();
         let architecture = Architecture::for_config(&model_config, edits.forms.file.as_ref())?;
         let dtype_of = |entry: &Entry| final_dtype(edits, entry);

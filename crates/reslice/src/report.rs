@@ -6,11 +6,11 @@ use serde::{Serialize, Serializer};
 
 use crate::output::OutputPlan;
 
-/// The result of `convert`, `reshard` or `plan`.
+/// The result of `convert`, `reshard`, `average` or `plan`.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Report {
-    /// The save that was read; with `per_file`, the first file.
+    /// The save that was read; with `per_file`, the first file; of an average, the last source.
     pub source: Option<String>,
     /// Its format.
     pub source_format: Option<&'static str>,
@@ -18,6 +18,8 @@ pub struct Report {
     pub step: Option<u64>,
     /// With `merge_lora`: the save of the base model, unless the source holds the frozen weights.
     pub base: Option<String>,
+    /// The sources of an average. Else empty.
+    pub averaged: Vec<Averaged>,
     /// Where the output goes.
     pub destination: Option<String>,
     /// The output's format.
@@ -46,6 +48,18 @@ pub struct Report {
     pub losses: Vec<LossReport>,
     /// What the user may not expect.
     pub warnings: Vec<String>,
+}
+
+/// One source of an average.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Averaged {
+    /// The save.
+    pub path: String,
+    /// Its step, where it has one.
+    pub step: Option<u64>,
+    /// Its weight, as given.
+    pub weight: f64,
 }
 
 /// A part of the run that the output lacks.
@@ -89,6 +103,7 @@ impl Report {
             source_format: save.map(|save| save.family),
             step: planned.step,
             base: planned.base.as_ref().map(Location::to_string),
+            averaged: planned.averaged.clone(),
             destination: target.map(Location::to_string),
             format: planned.writer.name,
             tensors: planned.tensors,

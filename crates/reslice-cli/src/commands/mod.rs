@@ -1,5 +1,6 @@
 //! A module for each command: its arguments, the call, and how the result is shown.
 
+pub(crate) mod average;
 pub(crate) mod convert;
 pub(crate) mod diff;
 pub(crate) mod inspect;

@@ -43,7 +43,7 @@ impl Plan {
     }
 }
 
-fn text(report: &Report) -> Vec<String> {
+pub(super) fn text(report: &Report) -> Vec<String> {
     let rows = report.files.iter().map(|file| {
         let path = if file.path.is_empty() {
             or_dash(report.destination.as_ref())
@@ -67,6 +67,11 @@ fn text(report: &Report) -> Vec<String> {
         bytes(report.bytes_written),
         counted(report.files.len(), "file"),
     ));
+    if !report.averaged.is_empty() {
+        lines.push("the mean of:".into());
+        let sources = report.averaged.iter();
+        lines.extend(sources.map(|source| format!("  {} x {}", source.weight, source.path)));
+    }
     for (side, parts) in [
         ("source", &report.from_source),
         ("template", &report.from_template),

@@ -44,6 +44,15 @@ pub(crate) fn tokens(
     text: &str,
     is_wanted: impl Fn(&[&str], &str) -> bool,
 ) -> Option<Vec<Range<usize>>> {
+    let (found, len) = scan(text, is_wanted)?;
+    text[len..].trim().is_empty().then_some(found)
+}
+
+/// The wanted tokens of the object that `text` starts with, and where that ends.
+fn scan(
+    text: &str,
+    is_wanted: impl Fn(&[&str], &str) -> bool,
+) -> Option<(Vec<Range<usize>>, usize)> {
     let is_separator = |c: char| c.is_whitespace() || ",:{}[]\"".contains(c);
     let mut rest = text.trim_start();
     if !rest.starts_with('{') {
@@ -73,9 +82,23 @@ pub(crate) fn tokens(
             _ => {}
         }
         if path.is_empty() {
-            return rest.is_empty().then_some(found);
+            return Some((found, start + len));
         }
     }
+}
+
+/// `text` without the object under its top-level `key`. `None` unless it has one there.
+pub(crate) fn without_object(text: &str, key: &str) -> Option<String> {
+    let brace = tokens(text, |path, token| path == [key] && token == "{")?.pop()?;
+    let start = text[..brace.start].rfind(&format!("\"{key}\""))?;
+    let (_, len) = scan(&text[brace.start..], |_, _| false)?;
+    let before = text[..start].trim_end();
+    let after = &text[brace.start + len..];
+    // One of the commas around it goes too.
+    Some(match after.trim_start().strip_prefix(',') {
+        Some(rest) => format!("{before}{rest}"),
+        None => format!("{}{after}", before.trim_end_matches(',')),
+    })
 }
 
 /// The length of the string that `text` starts with, quotes included.
@@ -102,6 +125,20 @@ mod tests {
             super::parse(r#"{"a\"NaN": [NaN, -Infinity, Infinity, "Infinity"]}"#, "x").unwrap();
         assert_eq!(parsed, json!({"a\"NaN": [null, null, null, "Infinity"]}));
         assert!(super::parse::<Value>(r#"{"a": 1,}"#, "x").is_err());
+    }
+
+    #[test]
+    fn an_object_goes_with_one_comma() {
+        let without = |text| super::without_object(text, "q").unwrap();
+        assert_eq!(
+            without(r#"{"a": NaN, "q": {"b": ["}"]}, "c": 1}"#),
+            r#"{"a": NaN, "c": 1}"#
+        );
+        assert_eq!(
+            without(r#"{"a": {"q": {}}, "q": {}}"#),
+            r#"{"a": {"q": {}}}"#
+        );
+        assert_eq!(without(r#"{"q": {}}"#), "{}");
     }
 
     #[test]

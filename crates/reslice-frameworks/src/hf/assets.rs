@@ -150,8 +150,17 @@ impl Assets {
         }
     }
 
-    /// The model's config: a folder's, or else the one that was worked out from the source.
+    /// The model's config, which says how the tensors of `checkpoint` are quantized.
     pub(super) fn config(&self, checkpoint: &Checkpoint, notes: &Notes) -> Result<Option<Config>> {
+        let mut config = self.stated_config(checkpoint, notes)?;
+        if let Some(config) = &mut config {
+            config.state_quantization(checkpoint)?;
+        }
+        Ok(config)
+    }
+
+    /// A folder's config, or else the one that was worked out from the source.
+    fn stated_config(&self, checkpoint: &Checkpoint, notes: &Notes) -> Result<Option<Config>> {
         if let Some(text) = &checkpoint.extras.edited_config {
             // The files that go with it are still those beside the one that it was made from.
             let file = self.locate(CONFIG);

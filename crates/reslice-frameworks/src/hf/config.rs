@@ -2,8 +2,11 @@
 //!
 //! Python writes `NaN` and `Infinity`, which JSON parsers refuse, and an edit should leave all else as it was.
 
+use std::collections::HashMap;
+
 use reslice_conventions::diffusers;
-use reslice_core::{DType, Error, Location, Result};
+use reslice_core::{Checkpoint, DType, Error, Location, Result};
+use reslice_models::quantization;
 use serde_json::Value as Json;
 
 use crate::common::python_json::{self, scalars, tokens};
@@ -33,7 +36,7 @@ impl Config {
         has(diffusers::VERSION_KEY) || (has(diffusers::CLASS_KEY) && !has("model_type"))
     }
 
-    /// Puts a scalar at `path`, in an object that is there.
+    /// Puts `value` at `path`, in an object that is there. What it replaces must be a scalar.
     pub(super) fn set(&mut self, path: &[&str], value: &Json) -> Result<()> {
         let unfit = || Error::damaged(&self.name, format!("its {} cannot be set", path.join(".")));
         let (key, parents) = path.split_last().ok_or_else(unfit)?;
@@ -56,6 +59,44 @@ impl Config {
         *self = Self::parse(self.name.clone(), text)?;
         Ok(())
     }
+
+    /// Makes it say how the tensors of `checkpoint` are quantized, or that they are not.
+    pub(super) fn state_quantization(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+        const KEY: &str = quantization::CONFIG_KEY;
+        let wanted = quantization::config_for(checkpoint, &self.json[KEY]).unwrap_or_default();
+        if wanted == self.json[KEY] {
+            return Ok(());
+        }
+        while let Some(text) = python_json::without_object(&self.text, KEY) {
+            *self = Self::parse(self.name.clone(), text)?;
+        }
+        if !wanted.is_null() {
+            return self.set(&[KEY], &wanted);
+        }
+        // A quantized model's config may state no dtype.
+        let has_dtype = self.json["dtype"].is_string() || self.json["torch_dtype"].is_string();
+        match main_dtype(checkpoint) {
+            Some(dtype) if !has_dtype => self.set(&["dtype"], &dtype.name().into()),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// The float type that most of the model's elements have.
+pub(super) fn main_dtype(checkpoint: &Checkpoint) -> Option<DType> {
+    let mut counts = HashMap::<DType, u64>::new();
+    for entry in checkpoint
+        .entries
+        .iter()
+        .filter(|it| it.role.is_model() && it.tensor.dtype().is_wide_float())
+    {
+        let count = counts.entry(entry.tensor.dtype()).or_default();
+        *count = count.saturating_add(entry.tensor.element_count());
+    }
+    counts
+        .into_iter()
+        .max_by_key(|(dtype, count)| (*count, dtype.size(), dtype.name()))
+        .map(|(dtype, _)| dtype)
 }
 
 /// `config` with `dtype` in place of another float type, also in its sub-configs.

@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, HashMap};
 
 use reslice_conventions::diffusers;
-use reslice_core::{Checkpoint, DType, Entry, Notes, Output, OutputFile, Result, Setting, message};
+use reslice_core::{Checkpoint, Entry, Notes, Output, OutputFile, Result, Setting, message};
 use reslice_models::Form;
 
 use super::assets::{Assets, CONFIG};
-use super::config::{Config, with_dtype};
+use super::config::{Config, main_dtype, with_dtype};
 use super::{agreement, names};
 use crate::common::segments::{safetensors_segments, torch_segments};
 use crate::{WriteOptions, Writer};
@@ -76,23 +76,6 @@ fn config_file(
         None => config.text,
     };
     Ok(OutputFile::literal(CONFIG, text))
-}
-
-/// The float type that most of the model's elements have.
-fn main_dtype(checkpoint: &Checkpoint) -> Option<DType> {
-    let mut counts = HashMap::<DType, u64>::new();
-    for entry in checkpoint
-        .entries
-        .iter()
-        .filter(|it| it.role.is_model() && it.tensor.dtype().is_wide_float())
-    {
-        let count = counts.entry(entry.tensor.dtype()).or_default();
-        *count = count.saturating_add(entry.tensor.element_count());
-    }
-    counts
-        .into_iter()
-        .max_by_key(|(dtype, count)| (*count, dtype.size(), dtype.name()))
-        .map(|(dtype, _)| dtype)
 }
 
 fn weight_files(
@@ -186,7 +169,7 @@ fn shards(entries: &[Entry], limit: u64, can_share: bool) -> Vec<Shard<'_>> {
 
 #[cfg(test)]
 mod tests {
-    use reslice_core::{Role, Tensor};
+    use reslice_core::{DType, Role, Tensor};
 
     use super::*;
 

@@ -12,7 +12,7 @@ use super::{Globs, Ties, is_scalar_state};
 /// does not match.
 ///
 /// An optimizer's step counter stays as it is, since bfloat16 cannot count past 256. So do the scales of a weight that
-/// is quantized to integers. A model in FP8 or MXFP4 is refused, since its weights would not become `dtype`.
+/// is quantized to integers. Weights that are still in FP8 or MXFP4 are refused, since they would not become `dtype`.
 pub fn cast(checkpoint: &mut Checkpoint, dtype: DType, keep: &Globs, notes: &Notes) -> Result<()> {
     cast_entries(checkpoint, dtype, keep, false, notes)
 }
@@ -40,8 +40,9 @@ fn cast_entries(
         if !kept[weight] && !kept[scale] && is_narrow_float(&checkpoint.entries[weight]) {
             let [weight, scale] = [weight, scale].map(|index| &checkpoint.entries[index].name);
             return Err(Error::unsupported(message!(
-                "{weight} is quantized, with its scales in {scale}, and reslice cannot dequantise it to {dtype}; \
-                 leave out {}, or keep such tensors with {}",
+                "{weight} is quantized, with its scales in {scale}, and no config says how; give the folder of the \
+                 model's config with {}, leave out {}, or keep such tensors with {}",
+                Setting::Assets,
                 Setting::Dtype,
                 Setting::KeepDtype
             )));
@@ -54,7 +55,7 @@ fn cast_entries(
     } else {
         State::Optimizer
     };
-    let mut ties = Ties::new();
+    let mut ties = Ties::default();
     for (entry, is_kept) in checkpoint.entries.iter_mut().zip(kept) {
         if is_kept
             || !state.wants(&entry.role)
@@ -92,7 +93,7 @@ fn scaled_weights(entries: &[Entry]) -> Vec<(usize, usize)> {
     let mut by_module = HashMap::new();
     let mut by_name = HashMap::new();
     for (index, entry) in entries.iter().enumerate() {
-        if entry.role.is_model() && (is_narrow_float(entry) || is_integer_weight(entry)) {
+        if is_quantized(entry) {
             by_module.entry(split_name(entry).0).or_insert(index);
             by_name.insert(entry.name.as_str(), index);
         }
@@ -114,13 +115,17 @@ fn scaled_weights(entries: &[Entry]) -> Vec<(usize, usize)> {
         .collect()
 }
 
-/// FP8, or FP4: gpt-oss keeps that in bytes, under names that end in `_blocks`.
-fn is_narrow_float(entry: &Entry) -> bool {
-    use DType::{F4x2, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, U8};
+/// Whether it is a weight of the model whose numbers mean nothing without their scales.
+pub fn is_quantized(entry: &Entry) -> bool {
+    entry.role.is_model() && (is_narrow_float(entry) || is_integer_weight(entry))
+}
+
+/// Whether it is in FP8 or FP4. gpt-oss keeps the latter in bytes, under names that end in `_blocks`.
+pub fn is_narrow_float(entry: &Entry) -> bool {
     match entry.tensor.dtype() {
-        F8E4M3 | F8E4M3Fnuz | F8E5M2 | F8E5M2Fnuz | F4x2 => true,
-        U8 => entry.name.ends_with("_blocks"),
-        _ => false,
+        DType::F4x2 => true,
+        DType::U8 => entry.name.ends_with("_blocks"),
+        other => other.is_fp8(),
     }
 }
 
@@ -129,7 +134,8 @@ fn is_integer_weight(entry: &Entry) -> bool {
         entry.tensor.dtype(),
         DType::I8 | DType::U8 | DType::I32 | DType::I4x2
     );
-    is_integer && split_name(entry).1.contains("weight")
+    let last = split_name(entry).1;
+    is_integer && last.contains("weight") && !last.contains("scale")
 }
 
 /// The module that holds the tensor, and the tensor's name within it.

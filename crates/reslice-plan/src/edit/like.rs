@@ -66,7 +66,7 @@ impl Fit {
 pub fn fit(checkpoint: &mut Checkpoint, template: &Checkpoint) -> Result<Fit> {
     let sources = Sources::of(&checkpoint.entries);
     let mut fit = Fit::default();
-    let mut ties = Ties::new();
+    let mut ties = Ties::default();
     let mut entries = Vec::new();
     // By the name of each weight of the source: the weight, and the template's tensor that it went into.
     let mut fitted = HashMap::new();

@@ -31,7 +31,7 @@ use std::collections::HashMap;
 use reslice_core::{Entry, Result, Role, Tensor};
 
 pub use by_rules::apply_rules;
-pub use dtype::{cast, cast_working_copies};
+pub use dtype::{cast, cast_working_copies, is_narrow_float, is_quantized};
 pub use like::{Fit, fit};
 pub use names::{
     NameMap, Substitution, drop_wrappers, rename_with, strip_prefix, without_wrappers,
@@ -117,14 +117,17 @@ pub fn check_readable(entry: &Entry) -> Result<()> {
 }
 
 /// The results of one edit by its inputs, so that tied inputs give tied results.
-struct Ties<T>(HashMap<Vec<usize>, (Vec<Tensor>, T)>);
+pub struct Ties<T>(HashMap<Vec<usize>, (Vec<Tensor>, T)>);
 
-impl<T: Clone> Ties<T> {
-    fn new() -> Self {
+impl<T> Default for Ties<T> {
+    fn default() -> Self {
         Self(HashMap::new())
     }
+}
 
-    fn once(&mut self, inputs: &[Tensor], edit: impl FnOnce() -> Result<T>) -> Result<T> {
+impl<T: Clone> Ties<T> {
+    /// The result of `edit`, or the earlier one if these very `inputs` have been edited before.
+    pub fn once(&mut self, inputs: &[Tensor], edit: impl FnOnce() -> Result<T>) -> Result<T> {
         let key: Vec<usize> = inputs.iter().map(Tensor::identity).collect();
         if let Some((_, result)) = self.0.get(&key) {
             return Ok(result.clone());

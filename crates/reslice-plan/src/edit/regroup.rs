@@ -79,7 +79,7 @@ pub(super) fn divide(
     }
     let mut divided = Vec::with_capacity(entries.len());
     let mut successors = Successors::default();
-    let mut ties = Ties::new();
+    let mut ties = Ties::default();
     for entry in entries {
         let known_as = naming.subject(entry);
         let Some(fields) = from.captures(&known_as) else {
@@ -135,7 +135,7 @@ pub(super) fn join(
         .collect();
     let mut fused = Vec::with_capacity(entries.len());
     let mut successors = Successors::default();
-    let mut ties = Ties::new();
+    let mut ties = Ties::default();
     let mut is_taken = vec![false; entries.len()];
     for (index, entry) in entries.iter().enumerate() {
         if is_taken[index] {

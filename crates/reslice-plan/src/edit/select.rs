@@ -36,13 +36,17 @@ impl Globs {
         self.globs.is_empty()
     }
 
+    /// Whether any glob matches `name`.
+    pub fn is_match(&self, name: &str) -> bool {
+        self.globs.iter().any(|glob| is_match(glob, name))
+    }
+
     /// For each entry, whether any glob matches it. Warns about globs that match none.
-    pub(super) fn matches(&self, entries: &[Entry], notes: &Notes) -> Vec<bool> {
+    pub fn matches(&self, entries: &[Entry], notes: &Notes) -> Vec<bool> {
         let mut matched = vec![false; entries.len()];
         let mut unmatched = Unmatched::new(notes);
         for glob in &self.globs {
-            // A name that is pasted in may hold brackets.
-            let is_match = |name: &str| name == glob.glob().glob() || glob.is_match(name);
+            let is_match = |name: &str| is_match(glob, name);
             let mut is_used = false;
             for (entry, matched) in entries.iter().zip(&mut matched) {
                 let is_own_match = is_match(&entry.name)
@@ -64,6 +68,11 @@ impl Globs {
         }
         matched
     }
+}
+
+/// A name that is pasted in may hold brackets.
+fn is_match(glob: &GlobMatcher, name: &str) -> bool {
+    name == glob.glob().glob() || glob.is_match(name)
 }
 
 /// Keeps the tensors that match `include`, or all if that is empty, and do not match `exclude`.

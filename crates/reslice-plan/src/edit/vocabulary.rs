@@ -41,7 +41,7 @@ pub fn has_token_rows(name: &str) -> bool {
 
 /// Keeps the first `size` rows of the embedding and the output layer, and says whether there are any such tensors.
 pub fn crop_vocabulary(checkpoint: &mut Checkpoint, size: u64) -> Result<bool> {
-    let mut ties = Ties::new();
+    let mut ties = Ties::default();
     let mut found = false;
     for entry in checkpoint
         .entries

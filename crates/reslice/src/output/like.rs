@@ -59,6 +59,7 @@ pub(super) fn describe(
             .ok_or_else(|| Error::unsupported(format!("reslice does not write {family} saves")))?,
         saves: vec![save],
         base: None,
+        averaged: Vec::new(),
         step,
         tensors: handover.checkpoint.entries.len(),
         origins: handover.origins(),

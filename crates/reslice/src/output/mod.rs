@@ -1,5 +1,6 @@
 //! From a request to the files of its output: read, edit and describe. No tensor data is read or written.
 
+pub(crate) mod average;
 mod format;
 mod like;
 mod per_file;
@@ -8,12 +9,13 @@ mod root;
 use std::fmt::Display;
 
 use reslice_core::{Checkpoint, Error, Location, Output, Result, Segment, Setting, State, message};
-use reslice_discovery::Save;
+use reslice_discovery::{Chosen, Save};
 use reslice_frameworks::{Writer, check_rival_weights, check_side_file_links};
 use reslice_handover::Origins;
 
 pub(crate) use self::format::{Format, STRATEGY_FORMAT, Verb, format_by_extension};
 pub(crate) use self::root::choose;
+use crate::report::Averaged;
 use crate::request::{Situation, WriteRequest};
 use crate::source::framework_of;
 
@@ -26,6 +28,8 @@ pub(crate) struct OutputPlan {
     pub(crate) saves: Vec<Save>,
     /// The model that an adapter is merged into, unless the source holds it.
     pub(crate) base: Option<Location>,
+    /// Empty unless it is an average.
+    pub(crate) averaged: Vec<Averaged>,
     pub(crate) step: Option<u64>,
     pub(crate) tensors: usize,
     /// Empty unless a job's save was the template.
@@ -40,6 +44,7 @@ impl OutputPlan {
             writer,
             saves: Vec::new(),
             base: None,
+            averaged: Vec::new(),
             step: None,
             origins: Origins::default(),
             tensors,
@@ -68,15 +73,7 @@ pub(crate) fn describe(
         return Ok((planned, target.cloned().or(Some(folder))));
     }
     let chosen = choose(request, path)?;
-    if request.commit.share.part.is_some() && !chosen.is_pinned {
-        return Err(Error::invalid(message!(
-            "{path} holds several saves; {} needs {} or {}, so that all workers take the same: {}",
-            Setting::Part,
-            Setting::Step,
-            Setting::Tag,
-            Setting::Tag.to(&chosen.candidate.tag)
-        )));
-    }
+    refuse_unpinned(request, path, &chosen)?;
     let mut planned = describe_save(request, chosen.save, target)?;
     if let Some(target) = target {
         root::name_step_for_verl(request, &mut planned, target)?;
@@ -92,6 +89,20 @@ pub(crate) fn describe(
         None => planned.default_target()?,
     };
     Ok((planned, target))
+}
+
+/// Workers that share a job must all take the same save under `path`, also while its run goes on.
+fn refuse_unpinned(request: &WriteRequest, path: &Location, chosen: &Chosen) -> Result<()> {
+    if request.commit.share.part.is_some() && !chosen.is_pinned {
+        return Err(Error::invalid(message!(
+            "{path} holds several saves; {} needs {} or {}, so that all workers take the same: {}",
+            Setting::Part,
+            Setting::Step,
+            Setting::Tag,
+            Setting::Tag.to(&chosen.candidate.tag)
+        )));
+    }
+    Ok(())
 }
 
 /// Reads `save`, edits it and describes the files.
@@ -152,6 +163,21 @@ pub(crate) fn describe_checkpoint(
     save: Option<Save>,
 ) -> Result<OutputPlan> {
     let notes = &request.runtime.notes;
+    let (model, merged) = request.edits.merge_lora(checkpoint, save.as_ref(), notes)?;
+    let mut planned = describe_model(request, model, format, save.as_ref())?;
+    planned.base = merged.base.as_ref().map(|base| base.path.clone());
+    planned.saves = merged.after(save);
+    Ok(planned)
+}
+
+/// The same, after any adapter has been merged. The caller says which saves the output is made from.
+fn describe_model(
+    request: &WriteRequest,
+    checkpoint: Checkpoint,
+    format: Format,
+    save: Option<&Save>,
+) -> Result<OutputPlan> {
+    let notes = &request.runtime.notes;
     let writer = format.writer;
     request.given.check(Situation::Format(writer), notes)?;
 
@@ -161,12 +187,9 @@ pub(crate) fn describe_checkpoint(
     } else {
         Some(writer)
     };
-    let (checkpoint, merged) = request.edits.merge_lora(checkpoint, save.as_ref(), notes)?;
-    let (checkpoint, changes) = request
-        .edits
-        .apply(checkpoint, save.as_ref(), names_for, notes)?;
+    let (checkpoint, changes) = request.edits.apply(checkpoint, save, names_for, notes)?;
     if checkpoint.entries.is_empty() {
-        return Err(match &save {
+        return Err(match save {
             Some(save) => empty_output(&save.path, had_tensors),
             None => empty_output("the checkpoint", had_tensors),
         });
@@ -175,7 +198,7 @@ pub(crate) fn describe_checkpoint(
     let format = format.for_tensors(request, &checkpoint)?;
     let writer = format.writer;
     let mut options = request.write_options.clone();
-    options.source = save.clone();
+    options.source = save.cloned();
     options.changes = changes;
     if let Some(cast) = &request.edits.cast {
         options.dtype = Some(cast.dtype);
@@ -196,13 +219,8 @@ pub(crate) fn describe_checkpoint(
         checkpoint.entries.len()
     };
     Ok(OutputPlan {
-        output,
-        writer,
-        base: merged.base.as_ref().map(|base| base.path.clone()),
-        saves: merged.after(save),
         step: checkpoint.extras.step,
-        tensors,
-        origins: Origins::default(),
+        ..OutputPlan::new(output, writer, tensors)
     })
 }
 

@@ -66,6 +66,7 @@ const TABLE: &[(&[Setting], When, Then)] = &[
     (&[Setting::Step, Setting::Tag, Setting::Suffix], When::PerFile,                  Then::Fail),
     (&[Setting::Step, Setting::Tag],                  When::Watch,                    Then::Fail),
     (SHARES,                                          When::Watch,                    Then::Fail),
+    (&[Setting::PerFile, Setting::SourceFiles],       When::Average,                  Then::Fail),
     // The edits.
     (&[Setting::Strict],                              When::Without(Setting::Like),   Then::Fail),
     (&[Setting::KeepDtype],                           When::Without(Setting::Dtype),  Then::Fail),
@@ -88,6 +89,7 @@ enum When {
     Convert,
     Reshard,
     Watch,
+    Average,
     /// Every file that is found is converted, of whatever save.
     PerFile,
     NotPerFile,
@@ -118,6 +120,7 @@ pub(crate) enum Situation<'a> {
     /// It reads saves and writes them anew.
     Verb(Verb),
     Watch,
+    Average,
     /// It edits tensors.
     Edits,
     Source(&'a Save, &'a dyn Framework),
@@ -161,11 +164,17 @@ impl Given {
             Exclude: exclude,
             ExcludeFrozen: exclude_frozen,
             ExpertTensorParallelSize: expert_tensor_parallel_size,
+            Finite: finite,
+            FirstBad: first_bad,
             Force: force,
             Include: include,
             Interval: interval,
+            KeepBest: keep_best,
             KeepDtype: keep_dtype,
+            KeepEvery: keep_every,
+            KeepLast: keep_last,
             KeepNames: keep_names,
+            Last: last,
             Like: like,
             Match: matching,
             MaxShardSize: max_shard_size,
@@ -198,17 +207,21 @@ impl Given {
             Strategy: strategy,
             StrategyB: strategy_b,
             Strict: strict,
+            StripOptimizer: strip_optimizer,
             StripPrefix: strip_prefix,
             Suffix: suffix,
             Tag: tag,
             Threads: threads,
             To: to,
             ToStrategy: to_strategy,
+            Top: top,
             Tp: tp,
             TrustTracker: trust_tracker,
             VocabSize: vocab_size,
+            Weights: weights,
             WorldSize: world_size,
             Wrap: wrap,
+            Yes: yes,
             ZeroStage: zero_stage,
         }
         Self(given)
@@ -287,6 +300,9 @@ impl Given {
                     setting
                 )
             }
+            (When::Average, Situation::Average) => {
+                message!("{} does not apply to an average", setting)
+            }
             (When::PerFile, Situation::Verb(_)) if is_per_file => {
                 message!(
                     "{} does not apply to {}; choose files with {}",
@@ -364,6 +380,7 @@ mod tests {
             json!("bf16"),
             json!("0/2"),
             json!(["code"]),
+            json!([0.5]),
             json!([[0, "file"]]),
         ];
         for &setting in Setting::ALL {

@@ -3,6 +3,7 @@
 //! No other module reads a field of `Options`. Each verb makes its request first, and goes on with that.
 
 mod applicability;
+mod average;
 mod edits;
 mod fingerprint;
 mod options;
@@ -20,6 +21,7 @@ use reslice_frameworks::{ReadOptions, folder_of_assets};
 use reslice_plan::rules::Rules;
 
 pub(crate) use self::applicability::{Given, Situation};
+pub(crate) use self::average::AverageRequest;
 pub use self::options::{Control, Options};
 pub(crate) use self::read::{
     DiffRequest, FitRequest, ReadRequest, ResumeRequest, StrategyRequest, Tolerance,

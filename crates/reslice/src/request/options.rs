@@ -1,7 +1,7 @@
 //! The options of every call. Each call takes those that concern it.
 
 use std::fmt;
-use std::num::NonZeroU64;
+use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -35,6 +35,10 @@ pub struct Options {
     pub require: Vec<String>,
     /// For `latest`: believe the tracker about a folder in an unknown format.
     pub trust_tracker: bool,
+    /// For `latest`: pass over saves whose weights have a NaN or an infinity.
+    pub finite: bool,
+    /// For `stats`: find the run's first save with a NaN or an infinity.
+    pub first_bad: bool,
 
     /// Which tensors. The default depends on the call and the format.
     #[serde(deserialize_with = "values::state")]
@@ -68,7 +72,7 @@ pub struct Options {
     pub keep_names: bool,
     /// The true number of tokens, without Megatron's padding.
     pub vocab_size: Option<u64>,
-    /// Cast floats to this.
+    /// Cast floats to this, after dequantising. [`DType::F8E4M3`] gives block FP8, and [`DType::Q8_0`] is for GGUF.
     #[serde(deserialize_with = "values::dtype")]
     pub dtype: Option<DType>,
     /// Do not cast tensors that match one of these globs.
@@ -146,6 +150,24 @@ pub struct Options {
     pub step_b: Option<u64>,
     /// For `diff`: the MindSpore strategy of the second checkpoint.
     pub strategy_b: Option<PathBuf>,
+    /// For `diff`: list only so many of the largest differences.
+    pub top: Option<usize>,
+
+    /// For `average`: the sources are so many of the run's newest complete saves.
+    pub last: Option<NonZeroUsize>,
+    /// For `average`: a weight for each source; with `last`, the oldest first. By default all count alike.
+    pub weights: Vec<f64>,
+
+    /// For `prune`: keep so many of the newest complete saves.
+    pub keep_last: Option<usize>,
+    /// For `prune`: also keep the saves whose step is a multiple of this.
+    pub keep_every: Option<NonZeroU64>,
+    /// For `prune`: also keep the save that is best by this metric.
+    pub keep_best: Option<String>,
+    /// For `prune`: keep the weights of the saves that would be deleted.
+    pub strip_optimizer: bool,
+    /// For `prune`: delete, and do not only say what would be deleted.
+    pub yes: bool,
 
     /// For `watch`: convert what is complete now, and return.
     pub once: bool,

@@ -71,18 +71,19 @@ impl FromStr for Part {
     }
 }
 
-/// The dtype that is meant by `fp32`, `bf16` or `fp16`, or by torch's name for one of those; or GGUF's `q8_0`.
+/// The dtype that is meant by `fp32`, `bf16`, `fp16` or `fp8`, or by torch's name for one of those; or GGUF's `q8_0`.
 pub fn parse_dtype(text: &str) -> Result<DType> {
     match text.to_ascii_lowercase().trim_start_matches("torch.") {
         "fp32" | "float32" | "f32" => Ok(DType::F32),
         "bf16" | "bfloat16" => Ok(DType::BF16),
         "fp16" | "float16" | "f16" => Ok(DType::F16),
+        "fp8" | "float8_e4m3fn" => Ok(DType::F8E4M3),
         "q8_0" => Ok(DType::Q8_0),
         name if is_of_llama_quantize(name) => Err(Error::invalid(format!(
             "reslice does not write {text}; write a GGUF file in bf16, and give it to llama.cpp's llama-quantize"
         ))),
         _ => Err(Error::invalid(format!(
-            "cannot cast to {text:?}: the choices are fp32, bf16 and fp16, and q8_0 for GGUF"
+            "cannot cast to {text:?}: the choices are fp32, bf16, fp16 and fp8, and q8_0 for GGUF"
         ))),
     }
 }

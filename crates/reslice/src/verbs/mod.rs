@@ -1,5 +1,6 @@
 //! The public calls. Each turns its options into a request, and carries that out.
 
+pub(crate) mod average;
 pub(crate) mod convert;
 pub(crate) mod diff;
 pub(crate) mod inspect;
