@@ -2,25 +2,32 @@
 
 from __future__ import annotations
 
+import math
+import re
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from . import _frameworks, _indexing, _native
-from ._frameworks import Framework
+from ._errors import OptionError
+from ._frameworks import Framework, Spelling
 from ._options import Call, Opening, Path, Running, calling, check
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+# The dtypes whose names in safetensors are not just short for torch's.
+_CODES = {"bool": "BOOL", "float8_e4m3fn": "F8_E4M3", "float8_e8m0fnu": "F8_E8M0", "float4_e2m1fn_x2": "F4"}
+
 
 class LazyTensor:
     """A tensor that has not been read. Indexing it, as numpy would, reads just those elements."""
 
-    def __init__(self, tensor: _native.Tensor, framework: Framework) -> None:
+    def __init__(self, tensor: _native.Tensor, framework: Framework, device: Any = None) -> None:
         self._tensor = tensor
         self._framework = framework
+        self._device = device
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -39,21 +46,32 @@ class LazyTensor:
     def nbytes(self) -> int:
         return self._tensor.nbytes
 
-    def read(self, framework: Framework | None = None) -> Any:
+    def get_shape(self) -> list[int]:
+        """`shape`, as safetensors gives it."""
+        return self._tensor.shape
+
+    def get_dtype(self) -> str:
+        """safetensors' name for `dtype`, such as `BF16`."""
+        return _safetensors_code(self.dtype)
+
+    def read(self, framework: Spelling | None = None) -> Any:
         """All of it, as a tensor of `framework`; by default that of its checkpoint."""
-        _frameworks.check(framework or self._framework)
-        return read_all([(self._tensor, framework or self._framework)])[0]
+        return read_all([(self._tensor, _frameworks.named(framework or self._framework))], device=self._device)[0]
 
     def __getitem__(self, index: Any) -> Any:
         selection = _indexing.select(index, self.shape)
         part = self._tensor.select(selection.ranges)
+        for dim, runs in selection.runs.items():
+            part = part.take(dim, runs)
         (data,) = _native.read(Call(), [part])
-        if selection.reversed_dims and data.size:
-            import numpy
-
-            data = numpy.flip(data.reshape(*part.shape, -1), selection.reversed_dims).flatten()
-        result = _frameworks.make(self._framework, data, self.dtype, selection.shape)
-        return result[()] if selection.is_scalar and self._framework == "numpy" else result
+        # Opaque elements of the right size, since numpy does not know every dtype.
+        elements = data.view(f"V{max(1, data.size // max(1, math.prod(part.shape)))}").reshape(part.shape)
+        elements = _indexing.arrange(elements, selection.rest, as_torch=self._framework == "torch")
+        # One reversed element counts as contiguous, but torch refuses its stride.
+        data = elements.flatten() if elements.size == 1 else elements.ravel()
+        result = _frameworks.make(self._framework, data.view("uint8"), self.dtype, elements.shape)
+        is_scalar = not elements.shape and not any(part is Ellipsis for part in selection.rest)
+        return result[()] if is_scalar and self._framework == "numpy" else _frameworks.to_device(result, self._device)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         array = self.read("numpy")
@@ -71,36 +89,89 @@ class LazyTensor:
         return f"<LazyTensor {self.dtype} {list(self.shape)}>"
 
 
-class Checkpoint(Mapping[str, LazyTensor]):
-    """The lazy tensors of a save by name, and what else it holds. `open` makes one."""
+class Metadata(dict[str, str]):
+    """The texts in a file's header. Calling it gives what safetensors' `metadata()` does."""
 
-    def __init__(self, opened: _native.Checkpoint, framework: Framework) -> None:
-        self._tensors = {name: LazyTensor(tensor, framework) for name, tensor in opened.tensors()}
-        self._extras = opened.extras()
+    def __call__(self) -> dict[str, str] | None:
+        return dict(self) or None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # torch.load would refuse a file that names this class.
+        return OrderedDict, (), None, None, iter(self.items())
+
+
+class Checkpoint(Mapping[str, LazyTensor]):
+    """The lazy tensors of a save by name, and what else it holds. `open` makes one.
+
+    It also has the methods of `safetensors.safe_open`, and closes at the end of a `with` block.
+    """
+
+    def __init__(self, opened: _native.Checkpoint, framework: Framework, device: Any = None) -> None:
+        self._tensors = {name: LazyTensor(tensor, framework, device) for name, tensor in opened.tensors()}
+        self._extras: _native.Tree | None = opened.extras()
         self._framework = framework
+        self._device = device
         self.path: str = opened.path
         self.format: str = opened.format
         self.step: int | None = opened.step
         self.world_size: int | None = opened.world_size
-        self.metadata: dict[str, str] = opened.metadata
+        self.metadata = Metadata(opened.metadata)
 
     @cached_property
     def extras(self) -> dict[str, Any]:
         """The save's plain data, under its own keys. Tensors among it are lazy."""
-        extras: dict[str, Any] = self._extras.build(lambda tensor, _: LazyTensor(tensor, self._framework))
+        extras: dict[str, Any] = self._while_open().build(lambda it, _: LazyTensor(it, self._framework, self._device))
         return extras
 
+    def get_slice(self, name: str) -> LazyTensor:
+        """The lazy tensor of this name."""
+        return self[name]
+
+    def get_tensor(self, name: str) -> Any:
+        """Read the tensor of this name."""
+        return self[name].read()
+
+    def get_tensors(self) -> dict[str, Any]:
+        """Read every tensor."""
+        tensors = read_all([(lazy._tensor, self._framework) for lazy in self.values()], device=self._device)
+        return dict(zip(self, tensors, strict=True))
+
+    def offset_keys(self) -> list[str]:
+        """The names, in the save's own order."""
+        return list(self)
+
+    def close(self) -> None:
+        """Let go of the files. A lazy tensor that the caller still has keeps its own, and can still be read."""
+        self._tensors, self._extras = {}, None
+        vars(self).pop("extras", None)
+
+    def _while_open(self) -> _native.Tree:
+        if self._extras is None:
+            raise OptionError(f"{self.path} is closed")
+        return self._extras
+
+    def __enter__(self) -> Checkpoint:
+        self._while_open()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
     def __getitem__(self, name: str) -> LazyTensor:
+        self._while_open()
         return self._tensors[name]
 
     def __iter__(self) -> Iterator[str]:
+        self._while_open()
         return iter(self._tensors)
 
     def __len__(self) -> int:
+        self._while_open()
         return len(self._tensors)
 
     def __repr__(self) -> str:
-        return f"<Checkpoint {self.path}: {self.format}, step {self.step}, {len(self)} tensors>"
+        held = "closed" if self._extras is None else f"{len(self)} tensors"
+        return f"<Checkpoint {self.path}: {self.format}, step {self.step}, {held}>"
 
 
 class StateDict(dict[str, Any]):
@@ -119,55 +190,67 @@ class StateDict(dict[str, Any]):
         return OrderedDict, (), None, None, iter(self.items())
 
 
-def open(src: Path, *, framework: Framework = "numpy", **options: Unpack[Opening]) -> Checkpoint:
+def open(src: Path, framework: Spelling = "numpy", device: Any = None, **options: Unpack[Opening]) -> Checkpoint:
     """Choose the save under `src`, and read its headers. Its tensors will be read as those of `framework`."""
-    _frameworks.check(framework)
-    return Checkpoint(_open(src, options), framework)
+    framework = _frameworks.named(framework)
+    _frameworks.check_device(framework, device)
+    return Checkpoint(_open(src, options), framework, device)
 
 
-def load(src: Path, *, framework: Framework = "numpy", **options: Unpack[Opening]) -> StateDict:
+def load(src: Path, *, framework: Spelling = "numpy", device: Any = None, **options: Unpack[Opening]) -> StateDict:
     """Read a state dict: whole tensors, or with `to_strategy` and `rank`, that rank's slices.
 
     `like` may be a live state dict. Tied tensors share their memory; MindSpore's come as Parameters.
     """
-    _frameworks.check(framework)
+    framework = _frameworks.named(framework)
+    _frameworks.check_device(framework, device)
     opened = _open(src, options)
     named, extras = opened.tensors(), opened.extras()
     with calling({"progress": options.get("progress")}) as call:
-        tensors = read_all([(tensor, framework) for _, tensor in named], call)
+        tensors = read_all([(tensor, framework) for _, tensor in named], call, device)
     state = StateDict(zip((name for name, _ in named), tensors, strict=True))
     if framework == "mindspore":
         import mindspore
 
         state.update({name: mindspore.Parameter(tensor, name=name) for name, tensor in state.items()})
     state.step = opened.step
-    state._read_extras = lambda: _read_tree(extras, framework, Call())
+    state._read_extras = lambda: read_tree(extras, framework, Call())
     return state
 
 
-def load_tree(file: Path, *, framework: Framework = "numpy", **options: Unpack[Running]) -> Any:
+def load_tree(file: Path, *, framework: Spelling = "numpy", **options: Unpack[Running]) -> Any:
     """Read all that a `torch.save` file holds, nested as it was saved. Objects of unknown classes come as Records."""
-    _frameworks.check(framework)
+    framework = _frameworks.named(framework)
     with calling(options, Running) as call:
-        return _read_tree(_native.Tree(call, file), framework, call)
+        return read_tree(_native.Tree(call, file), framework, call)
 
 
-def read_all(tensors: Sequence[tuple[_native.Tensor, Framework]], call: Call | None = None) -> list[Any]:
+def read_all(
+    tensors: Sequence[tuple[_native.Tensor, Framework]], call: Call | None = None, device: Any = None
+) -> list[Any]:
     """Read tensors in one go, and those that are tied only once."""
     distinct = {(tensor.identity, framework): tensor for tensor, framework in tensors}
     # Backwards, so that each array can be let go once a framework has copied it.
     arrays = _native.read(call or Call(), list(distinct.values()))[::-1]
     made = {key: _frameworks.make(key[1], arrays.pop(), it.dtype, tuple(it.shape)) for key, it in distinct.items()}
+    for key, tensor in made.items():
+        made[key] = _frameworks.to_device(tensor, device)
     return [made[tensor.identity, framework] for tensor, framework in tensors]
 
 
-def _read_tree(tree: _native.Tree, framework: Framework, call: Call) -> Any:
+def read_tree(tree: _native.Tree, framework: Framework, call: Call) -> Any:
     wanted: list[tuple[_native.Tensor, Framework]] = []
     plain = tree.build(lambda tensor, is_numpy: wanted.append((tensor, "numpy" if is_numpy else framework)))
     if not wanted:
         return plain
     tensors = iter(read_all(wanted, call))
     return tree.build(lambda *_: next(tensors))
+
+
+def _safetensors_code(dtype: str) -> str:
+    if dtype in _CODES:
+        return _CODES[dtype]
+    return re.sub(r"^(bf|f|u|i|c)[a-z]*", r"\1", dtype).upper()
 
 
 def _open(src: Path, options: Mapping[str, Any]) -> _native.Checkpoint:

@@ -2,20 +2,35 @@
 
 import sys
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from . import _native
 from ._errors import OptionError, UnsupportedError
 
 Framework = Literal["numpy", "torch", "mindspore"]
+Spelling = Framework | Literal["np", "pt", "pytorch", "ms"]
+
+_SPELLINGS = {"np": "numpy", "pt": "torch", "pytorch": "torch", "ms": "mindspore"}
 
 # Two 4-bit values in a byte come as that byte where a framework has no such dtype.
 _PACKED = {"float4_e2m1fn_x2": "uint8", "int4_x2": "int8"}
 
 
-def check(framework: str) -> None:
-    if framework not in _MAKERS:
+def named(framework: str) -> Framework:
+    """The framework of this name, which may be spelled as safetensors spells it."""
+    name = _SPELLINGS.get(framework, framework)
+    if name not in _MAKERS:
         raise OptionError(f"there is no framework {framework!r}; the choices are {', '.join(_MAKERS)}")
+    return cast(Framework, name)
+
+
+def check_device(framework: Framework, device: Any) -> None:
+    if framework != "torch" and str(device) not in ("None", "cpu"):
+        raise OptionError(f"device={device!r} needs framework='torch'")
+
+
+def to_device(tensor: Any, device: Any) -> Any:
+    return tensor.to(device) if device is not None and framework_of(tensor) == "torch" else tensor
 
 
 def make(framework: Framework, data: Any, dtype: str, shape: tuple[int, ...]) -> Any:

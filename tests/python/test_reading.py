@@ -76,7 +76,7 @@ def test_indexing_follows_numpy(tmp_path):
             assert (type(got), got.shape, raw(got)) == (type(want), want.shape, raw(want)), (name, index)
     lazy = reslice.open(tmp_path / "a.pt", framework="torch")["cube"]
     assert torch.equal(lazy[::-2, 3], cube.flip(0)[::2, 3])
-    for bad in (5, -6, (0, 0, 0, 0), (..., ...), [0, 1], True, 1.0, np.array([1])):
+    for bad in (5, -6, (0, 0, 0, 0), (..., ...), [0, 5], [-6], [0.5], [True], True, 1.0):
         with pytest.raises(IndexError):
             lazy[bad]
 

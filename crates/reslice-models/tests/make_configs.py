@@ -12,5 +12,7 @@ from test_models import MODELS, build  # noqa: E402
 configs = {model_type: json.loads(build(model_type).config.to_json_string()) for model_type in MODELS}
 for tower in (configs["llava"]["vision_config"], configs["gemma3"]["vision_config"]):
     configs[tower["model_type"]] = tower
-lines = [f"{json.dumps(model_type)}: {json.dumps(config, separators=(',', ':'))}" for model_type, config in configs.items()]
+lines = [
+    f"{json.dumps(model_type)}: {json.dumps(config, separators=(',', ':'))}" for model_type, config in configs.items()
+]
 (HERE / "configs.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -51,6 +51,26 @@ impl Checkpoint {
         })
     }
 
+    /// In the form that fits `model` best. `config` is that model's, as JSON.
+    #[staticmethod]
+    fn for_model(
+        call: Call<'_>,
+        src: PathBuf,
+        model: Named<'_>,
+        config: Option<String>,
+    ) -> PyResult<Self> {
+        let mut model = checkpoint_of(model);
+        model.extras.derived_config = config;
+        call.run(|options| {
+            let opened = memory::open_for(&place(src)?, &model, options)?;
+            Ok(Self {
+                inner: opened.checkpoint,
+                path: opened.path.to_string(),
+                origin: Origin::new(opened.path, options),
+            })
+        })
+    }
+
     #[getter]
     fn format(&self) -> &'static str {
         self.inner.extras.format

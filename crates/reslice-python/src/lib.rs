@@ -10,6 +10,7 @@ mod running;
 mod spelling;
 mod tensor;
 mod to_python;
+mod unify;
 
 use pyo3::prelude::*;
 
@@ -26,7 +27,9 @@ mod _native {
     #[pymodule_export]
     use crate::checkpoint::{Checkpoint, Tree, fit, write_tree};
     #[pymodule_export]
-    use crate::tensor::{Tensor, read};
+    use crate::tensor::{Tensor, read, read_into};
+    #[pymodule_export]
+    use crate::unify::{strategy_names, unify};
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {

@@ -104,11 +104,46 @@ impl Tensor {
             .inner
             .slice(&region)
             .and_then(|tensor| ranges.iter().enumerate().try_fold(tensor, thin));
-        Ok(Self {
-            inner: inner.or_raise(py)?,
+        Ok(self.with(inner.or_raise(py)?))
+    }
+
+    /// The elements in each `(start, stop)` of `dim`, one run after the other.
+    fn take(&self, py: Python<'_>, dim: usize, runs: Vec<(u64, u64)>) -> PyResult<Self> {
+        let runs = runs
+            .iter()
+            .map(|&(start, stop)| self.inner.narrow(dim, start..stop));
+        let runs = runs.collect::<reslice::Result<_>>().or_raise(py)?;
+        Ok(self.with(reslice::Tensor::concat(runs, dim).or_raise(py)?))
+    }
+
+    /// The values in `dtype` if both dtypes are floats of 16 bits or more, and else as they are.
+    fn cast_floats(&self, py: Python<'_>, dtype: &str) -> PyResult<Self> {
+        let inner = match DType::from_name(dtype) {
+            Some(dtype) if dtype.is_wide_float() && self.inner.dtype().is_wide_float() => {
+                self.inner.cast(dtype).or_raise(py)?
+            }
+            _ => self.inner.clone(),
+        };
+        Ok(self.with(inner))
+    }
+
+    /// Raises if the headers show that it cannot be read.
+    fn check(&self, py: Python<'_>) -> PyResult<()> {
+        match self.inner.refusal() {
+            Some(why) => Err(why.clone().in_tensor(&self.name)).or_raise(py),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Tensor {
+    /// Other elements of the same name and origin.
+    fn with(&self, inner: reslice::Tensor) -> Self {
+        Self {
+            inner,
             name: self.name.clone(),
             origin: self.origin.clone(),
-        })
+        }
     }
 }
 
@@ -119,25 +154,37 @@ pub(crate) fn read<'py>(
     call: Call<'py>,
     tensors: Vec<Bound<'py, Tensor>>,
 ) -> PyResult<Vec<Bound<'py, PyAny>>> {
-    let tensors: Vec<&Tensor> = tensors.iter().map(Bound::get).collect();
-    let origin = tensors.iter().find_map(|tensor| tensor.origin.as_deref());
-    origin.map_or(Ok(()), Origin::check_process).or_raise(py)?;
-    if let Some(why) = tensors
-        .iter()
-        .find_map(|it| Some(it.inner.refusal()?.clone().in_tensor(&it.name)))
-    {
-        return Err(why).or_raise(py);
-    }
+    // Before memory is taken for a shape that a damaged file claims.
+    tensors.iter().try_for_each(|it| it.get().check(py))?;
     let empty = py.import("numpy")?.getattr("empty")?;
     let arrays = tensors
         .iter()
-        .map(|it| empty.call1((it.inner.byte_len(), "uint8")))
+        .map(|it| empty.call1((it.get().inner.byte_len(), "uint8")))
         .collect::<PyResult<Vec<_>>>()?;
-    let mut buffers = arrays
+    let pairs = tensors.into_iter().zip(arrays.iter().cloned());
+    read_into(py, call, pairs.collect())?;
+    Ok(arrays)
+}
+
+/// Puts the bytes of each tensor into its numpy array, which nothing else may use until this returns.
+#[pyfunction]
+pub(crate) fn read_into<'py>(
+    py: Python<'py>,
+    call: Call<'py>,
+    pairs: Vec<(Bound<'py, Tensor>, Bound<'py, PyAny>)>,
+) -> PyResult<()> {
+    let tensors: Vec<&Tensor> = pairs.iter().map(|(tensor, _)| tensor.get()).collect();
+    let origin = tensors.iter().find_map(|tensor| tensor.origin.as_deref());
+    origin.map_or(Ok(()), Origin::check_process).or_raise(py)?;
+    tensors.iter().try_for_each(|it| it.check(py))?;
+    let mut buffers = pairs
         .iter()
-        .map(Array::new)
+        .map(|(_, array)| Array::writable(array))
         .collect::<PyResult<Vec<_>>>()?;
-    // SAFETY: the arrays were made just now, so they do not overlap and nobody else has them yet.
+    if Array::any_overlap(&buffers) {
+        return Err(PyValueError::new_err("the arrays overlap"));
+    }
+    // SAFETY: the arrays are writable and do not overlap, and callers are told to leave them alone meanwhile.
     let reads = tensors
         .iter()
         .zip(&mut buffers)
@@ -148,8 +195,7 @@ pub(crate) fn read<'py>(
         .unwrap_or_default();
     call.run_with(options, |options, _| {
         memory::read_into(reads, origin.map(|origin| &origin.location), options)
-    })?;
-    Ok(arrays)
+    })
 }
 
 /// The memory of a dense numpy array. The stable ABI has no buffer protocol before Python 3.11.
@@ -183,6 +229,21 @@ impl Array {
             len,
             _owner: array.clone().unbind(),
         })
+    }
+
+    fn writable(array: &Bound<'_, PyAny>) -> PyResult<Self> {
+        if !array.getattr("flags")?.getattr("writeable")?.is_truthy()? {
+            return Err(PyValueError::new_err("expected a writable numpy array"));
+        }
+        Self::new(array)
+    }
+
+    fn any_overlap(arrays: &[Self]) -> bool {
+        let mut arrays: Vec<_> = arrays.iter().filter(|array| array.len > 0).collect();
+        arrays.sort_unstable_by_key(|array| array.address);
+        arrays
+            .windows(2)
+            .any(|pair| pair[0].address + pair[0].len > pair[1].address)
     }
 
     /// # Safety

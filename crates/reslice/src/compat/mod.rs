@@ -4,7 +4,9 @@
 
 mod overwrite;
 mod steps;
+mod unify;
 pub(crate) mod zero_to_fp32;
 
 pub use overwrite::{Files, overwrite};
 pub use steps::{newest_step, tracked_step};
+pub use unify::unify;

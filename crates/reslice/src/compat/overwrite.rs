@@ -5,7 +5,7 @@ use reslice_frameworks::check_rival_weights;
 
 use crate::commit::Target;
 use crate::commit::guard::{Overlap, protect_sources};
-use crate::output::{self, Verb};
+use crate::output::{self, OutputPlan, Verb};
 use crate::request::WriteRequest;
 use crate::{Options, Report};
 
@@ -51,12 +51,17 @@ pub fn overwrite(
             let report = target.write(planned)?;
             return Ok(Report { step, ..report });
         }
-        let files = std::mem::take(&mut planned.output.files);
-        check_rival_weights(&files, target.location, |_| false)?;
-        let plan = context.plan(files)?;
-        protect_sources(target, &planned.saves, &plan, Overlap::SameFile)?;
-        target.add_files(&planned, &plan)
+        add_files(target, planned)
     })
+}
+
+/// Puts the files of `planned` into the target's folder, and leaves the others there alone.
+pub(super) fn add_files(target: Target, mut planned: OutputPlan) -> Result<Report> {
+    let files = std::mem::take(&mut planned.output.files);
+    check_rival_weights(&files, target.location, |_| false)?;
+    let plan = target.context.plan(files)?;
+    protect_sources(target, &planned.saves, &plan, Overlap::SameFile)?;
+    target.add_files(&planned, &plan)
 }
 
 fn file_of_rank(output: Output, rank: Option<Rank>) -> Result<Output> {

@@ -66,7 +66,7 @@ impl Format {
     }
 
     /// The format that `request` names, or else the one that `save` and `target` imply.
-    pub(super) fn for_save(
+    pub(crate) fn for_save(
         request: &WriteRequest,
         save: &Save,
         target: Option<&Location>,

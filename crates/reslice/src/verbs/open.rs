@@ -71,7 +71,7 @@ pub fn explain(
     Ok(reslice_plan::explain(&opened.entry(name)?.tensor))
 }
 
-fn open_with(source: &Location, request: &ReadRequest) -> Result<Opened> {
+pub(super) fn open_with(source: &Location, request: &ReadRequest) -> Result<Opened> {
     let executor = request.runtime.start(&[source])?.executor;
     let (save, checkpoint) = executor.install(|| request.open(source, State::Model))?;
     Ok(Opened {
