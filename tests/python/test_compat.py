@@ -1,6 +1,7 @@
 """The stand-ins for the helpers of DeepSpeed, VeOmni, wall-x and ColossalAI."""
 
 import argparse
+import os
 import shutil
 import sys
 import types
@@ -75,6 +76,31 @@ def test_wallx_finds_the_weights(copy, tmp_path):
     assert wallx.resolve_checkpoint_dir(tmp_path / "empty") == str(tmp_path / "empty")
     with pytest.raises(FileNotFoundError):
         wallx.resolve_checkpoint_dir(tmp_path / "absent")
+
+
+def test_wallx_goes_by_the_recorded_step_and_never_by_names(tmp_path):
+    steps = {"best": 90, "checkpoint-5": 50, "global_step_200": 20, "300": None, "again": 90}
+    for time, (name, step) in enumerate(reversed(steps.items())):
+        reslice.save({"w": torch.ones(64)}, tmp_path / name / "model.safetensors")
+        if step is not None:
+            torch.save({"global_step": step}, tmp_path / name / "global_step.pth")
+        os.utime(tmp_path / name, (time, time))
+    (tmp_path / "latest").write_text("global_step_200")
+    for name in ("best", "again", "checkpoint-5", "global_step_200", "300"):
+        assert wallx.resolve_checkpoint_dir(tmp_path) == str(tmp_path / name)
+        cut_short(tmp_path / name / ("global_step.pth" if name == "again" else "model.safetensors"))
+    with pytest.raises(reslice.IncompleteError, match="best"):
+        wallx.resolve_checkpoint_dir(tmp_path)
+
+
+@pytest.mark.parametrize("is_wrapped", [True, False])
+def test_wallx_loads_the_state_dict_as_it_was_saved(tmp_path, is_wrapped):
+    state = {"module.w": torch.ones(2), "module._extra_state": {"scale": 0.5}, "version": 3, "step": torch.tensor(4)}
+    torch.save({"state_dict": state, "epoch": 1} if is_wrapped else state, tmp_path / "pytorch_model_fsdp.bin")
+    reslice.save({"other": torch.ones(1)}, tmp_path / "model.safetensors")
+    loaded = wallx.load_state_dict(tmp_path, types.SimpleNamespace(is_fused=lambda _: True))
+    assert list(loaded) == list(state)
+    torch.testing.assert_close(loaded, state)
 
 
 @pytest.mark.parametrize("is_fused", [True, False])

@@ -1,5 +1,8 @@
 """The stand-ins for MindSpore's converters. tests/interop holds them against MindSpore itself."""
 
+import json
+
+import numpy as np
 import pytest
 import reslice
 import safetensors.torch
@@ -84,6 +87,58 @@ def test_unified_and_back_to_ranks(tmp_path):
     assert compat.load_parallel_checkpoint(tmp_path / "unified", MP4 / "dst.ckpt", None, tmp_path / "out", 1) is None
     assert list(files_in(tmp_path / "out")) == ["rank_1/net.safetensors"]
     assert held(tmp_path / "out/rank_1/net.safetensors") == expected(MP4 / "expected/rank_1.json")
+
+
+def test_the_names_with_underscores(tmp_path):
+    compat._transform_safetensors(MP4 / "input", tmp_path / "ranks", "net", MP4 / "src.ckpt", MP4 / "dst.ckpt")
+    wanted = expected(MP4 / "expected/rank_1.json")
+    assert held(tmp_path / "ranks/rank_1/net1.safetensors") == wanted
+    renamed = {"head.weight": "lm_head.weight"}
+    choose = lambda name: renamed.get(name, True)  # noqa: E731
+    compat.unified_safetensors(MP4 / "input", MP4 / "src.ckpt", tmp_path / "unified", choice_func=choose)
+    places = tmp_path / "unified", MP4 / "dst.ckpt", None, tmp_path / "out", 1
+    compat._load_parallel_checkpoint((*places, "ckpt", renamed, False))
+    compat._load_parallel_checkpoint(*places, name_map=renamed)
+    assert held(tmp_path / "out/rank_1/net.ckpt") == held(tmp_path / "out/rank_1/net.safetensors") == wanted
+
+
+def test_choice_func_decides_on_each_listed_tensor_alone(tmp_path):
+    names = ["a", "adam_m.a", "b", "adam_m.b", "accu_grads.a"]
+    layouts = {name: {"dev_matrix": [2], "tensor_map": [0]} for name in names}
+    (tmp_path / "src.json").write_text(json.dumps({"parallel_layout_item": layouts}))
+    for rank in (0, 1):
+        tensors = {name: np.float32([place + rank / 2]) for place, name in enumerate(names)}
+        reslice.save(tensors | {"global_step": np.int32([7])}, tmp_path / f"src/rank_{rank}/net.safetensors")
+
+    def unify(choice_func):
+        compat.unified_safetensors(
+            tmp_path / "src", tmp_path / "src.json", tmp_path / "dst", True, None, 8, choice_func
+        )
+
+    unify({"a": False, "adam_m.a": True, "b": "c", "adam_m.b": True}.__getitem__)
+    found = {name: it.tolist() for name, it in reslice.load(tmp_path / "dst", state="all").items()}
+    assert found == {"adam_m.a": [1, 1.5], "c": [2, 2.5], "adam_m.b": [3, 3.5], "global_step": [7]}
+    for bad, message in [(lambda _: None, "bool or a str"), (lambda _: "same", "same")]:
+        with pytest.raises(ValueError, match=message):
+            unify(bad)
+
+
+def test_split_dst_file_shares_out_the_parts(tmp_path, monkeypatch):
+    monkeypatch.setattr(compat, "_PART_BYTES", 1)
+    source = MP4 / "input", MP4 / "src.ckpt"
+    compat.unified_safetensors(*source, tmp_path / "whole")
+    shares = []
+    for index in (1, 2, 3):
+        compat.unified_safetensors(*source, tmp_path / str(index), split_dst_file=(index, 3))
+        shares.append(files_in(tmp_path / str(index)))
+    parts = [{f"part{number}.safetensors" for number in run} for run in ((0, 1, 2, 3), (4, 5, 6), (7, 8, 9))]
+    assert list(map(set, shares)) == [parts[0] | {"hyper_param.safetensors", "param_name_map.json"}, *parts[1:]]
+    assert shares[0] | shares[1] | shares[2] == files_in(tmp_path / "whole")
+    for index in (20, *range(1, 20)):
+        compat.unified_safetensors(*source, tmp_path / "shared", split_dst_file=(index, 20))
+    assert files_in(tmp_path / "shared") == files_in(tmp_path / "whole")
+    with pytest.raises(ValueError, match="from 1"):
+        compat.unified_safetensors(*source, tmp_path / "bad", split_dst_file=(0, 3))
 
 
 def test_load_file_by_param_name(caplog):

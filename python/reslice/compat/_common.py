@@ -1,9 +1,12 @@
 """What the stand-ins share."""
 
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from .. import _native
 from .._calls import written
+from .._checkpoint import read_all
+from .._frameworks import Framework
 from .._options import Call, Path, calling
 
 
@@ -11,6 +14,15 @@ def overwrite(files: Literal["converted", "resharded", "of one rank"], src: Path
     """Write as the frameworks do: each file replaces its namesake, and no other is touched."""
     with calling(options) as call:
         written(_native.overwrite(call, files, src, dst))
+
+
+def read_file(file: Path, framework: Framework, names: Iterable[str] | None = None) -> dict[str, Any]:
+    """The tensors of one file, or those of these names, whatever save the file is a part of."""
+    # `per_file` says that a rank's file is meant to be read alone.
+    with calling({"state": "all", "per_file": True}) as call:
+        tensors = dict(_native.Checkpoint(call, file).tensors())
+    names = list(tensors if names is None else names)
+    return dict(zip(names, read_all([(tensors[name], framework) for name in names]), strict=True))
 
 
 def is_file(path: Path) -> bool:

@@ -5,15 +5,17 @@ The arguments that count processes are accepted and have no effect: one process 
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from .. import _calls, _checkpoint, _native
 from .._errors import OptionError
 from .._options import Call, Path, calling, logger
-from ._common import is_file, is_folder, list_folder, overwrite
+from ._common import is_file, is_folder, list_folder, overwrite, read_file
 
 __all__ = [
+    "_load_parallel_checkpoint",
+    "_transform_safetensors",
     "ckpt_to_safetensors",
     "load_file_by_param_name",
     "load_parallel_checkpoint",
@@ -26,6 +28,8 @@ __all__ = [
 ]
 
 _FORMATS = {"safetensors": "safetensors", "ckpt": "mindspore"}
+# MindSpore's size for a part of a unified folder.
+_PART_BYTES = 3 << 30
 
 
 def ckpt_to_safetensors(
@@ -78,10 +82,12 @@ def transform_safetensors(
     output_format: str = "safetensors",
 ) -> None:
     """Write `rank_N/{ckpt_prefix}N.{output_format}` for each rank of the destination's strategy."""
-    if output_format not in _FORMATS:
-        raise OptionError(f"output_format must be 'safetensors' or 'ckpt', but is {output_format!r}")
-    options = _between(src_strategy_file, dst_strategy_file) | {"to": _FORMATS[output_format]}
+    options = _between(src_strategy_file, dst_strategy_file) | {"to": _format(output_format)}
     overwrite("resharded", src_safetensors_dir, dst_safetensors_dir, name=ckpt_prefix + "{rank}", **options)
+
+
+# MindSpore's own name for it.
+_transform_safetensors = transform_safetensors
 
 
 def transform_safetensors_by_stage(
@@ -129,18 +135,44 @@ def unified_safetensors(
     dst_dir: Path,
     merge_with_redundancy: bool = True,
     file_suffix: str | None = None,
+    max_process_num: int = 64,
+    choice_func: Callable[[str], bool | str] | None = None,
+    split_dst_file: tuple[int, ...] = (),
 ) -> None:
-    """Merge rank folders into a unified folder. A de-duplicated save is found out, whatever the flag says."""
-    overwrite("converted", src_dir, dst_dir, to="mindspore-unified", strategy=src_strategy_file, suffix=file_suffix)
+    """Merge rank folders into a unified folder. A de-duplicated save is found out, whatever the flag says.
+
+    `choice_func` gets the name of each tensor that the strategy lists, and returns True to keep it, False to leave it
+    out, or a new name. `split_dst_file=(I, N)` writes the Ith of N shares of the parts, counted from 1; the first share
+    has the map and `hyper_param.safetensors`.
+    """
+    options: dict[str, Any] = {"strategy": src_strategy_file or None, "suffix": file_suffix}
+    if split_dst_file and not (len(split_dst_file) == 2 and 1 <= split_dst_file[0] <= split_dst_file[1]):
+        raise OptionError(f"split_dst_file must be (I, N) with I from 1 to N, but is {split_dst_file}")
+    choices = {} if choice_func is None else _choices(choice_func, src_dir, options)
+    if split_dst_file:
+        options["part"] = (split_dst_file[0] - 1, split_dst_file[1])
+    with calling(options | {"max_shard_size": _PART_BYTES}) as call:
+        _calls.written(_native.unify(call, src_dir, dst_dir, choices))
+
+
+def _choices(choice_func: Callable[[str], bool | str], src: Path, options: Mapping[str, Any]) -> dict[str, str | None]:
+    """The new name of each tensor that gets one, and None for each that is left out."""
+    names = list(_checkpoint.open(src, state="all", **options))
+    listed = set(_native.strategy_names(Call(), options["strategy"]) if options["strategy"] else names)
+    choices: dict[str, str | None] = {}
+    for name in names:
+        if name in listed and not name.startswith("accu_grads"):
+            choice = choice_func(name)
+            if not isinstance(choice, bool | str):
+                raise OptionError(f"choice_func must return a bool or a str, but gave {choice!r} for {name}")
+            if choice is not True:
+                choices[name] = None if choice is False else choice
+    return choices
 
 
 def load_file_by_param_name(filename: Path, parme_name_list: Iterable[str]) -> dict[str, Any]:
     """Read only these tensors of one file, as numpy arrays."""
-    # `per_file` says that a rank's file is meant to be read alone.
-    with calling({"state": "all", "per_file": True}) as call:
-        tensors = dict(_native.Checkpoint(call, filename).tensors())
-    names = list(parme_name_list)
-    return dict(zip(names, _checkpoint.read_all([(tensors[name], "numpy") for name in names]), strict=True))
+    return read_file(filename, "numpy", parme_name_list)
 
 
 def load_parallel_checkpoint(
@@ -149,25 +181,48 @@ def load_parallel_checkpoint(
     net: Any = None,
     dst_safetensors_dir: Path | None = None,
     rank_id: int | None = None,
-) -> tuple[list[str], list[str]] | None:
+    output_format: str = "safetensors",
+    name_map: Mapping[str, str] | None = None,
+    return_param_dict: bool = False,
+) -> Any:
     """Load a rank's slices of a unified folder into `net`, and return what `load_param_into_net` does.
 
-    Without a net, write `rank_N/net.safetensors` for `rank_id`, or else for every rank.
+    With `return_param_dict`, return the slices and leave the net alone. Without a net, write
+    `rank_N/net.{output_format}` for `rank_id`, or else for every rank. `name_map` leads from the net's names to the
+    folder's.
     """
+    to_net = {saved: name for name, saved in name_map.items()} if name_map else None
     if net is None:
         if dst_safetensors_dir is None:
             raise OptionError("give a net to load into, or a dst_safetensors_dir to write to")
-        options = _between(None, dst_strategy_file) | {"name": "net", "rank": rank_id}
-        overwrite("resharded", total_safetensors_dir, dst_safetensors_dir, **options)
+        options = _between(None, dst_strategy_file) | {"to": _format(output_format), "name": "net", "rank": rank_id}
+        overwrite("resharded", total_safetensors_dir, dst_safetensors_dir, name_map=to_net, **options)
         return None
     import mindspore
 
     rank = None if dst_strategy_file is None else _own_rank() if rank_id is None else rank_id
     state = _checkpoint.load(
-        total_safetensors_dir, framework="mindspore", state="all", to_strategy=dst_strategy_file, rank=rank
+        total_safetensors_dir,
+        framework="mindspore",
+        state="all",
+        name_map=to_net,
+        to_strategy=dst_strategy_file,
+        rank=rank,
     )
-    not_loaded: tuple[list[str], list[str]] = mindspore.load_param_into_net(net, state)
-    return not_loaded
+    return state if return_param_dict else mindspore.load_param_into_net(net, state)
+
+
+def _load_parallel_checkpoint(file_info: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """`load_parallel_checkpoint` under MindSpore's own name. 2.10 passes the arguments as one tuple."""
+    if isinstance(file_info, tuple | list):
+        return load_parallel_checkpoint(*file_info, *args, **kwargs)
+    return load_parallel_checkpoint(*(() if file_info is None else (file_info,)), *args, **kwargs)
+
+
+def _format(output_format: str) -> str:
+    if output_format not in _FORMATS:
+        raise OptionError(f"output_format must be 'safetensors' or 'ckpt', but is {output_format!r}")
+    return _FORMATS[output_format]
 
 
 def _own_rank() -> int:

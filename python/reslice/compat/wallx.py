@@ -5,30 +5,60 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from .. import _checkpoint, _native
-from .._errors import DamagedError, NotFoundError
+from .._errors import CheckpointError, DamagedError, IncompleteError, NotFoundError
 from .._frameworks import Borrower, framework_of
-from .._options import Call, Path
-from ._common import is_file, is_folder
+from .._options import Call, Path, logger
+from ._common import is_file, is_folder, list_folder, read_file
 
 __all__ = ["load_state_dict", "read_global_step", "reshape_compatible_state_dict", "resolve_checkpoint_dir"]
 
-_WEIGHT_FILES = ("pytorch_model_fsdp.bin", "model.safetensors")
+_TORCH_FILE = "pytorch_model_fsdp.bin"
+# In the order in which wall-x prefers them. It does not read shards itself.
+_WEIGHT_FILES = (_TORCH_FILE, "model.safetensors", "model.safetensors.index.json")
 
 
 def resolve_checkpoint_dir(checkpoint_path: Path) -> str:
-    """The folder with the weights: a file's folder, this one, or its subfolder with the newest intact weights."""
+    """The folder with the weights: a file's folder, this one, or else the newest of its subfolders that is intact.
+
+    The newest has the highest step in its `global_step.pth`, and then the latest time. Names do not count.
+    """
     path = os.fspath(checkpoint_path)
     if is_file(path):
         path = os.path.dirname(path) or os.curdir
     if not is_folder(path):
         raise NotFoundError(f"{path} does not exist")
-    if any(is_file(os.path.join(path, name)) for name in _WEIGHT_FILES):
+    if _weights_in(path):
         return path
-    try:
-        found = _native.Checkpoint(Call(), path).path
-    except NotFoundError:
-        return path
-    return found if is_folder(found) else path
+    saves, faults = [], []
+    for folder in (os.path.join(path, name) for name in list_folder(path)):
+        if is_folder(folder) and (weights := _weights_in(folder)):
+            try:
+                step = read_global_step(folder)
+            except CheckpointError as fault:
+                faults.append(_passed_over(folder, fault))
+                continue
+            # A bucket's folders have no time.
+            time = os.path.getmtime(folder) if os.path.isdir(folder) else 0
+            saves.append((-1 if step is None else step, time, folder, weights))
+    for _, _, folder, weights in sorted(saves, reverse=True):
+        try:
+            for _, tensor in _native.Checkpoint(Call(), weights).tensors():
+                tensor.check()
+            return folder
+        except CheckpointError as fault:
+            faults.append(_passed_over(folder, fault))
+    if faults:
+        raise IncompleteError(f"no save in {path} is intact: {'; '.join(faults)}")
+    return path
+
+
+def _weights_in(folder: Path) -> str | None:
+    return next(filter(is_file, (os.path.join(folder, name) for name in _WEIGHT_FILES)), None)
+
+
+def _passed_over(folder: str, fault: Exception) -> str:
+    logger.warning("passed over %s: %s", folder, fault)
+    return str(fault)
 
 
 def read_global_step(checkpoint_path: Path) -> int | None:
@@ -44,8 +74,20 @@ def read_global_step(checkpoint_path: Path) -> int | None:
 
 
 def load_state_dict(checkpoint_path: Path, model_class: Any) -> dict[str, Any]:
-    """The weights as torch tensors, passed through `model_class.convert_to_fused` unless they are fused already."""
-    state: dict[str, Any] = _checkpoint.load(checkpoint_path, framework="torch")
+    """The saved state dict, passed through `model_class.convert_to_fused` unless it is fused already.
+
+    Its names are the file's own, and entries that are no tensors stay.
+    """
+    weights = (_weights_in(checkpoint_path) if is_folder(checkpoint_path) else None) or os.fspath(checkpoint_path)
+    state: dict[str, Any]
+    if os.path.basename(weights) == _TORCH_FILE:
+        state = _checkpoint.load_tree(weights, framework="torch")
+        if isinstance(state, dict) and "state_dict" in state:
+            state = state["state_dict"]
+    elif weights.endswith(".safetensors"):
+        state = read_file(weights, "torch")
+    else:
+        state = _checkpoint.load(weights, framework="torch")
     return state if model_class.is_fused(state) else model_class.convert_to_fused(state)
 
 

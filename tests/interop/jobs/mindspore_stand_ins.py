@@ -1,5 +1,7 @@
 """Holds reslice's calls against MindSpore's own, in the environment that has MindSpore and numpy 1.26."""
 
+import inspect
+import json
 import os
 import sys
 from pathlib import Path
@@ -37,9 +39,36 @@ def files_are_equal():
     ms.transform_checkpoints("ckpt", "theirs/ranks", "net", SOURCE, DESTINATION)
     ours.transform_safetensors(MP4 / "input", "ours/ranks", "net", SOURCE, DESTINATION, output_format="ckpt")
     theirs._load_parallel_checkpoint(("theirs/unified", DESTINATION, None, "theirs/one", 1, "safetensors", None, False))
-    ours.load_parallel_checkpoint("theirs/unified", DESTINATION, None, "ours/one", 1)
+    ours._load_parallel_checkpoint(("theirs/unified", DESTINATION, None, "ours/one", 1, "safetensors", None, False))
     for folder in ("a", "b", "unified", "ranks", "one"):
         assert held(f"ours/{folder}") == held(f"theirs/{folder}"), folder
+
+
+def signatures_are_equal():
+    def signature(function):
+        return [(it.name, it.default) for it in inspect.signature(function).parameters.values()]
+
+    for name in {*ours.__all__, *theirs.__all__} - {"transform_safetensors", "load_parallel_checkpoint"}:
+        original = signature(getattr(theirs, name, None) or getattr(ms, name))
+        if name == "_load_parallel_checkpoint":
+            assert [original[0][0]] == [signature(ours._load_parallel_checkpoint)[0][0]]
+        else:
+            assert signature(getattr(ours, name)) == original, name
+
+
+def choices_are_equal():
+    def choose(name):
+        return "norm" not in name and name.replace("head", "lm_head")
+
+    for folder, module in [("ours", ours), ("theirs", theirs)]:
+        module.unified_safetensors(str(MP4 / "input"), SOURCE, f"{folder}/chosen", True, None, 1, choose, (1, 2))
+    found, wanted = held("ours/chosen"), held("theirs/chosen")
+    # MindSpore puts rank 0's piece of each tensor that is left out among the hyper-parameters.
+    for name in ("layers.0.norm.weight", "layers.1.norm.weight"):
+        del wanted["hyper_param.safetensors"][name]
+    assert found == wanted
+    maps = [json.loads(Path(folder, "chosen/param_name_map.json").read_text()) for folder in ("ours", "theirs")]
+    assert maps[0] == maps[1], maps
 
 
 def answers_are_equal():
@@ -56,6 +85,8 @@ def a_net_is_loaded():
     net = ms.nn.Cell(auto_prefix=False)
     net.embed = ms.Parameter(np.zeros(wanted["embed.weight"].shape, np.float32), name="embed.weight")
     net.more = ms.Parameter(np.zeros(1, np.float32), name="more")
+    sliced = ours._load_parallel_checkpoint(("theirs/unified", DESTINATION, net, None, 1, "safetensors", None, True))
+    assert values(sliced) == values(wanted) and not net.embed.asnumpy().any()
     not_in_file, not_in_net = ours.load_parallel_checkpoint("theirs/unified", DESTINATION, net, rank_id=1)
     assert (not_in_file, "head.weight" in not_in_net) == (["more"], True)
     assert net.embed.get_bytes() == wanted["embed.weight"].get_bytes()
@@ -76,6 +107,8 @@ def tensors_go_both_ways():
 if __name__ == "__main__":
     os.chdir(sys.argv[2])
     files_are_equal()
+    signatures_are_equal()
+    choices_are_equal()
     answers_are_equal()
     a_net_is_loaded()
     tensors_go_both_ways()
