@@ -3,6 +3,7 @@
 Keywords are the command line's options, and results have the fields of its `--json`.
 """
 
+from . import _signatures
 from ._calls import convert, diff, explain, inspect, latest, plan, reshard, saves, stats, verify, watch
 from ._checkpoint import Checkpoint, LazyTensor, StateDict, load, load_tree, open
 from ._errors import (
@@ -17,6 +18,7 @@ from ._errors import (
     StorageError,
     UnsupportedError,
 )
+from ._loading import Loaded, load_into
 from ._native import __version__
 from ._records import Global, Record
 from ._reports import Diff, Inspection, Latest, Report, SaveInfo, Stats, Verification
@@ -34,6 +36,7 @@ __all__ = [
     "Inspection",
     "Latest",
     "LazyTensor",
+    "Loaded",
     "MismatchError",
     "NotFoundError",
     "OptionError",
@@ -52,6 +55,7 @@ __all__ = [
     "inspect",
     "latest",
     "load",
+    "load_into",
     "load_tree",
     "open",
     "plan",
@@ -62,3 +66,5 @@ __all__ = [
     "verify",
     "watch",
 ]
+
+_signatures.spell_out_keywords(globals())

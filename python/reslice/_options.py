@@ -42,8 +42,7 @@ class Resuming(Choosing, total=False):
     trust_tracker: bool
 
 
-class Editing(Choosing, total=False):
-    state: Literal["model", "optimizer", "all"] | None
+class Naming(Choosing, total=False):
     ema: bool
     include: Patterns | None
     exclude: Patterns | None
@@ -54,12 +53,16 @@ class Editing(Choosing, total=False):
     rename: Patterns | None
     name_map: Path | Mapping[str, str] | None
     rules: Path | None
-    strict: bool
     keep_names: bool
     vocab_size: int | None
+    assets: Path | None
+
+
+class Editing(Naming, total=False):
+    state: Literal["model", "optimizer", "all"] | None
+    strict: bool
     dtype: Any
     keep_dtype: Patterns | None
-    assets: Path | None
 
 
 class Opening(Editing, total=False):
