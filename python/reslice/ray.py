@@ -10,7 +10,7 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
-from . import _calls, _native
+from . import _calls, _native, _signatures
 from ._errors import ExistsError, IncompleteError, MismatchError, NotFoundError, OptionError, StorageError
 from ._options import Converting, Path, Progress, Resharding, calling, check, logger
 from ._reports import Report
@@ -22,6 +22,8 @@ __all__ = ["convert", "reshard"]
 
 _Verb = Literal["convert", "reshard"]
 _PATH_OPTIONS = ("strategy", "to_strategy", "name_map", "rules", "like", "assets", "ds_config")
+# A cluster that is scaled to zero adds workers only for tasks that wait, so it gets this many.
+_PARTS_TO_SCALE_UP = 64
 
 
 def convert(
@@ -35,8 +37,8 @@ def convert(
 ) -> Report:
     """`reslice.convert` in `parts` Ray tasks; by default one for each CPU of the cluster, and no more than files.
 
-    A task whose worker dies, or whose store fails, is started again up to `retries` times. `remote_args` go to
-    `ray.remote`.
+    A cluster that has no workers yet gets up to 64. A task whose worker dies, or whose store fails, is started again up
+    to `retries` times; one that is cancelled ends the job. `remote_args` go to `ray.remote`.
     """
     check(options, Converting)
     return _run("convert", src, dst, parts, retries, remote_args or {}, options)
@@ -76,7 +78,9 @@ def _run(
     plan: Report = prepared["plan"]
     if not ray.is_initialized():
         ray.init()
-    parts = min(parts or max(1, int(ray.cluster_resources().get("CPU", 1))), len(plan["files"]))
+    # The head node may have one CPU of its own.
+    cpus = int(ray.cluster_resources().get("CPU", 0))
+    parts = min(parts or (cpus if cpus > 1 else _PARTS_TO_SCALE_UP), len(plan["files"]))
     # Ray's own retries would run a task unchanged, and it would refuse the files that it had finished.
     task = ray.remote(**{"num_cpus": 1, **remote_args, "max_retries": 0})(_share)
     shares = _Shares(task, (verb, src, dst), options | {"tag": prepared["tag"]}, parts, retries, plan, progress)
@@ -127,8 +131,7 @@ class _Shares:
                     self._count(ray.get(ended), is_again=is_again or failures > 0)
                 except ray.exceptions.RayError as error:
                     cause = error.cause if isinstance(error, ray.exceptions.RayTaskError) else error
-                    is_fault = isinstance(cause, StorageError) and not isinstance(cause, ExistsError | NotFoundError)
-                    if failures >= self.retries or not (is_fault or cause is error):
+                    if failures >= self.retries or not _may_pass(cause):
                         raise cause from None
                     logger.warning("part %d/%d failed, and is started again: %s", index, self.parts, cause)
                     running[self._start(index, True)] = (index, failures + 1)
@@ -157,6 +160,17 @@ class _Shares:
             self.progress(done, total)
 
 
+def _may_pass(failure: BaseException) -> bool:
+    """Whether a task that failed so is worth starting again: its worker was lost, or its store failed."""
+    from ray import exceptions
+
+    if isinstance(failure, exceptions.TaskCancelledError | exceptions.TaskUnschedulableError):
+        return False
+    return isinstance(failure, exceptions.RayError | StorageError) and not isinstance(
+        failure, ExistsError | NotFoundError
+    )
+
+
 def _absolute(path: Path) -> str:
     """Workers have working directories of their own."""
     text = os.fspath(path)
@@ -172,3 +186,6 @@ def _portable(options: Mapping[str, Any]) -> dict[str, Any]:
             portable[name] = _absolute(value)
     portable["source_files"] = {rank: _absolute(it) for rank, it in dict(options.get("source_files") or {}).items()}
     return portable
+
+
+_signatures.spell_out_keywords(globals())

@@ -25,6 +25,14 @@ def two_ranks(run):
     return launch
 
 
+@pytest.fixture
+def ray_env(tmp_path):
+    # Without this file in its home, Ray asks the clouds' metadata addresses where it runs.
+    (tmp_path / "home").mkdir()
+    (tmp_path / "home/ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
+    return {"HOME": str(tmp_path / "home"), "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+
 def assert_equal(found, wanted):
     torch.testing.assert_close(dict(found), dict(wanted), rtol=0, atol=0)
 
@@ -39,6 +47,10 @@ def test_the_callback_leaves_the_final_weights(two_ranks, tmp_path):
         converted = torch.load(tmp_path / package / "converted.ckpt", weights_only=False)
         assert (converted["epoch"], converted["global_step"]) == (3, 8)
         assert_equal(converted["state_dict"], torch.load(tmp_path / package / "final.pt"))
+
+
+def test_load_into_gives_each_rank_of_fsdp2_its_shards(two_ranks, tmp_path):
+    two_ranks("fsdp2_load_into.py", tmp_path)
 
 
 def test_mindspore_and_its_stand_ins_agree(run, mindspore_python, corpus, tmp_path):
@@ -62,7 +74,7 @@ def test_watch_exports_only_whole_saves(two_ranks, binary, tmp_path):
         assert_equal(safetensors.torch.load_file(file), torch.load(tmp_path / f"truth/{file.stem}.pt"))
 
 
-def test_ray_gives_the_same_bytes_although_a_worker_is_killed(run, cli, tmp_path):
+def test_ray_gives_the_same_bytes_although_a_worker_is_killed(run, cli, ray_env, tmp_path):
     for name, ranks, axes in [("rows", 2, [0, -1]), ("columns", 4, [-1, 0])]:
         layouts = {f"w{n}": {"dev_matrix": [ranks], "tensor_map": axes} for n in range(3)}
         (tmp_path / f"{name}.json").write_text(json.dumps({"parallel_layout_item": layouts}))
@@ -74,12 +86,8 @@ def test_ray_gives_the_same_bytes_although_a_worker_is_killed(run, cli, tmp_path
     cli("convert", "run", "hf_alone", "--max-shard-size", "1", cwd=tmp_path)
     cli("convert", "run", "one_shard_alone", cwd=tmp_path)
 
-    # Without this file in its home, Ray asks the clouds' metadata addresses where it runs.
-    (tmp_path / "home").mkdir()
-    (tmp_path / "home/ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
-    env = {"HOME": str(tmp_path / "home"), "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     options = json.dumps({"strategy": "rows.json", "to_strategy": "columns.json"})
-    result = run(sys.executable, JOBS / "ray_cluster.py", options, cwd=tmp_path, env=env)
+    result = run(sys.executable, JOBS / "ray_cluster.py", options, cwd=tmp_path, env=ray_env)
 
     assert (tmp_path / "killed").exists()
     assert "is started again" in result.stderr
@@ -87,3 +95,8 @@ def test_ray_gives_the_same_bytes_although_a_worker_is_killed(run, cli, tmp_path
     assert files_in(tmp_path / "hf_by_ray") == files_in(tmp_path / "hf_alone")
     assert files_in(tmp_path / "replaced_by_ray") == files_in(tmp_path / "one_shard_alone")
     assert (tmp_path / "hf_by_ray/model.safetensors.index.json").exists()
+
+
+def test_ray_with_no_workers_yet_and_with_cancelled_tasks(run, ray_env, tmp_path):
+    safetensors.torch.save_file({f"w{n}": torch.rand(8) for n in range(3)}, tmp_path / "model.safetensors")
+    run(sys.executable, JOBS / "ray_scaled_to_zero.py", cwd=tmp_path, env=ray_env)

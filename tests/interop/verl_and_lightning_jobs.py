@@ -67,7 +67,9 @@ def loss_at(model: torch.nn.Module, step: int) -> torch.Tensor:
 
 
 def whole_weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    return {name: it.full_tensor() if isinstance(it, DTensor) else it.clone() for name, it in model.state_dict().items()}
+    return {
+        name: it.full_tensor() if isinstance(it, DTensor) else it.clone() for name, it in model.state_dict().items()
+    }
 
 
 def verl_manager():
