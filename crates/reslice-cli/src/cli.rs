@@ -30,9 +30,12 @@ pub(crate) struct Cli {
 
 #[derive(Subcommand, Debug)]
 pub(crate) enum Command {
-    /// Show a checkpoint's format, step, layout and tensors, from its headers alone
+    /// Show a checkpoint's model, size, step, layout and tensors, from its headers alone
+    ///
+    /// A terminal gets a summary that fits its screen, and a pipe the list of every tensor.
     #[command(after_help = "Examples:
   reslice inspect run/
+  reslice inspect run/ --full
   reslice inspect run/ --step 2000 --state optimizer --json")]
     Inspect(inspect::Inspect),
 
@@ -68,9 +71,11 @@ pub(crate) enum Command {
 
     /// Print the save to resume from
     ///
-    /// Exits with 1 if ROOT is absent or has no saves, which is a fresh run; and with 2 if all its saves are damaged.
+    /// Exits with 1 if ROOT is absent or has no saves, which is a fresh run; and with 2 if all its saves are damaged,
+    /// or with --finite if none has finite weights.
     #[command(after_help = "Examples:
   reslice latest run/ --print step
+  reslice latest run/ --finite
   reslice latest run/ --all")]
     Latest(latest::Latest),
 
@@ -86,12 +91,15 @@ pub(crate) enum Command {
     /// dtypes and bits must be equal.
     #[command(after_help = "Examples:
   reslice diff run/ model/ --dtype bf16
-  reslice diff run/ run/ --step 1000 --step-b 2000 --atol 1e-3")]
+  reslice diff run/ run/ --step 1000 --step-b 2000 --top 10")]
     Diff(diff::Diff),
 
     /// Show each tensor's NaNs, infinities, range, mean and norm, and the ranks that hold bad values
+    ///
+    /// A terminal gets a summary that starts with what is wrong, and a pipe the list of every tensor.
     #[command(after_help = "Examples:
   reslice stats run/
+  reslice stats run/ --first-bad
   reslice stats run/ --state optimizer --include '*.exp_avg_sq'")]
     Stats(stats::Stats),
 

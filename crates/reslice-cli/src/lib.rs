@@ -7,10 +7,12 @@
 mod cli;
 mod commands;
 mod flags;
+mod fold;
 mod signals;
 mod table;
 mod terminal;
 mod trace;
+mod view;
 
 use std::error::Error as _;
 use std::ffi::OsString;

@@ -15,6 +15,7 @@
 //! ```
 
 pub mod accelerate;
+mod authors;
 pub mod colossalai;
 pub mod composer;
 mod convention;
@@ -42,6 +43,7 @@ pub mod trl;
 pub mod veomni;
 pub mod verl;
 
+pub use authors::trainer_of;
 pub use convention::{Convention, Folders, Keys, KnownFile, LastFile, Saves};
 pub use files::RankFile;
 pub use names::Names;

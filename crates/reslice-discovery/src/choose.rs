@@ -6,6 +6,8 @@ use crate::{Candidate, Finder, Need, Run, Save, Tracker};
 
 /// The most saves that an error lists.
 const LISTED: usize = 5;
+/// What most searches are for, as an error calls it.
+pub(crate) const COMPLETE: &str = "complete save";
 
 /// The save that was picked.
 #[derive(Clone, Debug)]
@@ -58,8 +60,8 @@ impl Finder<'_> {
             self.warn_of_tracker(&run, 0);
             return self.chosen(&run, 0, None);
         }
-        self.first_complete(&run, |index| {
-            self.complete(&run.candidates[index], Need::Tensors(state))
+        self.first_fit(&run, COMPLETE, |index| {
+            Ok(self.complete(&run.candidates[index], Need::Tensors(state)))
         })
     }
 
@@ -212,17 +214,18 @@ impl Finder<'_> {
         ))
     }
 
-    /// The tracked save if it is complete, and else the newest that is.
-    pub(crate) fn first_complete(
+    /// The tracked save if `check` finds no problems in it, and else the newest such. `wanted` describes it.
+    pub(crate) fn first_fit(
         &self,
         run: &Run,
-        check: impl Fn(usize) -> Result<Save, Vec<Error>>,
+        wanted: &str,
+        check: impl Fn(usize) -> Result<Result<Save, Vec<Error>>>,
     ) -> Result<Chosen> {
         let tracked = run.tracked();
         let others = (0..run.candidates.len()).filter(|&index| Some(index) != tracked);
         let mut passed_over = Vec::new();
         for index in tracked.into_iter().chain(others) {
-            match check(index) {
+            match check(index)? {
                 Ok(save) => {
                     for reason in passed_over {
                         self.notes.warn(message!("passed over {}", reason));
@@ -245,7 +248,7 @@ impl Finder<'_> {
         }
         let reasons = Message::join(passed_over, "\n  ");
         Err(Error::incomplete(message!(
-            "{} has no complete save:\n  {}",
+            "{} has no {wanted}:\n  {}",
             &run.path,
             reasons
         )))

@@ -32,6 +32,7 @@
 mod choose;
 mod family;
 mod finder;
+mod history;
 mod list;
 mod resume;
 mod run;
@@ -45,6 +46,7 @@ mod within;
 pub use choose::Chosen;
 pub use family::{Family, Folder, Found, Need, Save, Selection};
 pub use finder::{Contents, Finder};
+pub use history::SaveName;
 pub use reslice_conventions::StepName;
 pub use resume::{Demands, Status};
 pub use run::{Candidate, Run};

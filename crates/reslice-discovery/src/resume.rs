@@ -9,7 +9,7 @@ use reslice_conventions::{CONVENTIONS, all};
 use reslice_core::{Error, Location, Message, Optional, Result, Setting, message};
 use reslice_store::Entry;
 
-use crate::choose::{fail_on_outage, summary};
+use crate::choose::{COMPLETE, fail_on_outage, summary};
 use crate::series::names_a_save;
 use crate::signs::sign_of_checkpoint;
 use crate::{Candidate, Chosen, Finder, Folder, Need, Run, Save, StepName, Tracker};
@@ -46,14 +46,47 @@ pub struct Status {
 impl Finder<'_> {
     /// The save under `root` that a job should resume from.
     pub fn for_resuming(&self, root: &Location, demands: &Demands) -> Result<Chosen> {
+        self.first_resumable(root, demands, COMPLETE, |_| Ok(None))
+    }
+
+    /// The same, among the saves in which `object` finds no problem. It is given the save that has the weights.
+    ///
+    /// An error from `object` ends the search. `wanted` describes such a save, for the error if there is none.
+    pub fn for_resuming_unless(
+        &self,
+        root: &Location,
+        demands: &Demands,
+        wanted: &str,
+        object: impl Fn(&Save) -> Result<Option<Error>>,
+    ) -> Result<Chosen> {
+        self.first_resumable(root, demands, wanted, |save| {
+            object(self.weights_for(save)?.as_ref().unwrap_or(save))
+        })
+    }
+
+    fn first_resumable(
+        &self,
+        root: &Location,
+        demands: &Demands,
+        wanted: &str,
+        object: impl Fn(&Save) -> Result<Option<Error>>,
+    ) -> Result<Chosen> {
         let run = self.list_to_resume(root)?;
         let required = compile(&demands.require)?;
-        let check = |index| self.resumable(&run, index, demands, &required);
+        let check = |index| {
+            let checked = self.resumable(&run, index, demands, &required);
+            if let Ok(save) = &checked
+                && let Some(problem) = object(save)?
+            {
+                return Ok(Err(vec![problem]));
+            }
+            Ok(checked)
+        };
         let Some(index) = self.asked_for(&run)? else {
             run.check_tracker()?;
-            return self.first_complete(&run, check);
+            return self.first_fit(&run, wanted, check);
         };
-        match check(index) {
+        match check(index)? {
             Ok(save) => self.chosen(&run, index, Some(save)),
             Err(problems) => {
                 fail_on_outage(&problems)?;

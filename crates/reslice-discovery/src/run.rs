@@ -8,7 +8,7 @@ use reslice_conventions::{StepName, decimal};
 use reslice_core::{Location, Result};
 use reslice_store::Entry;
 
-use crate::{Folder, Found, Save, Tracker};
+use crate::{Folder, Found, Save, SaveName, Tracker};
 
 /// The saves under a path, none of them checked yet.
 #[derive(Clone, Debug)]
@@ -42,6 +42,8 @@ pub struct Candidate {
     pub(crate) other_roles: Vec<Location>,
     /// For [`Save::list_around`].
     pub(crate) around: Option<Arc<Folder>>,
+    /// All saves of its run, newest first, if it was listed with others.
+    pub(crate) run: Option<Arc<[SaveName]>>,
 }
 
 impl Candidate {
@@ -101,6 +103,7 @@ impl Candidate {
             named_position: None,
             other_roles: Vec::new(),
             around: None,
+            run: None,
         }
     }
 }
@@ -123,6 +126,7 @@ impl From<Save> for Candidate {
             named_position: None,
             other_roles: Vec::new(),
             around: None,
+            run: None,
         }
     }
 }
@@ -136,7 +140,7 @@ impl Run {
         }
     }
 
-    /// Gives each save what else its folder holds. `listed` may be that folder.
+    /// Gives each save the names of all, and what else its folder holds. `listed` may be that folder.
     pub(crate) fn share_listing(&mut self, listed: Folder) -> Result<()> {
         let [first, _, ..] = self.candidates.as_slice() else {
             return Ok(());
@@ -148,7 +152,13 @@ impl Run {
         let saves: HashSet<_> = self.candidates.iter().map(|it| it.path.name()).collect();
         folder.entries.retain(|entry| !saves.contains(&entry.name));
         let folder = Arc::new(folder);
+        let name_of = |candidate: &Candidate| SaveName {
+            tag: candidate.tag.clone(),
+            step: candidate.step,
+        };
+        let names: Arc<[_]> = self.candidates.iter().map(name_of).collect();
         for candidate in &mut self.candidates {
+            candidate.run = Some(names.clone());
             candidate.around = Some(folder.clone());
         }
         Ok(())

@@ -26,7 +26,29 @@ struct Model<'a> {
     architecture: Option<&'a Architecture>,
 }
 
+/// What a checkpoint's config says of its model.
+#[derive(Default)]
+pub(crate) struct Description {
+    /// The class that loads it, such as `LlamaForCausalLM`.
+    pub(crate) class: Option<String>,
+    pub(crate) model_type: Option<String>,
+    /// The second name of each tied weight, with the name that has its values.
+    pub(crate) ties: Vec<(String, String)>,
+}
+
 impl Forms {
+    /// Reads the config of `checkpoint`, and none of its tensors.
+    pub(crate) fn describe(&self, checkpoint: &Checkpoint, source: &Save) -> Result<Description> {
+        let model = self.model_of(&[checkpoint], Some(source))?;
+        let text = |value: &Json| value.as_str().map(String::from);
+        let config = &model.config;
+        Ok(Description {
+            class: text(&config["architectures"][0]).or(text(&config["_class_name"])),
+            model_type: text(&config["model_type"]),
+            ties: model.tied_names(checkpoint),
+        })
+    }
+
     /// Gives `checkpoint` the form that the readers of `writer`'s files expect.
     ///
     /// `is_in_another_form` says that a preset has given it another framework's names.
@@ -232,6 +254,31 @@ impl Model<'_> {
 
     fn ties(&self) -> Ties<'_> {
         Ties::new(&self.config, self.architecture)
+    }
+
+    /// Each second name that the config gives a weight of `checkpoint`, whether it is saved or not, with the first.
+    fn tied_names(&self, checkpoint: &Checkpoint) -> Vec<(String, String)> {
+        let ties = self.ties();
+        if !ties.are_certain() && !ties.ties_head() {
+            return Vec::new();
+        }
+        let mut tied: Vec<(String, String)> = Vec::new();
+        for entry in &checkpoint.entries {
+            if let Some(original) = ties.original(&entry.name, checkpoint)
+                && original.tensor.shape() == entry.tensor.shape()
+            {
+                tied.push((entry.name.clone(), original.name.clone()));
+            }
+        }
+        for copy in ties.copies_in_memory() {
+            // A head may be saved under an older name than it has in memory.
+            if !names(checkpoint).any(|name| name.ends_with(copy))
+                && let Some(original) = ties.original(copy, checkpoint)
+            {
+                tied.push((copy.into(), original.name.clone()));
+            }
+        }
+        tied
     }
 
     fn warn_if_unknown(&self, checkpoint: &Checkpoint, notes: &Notes) {

@@ -1,5 +1,7 @@
 //! `latest`.
 
+use std::path::PathBuf;
+
 use clap::{Args, ValueEnum};
 use reslice::{Error, Location, Options, Rank, Result, SaveInfo};
 use serde_json::json;
@@ -15,7 +17,7 @@ pub(crate) struct Latest {
     #[arg(value_parser = place())]
     root: Location,
     /// List every save, and what is wrong with it
-    #[arg(long, conflicts_with_all = ["print", "rank", "step", "tag"])]
+    #[arg(long, conflicts_with_all = ["print", "rank", "step", "tag", "finite"])]
     all: bool,
     /// What to print of the save
     #[arg(long, value_enum, default_value_t = Field::Path)]
@@ -29,6 +31,15 @@ pub(crate) struct Latest {
     /// Believe the tracker about a folder in a format that reslice cannot read
     #[arg(long)]
     trust_tracker: bool,
+    /// Read the weights too, and pass over saves in which they hold a NaN or an infinity
+    #[arg(long)]
+    finite: bool,
+    /// With --finite: tensors that may hold anything; `*` crosses dots (repeatable)
+    #[arg(long, value_name = "GLOB", requires = "finite")]
+    exclude: Vec<String>,
+    /// With --finite: the rules that say how ColossalAI's ranks are cut
+    #[arg(long, value_name = "FILE", requires = "finite")]
+    rules: Option<PathBuf>,
     #[command(flatten)]
     save: WhichSave,
 }
@@ -51,6 +62,9 @@ impl Latest {
         options.rank = self.rank;
         options.require = self.require;
         options.trust_tracker = self.trust_tracker;
+        options.finite = self.finite;
+        options.exclude = self.exclude;
+        options.rules = self.rules;
         let shown = if self.all {
             list(terminal, &self.root, &options)
         } else {

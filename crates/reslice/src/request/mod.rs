@@ -24,7 +24,8 @@ pub(crate) use self::applicability::{Given, Situation};
 pub(crate) use self::average::AverageRequest;
 pub use self::options::{Control, Options};
 pub(crate) use self::read::{
-    DiffRequest, FitRequest, ReadRequest, ResumeRequest, StrategyRequest, Tolerance,
+    DiffRequest, FiniteWeights, FitRequest, ReadRequest, ResumeRequest, StatsRequest,
+    StrategyRequest, Tolerance,
 };
 pub(crate) use self::template::JobTemplate;
 pub use self::values::{ByteSize, Part, parse_dtype, parse_state};

@@ -3,6 +3,7 @@
 use reslice_core::{Checkpoint, Error, Location, Notes, Rank, Result, Setting, State, message};
 use reslice_discovery::{Demands, Save};
 use reslice_frameworks::{Writer, writers};
+use reslice_plan::edit::Globs;
 
 use super::{Given, Options, edits, location, plain_source, runtime, source};
 use crate::context::Runtime;
@@ -10,7 +11,7 @@ use crate::edits::{Cast, Edits};
 use crate::output::format_by_extension;
 use crate::source::Source;
 
-/// For `open`, `explain`, `inspect`, `stats` and `verify`.
+/// For `open`, `explain`, `inspect` and `verify`.
 pub(crate) struct ReadRequest {
     pub(crate) runtime: Runtime,
     pub(crate) source: Source,
@@ -73,6 +74,21 @@ impl ReadRequest {
     }
 }
 
+/// For `stats`.
+pub(crate) struct StatsRequest {
+    pub(crate) read: ReadRequest,
+    pub(crate) first_bad: bool,
+}
+
+impl StatsRequest {
+    pub(crate) fn new(options: &Options) -> Result<Self> {
+        Ok(Self {
+            read: ReadRequest::new(options)?,
+            first_bad: options.first_bad,
+        })
+    }
+}
+
 /// For `diff`.
 pub(crate) struct DiffRequest {
     pub(crate) a: ReadRequest,
@@ -80,6 +96,8 @@ pub(crate) struct DiffRequest {
     pub(crate) b: Source,
     /// Without one, dtypes and bits must be equal.
     pub(crate) tolerance: Option<Tolerance>,
+    /// How many differences to list.
+    pub(crate) top: Option<usize>,
 }
 
 #[derive(Clone, Copy)]
@@ -97,7 +115,12 @@ impl DiffRequest {
         b.read_options.strategy = location(&options.strategy_b)?;
         b.read_options.rules = a.edits.rules.clone();
         b.given = Given::of(options).only(Setting::StrategyB);
-        Ok(Self { a, b, tolerance })
+        Ok(Self {
+            a,
+            b,
+            tolerance,
+            top: options.top,
+        })
     }
 }
 
@@ -124,6 +147,26 @@ pub(crate) struct ResumeRequest {
     pub(crate) source: Source,
     pub(crate) demands: Demands,
     pub(crate) rank: Option<Rank>,
+    pub(crate) finite: Option<FiniteWeights>,
+}
+
+/// The weights that must hold no NaN and no infinity.
+#[derive(Clone)]
+pub(crate) struct FiniteWeights {
+    pub(crate) include: Globs,
+    pub(crate) exclude: Globs,
+}
+
+impl FiniteWeights {
+    fn new(options: &Options) -> Result<Option<Self>> {
+        if !options.finite {
+            return Ok(None);
+        }
+        Ok(Some(Self {
+            include: Globs::new(Setting::Include, &options.include)?,
+            exclude: Globs::new(Setting::Exclude, &options.exclude)?,
+        }))
+    }
 }
 
 impl ResumeRequest {
@@ -138,6 +181,7 @@ impl ResumeRequest {
             runtime,
             demands,
             rank: options.rank,
+            finite: FiniteWeights::new(options)?,
         })
     }
 }

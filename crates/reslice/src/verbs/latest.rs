@@ -1,13 +1,16 @@
 //! Which save a job should resume from.
 
 use reslice_conventions::hf_trainer::TRAINER_STATE;
-use reslice_core::{Error, Location, Optional, Rank, Result};
-use reslice_discovery::{Chosen, Selection, Status, Tracker};
+use reslice_core::{Error, Location, Optional, Rank, Result, State};
+use reslice_discovery::{Chosen, Save, Selection, Status, Tracker};
+use reslice_plan::edit::select;
 use serde::Serialize;
 
+use super::stats::finite::{Verdict, is_fault_of_save, judge};
+use super::stats::selected;
 use crate::Options;
 use crate::context::Context;
-use crate::request::ResumeRequest;
+use crate::request::{FiniteWeights, ResumeRequest};
 use crate::source::{Source, framework_named, framework_of};
 
 /// The save to resume from.
@@ -55,6 +58,8 @@ pub struct SaveInfo {
 /// The save under `root` to resume from.
 ///
 /// [`Error::NoSave`] means a fresh run: `root` is absent or has no saves. Saves that are all damaged are another error.
+///
+/// With [`Options::finite`] it reads the weights too, and passes over saves in which they hold a NaN or an infinity.
 pub fn latest(root: &Location, options: &Options) -> Result<Latest> {
     find_latest(root, &ResumeRequest::new(options)?)
 }
@@ -64,7 +69,16 @@ pub(crate) fn find_latest(root: &Location, request: &ResumeRequest) -> Result<La
     request.runtime.run(&[root], |context| {
         check_links(root)?;
         let start = save_around(source, root)?;
-        let chosen = source.finder().for_resuming(&start, &request.demands)?;
+        let finder = source.finder();
+        let chosen = match &request.finite {
+            None => finder.for_resuming(&start, &request.demands)?,
+            Some(finite) => finder.for_resuming_unless(
+                &start,
+                &request.demands,
+                "complete save with finite weights",
+                |save| fault_of_weights(source, finite, save, context),
+            )?,
+        };
         Ok(Latest {
             path: path_to_load(&chosen, request.rank)?.to_string(),
             root: chosen.candidate.root.to_string(),
@@ -74,6 +88,37 @@ pub(crate) fn find_latest(root: &Location, request: &ResumeRequest) -> Result<La
             warnings: context.notes.warnings(),
         })
     })
+}
+
+/// Why a job should not go on from the weights of `save`. It is an error if that cannot be told.
+fn fault_of_weights(
+    source: &Source,
+    finite: &FiniteWeights,
+    save: &Save,
+    context: &Context,
+) -> Result<Option<Error>> {
+    // All ranks must come to the same save, so each reads the whole model.
+    let mut whole = source.clone();
+    whole.read_options.rank = None;
+    let read = || {
+        let mut weights = whole.read_exactly(save, State::Model)?;
+        select(
+            &mut weights,
+            &finite.include,
+            &finite.exclude,
+            &context.notes,
+        );
+        judge(context, &selected(weights, save, context)?)
+    };
+    match read() {
+        Ok(Verdict::Finite(_)) => Ok(None),
+        Ok(Verdict::Broken(tensor)) => Ok(Some(Error::mismatch(format!(
+            "{} holds {} NaN and {} Inf",
+            tensor.name, tensor.nan, tensor.inf
+        )))),
+        Err(problem) if is_fault_of_save(&problem) => Ok(Some(problem)),
+        Err(error) => Err(error.within(format!("cannot tell whether {} is finite", save.path))),
+    }
 }
 
 /// What a job, or its `rank`, is given to resume from.

@@ -1,5 +1,6 @@
 //! Holds two checkpoints against each other, whatever their formats and world sizes.
 
+mod sums;
 mod values;
 
 use std::collections::{HashMap, HashSet};
@@ -11,7 +12,8 @@ use reslice_plan::Choice;
 use reslice_plan::edit::{check_readable, select};
 use serde::Serialize;
 
-use self::values::{Comparison, Gap, numbers_in};
+use self::sums::Sums;
+use self::values::{Comparison, Gap, have_norms, numbers_in};
 use crate::Options;
 use crate::context::Context;
 use crate::edits::Edits;
@@ -34,10 +36,34 @@ pub struct Diff {
     pub only_in_a: Vec<String>,
     /// Names that only the second has.
     pub only_in_b: Vec<String>,
-    /// The tensors that differ, the largest difference first.
+    /// The tensors that differ, the largest [`max_abs`](Difference::max_abs) first. With [`Options::top`], only that
+    /// many, and the largest [`relative_norm`](Difference::relative_norm) first.
     pub differences: Vec<Difference>,
+    /// All the names in common together, whatever [`Options::top`] leaves out.
+    pub totals: Totals,
     /// What the user may not expect.
     pub warnings: Vec<String>,
+}
+
+/// How two checkpoints differ as a whole.
+///
+/// The norms and the cosine take their fp64, fp32, bf16 and fp16 tensors as one vector, equal ones too, but no
+/// optimizer's `step`. They are `None` if there is no such tensor, and where those of a [`Difference`] would be.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Totals {
+    /// How many tensors differ.
+    pub tensors: usize,
+    /// How many elements differ.
+    pub count: u64,
+    /// How many elements were compared.
+    pub elements: u64,
+    /// `|a - b|`, the Euclidean norm.
+    pub norm: Option<f64>,
+    /// `|a - b| / |b|`.
+    pub relative_norm: Option<f64>,
+    /// The cosine of the angle between the two.
+    pub cosine: Option<f64>,
 }
 
 /// How two tensors of one name differ.
@@ -58,6 +84,11 @@ pub struct Difference {
     pub max_abs: Option<f64>,
     /// The index of that element.
     pub at: Option<Vec<u64>>,
+    /// `|a - b| / |b|` over all elements, by Euclidean norms. `None` if that is not finite, if the shapes differ, or
+    /// unless both are in fp64, fp32, bf16 or fp16.
+    pub relative_norm: Option<f64>,
+    /// The cosine of the angle between the two. `None` in the same cases, and if either is all zero.
+    pub cosine: Option<f64>,
 }
 
 /// Compares the tensors of `a`, after the edits, with those of `b`.
@@ -87,7 +118,10 @@ pub fn diff(a: &Location, b: &Location, options: &Options) -> Result<Diff> {
             let mut entries = checkpoint_a.entries.iter().chain(&checkpoint_b.entries);
             entries.try_for_each(check_readable)?;
         }
-        let differences = compare(context, &pairs, request.tolerance)?;
+        let (mut differences, totals) = compare(context, &pairs, request.tolerance)?;
+        if let Some(count) = request.top {
+            keep_top(&mut differences, count);
+        }
         let only_in_b = only_in_b(&checkpoint_a, &checkpoint_b, &request.a.edits);
         if checkpoint_a.entries.is_empty() && only_in_b.is_empty() {
             return Err(Error::invalid(format!(
@@ -97,11 +131,12 @@ pub fn diff(a: &Location, b: &Location, options: &Options) -> Result<Diff> {
         Ok(Diff {
             a: save_a.path.to_string(),
             b: save_b.path.to_string(),
-            equal: differences.is_empty() && only_in_a.is_empty() && only_in_b.is_empty(),
+            equal: totals.tensors == 0 && only_in_a.is_empty() && only_in_b.is_empty(),
             compared: pairs.len(),
             only_in_a,
             only_in_b,
             differences,
+            totals,
             warnings: context.notes.warnings(),
         })
     })
@@ -171,7 +206,7 @@ fn compare(
     context: &Context,
     pairs: &[Pair],
     tolerance: Option<Tolerance>,
-) -> Result<Vec<Difference>> {
+) -> Result<(Vec<Difference>, Totals)> {
     let mut rows = Vec::new();
     for pair in pairs {
         // What cannot be read may not even have its true shape.
@@ -192,13 +227,44 @@ fn compare(
         .executor
         .scan(&rows, &Choice::default(), &comparison)?;
     let mut differences = Vec::new();
-    for (pair, gap) in pairs.iter().zip(gaps) {
-        let gap = gap.map_err(|error| error.in_tensor(pair.name))?;
-        differences.extend(pair.difference(gap.unwrap_or_default(), tolerance));
+    let mut totals = Totals::default();
+    let mut all_sums: Option<Sums> = None;
+    for (pair, found) in pairs.iter().zip(gaps) {
+        let found = found.map_err(|error| error.in_tensor(pair.name))?;
+        let (gap, sums) = found.unwrap_or_default();
+        let sums = pair.has_norms().then_some(sums);
+        differences.extend(pair.difference(gap, sums, tolerance));
+        totals.count += gap.count;
+        if pair.is_comparable() {
+            totals.elements += pair.a.element_count();
+        }
+        // A step in the thousands for each parameter would outweigh the whole model.
+        if let Some(sums) = sums
+            && !pair.name.ends_with(".step")
+        {
+            all_sums = Some(all_sums.unwrap_or_default().join(sums));
+        }
+    }
+    totals.tensors = differences.len();
+    if let Some(sums) = all_sums {
+        totals.norm = sums.norm();
+        totals.relative_norm = sums.relative_norm();
+        totals.cosine = sums.cosine();
     }
     let size = |difference: &Difference| difference.max_abs.unwrap_or(f64::INFINITY);
     differences.sort_by(|a, b| size(b).total_cmp(&size(a)));
-    Ok(differences)
+    Ok((differences, totals))
+}
+
+/// Keeps the `count` that differ most for their size. Those with no such measure come first, unless only dtypes differ.
+fn keep_top(differences: &mut Vec<Difference>, count: usize) {
+    let size = |difference: &Difference| match difference.relative_norm {
+        Some(size) => size,
+        None if difference.kind == "dtype" => 0.0,
+        None => f64::INFINITY,
+    };
+    differences.sort_by(|a, b| size(b).total_cmp(&size(a)));
+    differences.truncate(count);
 }
 
 impl Pair<'_> {
@@ -206,7 +272,16 @@ impl Pair<'_> {
         self.a.shape() == self.b.shape() && numbers_in(self.a.dtype()) == numbers_in(self.b.dtype())
     }
 
-    fn difference(&self, gap: Gap, tolerance: Option<Tolerance>) -> Option<Difference> {
+    fn has_norms(&self) -> bool {
+        self.is_comparable() && have_norms(self.a.dtype(), self.b.dtype())
+    }
+
+    fn difference(
+        &self,
+        gap: Gap,
+        sums: Option<Sums>,
+        tolerance: Option<Tolerance>,
+    ) -> Option<Difference> {
         let Self { name, a, b } = *self;
         let dtypes_must_match = tolerance.is_none() || !self.is_comparable();
         let (kind, size, at) = if a.shape() != b.shape() {
@@ -226,12 +301,14 @@ impl Pair<'_> {
             count: gap.count,
             max_abs: size.is_finite().then_some(size),
             at,
+            relative_norm: sums.and_then(|sums| sums.relative_norm()),
+            cosine: sums.and_then(|sums| sums.cosine()),
         })
     }
 }
 
 /// The index in each dimension of the element at `flat_index`.
-fn coordinates(flat_index: u64, shape: &[u64]) -> Vec<u64> {
+pub(super) fn coordinates(flat_index: u64, shape: &[u64]) -> Vec<u64> {
     let strides = row_major_strides(shape);
     strides
         .iter()

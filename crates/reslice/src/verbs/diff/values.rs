@@ -1,8 +1,9 @@
 //! Compares the elements of two tensors, block by block.
 
 use reslice_core::{DType, Tensor};
-use reslice_exec::Summary;
+use reslice_exec::{Moments, Summary};
 
+use super::sums::Sums;
 use crate::request::Tolerance;
 
 /// Elements that are widened at a time.
@@ -15,6 +16,25 @@ pub(super) struct Gap {
     pub(super) largest: f64,
     /// The flat index of the largest.
     pub(super) at: u64,
+}
+
+impl Gap {
+    fn join(self, after: Self) -> Self {
+        let larger = if self.count == 0 || after.largest > self.largest {
+            after
+        } else {
+            self
+        };
+        Self {
+            count: self.count + after.count,
+            ..larger
+        }
+    }
+}
+
+/// Whether the size of a difference between these means anything. Narrower floats and integers lack their scales.
+pub(super) fn have_norms(a: DType, b: DType) -> bool {
+    a.is_wide_float() && b.is_wide_float()
 }
 
 /// Finds the gap between the two tensors of each row.
@@ -57,9 +77,9 @@ impl Comparison<'_> {
 }
 
 impl Summary for Comparison<'_> {
-    type Part = Gap;
+    type Part = (Gap, Sums);
 
-    fn of(&self, row: usize, first: u64, blocks: &[&[u8]]) -> Gap {
+    fn of(&self, row: usize, first: u64, blocks: &[&[u8]]) -> Self::Part {
         let dtype_a = self.rows[row][0].dtype();
         let dtype_b = self.rows[row][1].dtype();
         let size = dtype_a.size() as usize;
@@ -67,17 +87,26 @@ impl Summary for Comparison<'_> {
         let is_exact = self.tolerance.is_none() && dtype_a == dtype_b;
         let chunks_a = blocks[0].chunks(CHUNK * size);
         let chunks_b = blocks[1].chunks(CHUNK * dtype_b.size() as usize);
+        let has_norms = have_norms(dtype_a, dtype_b);
         let mut gap = Gap::default();
+        let mut sums = Sums::default();
         let mut numbers_a = Vec::new();
         let mut numbers_b = Vec::new();
         for (chunk, (bytes_a, bytes_b)) in chunks_a.zip(chunks_b).enumerate() {
             if dtype_a == dtype_b && bytes_a == bytes_b {
+                if has_norms {
+                    let squares = Moments::of(dtype_a, bytes_a).sum_of_squares;
+                    sums = sums.join(Sums::of_equal(squares));
+                }
                 continue;
             }
             numbers_a.clear();
             numbers_b.clear();
             dtype_a.widen(bytes_a, &mut numbers_a);
             dtype_b.widen(bytes_b, &mut numbers_b);
+            if has_norms {
+                sums = sums.join(Sums::of(&numbers_a, &numbers_b));
+            }
             for (index, (a, b)) in numbers_a
                 .chunks(width)
                 .zip(numbers_b.chunks(width))
@@ -92,28 +121,17 @@ impl Summary for Comparison<'_> {
                     None => continue,
                 };
                 let at = first + (chunk * CHUNK + index) as u64;
-                gap = self.join(
-                    gap,
-                    Gap {
-                        count: 1,
-                        largest,
-                        at,
-                    },
-                );
+                gap = gap.join(Gap {
+                    count: 1,
+                    largest,
+                    at,
+                });
             }
         }
-        gap
+        (gap, sums)
     }
 
-    fn join(&self, before: Gap, after: Gap) -> Gap {
-        let larger = if before.count == 0 || after.largest > before.largest {
-            after
-        } else {
-            before
-        };
-        Gap {
-            count: before.count + after.count,
-            ..larger
-        }
+    fn join(&self, before: Self::Part, after: Self::Part) -> Self::Part {
+        (before.0.join(after.0), before.1.join(after.1))
     }
 }

@@ -1,26 +1,39 @@
 //! What the values of a checkpoint look like, and where the bad ones lie.
 
+pub(super) mod finite;
+mod search;
+
 use std::collections::BTreeMap;
 
-use reslice_core::{Entry, Error, Location, Rank, Result, State, Tensor};
+use reslice_core::{Checkpoint, DType, Entry, Error, Location, Rank, Result, State, Tensor};
+use reslice_discovery::Save;
 use reslice_exec::{Moments, Summary};
 use reslice_plan::{Choice, StridedCopy, lower, outline};
 use serde::Serialize;
 
+pub use self::search::Search;
+use super::diff::coordinates;
 use super::verify::readable;
 use crate::Options;
-use crate::request::ReadRequest;
+use crate::context::Context;
+use crate::request::StatsRequest;
+
+/// Elements that are widened at a time.
+const CHUNK: usize = 2048;
 
 /// Statistics of every tensor of a save.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Stats {
-    /// The save.
+    /// The save. With [`Options::first_bad`] it is the first bad one, or else the newest.
     pub path: String,
-    /// Whether no tensor holds a NaN or an infinity.
+    /// Whether no tensor holds a NaN or an infinity. With [`Options::first_bad`], those that are
+    /// [on purpose](TensorStats::inf_on_purpose) do not count.
     pub ok: bool,
     /// In the model's order.
     pub tensors: Vec<TensorStats>,
+    /// With [`Options::first_bad`]: what the search has shown.
+    pub search: Option<Search>,
     /// What the user may not expect.
     pub warnings: Vec<String>,
 }
@@ -39,6 +52,10 @@ pub struct TensorStats {
     pub nan: u64,
     /// How many infinities it holds.
     pub inf: u64,
+    /// The index of its first NaN or infinity.
+    pub first_at: Option<Vec<u64>>,
+    /// Whether it has infinities that a sound job would save, as an attention mask has, and no NaN.
+    pub inf_on_purpose: bool,
     /// Whether it has elements, and all are zero.
     pub all_zero: bool,
     /// The least finite number, if there is one.
@@ -68,37 +85,57 @@ pub struct Holder {
 }
 
 /// Reads every tensor of `source`, by default the optimizer's too.
+///
+/// With [`Options::first_bad`], `source` is a run, and this bisects its saves for the first with a NaN or an infinity.
 pub fn stats(source: &Location, options: &Options) -> Result<Stats> {
-    let request = ReadRequest::new(options)?;
-    request.runtime.run(&[source], |context| {
-        let (save, checkpoint) = request.open(source, State::All)?;
-        let entries = readable(checkpoint.entries, &context.notes);
-        if entries.is_empty() {
-            return Err(Error::invalid(format!(
-                "no tensor of {} is selected and can be read",
-                save.path
-            )));
+    let StatsRequest { read, first_bad } = StatsRequest::new(options)?;
+    read.runtime.run(&[source], |context| {
+        if first_bad {
+            return search::first_bad(&read, context, source);
         }
-        let rows: Vec<_> = entries
-            .iter()
-            .map(|entry| vec![entry.tensor.clone()])
-            .collect();
-        let parts = context
-            .executor
-            .scan(&rows, &Choice::default(), &Statistics(&entries))?;
-        let mut tensors = Vec::new();
-        for (entry, part) in entries.iter().zip(parts) {
-            let stats = part.and_then(|part| TensorStats::new(entry, part.unwrap_or_default()));
-            tensors.push(stats.map_err(|error| error.in_tensor(&entry.name))?);
-        }
+        let (save, checkpoint) = read.open(source, State::All)?;
+        let tensors = measure(context, &selected(checkpoint, &save, context)?)?;
         let ok = tensors.iter().all(|tensor| tensor.nan + tensor.inf == 0);
         Ok(Stats {
             path: save.path.to_string(),
             ok,
             tensors,
+            search: None,
             warnings: context.notes.warnings(),
         })
     })
+}
+
+/// The entries that have values. With none, nothing could be said of `save`.
+pub(super) fn selected(
+    checkpoint: Checkpoint,
+    save: &Save,
+    context: &Context,
+) -> Result<Vec<Entry>> {
+    let entries = readable(checkpoint.entries, &context.notes);
+    if entries.is_empty() {
+        return Err(Error::invalid(format!(
+            "no tensor of {} is selected and can be read",
+            save.path
+        )));
+    }
+    Ok(entries)
+}
+
+fn measure(context: &Context, entries: &[Entry]) -> Result<Vec<TensorStats>> {
+    let rows: Vec<_> = entries
+        .iter()
+        .map(|entry| vec![entry.tensor.clone()])
+        .collect();
+    let parts = context
+        .executor
+        .scan(&rows, &Choice::default(), &Statistics(entries))?;
+    let mut tensors = Vec::new();
+    for (entry, part) in entries.iter().zip(parts) {
+        let stats = part.and_then(|part| TensorStats::new(entry, part.unwrap_or_default()));
+        tensors.push(stats.map_err(|error| error.in_tensor(&entry.name))?);
+    }
+    Ok(tensors)
 }
 
 /// The bad numbers, by the rank and the file that hold them.
@@ -122,6 +159,9 @@ impl BadNumbers {
 struct Part {
     moments: Moments,
     holders: Holders,
+    /// The flat index of the first bad number.
+    first_bad: Option<u64>,
+    has_plus_inf: bool,
 }
 
 struct Statistics<'a>(&'a [Entry]);
@@ -132,11 +172,18 @@ impl Summary for Statistics<'_> {
     fn of(&self, row: usize, first: u64, blocks: &[&[u8]]) -> Part {
         let tensor = &self.0[row].tensor;
         let moments = Moments::of(tensor.dtype(), blocks[0]);
-        let mut holders = Holders::new();
+        let mut part = Part {
+            moments,
+            ..Part::default()
+        };
         if moments.nan + moments.infinite > 0 {
-            holders = trace(tensor, first, blocks[0], &moments);
+            let find = |test| position(tensor.dtype(), blocks[0], test);
+            part.holders = trace(tensor, first, blocks[0], &moments);
+            part.first_bad = find(|number| !number.is_finite()).map(|index| first + index);
+            part.has_plus_inf =
+                moments.infinite > 0 && find(|number| number == f64::INFINITY).is_some();
         }
-        Part { moments, holders }
+        part
     }
 
     fn join(&self, mut before: Part, after: Part) -> Part {
@@ -144,8 +191,25 @@ impl Summary for Statistics<'_> {
             before.holders.entry(holder).or_default().add(bad);
         }
         before.moments = before.moments.join(after.moments);
+        before.first_bad = before.first_bad.or(after.first_bad);
+        before.has_plus_inf |= after.has_plus_inf;
         before
     }
+}
+
+/// The index of the first element of `block` with a number that passes `test`.
+fn position(dtype: DType, block: &[u8], test: fn(f64) -> bool) -> Option<u64> {
+    let size = dtype.size() as usize;
+    let mut numbers = Vec::new();
+    for (index, chunk) in block.chunks(CHUNK * size).enumerate() {
+        numbers.clear();
+        dtype.widen(chunk, &mut numbers);
+        if let Some(found) = numbers.iter().position(|&number| test(number)) {
+            let numbers_per_element = numbers.len() / (chunk.len() / size);
+            return Some((index * CHUNK + found / numbers_per_element) as u64);
+        }
+    }
+    None
 }
 
 /// Traces the bad numbers of a block back to the copies that brought them.
@@ -211,6 +275,11 @@ fn holder(copy: &StridedCopy) -> (Option<Rank>, String) {
 }
 
 impl TensorStats {
+    /// Whether it holds a NaN, or an infinity that is not [on purpose](Self::inf_on_purpose).
+    pub fn is_broken(&self) -> bool {
+        self.nan + self.inf > 0 && !self.inf_on_purpose
+    }
+
     fn new(entry: &Entry, part: Part) -> Result<Self> {
         let tensor = &entry.tensor;
         let moments = part.moments;
@@ -228,18 +297,22 @@ impl TensorStats {
             nan: bad.nan,
             inf: bad.inf,
         });
-        Ok(Self {
+        let mut stats = Self {
             name: entry.name.clone(),
             dtype: tensor.dtype().name(),
             shape: tensor.shape().to_vec(),
             nan: moments.nan,
             inf: moments.infinite,
+            first_at: part.first_bad.map(|at| coordinates(at, tensor.shape())),
+            inf_on_purpose: false,
             all_zero,
             min: finite(moments.min),
             max: finite(moments.max),
             mean: finite(moments.sum / moments.finite as f64),
             norm: moments.sum_of_squares.sqrt(),
             holders: holders.collect(),
-        })
+        };
+        stats.inf_on_purpose = finite::has_inf_on_purpose(entry, &stats, part.has_plus_inf);
+        Ok(stats)
     }
 }

@@ -1,5 +1,7 @@
 //! `stats`.
 
+mod summary;
+
 use clap::Args;
 use reslice::{Location, Options, Result, TensorStats};
 
@@ -7,6 +9,7 @@ use super::Answer;
 use crate::flags::{Reading, place};
 use crate::table::{number, or_dash, table};
 use crate::terminal::Terminal;
+use crate::view::{View, ViewFlags};
 
 /// The most files that are named for one tensor; `--json` has them all.
 const HOLDERS_SHOWN: usize = 4;
@@ -16,6 +19,11 @@ pub(crate) struct Stats {
     /// A file, a save, or a run's root
     #[arg(value_parser = place())]
     src: Location,
+    /// Bisect the run for its first save with a NaN or an infinity; --step or --tag says where the search ends
+    #[arg(long)]
+    first_bad: bool,
+    #[command(flatten)]
+    view: ViewFlags,
     #[command(flatten)]
     reading: Reading,
 }
@@ -23,34 +31,16 @@ pub(crate) struct Stats {
 impl Stats {
     pub(crate) fn run(self, terminal: &Terminal, mut options: Options) -> Result<Answer> {
         self.reading.set(&mut options);
+        options.first_bad = self.first_bad;
         let stats = reslice::stats(&self.src, &options)?;
-        let row = |tensor: &TensorStats| {
-            let [min, max, mean] =
-                [tensor.min, tensor.max, tensor.mean].map(|value| or_dash(value.map(number)));
-            [
-                tensor.name.clone(),
-                tensor.dtype.into(),
-                tensor.nan.to_string(),
-                tensor.inf.to_string(),
-                min,
-                max,
-                mean,
-                number(tensor.norm),
-            ]
-        };
-        let heads = [
-            "tensor", "dtype", "NaN>", "Inf>", "min>", "max>", "mean>", "norm>",
-        ];
-        terminal.result(&stats, || {
-            table(heads, stats.tensors.iter().map(row))
-                .into_iter()
-                .chain(stats.tensors.iter().flat_map(findings))
-                .collect()
+        terminal.result(&stats, || match (&stats.search, self.view.view()) {
+            (Some(search), view) => summary::of_search(&stats, search, view),
+            (None, View::Full) => text(&stats),
+            (None, view) => summary::text(&stats, view),
         })?;
-        if let Some(first) = stats
-            .tensors
-            .iter()
-            .find(|tensor| tensor.nan + tensor.inf > 0)
+        let mut tensors = stats.tensors.iter();
+        if !self.first_bad
+            && let Some(first) = tensors.find(|tensor| tensor.nan + tensor.inf > 0)
         {
             terminal.error(format_args!(
                 "{} holds numbers that are not finite, first in {}",
@@ -59,6 +49,29 @@ impl Stats {
         }
         Ok(stats.ok.into())
     }
+}
+
+fn text(stats: &reslice::Stats) -> Vec<String> {
+    let row = |tensor: &TensorStats| {
+        let [min, max, mean] =
+            [tensor.min, tensor.max, tensor.mean].map(|value| or_dash(value.map(number)));
+        [
+            tensor.name.clone(),
+            tensor.dtype.into(),
+            tensor.nan.to_string(),
+            tensor.inf.to_string(),
+            min,
+            max,
+            mean,
+            number(tensor.norm),
+        ]
+    };
+    let heads = [
+        "tensor", "dtype", "NaN>", "Inf>", "min>", "max>", "mean>", "norm>",
+    ];
+    let mut lines = table(heads, stats.tensors.iter().map(row));
+    lines.extend(stats.tensors.iter().flat_map(findings));
+    lines
 }
 
 fn findings(tensor: &TensorStats) -> Vec<String> {

@@ -1,7 +1,11 @@
 //! What a checkpoint holds, from its headers.
 
+mod model;
+mod run;
+
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use reslice_conventions::trainer_of;
 use reslice_core::{
     Checkpoint, Entry, Extras, Location, Notes, Optional, Rank, Result, Role, State, Tensor, Value,
 };
@@ -12,6 +16,8 @@ use reslice_plan::in_parallel;
 use reslice_torch_zip::{audit_bytes, audit_file};
 use serde::Serialize;
 
+pub use self::model::Tie;
+pub use self::run::OtherSave;
 use crate::Options;
 use crate::commit::privacy::files_of;
 use crate::request::ReadRequest;
@@ -31,6 +37,23 @@ pub struct Inspection {
     pub world_size: Option<Rank>,
     /// How it is cut, in a few words.
     pub layout: Option<String>,
+    /// The class that its config names, such as `LlamaForCausalLM`.
+    pub architecture: Option<String>,
+    /// The type that its config names, such as `llama`.
+    pub model_type: Option<String>,
+    /// The elements of the weights asked for, with tied ones counted once and without buffers.
+    /// `None` if there are none, or if the whole shape of one is not known.
+    pub parameters: Option<u64>,
+    /// The same, by [dtype](TensorInfo::dtype).
+    pub parameters_by_dtype: BTreeMap<&'static str, u64>,
+    /// The weights that have a second name, in the save or by its config.
+    pub ties: Vec<Tie>,
+    /// The program that wrote it, if a file or a key shows that.
+    pub trainer: Option<&'static str>,
+    /// The learning rate of each parameter group, where it is recorded.
+    pub learning_rates: Vec<f64>,
+    /// The other saves of its run, oldest first.
+    pub other_saves: Vec<OtherSave>,
     /// Bytes of whole tensors, by [role](TensorInfo::role). The optimizer counts even if it is not listed.
     pub bytes_by_role: BTreeMap<&'static str, u64>,
     /// The tensors asked for.
@@ -67,33 +90,51 @@ pub struct TensorInfo {
 pub fn inspect(source: &Location, options: &Options) -> Result<Inspection> {
     let request = ReadRequest::new(options)?;
     request.runtime.run(&[source], |context| {
-        let save = request.source.choose(source, State::Model)?.save;
-        let unedited = request.source.read(&save, State::Model)?;
-        let ema = ema_keys(&request.source, &save, &unedited)?;
-        let quantised = quantised_tensors(&save, &unedited)?;
+        let chosen = request.source.choose(source, State::Model)?;
+        let save = &chosen.save;
+        let unedited = request.source.read(save, State::Model)?;
+        let ema = ema_keys(&request.source, save, &unedited)?;
+        let quantised = quantised_tensors(save, &unedited)?;
         let checkpoint = request.edit(unedited)?;
         let optimizer = match request.source.state {
-            None => request.source.peek(&save, State::Optimizer)?,
+            None => request.source.peek(save, State::Optimizer)?,
             Some(_) => None,
         };
-        let names = names_in_pickles(&save, &optimizer.as_ref().unwrap_or(&checkpoint).extras)?;
-        let framework = framework_of(&save)?;
+        let extras = &optimizer.as_ref().unwrap_or(&checkpoint).extras;
+        let names = names_in_pickles(save, extras)?;
+        let framework = framework_of(save)?;
         let world_size = match checkpoint.extras.world_size {
-            None => framework.world_size(&save).optional()?.flatten(),
+            None => framework.world_size(save).optional()?.flatten(),
             known => known,
         };
-        let problems = framework.check(&save, Need::Tensors(State::All));
+        let problems = framework.check(save, Need::Tensors(State::All));
         let tensors: Vec<_> = checkpoint
             .entries
             .iter()
             .map(|entry| TensorInfo::of(entry, &quantised, &context.notes))
             .collect();
+        // A config that does not parse is the concern of the outputs that need it.
+        let described = request.edits.forms.describe(&checkpoint, save);
+        let described = described.optional()?.unwrap_or_default();
+        let ties = model::ties(&checkpoint, described.ties);
+        let parameters_by_dtype = model::parameters_by_dtype(&checkpoint, &tensors, &ties);
         Ok(Inspection {
             path: save.path.to_string(),
             format: save.family,
             step: checkpoint.extras.step,
             world_size,
             layout: checkpoint.extras.layout.clone(),
+            architecture: described.class,
+            model_type: described.model_type,
+            parameters: parameters_by_dtype
+                .values()
+                .copied()
+                .reduce(u64::saturating_add),
+            parameters_by_dtype,
+            ties,
+            trainer: trainer_of(extras),
+            learning_rates: run::learning_rates(&extras.training),
+            other_saves: run::other_saves(&chosen)?,
             bytes_by_role: bytes_by_role(&tensors, optimizer.as_ref()),
             tensors,
             ema,
