@@ -9,6 +9,7 @@ import subprocess
 
 import gguf
 import numpy as np
+import peft
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -84,10 +85,10 @@ def make_tokenizer(name):
     return tokenizer
 
 
-def save(folder, model_type, splitting="smollm", dtype=torch.float32):
+def save(folder, model_type, splitting="smollm", dtype=torch.float32, **other_sizes):
     """A small random model in `folder`. Returns it in fp32, and the ids of the text."""
     sizes = {"vocab_size": ROWS, "hidden_size": 64, "intermediate_size": 80, "num_hidden_layers": 2}
-    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256} | other_sizes
     config = transformers.AutoConfig.for_model(model_type, **sizes, **MODELS[model_type])
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
@@ -175,6 +176,43 @@ def test_each_dtype_has_the_bytes_of_the_reference(cli, judge, tmp_path, dtype, 
         assert tensor.tensor_type.name == kind, tensor.name
         assert tensor.data.tobytes() == gguf.quantize(source.data, tensor.tensor_type).tobytes(), tensor.name
     judge(tmp_path / f"{dtype}.gguf", model, ids, dtype)
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "q8_0"])
+def test_an_adapter_is_merged_on_the_way(cli, judge, tmp_path, dtype):
+    base, ids = save(tmp_path / "base", "llama", dtype=torch.bfloat16)
+    model = peft.get_peft_model(base, peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False))
+    model.requires_grad_(False).eval().save_pretrained(tmp_path / "adapter")
+    cli(
+        "convert",
+        tmp_path / "adapter",
+        tmp_path / "m.gguf",
+        "--merge-lora",
+        "--base",
+        tmp_path / "base",
+        "--dtype",
+        dtype,
+    )
+    judge(tmp_path / "m.gguf", model, ids, dtype)
+
+
+def test_a_megatron_save_is_joined_and_cropped(cli, judge, tmp_path):
+    folder, file = tmp_path / "model", tmp_path / "m.gguf"
+    model, ids = save(folder, "qwen3")
+    cli("reshard", folder, tmp_path / "save", "--to", "megatron", "--tp", 2, "--pp", 2)
+    cli("convert", tmp_path / "save", file, "--assets", folder, "--vocab-size", ROWS)
+    judge(file, model, ids)
+
+
+def test_fp8_is_dequantised_on_the_way(cli, tmp_path):
+    # FP8 takes only matrices that divide into blocks of 128 x 128.
+    save(tmp_path / "model", "llama", hidden_size=128, intermediate_size=128)
+    cli("convert", tmp_path / "model", tmp_path / "fp8", "--dtype", "fp8")
+    assert "--dtype" in cli("convert", tmp_path / "fp8", tmp_path / "m.gguf", status=2).stderr
+    cli("convert", tmp_path / "fp8", tmp_path / "fp32", "--dtype", "fp32")
+    for source in ("fp8", "fp32"):
+        cli("convert", tmp_path / source, tmp_path / f"{source}.gguf", "--dtype", "q8_0")
+    assert (tmp_path / "fp8.gguf").read_bytes() == (tmp_path / "fp32.gguf").read_bytes()
 
 
 def test_llama_quantize_takes_the_file(cli, run, tmp_path):

@@ -107,6 +107,7 @@ fn other_dtypes_are_refused_with_the_way_to_get_them() {
     for dtype in ["q4_k_m", "Q6_K", "iq3_xs"] {
         scratch.refuses(&format!("{CONVERT} --dtype {dtype}"), &["llama-quantize"]);
     }
+    scratch.refuses(&format!("{CONVERT} --dtype fp8"), &["fp8"]);
     scratch.refuses("convert input out --dtype q8_0", &["q8_0", "GGUF"]);
     scratch.refuses("convert q4_0.gguf m.gguf", &["q4_0"]);
     scratch.refuses("diff input q4_0.gguf", &["q4_0"]);
@@ -228,6 +229,14 @@ fn only_whole_weights_with_their_assets_are_taken() {
     );
     let with_optimizer = "convert run other.gguf --assets bare --state all";
     scratch.refuses(with_optimizer, &["--state model"]);
+}
+
+#[test]
+fn an_adapter_must_be_merged() {
+    let scratch = Scratch::of(CASE);
+    let adapter = support::corpus("hf/peft-adapter/input/safetensors");
+    support::copy(&adapter, &scratch.path("adapter"));
+    scratch.refuses("convert adapter m.gguf --assets input", &["--merge-lora"]);
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use reslice_conventions::peft;
 use reslice_core::{Allow, Checkpoint, Error, Location, Notes, Output, Result, Setting, message};
 use reslice_gguf::Value;
 use reslice_models::{Form, TIE_KEY, Ties};
@@ -88,6 +89,12 @@ fn check_entries(checkpoint: &Checkpoint) -> Result<()> {
             return Err(Error::unsupported(message!(
                 "a GGUF file has no place for {name}, which is no weight; give {}",
                 Setting::State.to("model")
+            )));
+        }
+        if peft::is_adapter(name) {
+            return Err(Error::unsupported(message!(
+                "{name} is an adapter's, and a GGUF file holds a whole model; {} folds a LoRA into its base",
+                Setting::MergeLora
             )));
         }
         if let Some(why) = entry.tensor.refusal() {
