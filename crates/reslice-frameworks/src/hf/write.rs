@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use reslice_conventions::diffusers;
 use reslice_core::{Checkpoint, Entry, Notes, Output, OutputFile, Result, Setting, message};
-use reslice_models::Form;
+use reslice_models::{Form, quantization};
 
 use super::assets::{Assets, CONFIG};
 use super::config::{Config, main_dtype, with_dtype};
@@ -32,6 +32,7 @@ fn describe(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> R
     let assets = Assets::find(checkpoint, options.assets.as_ref(), options.source.as_ref())?;
     let mut checkpoint = names::unwrapped(checkpoint)?;
     let expected = assets.expected_names(notes)?;
+    let expected = expected.map(|names| quantization::names_like(&checkpoint, names));
     names::check(&checkpoint, expected.as_deref())?;
     let mut config = assets.config(&checkpoint, notes)?;
     names::check_wrappers(&checkpoint, config.as_ref(), expected.as_deref(), notes)?;

@@ -9,7 +9,7 @@ use serde_json::Value as Json;
 use super::{CONFIG_KEY, SCALE_SUFFIX, method};
 
 /// What follows the name of an MXFP4 tensor in those of its two parts.
-const MXFP4_SUFFIXES: [&str; 2] = ["_blocks", "_scales"];
+pub(super) const MXFP4_SUFFIXES: [&str; 2] = ["_blocks", "_scales"];
 /// How the names of activations' scales end. They serve only a model that computes in FP8.
 const ACTIVATION_SCALES: [&str; 3] = ["activation_scale", ".input_scale", ".qscale_act"];
 
@@ -95,10 +95,14 @@ fn from_fp8(checkpoint: &mut Checkpoint, block: Option<[u64; 2]>, dtype: DType) 
         };
         replace(entry, values, dtype);
     }
-    let is_spent =
-        |name: &str| used.contains(name) || ACTIVATION_SCALES.iter().any(|end| name.ends_with(end));
-    leave_out(checkpoint, is_spent);
+    leave_out(checkpoint, |name| {
+        used.contains(name) || is_activation_scale(name)
+    });
     refuse_scales_without_weight(checkpoint, SCALE_SUFFIX);
+}
+
+pub(super) fn is_activation_scale(name: &str) -> bool {
+    ACTIVATION_SCALES.iter().any(|end| name.ends_with(end))
 }
 
 /// Where the scales of `weight` may be: as in transformers, vLLM, DeepSeek-V4 and Mistral's own files.

@@ -5,7 +5,9 @@
 mod dequantise;
 mod fp8;
 
-use reslice_core::Checkpoint;
+use std::collections::{HashMap, HashSet};
+
+use reslice_core::{Checkpoint, DType};
 use reslice_plan::edit::is_narrow_float;
 use serde_json::Value as Json;
 
@@ -28,6 +30,41 @@ pub fn config_for(checkpoint: &Checkpoint, stated: &Json) -> Option<Json> {
         Some(entry) if entry.tensor.is_computed() || stated.is_null() => fp8::config_of(checkpoint),
         _ => Some(stated.clone()).filter(|stated| !stated.is_null()),
     }
+}
+
+/// The tensor `names` of a model, as they would be if it were quantized just as `checkpoint` is.
+pub fn names_like(checkpoint: &Checkpoint, names: Vec<String>) -> Vec<String> {
+    let entries = checkpoint.entries.iter();
+    let dtypes: HashMap<_, _> = entries.map(|it| (&*it.name, it.tensor.dtype())).collect();
+    let is_float = |name: &str| dtypes.get(name).is_some_and(|dtype| dtype.is_wide_float());
+    let [blocks, scales] = dequantise::MXFP4_SUFFIXES;
+    let mut result = Vec::new();
+    for name in names {
+        if let Some(weight) = name.strip_suffix(blocks).filter(|weight| is_float(weight)) {
+            result.push(weight.to_owned());
+        } else if name.strip_suffix(scales).is_some_and(is_float) || is_unused_scale(&name, &dtypes)
+        {
+            continue;
+        } else {
+            let own_scales = format!("{name}{SCALE_SUFFIX}");
+            result.push(name);
+            result.extend(dtypes.contains_key(&*own_scales).then_some(own_scales));
+        }
+    }
+    let mut seen = HashSet::new();
+    result.retain(|name| seen.insert(name.clone()));
+    result
+}
+
+/// Whether `name` is that of an FP8 model's scales, which went when the tensors of `dtypes` were dequantised.
+fn is_unused_scale(name: &str, dtypes: &HashMap<&str, DType>) -> bool {
+    let weight = match name.strip_suffix(SCALE_SUFFIX) {
+        Some(weight) => weight,
+        None => return dequantise::is_activation_scale(name) && !dtypes.contains_key(name),
+    };
+    dtypes
+        .get(weight)
+        .is_some_and(|dtype| dtype.is_wide_float())
 }
 
 fn method(quantization: &Json) -> Option<&str> {

@@ -113,6 +113,9 @@ fn give_one_form(edits: &Edits, terms: &mut [Term]) -> Result<()> {
     for term in terms.iter_mut() {
         let model = edits.with_hf_names(std::mem::take(&mut term.model));
         term.model = model.map_err(|error| error.within(&term.save.path))?;
+        if let Some(size) = edits.vocab_size {
+            edit::crop_vocabulary(&mut term.model, size)?;
+        }
     }
     let Some((last, others)) = terms.split_last_mut() else {
         return Ok(());
