@@ -4,7 +4,21 @@ Keywords are the command line's options, and results have the fields of its `--j
 """
 
 from . import _signatures
-from ._calls import convert, diff, explain, inspect, latest, plan, reshard, saves, stats, verify, watch
+from ._calls import (
+    average,
+    convert,
+    diff,
+    explain,
+    inspect,
+    latest,
+    plan,
+    plan_average,
+    reshard,
+    saves,
+    stats,
+    verify,
+    watch,
+)
 from ._checkpoint import Checkpoint, LazyTensor, StateDict, load, load_tree, open
 from ._errors import (
     CheckpointError,
@@ -49,6 +63,7 @@ __all__ = [
     "UnsupportedError",
     "Verification",
     "__version__",
+    "average",
     "convert",
     "diff",
     "explain",
@@ -59,6 +74,7 @@ __all__ = [
     "load_tree",
     "open",
     "plan",
+    "plan_average",
     "reshard",
     "save",
     "saves",

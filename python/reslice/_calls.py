@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, cast
 
 from . import _native
-from ._options import Comparing, Converting, Path, Reading, Resharding, Resuming, Watching, calling, logger
+from ._options import Averaging, Comparing, Converting, Path, Reading, Resharding, Resuming, Watching, calling, logger
 from ._reports import Diff, Inspection, Latest, Report, SaveInfo, Stats, Verification
 
 if TYPE_CHECKING:
@@ -32,6 +33,22 @@ def plan(src: Path, dst: Path | None = None, **options: Unpack[Resharding]) -> R
     """Say what `reshard` would write if the options name a layout, and else what `convert` would."""
     with calling(options, Resharding) as call:
         return cast(Report, json.loads(_native.plan(call, src, dst)))
+
+
+def average(sources: Path | Iterable[Path], dst: Path, **options: Unpack[Averaging]) -> Report:
+    """Write the mean of the weights of `sources`, by `weights`; or with `last`, that of one run's newest saves."""
+    with calling(options, Averaging) as call:
+        return written(_native.average(call, _paths(sources), dst))
+
+
+def plan_average(sources: Path | Iterable[Path], dst: Path | None = None, **options: Unpack[Averaging]) -> Report:
+    """Say what `average` would write."""
+    with calling(options, Averaging) as call:
+        return cast(Report, json.loads(_native.plan_average(call, _paths(sources), dst)))
+
+
+def _paths(sources: Path | Iterable[Path]) -> list[Path]:
+    return [sources] if isinstance(sources, str | os.PathLike) else list(sources)
 
 
 def explain(src: Path, name: str, /, **options: Unpack[Reading]) -> list[str]:

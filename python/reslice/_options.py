@@ -108,6 +108,13 @@ class Watching(Writing, total=False):
     interval: float | None
 
 
+class Averaging(Writing, total=False):
+    last: int | None
+    weights: Sequence[float] | None
+    skip_existing: bool
+    part: str | tuple[int, int] | None
+
+
 class Converting(Writing, total=False):
     per_file: bool
     match: str | None
@@ -181,6 +188,8 @@ def _as_option(name: str, value: Any) -> Any:
         return list(value.items())
     if name == "part" and isinstance(value, tuple):
         return "/".join(map(str, value))
+    if name == "weights":
+        return [float(weight) for weight in value]
     if name == "dtype":
         # numpy.float16 is a class, and the dtypes of numpy and torch print their names.
         return value.__name__ if isinstance(value, type) else str(value)

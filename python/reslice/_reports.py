@@ -19,6 +19,14 @@ class Loss(TypedDict):
     message: str
 
 
+class Averaged(TypedDict):
+    """One source of an average."""
+
+    path: str
+    step: int | None
+    weight: float
+
+
 class Report(TypedDict):
     """What was written, or would be."""
 
@@ -26,6 +34,7 @@ class Report(TypedDict):
     source_format: str | None
     step: int | None
     base: str | None
+    averaged: list[Averaged]
     destination: str | None
     format: str
     tensors: int

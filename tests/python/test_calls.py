@@ -28,6 +28,23 @@ def test_merge_lora(tmp_path):
     assert report["base"] == str(case / "input/base")
 
 
+def test_average(tmp_path):
+    run = CORPUS / "hf/trainer/input"
+    saves = [run / "checkpoint-9", run / "checkpoint-10"]
+    planned = reslice.plan_average(run, last=2)
+    assert [(it["path"], it["weight"]) for it in planned["averaged"]] == [(str(save), 1) for save in saves]
+    reslice.average(saves, tmp_path / "mean.safetensors", weights=(1, 3))
+    older, newer = (safetensors.torch.load_file(save / "model.safetensors") for save in saves)
+    mean = {name: ((older[name].double() + 3 * it.double()) / 4).to(it.dtype) for name, it in newer.items()}
+    assert digests(safetensors.torch.load_file(tmp_path / "mean.safetensors")) == digests(mean)
+
+
+def test_fp8(tmp_path):
+    case = CORPUS / "hf/quantized"
+    reslice.convert(case / "input/fp8", tmp_path / "fp8", dtype="fp8")
+    assert digests(reslice.load(tmp_path / "fp8", framework="torch", dtype="bf16")) == expected(case / "fp8.json")
+
+
 def test_convert(tmp_path):
     seen = []
     report = reslice.convert(TAGS / "input", tmp_path / "a.safetensors", step=2, progress=lambda *it: seen.append(it))

@@ -36,6 +36,27 @@ pub(crate) fn plan(call: Call<'_>, src: PathBuf, dst: Option<PathBuf>) -> PyResu
 }
 
 #[pyfunction]
+pub(crate) fn average(call: Call<'_>, sources: Vec<PathBuf>, dst: PathBuf) -> PyResult<String> {
+    call.report(|options| reslice::average(&places(sources)?, &place(dst)?, options))
+}
+
+#[pyfunction]
+pub(crate) fn plan_average(
+    call: Call<'_>,
+    sources: Vec<PathBuf>,
+    dst: Option<PathBuf>,
+) -> PyResult<String> {
+    call.report(|options| {
+        let target = dst.map(place).transpose()?;
+        reslice::plan_average(&places(sources)?, target.as_ref(), options)
+    })
+}
+
+fn places(paths: Vec<PathBuf>) -> reslice::Result<Vec<reslice::Location>> {
+    paths.into_iter().map(place).collect()
+}
+
+#[pyfunction]
 pub(crate) fn explain(call: Call<'_>, src: PathBuf, name: String) -> PyResult<Vec<String>> {
     call.run(|options| reslice::explain(&place(src)?, None, &name, options))
 }
