@@ -17,6 +17,8 @@ def seeds(path: Path) -> Iterator[tuple[str, bytes]]:
         yield from [("dcp_metadata", data), ("pickle", data)]
     elif path.suffix == ".pkl":
         yield "pickle", data
+    elif path.name == "adapter_config.json":
+        yield "lora", data + b"\n\nbase_model.model.lm_head.modules_to_save.weight"
     elif path.suffix == ".toml":
         yield "rules", data
     elif path.suffix == ".md":
