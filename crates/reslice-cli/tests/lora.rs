@@ -522,3 +522,110 @@ fn a_private_base_gives_a_private_output() {
     let written = std::fs::metadata(scratch.path("out.safetensors")).unwrap();
     assert_eq!(written.permissions().mode() & 0o077, 0);
 }
+
+#[test]
+fn zeros_masters_get_the_dtype_that_the_job_computed_in() {
+    let scratch = Scratch::of("zero/stage3-bf16-w3-lora");
+    let config = json!({ "peft_type": "LORA", "r": 3 });
+    scratch.write("input/adapter_config.json", config.to_string());
+    scratch.ok("convert input a.safetensors --merge-lora");
+    let digests = scratch.digests("a.safetensors");
+    assert!(digests["blocks.0.up.weight"].starts_with("BF16 [5,7]"));
+    assert!(digests["blocks.0.down.weight"].starts_with("BF16 [7,5]"));
+
+    scratch.ok("convert input b.safetensors --merge-lora --dtype fp32");
+    let master = &scratch.expected("model.json")["blocks.0.down.weight"];
+    assert_eq!(
+        &scratch.digests("b.safetensors")["blocks.0.down.weight"],
+        master
+    );
+}
+
+#[test]
+fn resized_embeddings_that_zero_left_out_come_from_the_adapter_beside_it() {
+    let scratch = Scratch::of("hf/lora-and-more");
+    support::copy(
+        &support::corpus("hf/lora-merge/input/base"),
+        &scratch.path("model"),
+    );
+    scratch.ok("convert input/resized a.safetensors --merge-lora --base model");
+    assert!(scratch.digests("a.safetensors")[HEAD].starts_with("BF16 [15,8]"));
+}
+
+#[test]
+fn parts_add_up_to_the_whole() {
+    let scratch = Scratch::of("hf/lora-merge");
+    let merge = "--merge-lora --base input/base --max-shard-size 500";
+    scratch.ok(&format!("convert input/adapter whole {merge}"));
+    for part in 0..2 {
+        scratch.ok(&format!(
+            "convert input/adapter parts {merge} --part {part}/2"
+        ));
+    }
+    assert_eq!(scratch.snapshot("parts"), scratch.snapshot("whole"));
+}
+
+#[test]
+fn a_megatron_base_loses_the_padding_of_its_vocabulary() {
+    let scratch = Scratch::of("hf/lora-merge");
+    scratch.ok("convert input/base megatron --to megatron");
+    scratch
+        .ok("convert input/adapter a.safetensors --merge-lora --base megatron --assets input/base");
+    assert_eq!(
+        scratch.digests("a.safetensors"),
+        scratch.expected("model.json")
+    );
+}
+
+#[test]
+fn dtype_dequantises_the_base_first() {
+    let ramp: Vec<f32> = (0..128 * 128).map(|index| index as f32 / 77.0).collect();
+    let base: Tensors = &[("model.layers.0.mlp.up_proj.weight", &[128, 128], &ramp)];
+    let pair: Tensors = &[
+        (
+            "model.layers.0.mlp.up_proj.lora_A.weight",
+            &[1, 128],
+            &ramp[..128],
+        ),
+        (
+            "model.layers.0.mlp.up_proj.lora_B.weight",
+            &[128, 1],
+            &ramp[..128],
+        ),
+    ];
+    let scratch = case(base, json!({}), pair, json!({}));
+    scratch.ok("convert base fp8 --dtype fp8");
+    scratch.refuses("convert adapter a --merge-lora --base fp8", &["--dtype"]);
+    scratch.ok("convert adapter a --merge-lora --base fp8 --dtype fp32");
+    scratch.ok("convert fp8 wide --dtype fp32");
+    scratch.ok("convert adapter b --merge-lora --base wide");
+    scratch.ok("diff a b");
+    assert_eq!(scratch.read("a/config.json"), scratch.read("b/config.json"));
+}
+
+#[test]
+fn a_gguf_is_that_of_the_unrounded_merged_model() {
+    let scratch = Scratch::of("gguf/llama");
+    let ramp: Vec<f32> = (0..32).map(|index| index as f32 / 77.0).collect();
+    let pair: Tensors = &[
+        (
+            "model.layers.0.self_attn.q_proj.lora_A.weight",
+            &[1, 32],
+            &ramp,
+        ),
+        (
+            "model.layers.0.self_attn.q_proj.lora_B.weight",
+            &[32, 1],
+            &ramp,
+        ),
+    ];
+    write_adapter(&scratch, pair, json!({}));
+    scratch.ok("convert adapter merged --merge-lora --base input --dtype fp32");
+    for dtype in ["q8_0", "fp16"] {
+        scratch.ok(&format!("convert merged a.gguf --dtype {dtype} --force"));
+        scratch.ok(&format!(
+            "convert adapter b.gguf --merge-lora --base input --dtype {dtype} --force"
+        ));
+        scratch.ok("diff a.gguf b.gguf");
+    }
+}

@@ -9,12 +9,14 @@ use reslice_discovery::Save;
 use reslice_frameworks::{AdapterFiles, merged_config, model_config};
 use reslice_lora::{Adapter, Base, Config, adapter_name};
 use reslice_models::Architecture;
-use reslice_plan::edit::{Globs, select};
+use reslice_plan::edit::{Globs, crop_vocabulary, select};
 
 use crate::edits::Edits;
 use crate::source::Source;
 
 const CHAT_TEMPLATE: &str = "chat_template.jinja";
+/// Megatron pads this and the output layer, but an adapter has rows only for the tokens.
+const MEGATRON_EMBEDDING: &str = "embedding.word_embeddings.weight";
 
 /// What the options say about the merge.
 pub(crate) struct MergeLora {
@@ -88,6 +90,8 @@ impl MergeLora {
         base.keeps_form = edits.forms.keep_names;
         base.dtype_of = &dtype_of;
         let merged = adapter.merge_into(base, notes)?;
+        // The config states the dtype of these.
+        model.entries = merged.entries;
 
         let mut result = Checkpoint::default();
         let extras = &mut result.extras;
@@ -104,7 +108,7 @@ impl MergeLora {
             warn_of_other_template(&folders, notes)?;
         }
         extras.asset_folders = folders.concat();
-        result.entries = merged.entries;
+        result.entries = model.entries;
         // The selection leaves them out again, and so knows that its patterns were of use.
         result.entries.extend(excluded);
 
@@ -139,13 +143,21 @@ impl MergeLora {
         };
         let read = || {
             let save = self.reader.choose(&location, State::Model)?.save;
-            let mut base = edits.with_hf_names(self.reader.read(&save, State::Model)?)?;
+            let stored = self.reader.read(&save, State::Model)?;
+            let is_padded = stored
+                .entries
+                .iter()
+                .any(|it| it.name.ends_with(MEGATRON_EMBEDDING));
+            let mut base = edits.with_hf_names(stored)?;
             for entry in &mut base.entries {
                 *entry = Entry::new(&entry.name, entry.tensor.clone(), entry.role.clone());
             }
             // A base that is only a file of weights may have its config beside the adapter.
             let beside_adapter = source.extras.asset_folders.iter().cloned();
             base.extras.asset_folders.extend(beside_adapter);
+            if is_padded {
+                crop_to_config(&mut base, edits.forms.assets.as_ref())?;
+            }
             Ok((base, Some(save)))
         };
         read().map_err(|error: Error| {
@@ -157,6 +169,16 @@ impl MergeLora {
             }
         })
     }
+}
+
+/// Removes the rows of `base` past the `vocab_size` of its config.
+fn crop_to_config(base: &mut Checkpoint, assets: Option<&Location>) -> Result<()> {
+    let config = model_config(base, assets, None)?.unwrap_or_default();
+    let size = config["text_config"]["vocab_size"].as_u64();
+    if let Some(size) = size.or(config["vocab_size"].as_u64()) {
+        crop_vocabulary(base, size)?;
+    }
+    Ok(())
 }
 
 fn no_base(files: &AdapterFiles) -> Error {
