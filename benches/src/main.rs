@@ -1,6 +1,6 @@
 //! Makes one input of `cargo xtask bench` in the current folder: `make-input KIND SIZE`.
 //!
-//! SIZE is the model's size in GiB; for `*-ranks` and `*-tensors` a count; and for `blob` a number of bytes.
+//! SIZE is the model's size in GiB; for `*-ranks`, `*-tensors` and `*-saves` a count; and for `blob` a number of bytes.
 
 mod files;
 mod gguf;
@@ -55,6 +55,7 @@ fn main() -> Result<()> {
         "mindspore" => mindspore::four_ranks(&llama(elements(DType::F16))),
         "narrow" => mindspore::narrow_columns(&llama(elements(DType::F16))),
         "mindspore-ranks" => mindspore::many_ranks(&alike(TENSORS_PER_RANK, &[count, 4]), count),
+        "trainer-saves" => trainer_saves(count),
         _ => bail!("there is no input {kind}"),
     }
 }
@@ -63,6 +64,30 @@ fn alike(count: u64, shape: &[u64]) -> Shapes {
     (0..count)
         .map(|index| (format!("model.layers.{index}.weight"), shape.to_vec()))
         .collect()
+}
+
+/// A run of Trainer with a tiny model.
+fn trainer_saves(count: u64) -> Result<()> {
+    let tensor = || anyhow::Ok(tensor_value(noise(DType::F32, &[16])?));
+    let moments = Value::dict([("exp_avg", tensor()?), ("exp_avg_sq", tensor()?)]);
+    let group = Value::dict([("params", Value::list([0u64.into()]))]);
+    let optimizer = Value::dict([
+        ("state", Value::dict([(0u64, moments)])),
+        ("param_groups", Value::list([group])),
+    ]);
+    save("optimizer.pt", &optimizer)?;
+    save("pytorch_model.bin", &Value::dict([("weight", tensor()?)]))?;
+    let files = ["optimizer.pt", "pytorch_model.bin"];
+    for step in 1..=count {
+        let folder = format!("checkpoint-{step}");
+        fs::create_dir(&folder)?;
+        for file in files {
+            fs::copy(file, format!("{folder}/{file}"))?;
+        }
+        let state = format!(r#"{{"global_step": {step}}}"#);
+        fs::write(format!("{folder}/trainer_state.json"), state)?;
+    }
+    Ok(files.into_iter().try_for_each(fs::remove_file)?)
 }
 
 fn torch(shapes: &Shapes) -> Result<()> {

@@ -4,8 +4,8 @@ use clap::{Parser, Subcommand};
 use reslice::{Options, Result};
 
 use crate::commands::{
-    Answer, average, convert, diff, inspect, latest, manual, models, plan, stats, strategy, verify,
-    watch, zero_to_fp32,
+    Answer, average, convert, diff, inspect, latest, manual, models, plan, prune, stats, strategy,
+    verify, watch, zero_to_fp32,
 };
 use crate::flags::GlobalFlags;
 use crate::terminal::Terminal;
@@ -109,6 +109,16 @@ pub(crate) enum Command {
   reslice watch run/ newest.safetensors --once")]
     Watch(watch::Watch),
 
+    /// Delete a run's older saves, or only their optimizer state
+    ///
+    /// Prints each save's fate, and changes nothing without --yes. It keeps the saves that a tracker, a link or the
+    /// trainer's record of its best model names, those that may still be in writing, and files that are no part of a save.
+    #[command(after_help = "Examples:
+  reslice prune run/ --keep-last 3
+  reslice prune run/ --keep-last 2 --keep-every 1000 --keep-best eval_loss --yes
+  reslice prune run/ --keep-last 1 --strip-optimizer --yes")]
+    Prune(prune::Prune),
+
     /// List the model types that have a published form, or print one's file to start from
     #[command(after_help = "Examples:
   reslice models
@@ -158,6 +168,7 @@ impl Command {
             Self::Diff(command) => command.run(terminal, options),
             Self::Stats(command) => command.run(terminal, options),
             Self::Watch(command) => command.run(terminal, options),
+            Self::Prune(command) => command.run(terminal, options),
             Self::Models(command) => command.run(terminal),
             Self::Strategy(command) => command.run(terminal, options),
             Self::ZeroToFp32(command) => command.run(terminal, options),

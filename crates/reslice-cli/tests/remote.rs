@@ -697,3 +697,36 @@ fn records_prove_whose_a_remote_file_is() {
         scratch.exits(2, &watch, &["--force"]);
     }
 }
+
+#[test]
+#[ignore = "needs the servers: run `cargo xtask servers`"]
+fn prune_does_on_each_store_what_it_does_on_a_disk() {
+    let without_markers = |mut files: Files| {
+        files.retain(|name, _| !name.ends_with(".reslice-pruned.json"));
+        files
+    };
+    for store in ["S3", "AZURE", "GCS", "HDFS"] {
+        // One that is exported, one that is written again, and one that only loses a file.
+        for case in [
+            "trainers/openrlhf-sft",
+            "trainers/nemo-unfinished",
+            "hf/trainer",
+        ] {
+            let (scratch, remote) = uploaded(case, store);
+            let run = remote.join("input");
+            for flags in ["--strip-optimizer --yes", "--yes"] {
+                let before = files_of(&run);
+                scratch.ok(&format!("prune input --keep-last 1 {flags}"));
+                let line = format!("prune {run} --keep-last 1 {flags}");
+                scratch.ok(&line);
+                let after = files_of(&run);
+                assert!(after != before, "{line}");
+                let expected = without_markers(local_files(scratch.path("input")));
+                assert!(without_markers(after) == expected, "{line}");
+                assert!(scratch.ok(&line).stdout.contains("nothing to prune"));
+                let saves = scratch.ok(&format!("latest {run} --all")).stdout;
+                assert_eq!(saves.contains("only its weights"), flags != "--yes");
+            }
+        }
+    }
+}

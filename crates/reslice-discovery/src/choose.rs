@@ -130,6 +130,10 @@ impl Finder<'_> {
         let mut problems = self.check(&save, need)?;
         if need == Need::Resume {
             problems.extend(check_markers(&candidate.path)?);
+            // That says it all, whatever files it now lacks.
+            if let Some(problem) = crate::pruned::check_pruned(candidate)? {
+                problems = vec![problem];
+            }
         }
         Ok((save, problems))
     }

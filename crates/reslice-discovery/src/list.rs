@@ -117,6 +117,13 @@ impl Finder<'_> {
 
     /// What a family finds in `folder`, or else in one of its folders that a trainer names.
     pub(crate) fn run_in(&self, folder: &Folder) -> Result<Option<Run>> {
+        if let Some(export) = self.export_in(folder)? {
+            return Ok(Some(Run {
+                path: folder.location.clone(),
+                candidates: vec![export],
+                tracker: None,
+            }));
+        }
         match self.offer(folder)? {
             Some(found) => Ok(Some(Run::of(&folder.location, found))),
             None => self.run_within(folder),
@@ -223,7 +230,7 @@ impl Finder<'_> {
     /// The save that `candidate` is or holds, unchecked.
     pub(crate) fn open(&self, candidate: &Candidate) -> Result<Save> {
         if let Some(save) = &candidate.save {
-            return Ok(save.clone());
+            return Ok(self.export_of_tag(save)?.unwrap_or_else(|| save.clone()));
         }
         let inner = self.run_in(&Folder::list(&candidate.path)?)?;
         if let Some(run) = &inner

@@ -73,6 +73,11 @@ impl Candidate {
         self.named_position.is_none() && (save.position.is_none() || save.step_folder.is_some())
     }
 
+    /// What the job's other models, such as a critic, saved at the same step.
+    pub fn other_roles(&self) -> &[Location] {
+        &self.other_roles
+    }
+
     /// Those of its files that are there now, by their paths within it.
     pub fn files(&self) -> Result<Vec<Entry>> {
         if self.path.is_folder()? {

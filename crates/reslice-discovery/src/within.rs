@@ -97,7 +97,7 @@ fn run_of_one(folder: &Folder, save: Save) -> Run {
 }
 
 /// A job resumes from all of `folder`, though `save` lies further down.
-fn whole_folder(folder: &Folder, mut save: Save) -> Candidate {
+pub(crate) fn whole_folder(folder: &Folder, mut save: Save) -> Candidate {
     let name = folder.location.name();
     if let Some(step) = StepName::parse(&name) {
         save.step = save.step.or(step.step());

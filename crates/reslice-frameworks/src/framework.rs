@@ -44,6 +44,11 @@ pub trait Framework: Family {
         Ok(false)
     }
 
+    /// Whether each of its files is one rank's whole state dict, so that it can be written again without the optimizer.
+    fn has_whole_files(&self) -> bool {
+        false
+    }
+
     /// How many saves have files right in `folder`, if a search would not list them all.
     fn saves_among(&self, _folder: &Folder) -> usize {
         0

@@ -19,6 +19,8 @@ mod mindformers;
 pub mod mindspore;
 mod options;
 mod owned;
+mod parts;
+mod scores;
 mod zero;
 
 use common::distributed::{Form, PartReader};
@@ -35,6 +37,8 @@ pub use hf::{check_rival_weights, folder_of_assets, read_ema_folder};
 pub use megatron::{MegatronOptions, Padding, prepare_handover};
 pub use options::{PresetOptions, ReadOptions, WriteOptions};
 pub use owned::{CONFIG_FILES, is_checkpoint_file, is_rank_folder};
+pub use parts::{FileRole, file_roles, is_folder_of_save, is_other_role};
+pub use scores::{EVALUATION_PREFIX, Scores};
 
 /// The most particular signs come first.
 static FRAMEWORKS: &[&[&dyn Framework]] = &[

@@ -55,6 +55,7 @@ pub use verbs::inspect::{Inspection, OtherSave, TensorInfo, Tie, inspect};
 pub use verbs::latest::{Latest, SaveInfo, latest, saves};
 pub use verbs::models::{ModelFile, model, models};
 pub use verbs::open::{Opened, explain, open};
+pub use verbs::prune::{Fate, Pruned, PrunedSave, prune};
 pub use verbs::stats::{Holder, Search, Stats, TensorStats, stats};
 pub use verbs::verify::{Verification, verify};
 pub use verbs::watch::{Watched, watch};

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::{Bed, shell};
 
-/// A kind of input, a count of its ranks or tensors, a tenth of that count, and what is done with it.
+/// A kind of input, a count of its ranks, tensors or saves, a tenth of that count, and what is done with it.
 const CASES: &[(&str, u32, u32, &[&str])] = &[
     (
         "zero-ranks",
@@ -30,6 +30,15 @@ const CASES: &[(&str, u32, u32, &[&str])] = &[
         10_000,
         &["plan src", "convert src out/model.safetensors --no-sync"],
     ),
+    (
+        "trainer-saves",
+        3000,
+        300,
+        &[
+            "prune src --keep-last 2",
+            "prune out/run --keep-last 2 --yes",
+        ],
+    ),
 ];
 
 pub(super) fn run(bed: &mut Bed) -> Result<()> {
@@ -40,8 +49,13 @@ pub(super) fn run(bed: &mut Bed) -> Result<()> {
         let mut measure = |count: u32| {
             bed.make(&format!("{input} {count}"))?;
             let limited = |arguments: &str| {
+                // A command that deletes its input gets links to it. Making them is timed too, and grows in proportion.
+                let copy = match arguments.contains("--yes") {
+                    true => "cp -al src out/run && ",
+                    false => "",
+                };
                 shell(&format!(
-                    "ulimit -n 256 && exec '{}' {arguments}",
+                    "{copy}ulimit -n 256 && exec '{}' {arguments}",
                     bed.binary.display()
                 ))
             };
@@ -56,9 +70,14 @@ pub(super) fn run(bed: &mut Bed) -> Result<()> {
             .zip(commands)
         {
             let verb = arguments.split(' ').next().unwrap_or_default();
+            let yes = if arguments.contains("--yes") {
+                " --yes"
+            } else {
+                ""
+            };
             let growth = usage.seconds / small.seconds;
             println!(
-                "| {input} {large} | {verb} | {:.2} | {growth:.1} | {} |",
+                "| {input} {large} | {verb}{yes} | {:.2} | {growth:.1} | {} |",
                 usage.seconds, usage.peak_mib
             );
         }

@@ -8,6 +8,7 @@ pub(crate) mod latest;
 pub(crate) mod manual;
 pub(crate) mod models;
 pub(crate) mod plan;
+pub(crate) mod prune;
 pub(crate) mod stats;
 pub(crate) mod strategy;
 pub(crate) mod verify;

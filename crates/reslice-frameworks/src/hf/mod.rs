@@ -35,7 +35,7 @@ use weights::Weights;
 
 pub(crate) const FRAMEWORKS: &[&dyn Framework] = &[&Hf];
 
-const NAME: &str = "hf";
+pub(crate) const NAME: &str = "hf";
 
 /// The `config.json` of a checkpoint's model: the one in `assets`, or else its own.
 pub fn model_config(

@@ -113,6 +113,10 @@ impl Framework for Megatron {
         read::read(save, options, notes)
     }
 
+    fn has_whole_files(&self) -> bool {
+        true
+    }
+
     fn is_piece_of_save(&self, file: &Location) -> Result<bool> {
         Ok(files::is_rank_file(&file.name()))
     }

@@ -39,7 +39,7 @@ use opened::Opened;
 
 pub(crate) const FRAMEWORKS: &[&dyn Framework] = &[&Zero];
 
-const ZERO: &str = "zero";
+pub(crate) const ZERO: &str = "zero";
 const UNIVERSAL: &str = "deepspeed-universal";
 
 static WRITERS: &[Writer] = &[

@@ -14,6 +14,7 @@ use reslice_frameworks::{Writer, check_rival_weights, check_side_file_links};
 use reslice_handover::Origins;
 
 pub(crate) use self::format::{Format, STRATEGY_FORMAT, Verb, format_by_extension};
+pub(crate) use self::per_file::save_of_one_file;
 pub(crate) use self::root::choose;
 use crate::report::Averaged;
 use crate::request::{Situation, WriteRequest};

@@ -55,7 +55,7 @@ fn describe_file(request: &WriteRequest, file: &Location, format: Format) -> Res
 }
 
 /// The save that is `file` alone, and not the set of ranks that it may belong to.
-fn save_of_one_file(file: &Location) -> Result<Save> {
+pub(crate) fn save_of_one_file(file: &Location) -> Result<Save> {
     for framework in frameworks() {
         if let Some(save) = framework.find_by_file(file)?
             && save.files.len() <= 1

@@ -7,6 +7,7 @@ mod average;
 mod edits;
 mod fingerprint;
 mod options;
+mod prune;
 mod read;
 mod template;
 mod values;
@@ -23,6 +24,7 @@ use reslice_plan::rules::Rules;
 pub(crate) use self::applicability::{Given, Situation};
 pub(crate) use self::average::AverageRequest;
 pub use self::options::{Control, Options};
+pub(crate) use self::prune::{Metric, PruneRequest};
 pub(crate) use self::read::{
     DiffRequest, FiniteWeights, FitRequest, ReadRequest, ResumeRequest, StatsRequest,
     StrategyRequest, Tolerance,

@@ -8,6 +8,7 @@ pub(crate) mod latest;
 pub mod memory;
 pub(crate) mod models;
 pub(crate) mod open;
+pub(crate) mod prune;
 pub(crate) mod stats;
 pub mod strategy;
 pub mod tree;

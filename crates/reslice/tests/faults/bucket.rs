@@ -10,7 +10,7 @@ use std::time::{Duration, SystemTime};
 
 use reslice_store::{
     Entry, Error, Existing, Location, Objects, Result, Sink, Source, Standing, Stat, Store, Upload,
-    Writer,
+    Writer, is_staging_name,
 };
 
 use crate::resume::{SHARDS, Scene};
@@ -32,6 +32,8 @@ struct Bucket {
     requests: Arc<AtomicUsize>,
     /// From the request with this number on, nothing has any effect.
     killed_at: usize,
+    /// Whether a folder goes with its last object, as on a real server.
+    drops_empty_folders: bool,
 }
 
 impl Bucket {
@@ -41,6 +43,7 @@ impl Bucket {
             server: Arc::default(),
             requests: Arc::default(),
             killed_at,
+            drops_empty_folders: false,
         }
     }
 
@@ -48,6 +51,7 @@ impl Bucket {
     fn next_client(&self) -> Self {
         Self {
             server: self.server.clone(),
+            drops_empty_folders: self.drops_empty_folders,
             ..Self::new(usize::MAX)
         }
     }
@@ -80,6 +84,36 @@ impl Bucket {
         let target = scene.outputs().join("out");
         scene.run_to(&Location::new(Arc::new(self.clone()), target))
     }
+}
+
+/// Does `work` in a bucket with the files under `folder`, until the request `killed_at`. If it came so far, gives the
+/// place as the next client sees it, once the first one counts as dead.
+pub(crate) fn run_until(
+    killed_at: usize,
+    folder: &Path,
+    work: impl FnOnce(&Location),
+) -> Option<Location> {
+    let bucket = Bucket {
+        drops_empty_folders: true,
+        ..Bucket::new(killed_at)
+    };
+    for file in visible(folder).into_keys() {
+        let objects = &mut bucket.server().objects;
+        objects.insert(folder.join(file), String::new());
+    }
+    work(&Location::new(Arc::new(bucket.clone()), folder));
+    let then = SystemTime::now() - Duration::from_secs(3600);
+    for path in bucket.server().objects.keys() {
+        if path
+            .iter()
+            .any(|name| is_staging_name(&name.to_string_lossy()))
+        {
+            let aged = File::open(path).and_then(|file| file.set_modified(then));
+            aged.expect("set the time");
+        }
+    }
+    let next = Location::new(Arc::new(bucket.next_client()), folder);
+    bucket.was_killed().then_some(next)
 }
 
 impl Store for Bucket {
@@ -122,6 +156,10 @@ impl Objects for Bucket {
     fn delete(&self, path: &Path) -> Result<()> {
         if self.request()?.objects.remove(path).is_some() {
             fs::remove_file(path).expect("remove");
+            if self.drops_empty_folders {
+                let mut folders = path.ancestors().skip(1);
+                folders.find(|folder| fs::remove_dir(folder).is_err());
+            }
         }
         Ok(())
     }

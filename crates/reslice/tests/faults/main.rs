@@ -1,6 +1,7 @@
 //! Whichever call of the store fails, the target is the old or the new, and never anything else.
 
 mod bucket;
+mod prune;
 mod resume;
 mod store;
 
