@@ -28,13 +28,17 @@ WIDE = dict(
     q_lora_rank=128,
 )
 FP8_TYPES = ["llama", "qwen3_moe", "mixtral", "deepseek_v3", "qwen3_next", "qwen3_5_moe_text", "gpt_neox", "qwen2_5_vl"]
+FP8_TYPES += ["t5", "granitemoe", "gemma4_text", "kimi_k25"]
 
 
 def build_wide(monkeypatch, model_type):
     monkeypatch.setattr(test_models, "TEXT", test_models.TEXT | WIDE)
-    if model_type == "deepseek_v3":
-        return build(model_type, num_key_value_heads=2)
-    return build(model_type)
+    changes = {
+        "deepseek_v3": dict(num_key_value_heads=2),
+        "t5": dict(d_model=128, d_kv=32, d_ff=256),
+        "kimi_k25": dict(text=dict(model_type="deepseek_v3", head_dim=8)),
+    }
+    return build(model_type, **changes.get(model_type, {}))
 
 
 def modules_that_take_scales(model, folder):
@@ -49,7 +53,11 @@ def modules_that_take_scales(model, folder):
 def check_fp8(cli, folder, model):
     dcp.save(model.state_dict(), checkpoint_id=folder / "save", no_dist=True)
     model.config.save_pretrained(folder / "save")
-    cli("convert", folder / "save", folder / "plain")
+    if model.config.model_type.startswith("qwen3_5_moe"):
+        # It writes each expert's own matrices, as the FP8 releases have them.
+        model.save_pretrained(folder / "plain")
+    else:
+        cli("convert", folder / "save", folder / "plain")
     cli("convert", folder / "save", folder / "fp8", "--dtype", "fp8")
     plain, ours = (load_file(folder / name / "model.safetensors") for name in ["plain", "fp8"])
     quantiser = Fp8Quantize(SimpleNamespace(quantization_config=FineGrainedFP8Config()))
@@ -65,7 +73,7 @@ def check_fp8(cli, folder, model):
     assert not [name for name in changed if "embed" in name or "lm_head" in name or ".gate." in name]
     torch.testing.assert_close(state, model.state_dict(), rtol=0.07, atol=0.002)
 
-    cli("convert", folder / "fp8", folder / "back", "--dtype", "bf16")
+    cli("convert", folder / "fp8", folder / "back", "--dtype", "bf16", "--keep-dtype", "*.gate.weight")
     assert_same(type(model).from_pretrained(folder / "back").state_dict(), state)
 
 

@@ -82,7 +82,7 @@ impl Edits {
         writer: Option<&Writer>,
         notes: &Notes,
     ) -> Result<(Checkpoint, Changes)> {
-        self.dequantise(&mut checkpoint, source)?;
+        let was_quantized = self.dequantise(&mut checkpoint, source)?;
         let has_cuts = self.rules.has_splits() || self.rules.has_layers();
         let mut names_as_read: Vec<String> = Vec::new();
         if has_cuts {
@@ -106,7 +106,10 @@ impl Edits {
         if let Some(cast) = &self.cast
             && self.may_cast(&checkpoint)
         {
-            cast.apply(&mut checkpoint, writer, notes)?;
+            match was_quantized {
+                true => cast.apply_to_dequantised(&mut checkpoint, writer, notes)?,
+                false => cast.apply(&mut checkpoint, writer, notes)?,
+            }
         }
         if self.template.is_none() {
             let is_in_another_form = preset.is_some_and(|preset| !preset.gives_hf_names());

@@ -15,18 +15,18 @@ const ACTIVATION_SCALES: [&str; 3] = ["activation_scale", ".input_scale", ".qsca
 
 /// Gives each quantized weight its values in `dtype` and drops the scales, if `config` says that there are such.
 ///
-/// Nothing changes if `keep` matches every quantized weight. A weight that cannot be dequantised is refused, so it is
+/// Returns whether it did. Nothing changes if `keep` matches every quantized weight. A weight that cannot be dequantised is refused, so it is
 /// an error only if it is selected.
 pub fn dequantise(
     checkpoint: &mut Checkpoint,
     config: &Json,
     dtype: DType,
     keep: &Globs,
-) -> Result<()> {
+) -> Result<bool> {
     let quantization = &config[CONFIG_KEY];
     let of_tower = &config["text_config"][CONFIG_KEY];
     if (quantization.is_null() && of_tower.is_null()) || are_all_kept(checkpoint, keep)? {
-        return Ok(());
+        return Ok(false);
     }
     if !of_tower.is_null() {
         return Err(Error::unsupported(message!(
@@ -46,7 +46,8 @@ pub fn dequantise(
             )));
         }
     }
-    checkpoint.check_names()
+    checkpoint.check_names()?;
+    Ok(true)
 }
 
 /// Fails if only some are, since the config could then describe neither part.

@@ -25,6 +25,8 @@ const WITHOUT_LINEAR_LAYERS: [&str; 6] = [
     "clvp",
     "falcon",
 ];
+/// Model types that are published with stacked experts, but in FP8 with each expert's own matrices.
+const UNSTACKED_TYPES: [&str; 2] = ["qwen3_5_moe", "qwen3_5_moe_text"];
 /// A module stays as it is if one of these is a part of its name: routers, heads, and T5's `wo`, which loads in fp32.
 const KEPT_PARTS: [&str; 7] = [
     "gate",
@@ -35,17 +37,16 @@ const KEPT_PARTS: [&str; 7] = [
     "wo",
     "relative_attention_bias",
 ];
-/// The same if one of these is anywhere in its name. Towers for images and sound are small, and suffer most.
-const KEPT_WORDS: [&str; 8] = [
+/// The same if one of these is anywhere in its name.
+const KEPT_WORDS: [&str; 5] = [
     "embed",
     "norm",
-    "vision",
-    "visual",
-    "audio",
     "projector",
     "global_relative",
     "compressor",
 ];
+/// The towers for images and sound stay too. They are small, and suffer most.
+const TOWER_WORDS: [&str; 3] = ["vision", "visual", "audio"];
 
 /// Quantises the matrices of the model's layers in blocks of 128 x 128, and adds their scales.
 ///
@@ -69,6 +70,9 @@ pub fn quantise_to_fp8(
             Setting::Dtype
         )));
     }
+    if UNSTACKED_TYPES.contains(&model_type) {
+        checkpoint.entries = unstack_experts(std::mem::take(&mut checkpoint.entries))?;
+    }
     let is_known = Architecture::of_type(model_type)?.is_some();
     let is_chosen = choose(&checkpoint.entries, is_known, keep, notes)?;
     let entries = std::mem::take(&mut checkpoint.entries);
@@ -78,7 +82,7 @@ pub fn quantise_to_fp8(
             continue;
         }
         let name = &entry.name;
-        let (values, scales) = quantise(&entry.tensor).map_err(|error| error.in_tensor(name))?;
+        let (values, scales) = entry.tensor.to_fp8(BLOCK)?;
         checkpoint.entries.push(derived(&entry, name, values));
         let scales_name = format!("{name}{SCALE_SUFFIX}");
         checkpoint
@@ -91,10 +95,6 @@ pub fn quantise_to_fp8(
 /// For each entry, whether it is quantised.
 fn choose(entries: &[Entry], is_known: bool, keep: &Globs, notes: &Notes) -> Result<Vec<bool>> {
     let kept = keep.matches(entries, notes);
-    let shapes: HashMap<_, _> = entries
-        .iter()
-        .map(|entry| (entry.name.as_str(), entry.tensor.shape()))
-        .collect();
     let mut candidates = Vec::new();
     // The experts of a layer are one module, so all of them are quantised or none.
     let mut exempt = HashSet::new();
@@ -103,7 +103,7 @@ fn choose(entries: &[Entry], is_known: bool, keep: &Globs, notes: &Notes) -> Res
         let Some(module) = module_of(entry).filter(|_| is_of_a_layer(&entry.name, is_known)) else {
             continue;
         };
-        let fits = fits(entry, &shapes);
+        let fits = fits(&entry.tensor);
         if kept[index] || !fits {
             exempt.insert(module);
         }
@@ -116,7 +116,7 @@ fn choose(entries: &[Entry], is_known: bool, keep: &Globs, notes: &Notes) -> Res
     let misfit = unfit.first().map(|entry| {
         let kind = match entry.tensor.ndim() {
             2 => "does not divide into blocks of 128 x 128",
-            _ => "is no stack of experts that transformers loads in FP8",
+            _ => "is a stack of experts, whose scales transformers would not always apply",
         };
         format!("{} {:?} {kind}", entry.name, entry.tensor.shape())
     });
@@ -157,36 +157,52 @@ fn is_of_a_layer(name: &str, is_known: bool) -> bool {
     let is_numbered = parts().any(|part| part.parse::<u32>().is_ok());
     let is_kept = parts().any(|part| KEPT_PARTS.contains(&part))
         || KEPT_WORDS.iter().any(|word| name.contains(word));
-    is_numbered && !is_kept && (is_known || name.contains("_proj"))
+    is_numbered && !is_kept && tower_of(name).is_none() && (is_known || name.contains("_proj"))
 }
 
-fn fits(entry: &Entry, shapes: &HashMap<&str, &[u64]>) -> bool {
-    let divides =
-        |rows: u64, columns: u64| rows.is_multiple_of(BLOCK[0]) && columns.is_multiple_of(BLOCK[1]);
-    let has_layout = match (entry.tensor.shape(), entry.name.rsplit_once('.')) {
-        (&[rows, columns], Some((_, "weight"))) => divides(rows, columns),
-        (&[_, _, _], Some((experts, "gate_up_proj" | "down_proj"))) => {
-            let shape_of = |last: &str| shapes.get(format!("{experts}.{last}").as_str()).copied();
-            // Some models stack [in, out], and transformers' FP8 experts are always [out, in].
-            matches!(
-                (shape_of("gate_up_proj"), shape_of("down_proj")),
-                (Some(&[_, both, hidden]), Some(&[_, rows, inner]))
-                    if (both, hidden) == (2 * inner, rows) && divides(rows, inner)
-            )
+/// The first part of `name` that is a tower's.
+fn tower_of(name: &str) -> Option<&str> {
+    let is_tower = |part: &&str| TOWER_WORDS.iter().any(|word| part.contains(word));
+    name.split('.').find(is_tower)
+}
+
+/// A stack does not: where transformers dequantises on loading, it passes over the scales of stacked experts.
+fn fits(tensor: &Tensor) -> bool {
+    let divides = |(len, block): (&u64, u64)| len.is_multiple_of(block);
+    let is_matrix = tensor.ndim() == 2 && tensor.dtype().is_wide_float();
+    is_matrix && tensor.shape().iter().zip(BLOCK).all(divides)
+}
+
+/// Gives each expert its own gate, up and down matrices.
+fn unstack_experts(entries: Vec<Entry>) -> Result<Vec<Entry>> {
+    let mut result = Vec::new();
+    for entry in entries {
+        let stack = entry.name.rsplit_once(".experts.");
+        let (layer, matrices) = match (stack, entry.tensor.ndim()) {
+            (Some((layer, "gate_up_proj")), 3) => (layer, &["gate_proj", "up_proj"][..]),
+            (Some((layer, "down_proj")), 3) => (layer, &["down_proj"][..]),
+            _ => {
+                result.push(entry);
+                continue;
+            }
+        };
+        let shape = entry.tensor.shape();
+        let rows = shape[1] / matrices.len() as u64;
+        let all_rows = entry.tensor.as_matrix()?;
+        let mut start = 0;
+        for expert in 0..shape[0] {
+            for matrix in matrices {
+                let name = format!("{layer}.experts.{expert}.{matrix}.weight");
+                result.push(derived(
+                    &entry,
+                    &name,
+                    all_rows.narrow(0, start..start + rows)?,
+                ));
+                start += rows;
+            }
         }
-        _ => false,
-    };
-    has_layout && entry.tensor.dtype().is_wide_float()
-}
-
-/// A matrix or a stack of them, and its scales.
-fn quantise(weight: &Tensor) -> Result<(Tensor, Tensor)> {
-    let (values, scales) = weight.as_matrix()?.to_fp8(BLOCK)?;
-    let shape = weight.shape();
-    Ok((
-        values.reshape(shape.into())?,
-        scales.reshape(shape_of_scales(shape))?,
-    ))
+    }
+    Ok(result)
 }
 
 fn shape_of_scales(weight: &[u64]) -> Vec<u64> {
@@ -204,11 +220,16 @@ pub(super) fn config_of(checkpoint: &Checkpoint) -> Option<Json> {
         .filter_map(|it| Some((it.name.strip_suffix(SCALE_SUFFIX)?, it.tensor.shape())))
         .collect();
     // A head that is tied has no tensor, but is a module all the same.
-    let mut exempt = BTreeSet::from(["lm_head"]);
+    let mut exempt = BTreeSet::from(["lm_head".to_owned()]);
     for entry in model() {
         let tensor = &entry.tensor;
         if !is_narrow_float(entry) {
-            exempt.extend(module_of(entry));
+            exempt.extend(module_of(entry).map(String::from));
+            // transformers has other modules in memory for a tower's fused matrices, and for Granite's experts.
+            exempt.extend(tower_of(&entry.name).map(|tower| format!(".*{tower}")));
+            if entry.name.ends_with("_moe.input_linear.weight") {
+                exempt.insert(".*_moe.experts".into());
+            }
         } else if tensor.dtype() != DType::F8E4M3
             || *scales.get(entry.name.as_str())? != shape_of_scales(tensor.shape())
         {

@@ -110,6 +110,13 @@ fn read(request: &WriteRequest, save: &Save) -> Result<(Checkpoint, MergeInputs)
 }
 
 fn give_one_form(edits: &Edits, terms: &mut [Term]) -> Result<()> {
+    // All are one model, so if the last source has no config, it takes another's.
+    let newest_first = terms.iter().rev();
+    let folders = newest_first.flat_map(|term| term.model.extras.asset_folders.clone());
+    let folders: Vec<_> = folders.collect();
+    if let Some(last) = terms.last_mut() {
+        last.model.extras.asset_folders = folders;
+    }
     for term in terms.iter_mut() {
         let model = edits.with_hf_names(std::mem::take(&mut term.model));
         term.model = model.map_err(|error| error.within(&term.save.path))?;
