@@ -8,7 +8,20 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, cast
 
 from . import _native
-from ._options import Averaging, Comparing, Converting, Path, Reading, Resharding, Resuming, Watching, calling, logger
+from ._options import (
+    Averaging,
+    Comparing,
+    Converting,
+    Finding,
+    Measuring,
+    Path,
+    Reading,
+    Resharding,
+    Resuming,
+    Watching,
+    calling,
+    logger,
+)
 from ._reports import Diff, Inspection, Latest, Report, SaveInfo, Stats, Verification
 
 if TYPE_CHECKING:
@@ -63,12 +76,13 @@ def inspect(src: Path, **options: Unpack[Reading]) -> Inspection:
         return cast(Inspection, json.loads(_native.inspect(call, src)))
 
 
-def latest(root: Path, **options: Unpack[Resuming]) -> Latest | None:
+def latest(root: Path, **options: Unpack[Finding]) -> Latest | None:
     """Find the save to resume from.
 
     None means a fresh run: `root` is absent or has no saves. Saves that are all damaged raise IncompleteError.
+    With `finite=True`, a save whose weights hold a NaN or an infinity counts as damaged.
     """
-    with calling(options, Resuming) as call:
+    with calling(options, Finding) as call:
         return cast(Latest | None, json.loads(_native.latest(call, root)))
 
 
@@ -90,9 +104,12 @@ def diff(a: Path, b: Path, **options: Unpack[Comparing]) -> Diff:
         return cast(Diff, json.loads(_native.diff(call, a, b)))
 
 
-def stats(src: Path, **options: Unpack[Reading]) -> Stats:
-    """Count each tensor's NaN and Inf, and take its minimum, maximum, mean and norm."""
-    with calling(options, Reading) as call:
+def stats(src: Path, **options: Unpack[Measuring]) -> Stats:
+    """Count each tensor's NaN and Inf, and take its minimum, maximum, mean and norm.
+
+    With `first_bad=True`, `src` is a run, and the result is that of its first save with a NaN or an infinity.
+    """
+    with calling(options, Measuring) as call:
         return cast(Stats, json.loads(_native.stats(call, src)))
 
 

@@ -42,6 +42,12 @@ class Resuming(Choosing, total=False):
     trust_tracker: bool
 
 
+class Finding(Resuming, total=False):
+    finite: bool
+    exclude: Patterns | None
+    rules: Path | None
+
+
 class Naming(Choosing, total=False):
     ema: bool
     include: Patterns | None
@@ -77,7 +83,12 @@ class Reading(Editing, total=False):
     like: Path | None
 
 
+class Measuring(Reading, total=False):
+    first_bad: bool
+
+
 class Comparing(Reading, total=False):
+    top: int | None
     to: str | None
     atol: float | None
     rtol: float | None

@@ -60,6 +60,18 @@ class TensorInfo(TypedDict):
     unreadable: str | None
 
 
+class Tie(TypedDict):
+    """A weight that has a second name."""
+
+    name: str
+    of: str
+
+
+class OtherSave(TypedDict):
+    tag: str
+    step: int | None
+
+
 class Inspection(TypedDict):
     """What the headers of a save say."""
 
@@ -68,6 +80,14 @@ class Inspection(TypedDict):
     step: int | None
     world_size: int | None
     layout: str | None
+    architecture: str | None
+    model_type: str | None
+    parameters: int | None
+    parameters_by_dtype: dict[str, int]
+    ties: list[Tie]
+    trainer: str | None
+    learning_rates: list[float]
+    other_saves: list[OtherSave]
     bytes_by_role: dict[str, int]
     tensors: list[TensorInfo]
     ema: list[str]
@@ -122,6 +142,19 @@ class Difference(TypedDict):
     count: int
     max_abs: float | None
     at: list[int] | None
+    relative_norm: float | None
+    cosine: float | None
+
+
+class Totals(TypedDict):
+    """How two checkpoints differ as a whole."""
+
+    tensors: int
+    count: int
+    elements: int
+    norm: float | None
+    relative_norm: float | None
+    cosine: float | None
 
 
 class Diff(TypedDict):
@@ -134,6 +167,7 @@ class Diff(TypedDict):
     only_in_a: list[str]
     only_in_b: list[str]
     differences: list[Difference]
+    totals: Totals
     warnings: list[str]
 
 
@@ -150,6 +184,8 @@ class TensorStats(TypedDict):
     shape: list[int]
     nan: int
     inf: int
+    first_at: list[int] | None
+    inf_on_purpose: bool
     all_zero: bool
     min: float | None
     max: float | None
@@ -158,10 +194,21 @@ class TensorStats(TypedDict):
     holders: list[Holder]
 
 
+class Search(TypedDict):
+    """How `first_bad` came to its save."""
+
+    step: int | None
+    last_good: str | None
+    last_good_step: int | None
+    saves: int
+    saves_read: int
+
+
 class Stats(TypedDict):
     """The values of each tensor, in a few numbers."""
 
     path: str
     ok: bool
     tensors: list[TensorStats]
+    search: Search | None
     warnings: list[str]

@@ -93,8 +93,8 @@ def test_results_are_the_commands_json_and_have_the_declared_fields(name, result
     assert set(result) == set(result_type.__annotations__)
     for field, declared in result_type.__annotations__.items():
         item_type = getattr(declared, "__args__", [None])[0]
-        # These calls lose nothing.
-        if hasattr(item_type, "__required_keys__") and field != "losses":
+        # These calls lose nothing, tie nothing and search no run.
+        if hasattr(item_type, "__required_keys__") and field not in ("losses", "ties", "search"):
             assert set(result[field][0]) == item_type.__required_keys__
 
 
@@ -125,6 +125,16 @@ def test_diff_and_stats(tmp_path):
     assert reslice.diff(a, b)["differences"][0]["max_abs"] == 0.5
     assert reslice.diff(a, b, atol=0.6, include="w")["equal"]
     assert {it["name"]: it["nan"] for it in reslice.stats(a)["tensors"]} == {"w": 0, "n": 1}
+
+
+def test_where_a_run_broke(tmp_path):
+    for step, value in [(1, 2.0), (2, 4.0), (3, np.nan)]:
+        reslice.save({"w": np.array([value])}, tmp_path / f"checkpoint-{step}/model.safetensors")
+    stats = reslice.stats(tmp_path, first_bad=True)
+    assert (stats["ok"], stats["search"]["step"], stats["tensors"][0]["first_at"]) == (False, 3, [0])
+    assert reslice.latest(tmp_path, finite=True)["step"] == 2
+    diff = reslice.diff(tmp_path, tmp_path, step=1, step_b=2, top=0)
+    assert (diff["differences"], diff["totals"]["relative_norm"]) == ([], 0.5)
 
 
 def test_watch(tmp_path):
