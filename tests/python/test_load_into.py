@@ -7,6 +7,7 @@ import pytest
 import reslice
 import torch
 import transformers
+from support import CORPUS
 from torch import nn
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -173,12 +174,32 @@ class Counting(nn.Linear):
         self.count = state
 
 
-@pytest.mark.parametrize("count", [{"calls": 3}, torch.tensor([3])])
+@pytest.mark.parametrize("count", [{"calls": 3}, {"calls": torch.tensor(3), "of": "x"}, torch.tensor([3])])
 def test_extra_state(saved, count):
     truth, model = nn.Sequential(Counting(1, 1)), nn.Sequential(Counting(1, 1))
     truth[0].count, model[0].count = count, None
-    reslice.load_into(model, saved(truth.state_dict()))
+    reslice.load_into(model, saved({"model": truth.state_dict()}))
     assert model[0].count == count
+
+
+def test_extra_state_that_the_save_lacks_is_reported(tmp_path, caplog):
+    model = Counting(1, 1)
+    model.count = 5
+    reslice.save(nn.Linear(1, 1).state_dict(), tmp_path / "a.safetensors")
+    reslice.load_into(model, tmp_path / "a.safetensors")
+    assert model.count == 5 and "_extra_state" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "source", ["zero/trainer-stage3-w2/input", "megatron/llama-tp2-pp2-bf16/input", "fsdp/verl-run/input"]
+)
+def test_a_trainers_save_gives_what_its_export_does(tmp_path, source):
+    reslice.convert(CORPUS / source, tmp_path / "export", to="hf")
+    truth = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "export", dtype=torch.float32)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(truth.config)
+    reslice.load_into(model, CORPUS / source)
+    same(model, truth)
 
 
 def test_a_state_dict_of_copies_is_refused(saved):

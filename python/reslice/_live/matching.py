@@ -6,16 +6,15 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 
-from .. import _checkpoint, _native
+from .. import _native
 from .._errors import MismatchError
 from .._options import Call, logger
-from . import slots
-from .slots import EXTRA_STATE, Slot
+from . import extra_state, slots
+from .slots import Slot, unwrapped
 
 # Two copies of a tied weight are compared this many bytes at a time.
 _COMPARED_BYTES = 8 << 20
 _NAMES_SHOWN = 20
-_WRAPPERS = re.compile(r"^(module\.)+|(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
 
 
 class Matched(NamedTuple):
@@ -54,7 +53,7 @@ def match(model: Any, held: list[Slot], opened: _native.Checkpoint, *, is_strict
         if not all(_are_equal(own, other) for other in others):
             untied.append(" and ".join(copies))
         pairs.append((slot, own))
-    extra_states = _take_extra_states(model, saved, opened)
+    extra_states = extra_state.take(model, saved, opened.path)
     unexpected = _unexpected(model, list(saved))
 
     lacks = _listed("missing from the save", missing) + _listed("not in the model", unexpected)
@@ -106,36 +105,14 @@ def _are_equal(a: _native.Tensor, b: _native.Tensor) -> bool:
     return all(numpy.array_equal(*_native.read(Call(), piece)) for piece in pieces)
 
 
-def _take_extra_states(
-    model: Any, saved: dict[str, _native.Tensor], opened: _native.Checkpoint
-) -> list[tuple[Any, Any]]:
-    """What each module's `set_extra_state` is to get. Those that are tensors are taken out of `saved`."""
-    takers = {
-        _WRAPPERS.sub("", f"{path}.{EXTRA_STATE}".lstrip(".")): module
-        for path, module in model.named_modules()
-        if type(module).set_extra_state is not torch.nn.Module.set_extra_state
-    }
-    if not takers:
-        return []
-    states = {
-        _WRAPPERS.sub("", name): it for name, it in _checkpoint.read_tree(opened.extras(), "torch", Call()).items()
-    }
-    for name in list(saved):
-        if (bare := _WRAPPERS.sub("", name)) in takers:
-            (states[bare],) = _checkpoint.read_all([(saved.pop(name), "torch")])
-    if absent := [name for name in takers if name not in states]:
-        logger.warning("some modules keep their own extra state:%s", _listed("missing from the save", absent))
-    return [(module, states[name]) for name, module in takers.items() if name in states]
-
-
 def _unexpected(model: Any, names: list[str]) -> list[str]:
     """Those of the save's other `names` that are not just what an older release of the model used to save."""
-    buffers = {_WRAPPERS.sub("", name) for name, _ in model.named_buffers(remove_duplicate=False)}
+    buffers = {unwrapped(name) for name, _ in model.named_buffers(remove_duplicate=False)}
     patterns = {
         it for module in model.modules() for it in getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()
     }
     # As `modeling_utils.py` of transformers 5.27, which has one such buffer where there was one in each layer.
     if any(name.endswith("rotary_emb.inv_freq") for name in buffers):
         patterns.add(r"rotary_emb\.inv_freq$")
-    others = (name for name in names if _WRAPPERS.sub("", name) not in buffers)
+    others = (name for name in names if unwrapped(name) not in buffers)
     return [name for name in others if not any(re.search(pattern, name) for pattern in patterns)]

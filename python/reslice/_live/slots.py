@@ -1,5 +1,6 @@
 """The tensors of a model, and the part of each that this rank holds."""
 
+import re
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from .. import _frameworks, _native
 from .._errors import UnsupportedError
 
 EXTRA_STATE = "_extra_state"
+_WRAPPERS = re.compile(r"^((module|_orig_mod)\.)+|(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
 
 # For each dimension, the runs of positions that a rank holds, in the order in which it holds them.
 Share = list[list[tuple[int, int]]]
@@ -57,6 +59,11 @@ def _refuse_unfillable(model: Any) -> None:
             raise UnsupportedError(f"{name} has no shape yet; run the model once before loading")
         if hasattr(parameter, "ds_tensor"):
             raise UnsupportedError(f"ZeRO-3 has partitioned {name}; load before deepspeed.initialize")
+
+
+def unwrapped(name: str) -> str:
+    """`name` without what DDP, `torch.compile` and activation checkpointing put in."""
+    return _WRAPPERS.sub("", name)
 
 
 def outline(slots: list[Slot]) -> list[tuple[str, _native.Tensor]]:

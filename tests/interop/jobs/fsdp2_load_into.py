@@ -1,6 +1,7 @@
 """One of two ranks that load a published model into FSDP2's shards, and train it beside an unsharded copy."""
 
 import copy
+import os
 import sys
 from pathlib import Path
 
@@ -48,8 +49,12 @@ def losses(model, optimizer):
     return torch.stack(found).detach()
 
 
-def check(model, truth):
+def check(model, truth, *, has_run):
     optimizer, progress = torch.optim.SGD(model.parameters(), 0.5), []
+    if has_run:
+        # A forward pass with no backward pass leaves the root's weights gathered.
+        with torch.no_grad():
+            model(TOKENS)
     reslice.load_into(model, FOLDER / "published", progress=lambda *it: progress.append(it))
     own_bytes = sum(it.to_local().nbytes for it in model.parameters())
     assert progress[-1] == (own_bytes, own_bytes)
@@ -73,19 +78,15 @@ def check_placements(mesh):
 
 
 def main():
-    dist.init_process_group("gloo", init_method=f"file://{FOLDER}/rendezvous")
+    dist.init_process_group("gloo", f"file://{FOLDER}/rendezvous", rank=int(os.environ["RANK"]), world_size=2)
     mesh = init_device_mesh("cpu", (2,))
     torch.manual_seed(0)
     truth = transformers.MixtralForCausalLM(CONFIG)
     truth.save_pretrained(FOLDER / "published")
     dist.barrier()
 
-    check(sharded("meta", mesh), truth)
-    live = sharded("cpu", mesh)
-    # A forward pass with no backward pass leaves the root's weights gathered.
-    with torch.no_grad():
-        live(TOKENS)
-    check(live, truth)
+    check(sharded("meta", mesh), truth, has_run=False)
+    check(sharded("cpu", mesh), truth, has_run=True)
     check_placements(mesh)
     dist.destroy_process_group()
 
