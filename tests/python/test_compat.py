@@ -81,13 +81,14 @@ def test_wallx_finds_the_weights(copy, tmp_path):
 def test_wallx_goes_by_the_recorded_step_and_never_by_names(tmp_path):
     steps = {"best": 90, "checkpoint-5": 50, "global_step_200": 20, "300": None, "again": 90}
     for time, (name, step) in enumerate(reversed(steps.items())):
-        reslice.save({"w": torch.ones(64)}, tmp_path / name / "model.safetensors")
+        reslice.save({name: torch.ones(64)}, tmp_path / name / "model.safetensors")
         if step is not None:
             torch.save({"global_step": step}, tmp_path / name / "global_step.pth")
         os.utime(tmp_path / name, (time, time))
     (tmp_path / "latest").write_text("global_step_200")
     for name in ("best", "again", "checkpoint-5", "global_step_200", "300"):
         assert wallx.resolve_checkpoint_dir(tmp_path) == str(tmp_path / name)
+        assert list(wallx.load_state_dict(tmp_path, types.SimpleNamespace(is_fused=bool))) == [name]
         cut_short(tmp_path / name / ("global_step.pth" if name == "again" else "model.safetensors"))
     with pytest.raises(reslice.IncompleteError, match="best"):
         wallx.resolve_checkpoint_dir(tmp_path)

@@ -78,7 +78,9 @@ def load_state_dict(checkpoint_path: Path, model_class: Any) -> dict[str, Any]:
 
     Its names are the file's own, and entries that are no tensors stay.
     """
-    weights = (_weights_in(checkpoint_path) if is_folder(checkpoint_path) else None) or os.fspath(checkpoint_path)
+    weights = os.fspath(checkpoint_path)
+    if is_folder(weights):
+        weights = _weights_in(resolve_checkpoint_dir(weights)) or weights
     state: dict[str, Any]
     if os.path.basename(weights) == _TORCH_FILE:
         state = _checkpoint.load_tree(weights, framework="torch")
