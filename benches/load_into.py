@@ -7,7 +7,6 @@ and 128 MiB above what it held after its imports.
 """
 
 import sys
-import time
 from pathlib import Path
 
 import reslice
@@ -41,13 +40,12 @@ def run_rank(rank: int, file: Path, gib: float) -> None:
     model = hollow_model(gib)
     for module in (*model.model.layers, model):
         fully_shard(module, mesh=mesh)
-    began = time.perf_counter()
     reslice.load_into(model, file)
-    seconds, peak = time.perf_counter() - began, status_mib("VmHWM") - start
+    peak = status_mib("VmHWM") - start
 
     whole = sum(it.numel() * it.element_size() for it in model.parameters()) / MIB
     own = sum(it.to_local().nbytes for it in model.parameters()) / MIB
-    print(f"| {file.stem} | {rank} | {whole:.0f} | {own:.0f} | {peak:.0f} | {seconds:.2f} |", flush=True)
+    print(f"| {file.stem} | {rank} | {whole:.0f} | {own:.0f} | {peak:.0f} |", flush=True)
     assert all(it.to_local().min() == it.to_local().max() == 1 for it in model.parameters())
     assert peak < whole + 128
     dist.destroy_process_group()
@@ -55,8 +53,8 @@ def run_rank(rank: int, file: Path, gib: float) -> None:
 
 def main() -> None:
     folder, gib = Path(sys.argv[1]).absolute(), float(sys.argv[2])
-    print("\n| save | rank | model, MiB | its shards, MiB | peak, MiB | seconds |")
-    print("| --- | --: | --: | --: | --: | --: |", flush=True)
+    print("\n| save | rank | model, MiB | its shards, MiB | peak, MiB |")
+    print("| --- | --: | --: | --: | --: |", flush=True)
     for dtype in ("float32", "bfloat16"):
         file = folder / f"{dtype}.safetensors"
         shapes = {name: it.shape for name, it in hollow_model(gib).named_parameters()}

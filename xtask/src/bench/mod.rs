@@ -18,11 +18,11 @@ use crate::peers::Peers;
 use crate::servers;
 use crate::shell::{cargo, command, succeed, target};
 
-const SUITES: [&str; 3] = ["scale", "size", "remote"];
+const SUITES: [&str; 4] = ["scale", "size", "remote", "load-into"];
 
 #[derive(Args)]
 pub(crate) struct Bench {
-    /// Jobs to run, or the suites `scale`, `size` and `remote` [default: all]
+    /// Jobs to run, or the suites `scale`, `size`, `remote` and `load-into` [default: all]
     names: Vec<String>,
     /// The size of the model
     #[arg(long, default_value_t = 1.0)]
@@ -131,6 +131,12 @@ impl Bench {
         if is_wanted("remote") {
             bed.make(&format!("zero {}", self.gib))?;
             servers::bench(&bed.binary, &bed.path("src"))?;
+        }
+        if is_wanted("load-into") && !self.no_peers {
+            let mut job = command(crate::checks::install_wheel()?, "");
+            job.arg(crate::shell::repository().join("benches/load_into.py"));
+            job.arg(bed.folder.path()).arg(self.gib.to_string());
+            succeed(job.env("GLOO_SOCKET_IFNAME", "lo"))?;
         }
         Ok(())
     }
