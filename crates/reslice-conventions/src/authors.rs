@@ -1,5 +1,6 @@
 //! Which trainer wrote a save. Few say so, but most leave a file or a key that no other has.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use reslice_core::Extras;
@@ -28,13 +29,20 @@ pub fn trainer_of(extras: &Extras) -> Option<&'static str> {
 }
 
 fn by_own_file(extras: &Extras) -> Option<&'static Convention> {
-    let names = extras.side_files.iter();
-    let files: Vec<_> = names
+    let paths = extras.side_files.iter();
+    let files: BTreeSet<_> = paths
         .filter_map(|file| KnownFile::named(Path::new(&file.path).file_name()?.to_str()?))
-        .filter(|file| !file.has_generic_name)
         .collect();
-    let wrote_one = |trainer: &&Convention| trainer.files.iter().any(|own| files.contains(&own));
-    CONVENTIONS.iter().copied().find(wrote_one)
+    let has_written = |trainer: &&Convention| {
+        let own: Vec<_> = trainer
+            .files
+            .iter()
+            .filter(|it| files.contains(it))
+            .collect();
+        // One name that anyone might use proves nothing, but two together do.
+        own.len() > 1 || own.iter().any(|file| !file.has_generic_name)
+    };
+    CONVENTIONS.iter().copied().find(has_written)
 }
 
 fn by_own_key(extras: &Extras) -> Option<&'static Convention> {

@@ -105,6 +105,49 @@ fn latest_of_a_thousand_steps_looks_into_the_newest_few() {
     }
 }
 
+/// A run of 1000 saves, whose one weight is NaN from step 617 on.
+fn long_run() -> tempfile::TempDir {
+    let root = tempfile::tempdir().unwrap();
+    let header = br#"{"w":{"dtype":"F32","shape":[1],"data_offsets":[0,4]}}"#;
+    for step in 0..1000 {
+        let value = if step < 617 { 1.0 } else { f32::NAN };
+        let length = (header.len() as u64).to_le_bytes();
+        let save = root.path().join(format!("checkpoint-{step}"));
+        fs::create_dir(&save).unwrap();
+        let bytes = [&length[..], header, &value.to_le_bytes()].concat();
+        fs::write(save.join("model.safetensors"), bytes).unwrap();
+    }
+    root
+}
+
+#[test]
+fn the_first_bad_save_of_a_thousand_is_found_in_a_dozen() {
+    let (root, store) = (long_run(), Logged::new());
+    let mut options = Options::default();
+    options.first_bad = true;
+    let stats = reslice::stats(&Location::new(store.clone(), root.path()), &options).unwrap();
+    assert_eq!(stats.search.unwrap().step, Some(617));
+    let opened = store.touched(root.path(), &["open", "list"]);
+    assert!(opened.len() <= 12, "{opened:?}");
+}
+
+#[test]
+fn inspect_names_the_other_saves_without_looking_into_them() {
+    let root = long_run();
+    for source in [root.path().to_owned(), root.path().join("checkpoint-999")] {
+        let store = Logged::new();
+        let source = Location::new(store.clone(), source);
+        let inspection = reslice::inspect(&source, &Options::default()).unwrap();
+        assert_eq!(inspection.other_saves.len(), 999);
+        assert_eq!(store.touched(root.path(), &["open"]), ["checkpoint-999"]);
+        let calls = store.calls.lock().unwrap();
+        let is_listing_of_root =
+            |(call, path): &&(_, PathBuf)| *call == "list" && path == root.path();
+        assert_eq!(calls.iter().filter(is_listing_of_root).count(), 1);
+        assert!(calls.len() < 60, "{calls:#?}");
+    }
+}
+
 #[test]
 fn one_rank_of_a_reshard_opens_only_the_files_that_it_needs() {
     let folder = tempfile::tempdir().unwrap();

@@ -27,11 +27,12 @@ pub(super) fn text(stats: &Stats, view: View) -> Vec<String> {
         lines.push(String::new());
     }
     let finite = stats.tensors.iter().filter(|it| it.nan + it.inf == 0);
-    let folded = fold(
+    let mut folded = fold(
         finite,
         |tensor| &tensor.name,
         |tensor| (tensor.dtype, &tensor.shape, tensor.all_zero),
     );
+    folded.sort_by_key(|folded| is_state(folded.rows[0]));
     let heads = ["tensor", "dtype", "min>", "max>", "mean>", "norm>"];
     view.add_table(&mut lines, table(heads, folded.into_iter().map(together)));
     lines
@@ -57,6 +58,11 @@ pub(super) fn of_search(stats: &Stats, search: &Search, view: View) -> Vec<Strin
     lines
 }
 
+/// The optimizer's rows come after the model's, and so are the first to go on a low screen.
+fn is_state(tensor: &TensorStats) -> bool {
+    tensor.name.starts_with("optimizer.")
+}
+
 fn tensors_with(stats: &Stats, test: fn(&TensorStats) -> bool) -> Vec<&TensorStats> {
     stats.tensors.iter().filter(|tensor| test(tensor)).collect()
 }
@@ -80,8 +86,11 @@ fn named(stats: &Stats, label: &str, test: fn(&TensorStats) -> bool) -> Option<S
 /// Each bad tensor has a row of its own, since its counts and places are its own.
 fn bad_table(mut bad: Vec<&TensorStats>) -> Vec<String> {
     bad.sort_by_cached_key(|&tensor| {
-        let is_state = tensor.name.starts_with("optimizer.");
-        (tensor.inf_on_purpose, is_state, natural_order(&tensor.name))
+        (
+            tensor.inf_on_purpose,
+            is_state(tensor),
+            natural_order(&tensor.name),
+        )
     });
     let row = |tensor: &TensorStats| {
         [

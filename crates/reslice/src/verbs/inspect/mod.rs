@@ -7,7 +7,8 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use reslice_conventions::trainer_of;
 use reslice_core::{
-    Checkpoint, Entry, Extras, Location, Notes, Optional, Rank, Result, Role, State, Tensor, Value,
+    Checkpoint, Entry, Extras, Location, Notes, Optional, Rank, Result, Role, Setting, State,
+    Tensor, Value,
 };
 use reslice_discovery::{Need, Save};
 use reslice_frameworks::Quantised;
@@ -117,7 +118,14 @@ pub fn inspect(source: &Location, options: &Options) -> Result<Inspection> {
         let described = request.edits.forms.describe(&checkpoint, save);
         let described = described.optional()?.unwrap_or_default();
         let ties = model::ties(&checkpoint, described.ties);
-        let parameters_by_dtype = model::parameters_by_dtype(&checkpoint, &tensors, &ties);
+        // Without their strategy, MindSpore's ranks show the shapes of their pieces.
+        let lacks_strategy = framework.settings().contains(&Setting::Strategy)
+            && request.source.read_options.strategy.is_none()
+            && world_size > Some(1);
+        let mut parameters_by_dtype = BTreeMap::new();
+        if !lacks_strategy {
+            parameters_by_dtype = model::parameters_by_dtype(&checkpoint, &tensors, &ties);
+        }
         Ok(Inspection {
             path: save.path.to_string(),
             format: save.family,
