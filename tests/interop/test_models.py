@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+import reslice
 import tomllib
 import torch
 import torch.distributed.checkpoint as dcp
@@ -368,6 +369,17 @@ def test_a_training_save_becomes_the_published_form_and_back(cli, tmp_path, mode
     if model_type in OLDER_KEYS:
         check_older_keys(cli, tmp_path / "ours", OLDER_KEYS[model_type])
     check_wholeness(cli, tmp_path / "ours", published)
+
+
+@pytest.mark.parametrize("model_type", MODELS)
+def test_the_published_form_loads_into_a_meta_model(tmp_path, model_type):
+    truth = build(model_type)
+    reslice.save(published_form(model_type, truth, tmp_path), tmp_path / "published.safetensors")
+    with torch.device("meta"):
+        model = type(truth)._from_config(truth.config, dtype=torch.bfloat16)
+    reslice.load_into(model, tmp_path / "published.safetensors")
+    assert_same(model.state_dict(), truth.state_dict())
+    assert_same(dict(model.named_buffers()), dict(truth.named_buffers()))
 
 
 @pytest.mark.parametrize(("model_type", "switches"), SWITCHES, ids=[model_type for model_type, _ in SWITCHES])

@@ -93,8 +93,8 @@ def test_results_are_the_commands_json_and_have_the_declared_fields(name, result
     assert set(result) == set(result_type.__annotations__)
     for field, declared in result_type.__annotations__.items():
         item_type = getattr(declared, "__args__", [None])[0]
-        # These calls lose nothing, tie nothing and search no run.
-        if hasattr(item_type, "__required_keys__") and field not in ("losses", "ties", "search"):
+        # These calls lose, average and tie nothing, and search no run.
+        if hasattr(item_type, "__required_keys__") and field not in ("losses", "averaged", "ties", "search"):
             assert set(result[field][0]) == item_type.__required_keys__
 
 
