@@ -13,6 +13,7 @@ from ._calls import (
     latest,
     plan,
     plan_average,
+    prune,
     reshard,
     saves,
     stats,
@@ -35,7 +36,7 @@ from ._errors import (
 from ._loading import Loaded, load_into
 from ._native import __version__
 from ._records import Global, Record
-from ._reports import Diff, Inspection, Latest, Report, SaveInfo, Stats, Verification
+from ._reports import Diff, Inspection, Latest, Pruned, Report, SaveInfo, Stats, Verification
 from ._saving import save
 
 __all__ = [
@@ -54,6 +55,7 @@ __all__ = [
     "MismatchError",
     "NotFoundError",
     "OptionError",
+    "Pruned",
     "Record",
     "Report",
     "SaveInfo",
@@ -75,6 +77,7 @@ __all__ = [
     "open",
     "plan",
     "plan_average",
+    "prune",
     "reshard",
     "save",
     "saves",

@@ -15,6 +15,7 @@ from ._options import (
     Finding,
     Measuring,
     Path,
+    Pruning,
     Reading,
     Resharding,
     Resuming,
@@ -22,7 +23,7 @@ from ._options import (
     calling,
     logger,
 )
-from ._reports import Diff, Inspection, Latest, Report, SaveInfo, Stats, Verification
+from ._reports import Diff, Inspection, Latest, Pruned, Report, SaveInfo, Stats, Verification
 
 if TYPE_CHECKING:
     from threading import Event
@@ -90,6 +91,15 @@ def saves(root: Path, **options: Unpack[Resuming]) -> list[SaveInfo]:
     """List every save under `root`, newest first, with what is wrong with it."""
     with calling(options, Resuming) as call:
         return cast(list[SaveInfo], json.loads(_native.saves(call, root)))
+
+
+def prune(root: Path, **options: Unpack[Pruning]) -> Pruned:
+    """Say which saves under `root` are older than the `keep_last` newest complete ones, and with `yes` delete them.
+
+    With `strip_optimizer` they keep their weights. A save that a tracker names or that may be in writing always stays.
+    """
+    with calling(options, Pruning) as call:
+        return cast(Pruned, json.loads(_native.prune(call, root)))
 
 
 def verify(src: Path, **options: Unpack[Reading]) -> Verification:

@@ -64,6 +64,17 @@ class Naming(Choosing, total=False):
     assets: Path | None
 
 
+class Pruning(Running, total=False):
+    keep_last: int
+    keep_every: int | None
+    keep_best: str | None
+    strip_optimizer: bool
+    yes: bool
+    require: Patterns | None
+    suffix: str | None
+    strategy: Path | None
+
+
 class Editing(Naming, total=False):
     state: Literal["model", "optimizer", "all"] | None
     strict: bool

@@ -121,6 +121,29 @@ class SaveInfo(TypedDict):
     tracked: bool
 
 
+class PrunedSave(TypedDict):
+    """What becomes of one save: its `fate` is keep, strip or delete."""
+
+    path: str
+    tag: str
+    step: int | None
+    fate: str
+    reason: str
+    bytes: int
+    bytes_freed: int
+    left: list[str]
+
+
+class Pruned(TypedDict):
+    """What `prune` did to a run, or would do."""
+
+    root: str
+    applied: bool
+    saves: list[PrunedSave]
+    bytes_freed: int
+    warnings: list[str]
+
+
 class Verification(TypedDict):
     """What reading all of a save has shown."""
 

@@ -353,3 +353,60 @@ fn a_journal_leads_nowhere_but_into_the_run() {
     scratch.write("run/.reslice-pruning.json", json!([entry]).to_string());
     scratch.refuses("prune run --keep-last 1 --yes", &["leaves the folder"]);
 }
+
+#[test]
+fn megatrons_stripped_weights_still_convert_to_the_same_model() {
+    for case in ["optimizer-dp-reshardable", "optimizer-tp2-dp2"] {
+        let case = format!("megatron/{case}/input");
+        // A save records its iteration, so one of another kind has to stand for the later one.
+        let scratch = run_of(TRAINER, "iter_000000{}", [9]);
+        let old = "iter_0000003";
+        copy(&corpus(&case).join(old), &scratch.path("run").join(old));
+        scratch.ok(&format!("convert run/{old} before"));
+        assert_eq!(prune(&scratch, "--keep-last 1 --strip-optimizer"), [old]);
+        scratch.ok("convert run after --step 3");
+        assert_eq!(scratch.snapshot("after"), scratch.snapshot("before"));
+        assert_eq!(prune(&scratch, "--keep-last 1"), [old]);
+        assert_eq!(names(&scratch, "run"), ["iter_0000009"]);
+    }
+}
+
+#[test]
+fn rank_files_are_written_again_without_their_optimizer() {
+    let scratch = run_of("mindspore/trained-adam/input", "", [0]);
+    copy(&scratch.path("run"), &scratch.path("original"));
+    let stripped = prune(&scratch, "--keep-last 1 --strip-optimizer");
+    assert!(!stripped.is_empty());
+    for tag in stripped {
+        let tensors = |flags: &str| {
+            let found = scratch.ok(&format!("inspect {flags} --tag {tag} --json"));
+            found.json()["tensors"].as_array().unwrap().len()
+        };
+        assert!(tensors("run --state all") < tensors("original --state all"));
+        assert_eq!(
+            tensors("run --state model"),
+            tensors("original --state model")
+        );
+        scratch.exits(2, &format!("latest run --tag {tag}"), &["only its weights"]);
+    }
+}
+
+#[test]
+fn colossalais_ranks_are_stripped_and_deleted_together() {
+    let scratch = run_of("colossalai/1d-tp2-pp2-fused/input", "", [0]);
+    let ranks = scratch.files("run");
+    for name in &ranks {
+        let (_, rest) = name.split_once('-').unwrap();
+        let later = format!("run/epoch99-{rest}");
+        // The one-byte integer that follows the key `epoch` and its place in the pickle's memo.
+        let mut bytes = scratch.read(&format!("run/{name}"));
+        let at = bytes.windows(6).position(|it| it == b"epochq").unwrap();
+        assert_eq!(bytes[at + 7], b'K');
+        bytes[at + 8] = 99;
+        scratch.write(&later, bytes);
+        scratch.drop_crcs(&later);
+    }
+    assert_eq!(prune(&scratch, "--keep-last 1 --strip-optimizer").len(), 1);
+    assert_eq!(prune(&scratch, "--keep-last 1").len(), 1);
+    assert_eq!(scratch.files("run").len(), ranks.len());
+}

@@ -23,7 +23,7 @@ pub struct Pruning {
     pub step: Option<u64>,
     /// Whether its weights stay.
     pub keeps_weights: bool,
-    /// Whether they are in the file [`EXPORT`](Self::EXPORT) now.
+    /// Whether they are in [`EXPORT`](Self::EXPORT) or [`EXPORT_FOLDER`](Self::EXPORT_FOLDER) now.
     pub has_export: bool,
     /// Whether a deleted save gets a marker, since what stays in its folder could be taken for a save.
     pub leaves_marker: bool,
@@ -68,6 +68,8 @@ impl Pruning {
     pub const MARKER: &str = ".reslice-pruned.json";
     /// The name of the file, in a save's folder, that its weights are exported to.
     pub const EXPORT: &str = "stripped.safetensors";
+    /// The name of the folder that takes its place for Megatron's weights, which mean nothing without the job's arguments.
+    pub const EXPORT_FOLDER: &str = "stripped.dcp";
 
     /// The marker of a save that is no folder, by its first file.
     pub fn marker_beside(file: &Location) -> Location {
@@ -196,7 +198,7 @@ pub(crate) fn check_pruned(candidate: &Candidate) -> Result<Option<Error>> {
 impl Finder<'_> {
     /// The weights that `prune` has exported from the save in `folder`, as that folder's save.
     pub(crate) fn export_in(&self, folder: &Folder) -> Result<Option<Candidate>> {
-        if !folder.has_file(Pruning::EXPORT) {
+        if !folder.has_file(Pruning::EXPORT) && !folder.has_folder(Pruning::EXPORT_FOLDER) {
             return Ok(None);
         }
         let place = &folder.location;
@@ -204,7 +206,13 @@ impl Finder<'_> {
         let Some(pruning) = pruning.filter(|pruning| pruning.has_export) else {
             return Ok(None);
         };
-        let mut save = self.offer_file(&place.join(Pruning::EXPORT))?;
+        let save = match folder.subfolder(Pruning::EXPORT_FOLDER)? {
+            Some(inner) => self.offer(&inner)?.and_then(|mut found| found.saves.pop()),
+            None => Some(self.offer_file(&place.join(Pruning::EXPORT))?),
+        };
+        let Some(mut save) = save else {
+            return Ok(None);
+        };
         save.step = pruning.step;
         save.tag = place.name();
         Ok(Some(whole_folder(folder, save)))

@@ -66,8 +66,8 @@ static SIDE: Pattern = LazyLock::new(|| {
         r"(scheduler|sampler|dl_state_dict)_\d+\.bin|custom_checkpoint_\d+\.pkl",
         // DeepSpeed's, OpenRLHF's and ms-swift's.
         r"zero_to_fp32\.py|metric\.json|(additional_config|args)\.json",
-        // Megatron's, NeMo's, MindFormers', torchtitan's and verl's.
-        r"(metadata|common|io|training_info|transformer_config|adapter_config)\.json|metadata\.pkl",
+        // Megatron's, NeMo's, MindFormers', torchtitan's, Meta's and verl's.
+        r"(metadata|common|io|training_info|transformer_config|params)\.json|metadata\.pkl",
         r"(model|run_config|config)\.yaml|(train_state|train_dataloader)\.pt",
         // ColossalAI's.
         r"lr_scheduler|running_states\.json",

@@ -79,6 +79,11 @@ pub(crate) fn saves(call: Call<'_>, root: PathBuf) -> PyResult<String> {
     })
 }
 
+#[pyfunction]
+pub(crate) fn prune(call: Call<'_>, root: PathBuf) -> PyResult<String> {
+    call.report(|options| reslice::prune(&place(root)?, options))
+}
+
 fn unless_fresh<T>(result: reslice::Result<T>) -> reslice::Result<Option<T>> {
     match result {
         Err(reslice::Error::NoSave(_)) => Ok(None),

@@ -21,8 +21,8 @@ mod _native {
     #[pymodule_export]
     use crate::calls::{
         average, command, convert, diff, explain, inspect, is_file, is_folder, latest, list_folder,
-        newest_step, overwrite, plan, plan_average, prepare, rank_list_for_transform, reshard,
-        saves, stats, strategy_stages, tracked_step, verify, watch,
+        newest_step, overwrite, plan, plan_average, prepare, prune, rank_list_for_transform,
+        reshard, saves, stats, strategy_stages, tracked_step, verify, watch,
     };
     #[pymodule_export]
     use crate::checkpoint::{Checkpoint, Tree, fit, write_tree};

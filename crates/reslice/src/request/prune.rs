@@ -17,7 +17,7 @@ pub(crate) struct PruneRequest {
     /// Whether anything is changed.
     pub(crate) applies: bool,
     pub(crate) sync: bool,
-    /// For exporting a save's weights as they are, and for checking that. No edit of the caller's applies.
+    /// For exporting a save's weights as they are. No edit of the caller's applies.
     plain: Options,
 }
 
@@ -61,6 +61,8 @@ impl PruneRequest {
             allow: options.allow.clone(),
             control: options.control.clone(),
             keep_names: true,
+            state: Some(State::Model),
+            force: true,
             ..Options::default()
         };
         // That the optimizer is lost is what the caller asked for.
@@ -79,17 +81,14 @@ impl PruneRequest {
 
     /// For writing a save's weights as one file.
     pub(crate) fn export(&self) -> Result<WriteRequest> {
-        let mut options = self.comparison(State::Model);
-        options.force = true;
-        WriteRequest::new(&options, Verb::Convert)
+        WriteRequest::new(&self.plain, Verb::Convert)
     }
 
-    /// For comparing this `state` of what was written with the save.
-    pub(crate) fn comparison(&self, state: State) -> Options {
-        Options {
-            state: Some(state),
-            ..self.plain.clone()
-        }
+    /// For writing them in the save's own format, as one rank would.
+    pub(crate) fn export_in_own_format(&self) -> Result<WriteRequest> {
+        let mut options = self.plain.clone();
+        options.world_size = Some(1);
+        WriteRequest::new(&options, Verb::Reshard)
     }
 }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use reslice_conventions::scripts::HF_SHARDS_FOLDER;
 use reslice_conventions::{accelerate, all};
 use reslice_core::{Error, Location, Optional, Result, SideFile};
-use reslice_discovery::{Folder, Save};
+use reslice_discovery::{Folder, Pruning, Save};
 use reslice_store::Entry;
 
 use super::PartReader;
@@ -116,7 +116,7 @@ impl Survey {
         [&self.main].into_iter().chain(&self.optimizer)
     }
 
-    /// Sorts all that lies under the save, but for hidden folders, into side files and other parts.
+    /// Sorts all that lies under the save, but for hidden folders and what `prune` exports, into side files and other parts.
     pub(super) fn rest(&self) -> Result<Rest> {
         let mut rest = Rest::default();
         for (prefix, entries) in self.files_by_folder()? {
@@ -155,7 +155,8 @@ impl Survey {
         let mut folders: BTreeMap<String, Vec<Entry>> = BTreeMap::new();
         for Entry { name: path, stat } in files {
             let (prefix, name) = path.split_at(path.rfind('/').map_or(0, |slash| slash + 1));
-            if !prefix.split('/').any(|folder| folder.starts_with('.')) {
+            let is_aside = |name: &str| name.starts_with('.') || name == Pruning::EXPORT_FOLDER;
+            if !prefix.split('/').any(is_aside) {
                 let name = name.into();
                 folders
                     .entry(prefix.into())

@@ -189,6 +189,13 @@ fn pair_up<'a>(a: &'a Checkpoint, b: &'a Checkpoint) -> (Vec<Pair<'a>>, Vec<Stri
     (pairs, only_in_a)
 }
 
+/// Whether both have the same names, dtypes, shapes and bits.
+pub(crate) fn are_equal(context: &Context, a: &Checkpoint, b: &Checkpoint) -> Result<bool> {
+    let (pairs, only_in_a) = pair_up(a, b);
+    let (differences, _) = compare(context, &pairs, None)?;
+    Ok(differences.is_empty() && only_in_a.is_empty() && a.entries.len() == b.entries.len())
+}
+
 /// The names that only `b` has, apart from those that the user's globs leave out.
 fn only_in_b(a: &Checkpoint, b: &Checkpoint, edits: &Edits) -> Vec<String> {
     let in_a: HashSet<_> = a.entries.iter().map(|entry| &entry.name).collect();

@@ -57,11 +57,13 @@ pub(super) fn reasons_to_keep(job: Job, run: &Run) -> Result<Vec<Option<String>>
 /// Keeps each save of `series` until enough newer ones are complete.
 fn keep_last(job: Job, run: &Run, series: &[usize], reasons: &mut Reasons) {
     let wanted = job.request.keep_last;
+    let newest = run.saves.iter().position(Surveyed::is_complete);
     let mut count = 0;
     for &index in series {
         let reason = match (run.saves[index].is_complete(), count) {
             _ if count == wanted => return,
-            (true, 0) => "it is the newest complete save".into(),
+            (true, 0) if newest == Some(index) => "it is the newest complete save".into(),
+            (true, 0) => "it is the newest complete save of its series".into(),
             (true, _) => format!("it is one of the last {wanted}"),
             _ if run.saves[index].marker.is_some() => "it has only weights".into(),
             (false, 0) => "it is incomplete, and may still be in writing".into(),

@@ -8,11 +8,12 @@ use std::collections::BTreeSet;
 
 use reslice_conventions::part_under_key;
 use reslice_core::{
-    Checkpoint, Error, Location, LossKind, Output, OutputFile, Result, Segment, State, Value,
+    Checkpoint, Entry, Error, KeyStyle, Location, LossKind, Output, OutputFile, Result, Role,
+    State, Value,
 };
 use reslice_discovery::{Advance, PrunedFile, Pruning, Save};
-use reslice_frameworks::{FileRole, is_other_role};
-use reslice_torch_zip::{Archive, SNIFF_BYTES, describe, is_torch};
+use reslice_frameworks::{FileRole, is_checkpoint_file, is_other_role};
+use reslice_torch_zip::{Archive, SNIFF_BYTES, describe, is_torch, named_tensors, tensor_of};
 
 use super::survey::{Part, Surveyed};
 use super::{Job, best, delete, disk};
@@ -20,6 +21,7 @@ use crate::commit::Target;
 use crate::output::{self, Format, OutputPlan, Verb, format_by_extension};
 use crate::request::WriteRequest;
 use crate::source::framework_of;
+use crate::verbs::diff::are_equal;
 
 /// What the name of a file's replacement has before its own, until it is checked and put in place.
 const NEW_PREFIX: &str = ".reslice-stripped.";
@@ -32,7 +34,9 @@ pub(super) fn replacement_of(file: &Location) -> Location {
 /// Whether stripping wrote the file at this path within a save's folder.
 pub(super) fn is_own_file(path: &str) -> bool {
     let name = path.rsplit('/').next().unwrap_or(path);
-    path == Pruning::MARKER || path == Pruning::EXPORT || name.starts_with(NEW_PREFIX)
+    let top = path.split('/').next().unwrap_or(path);
+    [Pruning::MARKER, Pruning::EXPORT, Pruning::EXPORT_FOLDER].contains(&top)
+        || name.starts_with(NEW_PREFIX)
 }
 
 /// How much stripping `save` frees. `None` if there is nothing to do.
@@ -125,11 +129,20 @@ struct Stripping {
 }
 
 struct NewFile {
-    /// Of one file, under its name.
+    /// With paths from the folder above `place`.
     planned: OutputPlan,
     place: Location,
-    /// The file or the save whose weights it has.
-    source: Location,
+    /// The tensors that it must have, as they lie in the save.
+    expected: Checkpoint,
+}
+
+impl NewFile {
+    fn remove(&self) -> Result<()> {
+        for file in &self.planned.output.files {
+            self.place.parent().join(&file.path).remove_file()?;
+        }
+        disk::remove_if_empty(&self.place)
+    }
 }
 
 impl Stripping {
@@ -164,7 +177,7 @@ impl Stripping {
             for (path, part) in with_role(FileRole::Tensors) {
                 stripping.rewrite(&base.join(path), path, part)?;
             }
-        } else if stripping.marker.files.is_empty() && stripping.export(save, base)? {
+        } else if stripping.marker.files.is_empty() && stripping.export(job, surveyed, save)? {
             // Only the model that is read is exported, so a critic stays whole.
             let is_exported = |path: &str| !path.split('/').next().is_some_and(is_other_role);
             for (path, part) in with_role(FileRole::Tensors).filter(|it| is_exported(it.0)) {
@@ -196,8 +209,9 @@ impl Stripping {
         self.marker.folders = folders.into_iter().rev().map(String::from).collect();
     }
 
-    /// Adds the export of the weights of `save` to its `folder`, unless it holds nothing else. Says whether it did.
-    fn export(&mut self, save: &Save, folder: &Location) -> Result<bool> {
+    /// Adds the export of the weights of `save` to its folder, unless it holds nothing else. Says whether it did.
+    fn export(&mut self, job: Job, surveyed: &Surveyed, save: &Save) -> Result<bool> {
+        let folder = &surveyed.candidate.path;
         let source = &self.request.source;
         if source.holds_optimizer(save)? == Some(false) {
             return Ok(false);
@@ -208,9 +222,27 @@ impl Stripping {
                 "an export would lose the moving average of its weights",
             ));
         }
-        let place = folder.join(Pruning::EXPORT);
-        let planned = output::describe_save(&self.request, save.clone(), Some(&place))?;
-        self.add(planned, place, &save.path);
+        let mut place = folder.join(Pruning::EXPORT);
+        if model
+            .extras
+            .nesting
+            .as_ref()
+            .is_some_and(|it| it.style == KeyStyle::Megatron)
+        {
+            place = folder.join(Pruning::EXPORT_FOLDER);
+            self.request = job.request.export_in_own_format()?;
+        }
+        let mut planned = output::describe_save(&self.request, save.clone(), Some(&place))?;
+        // A reshard takes along all that lies in a save, and the user's files need no second copy.
+        let is_users = |file: &OutputFile| {
+            let ending = format!("/{}", file.path);
+            surveyed.others.iter().any(|path| path.ends_with(&ending))
+        };
+        planned
+            .output
+            .files
+            .retain(|file| !is_users(file) || is_checkpoint_file(&file.path));
+        self.add(planned, place, model);
         self.marker.has_export = true;
         Ok(true)
     }
@@ -221,28 +253,23 @@ impl Stripping {
             return Ok(());
         }
         let save = output::save_of_one_file(file)?;
-        let span = file.open()?;
-        let head = span.slice(0, span.len().min(SNIFF_BYTES as u64))?;
-        let planned = if is_torch(&head.read_all()?) {
-            without_optimizer_keys(&Archive::open(span)?.root())?
-                .map(|segments| torch_plan(segments, save))
-                .transpose()?
-        } else {
-            self.without_optimizer_tensors(save)?
+        let rewritten = match state_dict(file)? {
+            Some(state) => without_optimizer_keys(&state).map(|state| torch_file(&state, save)),
+            None => self.without_optimizer_tensors(save).transpose(),
         };
-        let Some(planned) = planned else {
+        let Some((planned, expected)) = rewritten.transpose()? else {
             return Ok(());
         };
         self.marker.files.push(PrunedFile {
             bytes_after: Some(planned.output.files.iter().map(OutputFile::byte_len).sum()),
             ..PrunedFile::new(path.into(), &part.stat)
         });
-        self.add(planned, replacement_of(file), file);
+        self.add(planned, replacement_of(file), expected);
         Ok(())
     }
 
     /// For a flat file, such as MindSpore's.
-    fn without_optimizer_tensors(&self, save: Save) -> Result<Option<OutputPlan>> {
+    fn without_optimizer_tensors(&self, save: Save) -> Result<Option<(OutputPlan, Checkpoint)>> {
         let mut checkpoint = self.request.source.read_exactly(&save, State::All)?;
         let count = checkpoint.entries.len();
         checkpoint.entries.retain(|it| !it.role.is_optimizer());
@@ -251,17 +278,22 @@ impl Stripping {
         }
         let name = format_by_extension(&save.path, Some(framework_of(&save)?));
         let format = Format::named(name, Verb::Convert)?;
-        output::describe_checkpoint(&self.request, checkpoint, format, Some(save)).map(Some)
+        let expected = checkpoint.clone();
+        let planned = output::describe_checkpoint(&self.request, checkpoint, format, Some(save))?;
+        Ok(Some((planned, expected)))
     }
 
-    fn add(&mut self, mut planned: OutputPlan, place: Location, source: &Location) {
+    fn add(&mut self, mut planned: OutputPlan, place: Location, expected: Checkpoint) {
         for file in &mut planned.output.files {
-            file.path = place.name();
+            file.path = match file.path.as_str() {
+                "" => place.name(),
+                path => format!("{}/{path}", place.name()),
+            };
         }
         self.new_files.push(NewFile {
             planned,
             place,
-            source: source.clone(),
+            expected,
         });
     }
 
@@ -272,7 +304,7 @@ impl Stripping {
             if let Err(error) = self.write(job, file) {
                 for file in &self.new_files {
                     // The next call replaces what cannot be removed now.
-                    let _ = file.place.remove_file();
+                    let _ = file.remove();
                 }
                 return Err(error);
             }
@@ -285,59 +317,70 @@ impl Stripping {
         let folder = file.place.parent();
         Target::new(&folder, job.context, &self.request).add_files(&file.planned, &plan)?;
 
-        // An export has the weights and no more. A replacement has them, and all else but the optimizer's tensors.
-        let state = match self.marker.has_export {
-            true => State::Model,
-            false => State::All,
-        };
-        let diff = crate::diff(&file.source, &file.place, &job.request.comparison(state))?;
-        let is_equal = match self.marker.has_export {
-            true => diff.equal,
-            false => {
-                diff.differences.is_empty()
-                    && diff.only_in_b.is_empty()
-                    && self.weights_of(&file.source)? == self.weights_of(&file.place)?
+        // An export is read as a later command will read it.
+        let written = match self.marker.has_export {
+            true => {
+                let source = &self.request.source;
+                let save = source.choose(&file.place, State::Model)?.save;
+                source.read_exactly(&save, State::Model)?
             }
+            false => self.tensors_in(&file.place)?,
         };
-        if !is_equal {
+        if !are_equal(job.context, &file.expected, &written)? {
+            let place = &file.place;
             return Err(Error::mismatch(format!(
-                "the weights that were written differ from those in {}",
-                file.source
+                "the tensors that were written to {place} differ from the save's"
             )));
         }
         Ok(())
     }
 
-    /// The names of the model's tensors in one file.
-    fn weights_of(&self, file: &Location) -> Result<Vec<String>> {
-        let save = output::save_of_one_file(file)?;
-        let Checkpoint { entries, .. } = self.request.source.read_exactly(&save, State::Model)?;
-        let mut names: Vec<_> = entries.into_iter().map(|entry| entry.name).collect();
-        names.sort_unstable();
-        Ok(names)
+    /// All tensors of one file, whatever save it is a part of.
+    fn tensors_in(&self, file: &Location) -> Result<Checkpoint> {
+        match state_dict(file)? {
+            Some(state) => tensors_of(&state),
+            None => {
+                let save = output::save_of_one_file(file)?;
+                self.request.source.read_exactly(&save, State::All)
+            }
+        }
     }
 }
 
-/// The file of a state dict without the keys of its optimizers. `None` if they hold nothing.
-fn without_optimizer_keys(state: &Value) -> Result<Option<Vec<Segment>>> {
-    let mut entries = state.entries().unwrap_or_default();
-    let count = entries.len();
-    entries.retain(|(key, value)| {
-        let part = key.as_str().map(part_under_key);
-        let has_state = value
-            .reachable()
-            .any(|it| reslice_torch_zip::tensor_of(&it).is_some());
-        part != Some(LossKind::Optimizer) || !has_state
-    });
-    if entries.len() == count {
+/// What `file` holds, if `torch.save` wrote it.
+fn state_dict(file: &Location) -> Result<Option<Value>> {
+    let span = file.open()?;
+    let head = span.slice(0, span.len().min(SNIFF_BYTES as u64))?;
+    if !is_torch(&head.read_all()?) {
         return Ok(None);
     }
-    describe(&Value::dict(entries)).map(Some)
+    Ok(Some(Archive::open(span)?.root()))
 }
 
-fn torch_plan(segments: Vec<Segment>, save: Save) -> Result<OutputPlan> {
+fn tensors_of(state: &Value) -> Result<Checkpoint> {
+    let mut checkpoint = Checkpoint::default();
+    for named in named_tensors(state)? {
+        let entry = Entry::new(named.name(), named.tensor, Role::Other);
+        checkpoint.entries.push(entry);
+    }
+    Ok(checkpoint)
+}
+
+/// A state dict without the keys of its optimizers. `None` if they hold no tensors.
+fn without_optimizer_keys(state: &Value) -> Option<Value> {
+    let mut entries = state.entries()?;
+    let count = entries.len();
+    entries.retain(|(key, value)| {
+        let is_optimizer = key.as_str().map(part_under_key) == Some(LossKind::Optimizer);
+        !(is_optimizer && value.reachable().any(|it| tensor_of(&it).is_some()))
+    });
+    (entries.len() < count).then(|| Value::dict(entries))
+}
+
+/// The file that holds `state`, and its tensors.
+fn torch_file(state: &Value, save: Save) -> Result<(OutputPlan, Checkpoint)> {
     let writer = Format::named("torch", Verb::Convert)?.writer;
-    let mut planned = OutputPlan::new(Output::single(segments), writer, 0);
+    let mut planned = OutputPlan::new(Output::single(describe(state)?), writer, 0);
     planned.saves.push(save);
-    Ok(planned)
+    Ok((planned, tensors_of(state)?))
 }

@@ -148,6 +148,7 @@ impl Surveyed {
         if holds_several_saves(&tree) {
             self.obstacle = Some("it holds several saves");
         }
+        let mut with_parts = HashSet::new();
         for (file, mut role) in tree.files.iter().zip(roles) {
             let is_link = tree.links.binary_search(&file.name).is_ok();
             let path = format!("{path}/{}", file.name);
@@ -160,6 +161,10 @@ impl Surveyed {
             } else if strip::is_own_file(&file.name) || noted.contains(&file.name) {
                 role = role.or(Some(FileRole::Side));
             }
+            if role.is_some() {
+                let ends = file.name.match_indices('/');
+                with_parts.extend(ends.map(|(end, _)| &file.name[..end]));
+            }
             match role {
                 Some(role) => self.parts.push(Part {
                     path,
@@ -171,10 +176,9 @@ impl Surveyed {
             }
         }
         self.folders.push(path.clone());
-        let is_in_home = |name: &str| !home.is_empty() && Path::new(name).starts_with(&home);
         let is_noted = |name| self.marker.iter().any(|it| it.folders.contains(name));
         for name in &tree.folders {
-            if is_own_folder(name) || is_in_home(name) || is_noted(name) {
+            if is_own_folder(name) || with_parts.contains(name.as_str()) || is_noted(name) {
                 self.folders.push(format!("{path}/{name}"));
             }
         }

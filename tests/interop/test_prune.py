@@ -1,0 +1,76 @@
+"""`prune` on the runs of the real Trainer and Lightning, which record their best saves and load what is left."""
+
+import json
+import os
+
+import lightning
+import pytest
+import torch
+import transformers
+
+# Of the steps from 1 on. More is better.
+SCORES = [0.5, 0.9, 0.1, 0.4, 0.3]
+
+
+@pytest.fixture
+def prune(cli):
+    """Prune a run, and give the fate of each step."""
+
+    def fates(run, *flags):
+        saves = json.loads(cli("prune", run, "--keep-last", "1", "--json", *flags).stdout)["saves"]
+        return {save["step"]: save["fate"] for save in saves}
+
+    return fates
+
+
+def test_trainers_best_stays_and_a_stripped_save_loads(tmp_path, prune):
+    config = transformers.GPT2Config(n_layer=1, n_head=1, n_embd=4, vocab_size=8, n_positions=4)
+    rows = [{"input_ids": [1, 2], "labels": [1, 2]}] * 2
+    scores = iter(SCORES)
+    arguments = transformers.TrainingArguments(
+        tmp_path, max_steps=5, save_steps=1, eval_strategy="steps", eval_steps=1, metric_for_best_model="score"
+    )
+    transformers.Trainer(
+        transformers.GPT2LMHeadModel(config),
+        arguments,
+        train_dataset=rows,
+        eval_dataset=rows,
+        compute_metrics=lambda _: {"score": next(scores)},
+    ).train()
+    kept = {5: "keep", 4: "delete", 3: "delete", 2: "keep", 1: "delete"}
+    assert prune(tmp_path) == prune(tmp_path, "--keep-best", "score") == kept
+    assert prune(tmp_path, "--keep-best", "score:min") == kept | {3: "keep"}
+
+    assert prune(tmp_path, "--strip-optimizer", "--yes")[1] == "strip"
+    transformers.GPT2LMHeadModel.from_pretrained(tmp_path / "checkpoint-1")
+    prune(tmp_path, "--yes")
+    assert sorted(os.listdir(tmp_path)) == ["checkpoint-2", "checkpoint-5"]
+
+
+class Module(lightning.LightningModule):
+    def __init__(self, width):
+        super().__init__()
+        self.save_hyperparameters()
+        self.layer = torch.nn.Linear(width, 1)
+
+    def training_step(self, batch):
+        self.log("score", SCORES[self.global_step])
+        return self.layer(batch).sum()
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+
+
+def test_lightnings_best_stays_and_a_stripped_save_loads(tmp_path, prune):
+    saver = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, monitor="score", mode="max", save_top_k=-1)
+    trainer = lightning.Trainer(max_epochs=5, callbacks=[saver], logger=False, accelerator="cpu")
+    trainer.fit(Module(3), torch.utils.data.DataLoader(torch.ones(1, 3)))
+    kept = {5: "keep", 4: "delete", 3: "delete", 2: "keep", 1: "delete"}
+    assert prune(tmp_path) == prune(tmp_path, "--keep-best", "score") == kept
+
+    first = tmp_path / "epoch=0-step=1.ckpt"
+    weight = Module.load_from_checkpoint(first).layer.weight
+    assert prune(tmp_path, "--strip-optimizer", "--yes")[1] == "strip"
+    assert "optimizer_states" not in torch.load(first, weights_only=False)
+    assert torch.equal(Module.load_from_checkpoint(first).layer.weight, weight)
+    assert prune(tmp_path, "--keep-best", "score:min") == kept | {3: "keep"}
