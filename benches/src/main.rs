@@ -51,6 +51,20 @@ fn main() -> Result<()> {
         }
         "lora" => lora::make(&llama(elements(DType::BF16))),
         "with-tokenizer" => gguf::make(&llama(elements(DType::BF16))),
+        "three-steps" => derive(
+            &llama(elements(DType::BF16)),
+            DType::BF16,
+            &[
+                "convert WHOLE 1.safetensors",
+                "convert WHOLE 2.safetensors",
+                "convert WHOLE 3.safetensors",
+            ],
+        ),
+        "fp8" => {
+            gguf::make(&llama(elements(DType::BF16)))?;
+            reslice("convert . fp8 --dtype fp8")?;
+            Ok(fs::remove_file("model.safetensors")?)
+        }
         "dcp-tensors" => dcp(&alike(count, &[16, 16]), 2),
         "mindspore" => mindspore::four_ranks(&llama(elements(DType::F16))),
         "narrow" => mindspore::narrow_columns(&llama(elements(DType::F16))),

@@ -12,7 +12,10 @@ pub(super) struct Job {
 impl Job {
     /// Whether `cp` copies as much as it writes, or else as much as it reads. To quantise, the input is the larger.
     pub(super) fn is_measured_by_output(&self) -> bool {
-        self.writes() && !self.arguments.contains("--dtype q8_0")
+        let quantises = ["--dtype q8_0", "--dtype fp8"]
+            .iter()
+            .any(|flag| self.arguments.contains(flag));
+        self.writes() && !quantises
     }
 
     pub(super) fn writes(&self) -> bool {
@@ -72,6 +75,24 @@ pub(super) const JOBS: &[Job] = &[
         "with-tokenizer",
         None,
         "convert src out/model.gguf --dtype q8_0",
+    ),
+    job(
+        "to-fp8",
+        "with-tokenizer",
+        None,
+        "convert src out/model --dtype fp8",
+    ),
+    job(
+        "from-fp8",
+        "fp8",
+        None,
+        "convert src/fp8 out/model --dtype bf16",
+    ),
+    job(
+        "average-3",
+        "three-steps",
+        None,
+        "average src/1.safetensors src/2.safetensors src/3.safetensors -o out/model.safetensors",
     ),
     job(
         "ms-reshard",
