@@ -92,6 +92,16 @@ fn the_search_goes_around_saves_that_cannot_be_read() {
 }
 
 #[test]
+fn the_search_starts_from_a_save_that_its_trainer_has_finished() {
+    let scratch = Scratch::of("trainers/nemo-unfinished");
+    let stats = scratch.exits(0, "stats input --first-bad --json", &["not finished"]);
+    assert_eq!(
+        stats.json()["path"],
+        scratch.ok("latest input").stdout.trim()
+    );
+}
+
+#[test]
 fn a_bad_moment_is_traced_to_its_rank_and_does_not_condemn_the_weights() {
     let scratch = Scratch::of("zero/stage2-tags");
     let explained = scratch.ok("inspect input --state optimizer --include *.exp_avg --json");

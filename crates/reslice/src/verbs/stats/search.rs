@@ -128,15 +128,18 @@ fn complete_save(
     is_old: bool,
 ) -> Result<(Save, State)> {
     let finder = request.source.finder();
-    let with = |state| match finder.complete(candidate, Need::Tensors(state)) {
-        Ok(save) => Ok((save, state)),
-        Err(mut problems) => {
+    let complete = |need| {
+        finder.complete(candidate, need).map_err(|mut problems| {
             let outage = problems.iter().position(Error::is_transient);
-            Err(problems.swap_remove(outage.unwrap_or(0)))
-        }
+            problems.swap_remove(outage.unwrap_or(0))
+        })
     };
+    let with = |state| Ok((complete(Need::Tensors(state))?, state));
     if let Some(state) = request.source.state {
         return with(state);
+    }
+    if !is_old {
+        complete(Need::Resume)?;
     }
     match with(State::All) {
         Ok((save, state)) if save.weights_folder.is_none() => Ok((save, state)),
