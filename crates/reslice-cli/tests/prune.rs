@@ -356,12 +356,16 @@ fn a_journal_leads_nowhere_but_into_the_run() {
 
 #[test]
 fn megatrons_stripped_weights_still_convert_to_the_same_model() {
-    for case in ["optimizer-dp-reshardable", "optimizer-tp2-dp2"] {
-        let case = format!("megatron/{case}/input");
-        // A save records its iteration, so one of another kind has to stand for the later one.
-        let scratch = run_of(TRAINER, "iter_000000{}", [9]);
+    let dist = "megatron/optimizer-dp-reshardable/input/iter_0000003";
+    // Rank files record their iteration, so the later save is no copy of them.
+    for save in [dist, "megatron/optimizer-tp2-dp2/input/iter_0000003"] {
+        let scratch = run_of(dist, "iter_000000{}", [9]);
+        scratch.write(
+            "run/iter_0000009/optimizer",
+            "so that it lacks nothing of the older",
+        );
         let old = "iter_0000003";
-        copy(&corpus(&case).join(old), &scratch.path("run").join(old));
+        copy(&corpus(save), &scratch.path("run").join(old));
         scratch.ok(&format!("convert run/{old} before"));
         assert_eq!(prune(&scratch, "--keep-last 1 --strip-optimizer"), [old]);
         scratch.ok("convert run after --step 3");
