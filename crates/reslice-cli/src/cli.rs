@@ -17,7 +17,10 @@ use crate::terminal::Terminal;
 /// Exit status: 0; 1 for "no" (they differ, it is damaged, there is no save yet); 2 if the command could not run.
 #[derive(Parser, Debug)]
 #[command(name = "reslice", bin_name = "reslice", version, max_term_width = 120)]
-#[command(after_help = "Examples:
+#[command(
+    after_help = "`reslice COMMAND -h` shows the common flags and examples, and `--help` every flag."
+)]
+#[command(after_long_help = "Examples:
   reslice inspect run/
   reslice convert run/ model/
   reslice reshard run/ new/ --world-size 48")]
@@ -39,17 +42,17 @@ pub(crate) enum Command {
   reslice inspect run/ --step 2000 --state optimizer --json")]
     Inspect(inspect::Inspect),
 
-    /// Write whole tensors in another format
+    /// Merge or export a checkpoint as whole tensors, such as a Hugging Face folder
     ///
-    /// Without --to, DST's name decides: .safetensors; .pt, .pth or .bin for torch; .ckpt for MindSpore if the source is,
-    /// and else Lightning; anything else is a Hugging Face folder.
+    /// Without --to, DST's extension picks the format: .safetensors, .gguf, or .pt, .pth and .bin for torch. A .ckpt file is
+    /// MindSpore's if the source is, and else Lightning's. Any other name becomes a Hugging Face folder.
     #[command(after_help = "Examples:
   reslice convert run/ model/ --dtype bf16
   reslice convert pytorch_model.bin model.safetensors
   reslice convert ranks/ unified/ --strategy src.ckpt --to mindspore-unified")]
     Convert(convert::Convert),
 
-    /// Write the files for another number of ranks, with all that the job needs to resume
+    /// Rewrite a checkpoint so that a job resumes on another number of GPUs or framework
     #[command(after_help = "Examples:
   reslice reshard run/ new/ --world-size 48 --zero-stage 3
   reslice reshard run/checkpoint-500 new/checkpoint-500 --world-size 48
@@ -57,7 +60,7 @@ pub(crate) enum Command {
   reslice reshard ranks/ new/ --strategy src.ckpt --to-strategy dst.ckpt --rank 7")]
     Reshard(convert::Reshard),
 
-    /// Write the mean of several checkpoints' weights, as convert writes one
+    /// Write the mean of several checkpoints' weights
     #[command(after_help = "Examples:
   reslice average run/ --last 3 -o soup/
   reslice average a/ b/ c.safetensors --weights 1,2,1 -o mix/ --dtype bf16")]
@@ -79,22 +82,24 @@ pub(crate) enum Command {
   reslice latest run/ --all")]
     Latest(latest::Latest),
 
-    /// Read a whole save, and list every problem: absent or cut files, checksums, replicas, mixed steps
+    /// Read a whole save, and list every problem
+    ///
+    /// It finds missing or truncated files, wrong checksums, replicas that differ, and files of different steps.
     #[command(after_help = "Examples:
   reslice verify run/global_step2000
   reslice verify ranks/ --strategy src.ckpt --json")]
     Verify(verify::Verify),
 
-    /// Compare two checkpoints of any formats and world sizes, the largest differences first
+    /// Compare two checkpoints of any formats and world sizes
     ///
-    /// The save options and the edits apply to A, so that a run can be held against its own export. Without a tolerance,
-    /// dtypes and bits must be equal.
+    /// The largest differences come first. The save options and the edits apply to A, so that you can compare a run with
+    /// its own export. Without a tolerance, dtypes and bits must be equal.
     #[command(after_help = "Examples:
   reslice diff run/ model/ --dtype bf16
   reslice diff run/ run/ --step 1000 --step-b 2000 --top 10")]
     Diff(diff::Diff),
 
-    /// Show each tensor's NaNs, infinities, range, mean and norm, and the ranks that hold bad values
+    /// Show each tensor's range, mean and norm, and which ranks hold NaNs or infinities
     ///
     /// A terminal gets a summary that starts with what is wrong, and a pipe the list of every tensor.
     #[command(after_help = "Examples:
@@ -111,15 +116,15 @@ pub(crate) enum Command {
 
     /// Delete a run's older saves, or only their optimizer state
     ///
-    /// Prints each save's fate, and changes nothing without --yes. It keeps the saves that a tracker, a link or the
-    /// trainer's record of its best model names, those that may still be in writing, and files that are no part of a save.
+    /// Prints what would happen to each save, and changes nothing without --yes. It always keeps the save that `latest` or
+    /// a link points to, the trainer's best save, any save that is still being written, and files that belong to no save.
     #[command(after_help = "Examples:
   reslice prune run/ --keep-last 3
   reslice prune run/ --keep-last 2 --keep-every 1000 --keep-best eval_loss --yes
   reslice prune run/ --keep-last 1 --strip-optimizer --yes")]
     Prune(prune::Prune),
 
-    /// List the model types that have a published form, or print one's file to start from
+    /// List the model types that reslice knows, or print the file that describes one
     #[command(after_help = "Examples:
   reslice models
   reslice models mixtral > my-model.toml")]
@@ -134,7 +139,7 @@ pub(crate) enum Command {
     )]
     Strategy(strategy::Strategy),
 
-    /// Stand in for DeepSpeed's zero_to_fp32.py or Lightning's converter; overwrites its output as they do
+    /// Replace DeepSpeed's zero_to_fp32.py or Lightning's converter; overwrites as they do
     #[command(
         name = "zero-to-fp32",
         after_help = "Examples:

@@ -65,8 +65,8 @@ flags!(WhichSave, "Which save" {
     /// The save whose file names end in TEXT (MindSpore, ColossalAI)
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     suffix: Option<String>,
-    /// The MindSpore strategy by which the source is cut
-    #[arg(long, value_name = "FILE_OR_FOLDER")]
+    /// The source's MindSpore strategy: a file, or a folder of them
+    #[arg(long, value_name = "PATH")]
     strategy: Option<PathBuf>,
     /// Read this rank from this file (repeatable)
     #[arg(long = "source-file", value_name = "RANK=PATH", value_parser = rank_and_path)]
@@ -74,7 +74,9 @@ flags!(WhichSave, "Which save" {
 });
 
 flags!(WhichTensors, "Which tensors" {
-    /// Weights and buffers, the optimizer's state, or every tensor
+    /// Which tensors to take
+    ///
+    /// `model` is the weights and buffers, `optimizer` the optimizer's state, and `all` every tensor.
     #[arg(long, value_parser = PossibleValuesParser::new(["model", "optimizer", "all"]).try_map(|text| reslice::parse_state(&text)))]
     state: Option<State>,
     /// The moving average (EMA) of the weights, which inspect shows if the save has one
@@ -92,7 +94,9 @@ flags!(Edits, "Edits" {
     /// Merge the source's LoRA adapter into its base model
     #[arg(long)]
     merge_lora: bool,
-    /// With --merge-lora: the base model [default: the save's frozen weights, or the folder that the adapter names]
+    /// The base model for --merge-lora
+    ///
+    /// By default the save's own frozen weights, or the folder that the adapter's config names.
     #[arg(long, value_name = "MODEL")]
     base: Option<PathBuf>,
     /// Take TEXT off the front of each name
@@ -104,29 +108,36 @@ flags!(Edits, "Edits" {
     /// Rename by a JSON object of old names to new ones
     #[arg(long, value_name = "FILE.json")]
     name_map: Option<PathBuf>,
-    /// A rules file, a model file, or a preset: megatron-to-hf, meta-to-hf, hf-to-megatron, hf-to-megatron-local,
-    /// torchtitan-to-hf, hf-to-torchtitan, gguf-to-hf
+    /// A rules file, a model file, or a preset
+    ///
+    /// The presets are megatron-to-hf, meta-to-hf, hf-to-megatron, hf-to-megatron-local, torchtitan-to-hf,
+    /// hf-to-torchtitan and gguf-to-hf.
     #[arg(long, value_name = "FILE|PRESET")]
     rules: Option<PathBuf>,
-    /// Crop or pad to another checkpoint's tensors; for reshard, a save of the job that will resume
+    /// Make the output match this checkpoint, such as a save of the new job
+    ///
+    /// convert crops or pads each tensor to the template's shape. reshard writes the run as the template's job would
+    /// have saved it.
     #[arg(long, value_name = "TEMPLATE")]
     like: Option<PathBuf>,
     /// Fail if --like would crop, pad, skip or leave out anything
     #[arg(long, requires = "like")]
     strict: bool,
-    /// Leave a transformers model under the names and shapes that it has
+    /// Keep the source's names and shapes, in place of those that the model is published with
     #[arg(long)]
     keep_names: bool,
     /// The true number of tokens, without Megatron's padding
     #[arg(long, value_name = "N")]
     vocab_size: Option<u64>,
-    /// Cast floats, and dequantise FP8 or MXFP4; fp8 is for serving, and q8_0 for GGUF
-    #[arg(long, value_name = "fp32|bf16|fp16|fp8|q8_0", value_parser = reslice::parse_dtype)]
+    /// Cast floats to fp32, bf16, fp16, fp8 (to serve) or q8_0 (GGUF)
+    ///
+    /// A model in FP8 or MXFP4 is dequantized first.
+    #[arg(long, value_name = "DTYPE", value_parser = reslice::parse_dtype)]
     dtype: Option<DType>,
     /// Do not cast tensors whose names match (repeatable)
     #[arg(long, value_name = "GLOB")]
     keep_dtype: Vec<String>,
-    /// Where the model's config and tokenizer are
+    /// The folder with the model's config and tokenizer
     #[arg(long, value_name = "FOLDER")]
     assets: Option<PathBuf>,
 });
@@ -153,7 +164,7 @@ flags!(Output, "Output" {
     /// Replace an earlier checkpoint at DST
     #[arg(long)]
     force: bool,
-    /// Take up a job that was cut off: write only the files that are not there yet
+    /// Continue an interrupted job: write only the files that are not there yet
     #[arg(long)]
     skip_existing: bool,
     /// Do not wait for the output to reach the disk
@@ -162,10 +173,12 @@ flags!(Output, "Output" {
 });
 
 flags!(NewLayout, "The new layout" {
-    /// Cut by this MindSpore strategy
-    #[arg(long, value_name = "FILE_OR_FOLDER")]
+    /// The new MindSpore strategy: a file, or a folder of them
+    #[arg(long, value_name = "PATH")]
     to_strategy: Option<PathBuf>,
-    /// The number of data-parallel ranks, not counting pipeline stages or tensor-parallel ranks (DeepSpeed, DCP)
+    /// The number of data-parallel ranks (DeepSpeed, DCP)
+    ///
+    /// Pipeline stages and tensor-parallel ranks are not counted.
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(Rank).range(1..))]
     world_size: Option<Rank>,
     /// The ZeRO stage; by default the source's
@@ -247,7 +260,7 @@ impl Reading {
 #[derive(Args, Debug)]
 #[command(next_help_heading = "Running", next_display_order = 900)]
 pub(crate) struct GlobalFlags {
-    /// Warn of this kind of fault, and go on (repeatable)
+    /// Turn this kind of error into a warning (repeatable)
     #[arg(long, global = true, value_name = "FAULT", value_delimiter = ',', value_parser = allow())]
     pub(crate) allow: Vec<Allow>,
     /// Threads that copy and cast [default: one for each core, at most 8]
@@ -259,7 +272,7 @@ pub(crate) struct GlobalFlags {
     /// Bytes that a thread works on at a time [default: 1MiB, or 2MiB on remote stores]
     #[arg(long, global = true, value_name = "SIZE")]
     pub(crate) block_size: Option<ByteSize>,
-    /// Read files, and never map them
+    /// Read files without mmap
     #[arg(long, global = true)]
     pub(crate) no_mmap: bool,
     /// Print the result as JSON

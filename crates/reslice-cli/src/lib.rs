@@ -8,6 +8,7 @@ mod cli;
 mod commands;
 mod flags;
 mod fold;
+mod help;
 mod signals;
 mod table;
 mod terminal;
@@ -17,7 +18,7 @@ mod view;
 use std::error::Error as _;
 use std::ffi::OsString;
 
-use clap::Parser;
+use clap::FromArgMatches;
 use reslice::{Error, Location, StoreError};
 
 use crate::cli::Cli;
@@ -38,7 +39,7 @@ pub fn run(words: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
         show_early_error(&format!("error: {error}"));
         return COULD_NOT_RUN;
     }
-    let cli = match Cli::try_parse_from(&words) {
+    let cli = match parse(&words) {
         Ok(cli) => cli,
         Err(usage) => return show_usage(&usage, &words),
     };
@@ -59,6 +60,11 @@ pub fn run(words: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
             }
         }
     }
+}
+
+fn parse(words: &[OsString]) -> Result<Cli, clap::Error> {
+    let matches = help::command().try_get_matches_from(words)?;
+    Cli::from_arg_matches(&matches)
 }
 
 /// Prints the help, the version or the parser's error, and returns the exit status.

@@ -27,6 +27,7 @@ pub mod compat;
 mod context;
 mod edits;
 mod ema;
+mod formats;
 mod forms;
 mod lora;
 mod output;
@@ -37,6 +38,7 @@ mod source;
 mod verbs;
 
 pub use compat::zero_to_fp32::{zero_to_fp32, zero_to_lightning};
+pub use formats::{convert_formats, formats, reshard_formats};
 pub use report::{Averaged, FileReport, LossReport, Report};
 pub use request::{ByteSize, Control, Options, Part, parse_dtype, parse_state};
 pub use reslice_core::{
@@ -60,11 +62,3 @@ pub use verbs::stats::{Holder, Search, Stats, TensorStats, stats};
 pub use verbs::verify::{Verification, verify};
 pub use verbs::watch::{Watched, watch};
 pub use verbs::{memory, strategy, tree, workers};
-
-/// The names that [`Options::to`] takes.
-pub fn formats() -> Vec<&'static str> {
-    let names: std::collections::BTreeSet<_> = reslice_frameworks::writers()
-        .map(|writer| writer.name)
-        .collect();
-    names.into_iter().collect()
-}

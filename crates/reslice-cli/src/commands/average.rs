@@ -19,10 +19,12 @@ pub(crate) struct Average {
     /// Where to write
     #[arg(short, long, value_name = "DST", value_parser = place())]
     output: Location,
-    /// Average the N newest complete saves of the run, up to --step if that is given
+    /// Average the run's N newest complete saves, up to --step if given
     #[arg(long, value_name = "N")]
     last: Option<NonZeroUsize>,
-    /// A weight for each source, such as 1,2,1; with --last, oldest first [default: all alike]
+    /// A weight for each source, such as 1,2,1 [default: all alike]
+    ///
+    /// With --last, the oldest save comes first.
     #[arg(
         long,
         value_name = "W,...",

@@ -13,7 +13,10 @@ pub(crate) struct Convert {
     /// A file, a save, or a run's root
     #[arg(value_parser = place())]
     src: Location,
-    /// Where to write [default: SRC/converted.ckpt for ZeRO, but not Trainer's; beside each input with --per-file]
+    /// The file or folder to write
+    ///
+    /// Without it, a ZeRO save that Trainer did not write goes to SRC/converted.ckpt, and --per-file writes beside each
+    /// input.
     #[arg(value_parser = place())]
     dst: Option<Location>,
     #[command(flatten)]

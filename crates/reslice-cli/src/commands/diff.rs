@@ -16,7 +16,7 @@ pub(crate) struct Diff {
     /// A file, a save, or a run's root
     #[arg(value_parser = place())]
     a: Location,
-    /// Another
+    /// The checkpoint to compare it with
     #[arg(value_parser = place())]
     b: Location,
     /// Values differ only if |a - b| > atol + rtol * |b|
@@ -25,14 +25,14 @@ pub(crate) struct Diff {
     /// The tolerance relative to B's values
     #[arg(long, value_name = "X")]
     rtol: Option<f64>,
-    /// List only the N tensors with the largest relative difference, |a - b| / |b|
+    /// List only the N tensors that differ most, by |a - b| / |b|
     #[arg(long, value_name = "N")]
     top: Option<usize>,
     /// The step of B
     #[arg(long, value_name = "N")]
     step_b: Option<u64>,
-    /// The MindSpore strategy by which B is cut
-    #[arg(long, value_name = "FILE_OR_FOLDER")]
+    /// B's MindSpore strategy: a file, or a folder of them
+    #[arg(long, value_name = "PATH")]
     strategy_b: Option<PathBuf>,
     /// Also edit A as converting to this format would, such as hf's prefixes and presets
     #[arg(long, value_name = "FORMAT", value_parser = format())]

@@ -25,13 +25,13 @@ pub(crate) struct Latest {
     /// Print this rank's file, where each rank loads one of its own
     #[arg(long, value_name = "R")]
     rank: Option<Rank>,
-    /// A save is complete only if something in it matches (repeatable)
+    /// Count a save as complete only if a file in it matches (repeatable)
     #[arg(long, value_name = "GLOB")]
     require: Vec<String>,
     /// Believe the tracker about a folder in a format that reslice cannot read
     #[arg(long)]
     trust_tracker: bool,
-    /// Read the weights too, and pass over saves in which they hold a NaN or an infinity
+    /// Skip saves whose weights hold a NaN or an infinity; reads the weights
     #[arg(long)]
     finite: bool,
     /// With --finite: tensors that may hold anything; `*` crosses dots (repeatable)

@@ -3,12 +3,12 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use clap::{Arg, Args, Command, CommandFactory};
+use clap::{Arg, Args, Command};
 use clap_complete::Shell;
 use reslice::{Result, StoreError};
 
 use super::Answer;
-use crate::cli::Cli;
+use crate::help;
 use crate::terminal::Terminal;
 
 #[derive(Args, Debug)]
@@ -28,7 +28,7 @@ impl Completions {
         let mut script = Vec::new();
         clap_complete::generate(
             self.shell,
-            &mut offering_dtypes(Cli::command()),
+            &mut offering_dtypes(help::command()),
             "reslice",
             &mut script,
         );
@@ -50,7 +50,7 @@ fn offering_dtypes(command: Command) -> Command {
 
 impl Man {
     pub(crate) fn run(self, terminal: &Terminal) -> Result<Answer> {
-        let mut command = Cli::command().disable_help_subcommand(true);
+        let mut command = help::command().disable_help_subcommand(true);
         command.build();
         let made = match &self.folder {
             Some(folder) => fs::create_dir_all(folder)

@@ -22,7 +22,9 @@ pub(crate) struct Prune {
     /// Also keep the steps that are multiples of K
     #[arg(long, value_name = "K")]
     keep_every: Option<NonZeroU64>,
-    /// Also keep the best save by a metric that the trainer records; METRIC:min or METRIC:max says which way is better
+    /// Also keep the best save by a metric that the trainer records
+    ///
+    /// METRIC:min or METRIC:max says whether less or more is better.
     #[arg(long, value_name = "METRIC")]
     keep_best: Option<String>,
     /// Keep the weights of the other saves, and delete only their optimizer state
@@ -37,8 +39,8 @@ pub(crate) struct Prune {
     /// Only the saves whose file names end in TEXT (MindSpore, ColossalAI)
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     suffix: Option<String>,
-    /// The MindSpore strategy by which the saves are cut
-    #[arg(long, value_name = "FILE_OR_FOLDER")]
+    /// The saves' MindSpore strategy: a file, or a folder of them
+    #[arg(long, value_name = "PATH")]
     strategy: Option<PathBuf>,
 }
 

@@ -16,7 +16,7 @@ pub(crate) struct Watch {
     /// A run's root, which need not exist yet
     #[arg(value_parser = place())]
     root: Location,
-    /// Where to write. With {step} in it each save gets its own; else it is replaced by each newer save
+    /// Where to write. With {step} in it each save is kept; else each replaces the last
     #[arg(value_parser = place())]
     dst: Location,
     /// Convert what is complete now, and exit

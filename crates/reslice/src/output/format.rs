@@ -6,7 +6,7 @@ use reslice_discovery::Save;
 use reslice_frameworks::{Describe, Framework, Writer, writers};
 use reslice_plan::edit::nearest;
 
-use crate::formats;
+use crate::formats::{convert_formats, formats, reshard_formats};
 use crate::request::WriteRequest;
 use crate::source::framework_of;
 
@@ -99,16 +99,19 @@ impl Format {
 
 fn no_such_format(name: &str, verb: Verb) -> Error {
     let known = formats();
+    let (choices, other_verb) = match verb {
+        Verb::Convert => (convert_formats(), "reshard"),
+        Verb::Reshard => (reshard_formats(), "convert"),
+    };
+    let choices = choices.join(", ");
     if known.contains(&name) {
-        let other_verb = match verb {
-            Verb::Convert => "reshard",
-            Verb::Reshard => "convert",
-        };
-        return Error::invalid(format!("the format {name} is written by `{other_verb}`"));
+        return Error::invalid(format!(
+            "the format {name} is written by `{other_verb}`; the choices here are {choices}"
+        ));
     }
     let advice = match nearest(name, known.iter().copied()) {
         Some(near) => format!("did you mean {near}?"),
-        None => format!("the choices are {}", known.join(", ")),
+        None => format!("the choices are {choices}"),
     };
     Error::invalid(format!("there is no format {name:?}; {advice}"))
 }

@@ -19,7 +19,9 @@ pub(crate) struct Stats {
     /// A file, a save, or a run's root
     #[arg(value_parser = place())]
     src: Location,
-    /// Bisect the run for its first save with a NaN or an infinity; --step or --tag says where the search ends
+    /// Find the run's first save with a NaN or an infinity
+    ///
+    /// It bisects the saves. --step or --tag names the last one to look at.
     #[arg(long)]
     first_bad: bool,
     #[command(flatten)]
