@@ -60,8 +60,8 @@ def check_fp8(cli, folder, model):
         cli("convert", folder / "save", folder / "plain")
     cli("convert", folder / "save", folder / "fp8", "--dtype", "fp8")
     plain, ours = (load_file(folder / name / "model.safetensors") for name in ["plain", "fp8"])
-    quantiser = Fp8Quantize(SimpleNamespace(quantization_config=FineGrainedFP8Config()))
-    theirs = plain | quantiser.convert({name: it for name, it in plain.items() if f"{name}_scale_inv" in ours})
+    quantizer = Fp8Quantize(SimpleNamespace(quantization_config=FineGrainedFP8Config()))
+    theirs = plain | quantizer.convert({name: it for name, it in plain.items() if f"{name}_scale_inv" in ours})
     assert {name: it.dtype for name, it in ours.items()} == {name: it.dtype for name, it in theirs.items()}
     assert_same(*({name: it.flatten().view(torch.uint8) for name, it in side.items()} for side in [ours, theirs]))
 

@@ -204,7 +204,7 @@ def test_a_megatron_save_is_joined_and_cropped(cli, judge, tmp_path):
     judge(file, model, ids)
 
 
-def test_fp8_is_dequantised_on_the_way(cli, tmp_path):
+def test_fp8_is_dequantized_on_the_way(cli, tmp_path):
     # FP8 takes only matrices that divide into blocks of 128 x 128.
     save(tmp_path / "model", "llama", hidden_size=128, intermediate_size=128)
     cli("convert", tmp_path / "model", tmp_path / "fp8", "--dtype", "fp8")

@@ -396,8 +396,8 @@ fn some_convolutions_and_some_bases_are_refused() {
         .refuses(MERGE, &["DoRA", "convolution"]);
     case(base, json!({}), &[(A.0, &[1, 4, 1], W.2), b], json!({})).refuses(MERGE, &["grouped"]);
 
-    let quantised = json!({ "quantization_config": { "quant_method": "gptq" } });
-    case(&[W], quantised, &[A, B], json!({})).refuses(MERGE, &["quantization_config"]);
+    let quantized = json!({ "quantization_config": { "quant_method": "gptq" } });
+    case(&[W], quantized, &[A, B], json!({})).refuses(MERGE, &["quantization_config"]);
     let halves = json!({ "is_encoder_decoder": true });
     case(
         &[(EMBEDDING, &[3, 2], SIX)],
@@ -578,7 +578,7 @@ fn a_megatron_base_loses_the_padding_of_its_vocabulary() {
 }
 
 #[test]
-fn dtype_dequantises_the_base_first() {
+fn dtype_dequantizes_the_base_first() {
     let ramp: Vec<f32> = (0..128 * 128).map(|index| index as f32 / 77.0).collect();
     let base: Tensors = &[("model.layers.0.mlp.up_proj.weight", &[128, 128], &ramp)];
     let pair: Tensors = &[

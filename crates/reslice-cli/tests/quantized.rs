@@ -1,4 +1,4 @@
-//! Dequantising and FP8: the config, scales of every kind, and what is refused.
+//! Dequantizing and FP8: the config, scales of every kind, and what is refused.
 #![allow(clippy::unwrap_used, reason = "a test's helpers may panic")]
 
 mod support;
@@ -81,7 +81,7 @@ fn without_a_block_size_each_matrix_has_one_scale() {
 }
 
 #[test]
-fn what_cannot_be_dequantised_is_named() {
+fn what_cannot_be_dequantized_is_named() {
     let weight: Stored = ("q.weight", "F8_E4M3", &[2, 2], &VALUES);
     let scale: Stored = ("q.weight_scale_inv", "U8", &[1, 1], &[127]);
     let float: Stored = ("q.weight", "BF16", &[1, 2], &VALUES);
@@ -129,18 +129,18 @@ fn the_config_says_what_the_tensors_are() {
     assert_eq!(config(&scratch, "copy"), stated);
     assert_eq!(config(&scratch, "kept"), stated);
 
-    // As after training on a dequantised model, with the published folder for its config.
+    // As after training on a dequantized model, with the published folder for its config.
     scratch.ok("convert input/fp8 trained.pt --dtype bf16");
     scratch.ok("convert trained.pt export --assets input/fp8");
     assert_eq!(config(&scratch, "export").get("quantization_config"), None);
 
     scratch.ok("convert input/mxfp4 oss.pt --dtype bf16");
     scratch.ok("convert oss.pt oss --assets input/mxfp4");
-    let quantised = scratch.ok("convert trained.pt again --dtype fp8 --assets export");
+    let quantized = scratch.ok("convert trained.pt again --dtype fp8 --assets export");
     assert!(
-        !quantised.stderr.contains("warning"),
+        !quantized.stderr.contains("warning"),
         "{}",
-        quantised.stderr
+        quantized.stderr
     );
 
     scratch.ok("convert export served --dtype fp8 --keep-dtype *down_proj*");

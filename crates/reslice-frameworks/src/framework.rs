@@ -22,8 +22,8 @@ pub trait Framework: Family {
     /// The checksums that `save` records, for `verify`.
     fn audit(&self, save: &Save) -> Audit;
 
-    /// By name, the tensors that `save` stores in a quantised type, and that [`read`](Self::read) gives as fp32 or refuses.
-    fn quantised(&self, _save: &Save) -> Result<HashMap<String, Quantised>> {
+    /// By name, the tensors that `save` stores in a quantized type, and that [`read`](Self::read) gives as fp32 or refuses.
+    fn quantized(&self, _save: &Save) -> Result<HashMap<String, Quantized>> {
         Ok(HashMap::new())
     }
 
@@ -93,10 +93,10 @@ pub trait Framework: Family {
     }
 }
 
-/// How a quantised tensor is stored.
+/// How a quantized tensor is stored.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
-pub struct Quantised {
+pub struct Quantized {
     /// Such as `q4_k`.
     pub type_name: &'static str,
     /// Its size in the file.

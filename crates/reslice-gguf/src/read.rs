@@ -140,7 +140,7 @@ impl Info {
             Some(dtype) => Tensor::stored(bytes, dtype, groups)?,
             None => {
                 let why = format!(
-                    "{} has it in {type_name}, and q8_0 is the only quantised type that reslice reads",
+                    "{} has it in {type_name}, and q8_0 is the only quantized type that reslice reads",
                     file.name()
                 );
                 Tensor::refused(DType::F32, self.shape.clone(), Error::unsupported(why))

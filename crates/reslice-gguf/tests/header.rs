@@ -54,9 +54,9 @@ fn lengths_are_reversed_and_count_values_and_each_tensor_is_padded() {
     let expected = by_hand(&[("a", &[3, 2], 30, 0), ("b", &[64, 5], 8, 32)], 32 + 352);
     assert_eq!(with_zeros(written), expected);
 
-    let quantised = &open(expected).unwrap().tensors[1];
-    assert_eq!(quantised.shape, [5, 64]);
-    assert_eq!(quantised.tensor.shape(), [5, 2]);
+    let quantized = &open(expected).unwrap().tensors[1];
+    assert_eq!(quantized.shape, [5, 64]);
+    assert_eq!(quantized.tensor.shape(), [5, 2]);
 }
 
 #[test]
@@ -78,7 +78,7 @@ fn every_kind_of_value_comes_back() {
 }
 
 #[test]
-fn another_quantised_type_is_listed_and_refused_by_name() {
+fn another_quantized_type_is_listed_and_refused_by_name() {
     let file = by_hand(&[("a", &[256, 2], 12, 0), ("b", &[1], 0, 288)], 292);
     let header = open(file).unwrap();
     let listed = &header.tensors[0];

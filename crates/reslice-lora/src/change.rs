@@ -53,7 +53,7 @@ impl Change {
         }
         if is_computed && !tensor.dtype().is_wide_float() {
             return Err(Error::unsupported(format!(
-                "it is {tensor}, and so quantized; merge into the model that it was quantised from"
+                "it is {tensor}, and so quantized; merge into the model that it was quantized from"
             )));
         }
         if let Some(update) = &self.update {

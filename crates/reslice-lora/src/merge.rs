@@ -120,7 +120,7 @@ impl Adapter {
             .any(|it| it["quantization_config"].is_object())
         {
             return Err(Error::unsupported(message!(
-                "the base is quantised (its config has a quantization_config); give {} to dequantise FP8 or MXFP4, or the model that it was made from with {}",
+                "the base is quantized (its config has a quantization_config); give {} to dequantize FP8 or MXFP4, or the model that it was made from with {}",
                 Setting::Dtype.to("bf16"),
                 Setting::Base
             )));

@@ -31,7 +31,6 @@ mod formats;
 mod forms;
 mod lora;
 mod output;
-mod quantization;
 mod report;
 mod request;
 mod source;

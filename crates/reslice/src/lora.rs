@@ -1,15 +1,13 @@
 //! The option `merge_lora`: finds an adapter's config and its base, and gives the merged model its assets.
 
-use std::collections::HashSet;
-
 use reslice_core::{
-    Checkpoint, DType, Entry, Error, Location, Notes, Optional, Result, Setting, State, message,
+    Checkpoint, Entry, Error, Location, Notes, Optional, Result, Setting, State, message,
 };
 use reslice_discovery::Save;
 use reslice_frameworks::{AdapterFiles, merged_config, model_config};
 use reslice_lora::{Adapter, Base, Config, adapter_name};
 use reslice_models::Architecture;
-use reslice_plan::edit::{Globs, crop_vocabulary, select};
+use reslice_plan::edit::crop_vocabulary;
 
 use crate::edits::Edits;
 use crate::source::Source;
@@ -71,7 +69,8 @@ impl MergeLora {
         notes: &Notes,
     ) -> Result<(Checkpoint, MergeInputs)> {
         let assets = edits.forms.assets.as_ref();
-        let excluded = take_out(&mut checkpoint, &edits.exclude);
+        let is_excluded = |entry: &mut Entry| edits.exclude.matches_entry(entry);
+        let excluded: Vec<_> = checkpoint.entries.extract_if(.., is_excluded).collect();
         let name = adapter_name(&checkpoint)?;
         let files = AdapterFiles::find(&checkpoint, name.as_deref(), assets, source, notes)?;
         let config = Config::new(&files.config, &files.config_file.to_string())?;
@@ -81,10 +80,14 @@ impl MergeLora {
         }
 
         let (mut model, base_save) = self.base_of(&adapter, &files, &checkpoint, edits)?;
-        edits.dequantise(&mut model, None)?;
+        edits.dequantize(&mut model, None)?;
         let model_config = model_config(&model, assets, None)?.unwrap_or_default();
         let architecture = Architecture::for_config(&model_config, edits.forms.file.as_ref())?;
-        let dtype_of = |entry: &Entry| final_dtype(edits, entry);
+        // A trained fp32 copy must not pass through the base's dtype on its way to the output's.
+        let dtype_of = |entry: &Entry| match &edits.cast {
+            Some(cast) => cast.dtype_for(entry),
+            None => entry.tensor.dtype(),
+        };
         let entries = std::mem::take(&mut model.entries);
         let mut base = Base::new(entries, &model_config, architecture);
         base.keeps_form = edits.forms.keep_names;
@@ -191,30 +194,6 @@ fn no_base(files: &AdapterFiles) -> Error {
         "the source lacks the frozen weights, so it needs its base model, and {why}; give it with {}",
         Setting::Base.to("MODEL")
     ))
-}
-
-/// Takes the tensors that `globs` match out of `checkpoint`.
-fn take_out(checkpoint: &mut Checkpoint, globs: &Globs) -> Vec<Entry> {
-    let mut all = checkpoint.entries.clone();
-    let names = select(checkpoint, &Globs::default(), globs, &Notes::default());
-    let names: HashSet<String> = names.into_iter().collect();
-    all.retain(|entry| names.contains(&entry.name));
-    all
-}
-
-/// The dtype that the cast will give `entry`. A trained fp32 copy must not pass through the base's on its way there.
-fn final_dtype(edits: &Edits, entry: &Entry) -> DType {
-    let Some(cast) = edits.cast.as_ref().filter(|it| it.dtype.is_wide_float()) else {
-        return entry.tensor.dtype();
-    };
-    let mut alone = Checkpoint {
-        entries: vec![entry.clone()],
-        ..Checkpoint::default()
-    };
-    match take_out(&mut alone, &cast.keep).is_empty() {
-        true => cast.dtype,
-        false => entry.tensor.dtype(),
-    }
 }
 
 /// A job may have trained with a chat template of its own, and the output gets the base's.

@@ -17,7 +17,7 @@ use reslice_discovery::{Family, Folder, Found, Need, Save, Selection};
 use reslice_gguf::{Listed, MAGIC};
 use reslice_models::Form;
 
-use crate::{Audit, Framework, Preset, Quantised, ReadOptions, Writer};
+use crate::{Audit, Framework, Preset, Quantized, ReadOptions, Writer};
 
 pub(crate) const FRAMEWORKS: &[&dyn Framework] = &[&Gguf];
 
@@ -82,15 +82,15 @@ impl Framework for Gguf {
         Ok(checkpoint)
     }
 
-    fn quantised(&self, save: &Save) -> Result<HashMap<String, Quantised>> {
+    fn quantized(&self, save: &Save) -> Result<HashMap<String, Quantized>> {
         let mut found = HashMap::new();
         for listed in files::open(save)?.tensors {
             if listed.tensor_type.group_len > 1 {
-                let quantised = Quantised {
+                let quantized = Quantized {
                     type_name: listed.tensor_type.name,
                     byte_len: listed.byte_len,
                 };
-                found.insert(listed.name, quantised);
+                found.insert(listed.name, quantized);
             }
         }
         Ok(found)

@@ -73,7 +73,7 @@ fn config_of(checkpoint: &Checkpoint, options: &WriteOptions) -> Result<Config> 
             Setting::Assets
         )));
     };
-    // No quantised weight is written, so each tensor must have its full shape.
+    // No quantized weight is written, so each tensor must have its full shape.
     json["quantization_config"].take();
     Ok(Config {
         file: Location::local("config.json"),
@@ -103,7 +103,7 @@ fn check_entries(checkpoint: &Checkpoint) -> Result<()> {
         let dtype = entry.tensor.dtype();
         if !dtype.is_wide_float() {
             return Err(Error::unsupported(message!(
-                "{name} is {dtype}, which llama.cpp does not run; {} dequantises FP8",
+                "{name} is {dtype}, which llama.cpp does not run; {} dequantizes FP8",
                 Setting::Dtype
             )));
         }

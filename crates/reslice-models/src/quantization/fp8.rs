@@ -2,7 +2,7 @@
 //!
 //! transformers applies scales only in the modules that it replaces on loading: each plain `nn.Linear` and each
 //! `experts` that the config does not exempt (`integrations/finegrained_fp8.py`, 5.27). An FP8 weight of any other module
-//! would load without its scales. So a matrix is quantised only if it is known to be such a module's, and all others
+//! would load without its scales. So a matrix is quantized only if it is known to be such a module's, and all others
 //! are exempted by name.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
@@ -48,10 +48,10 @@ const KEPT_WORDS: [&str; 5] = [
 /// The towers for images and sound stay too. They are small, and suffer most.
 const TOWER_WORDS: [&str; 3] = ["vision", "visual", "audio"];
 
-/// Quantises the matrices of the model's layers in blocks of 128 x 128, and adds their scales.
+/// Quantizes the matrices of the model's layers in blocks of 128 x 128, and adds their scales.
 ///
 /// As in transformers, a matrix that does not divide into such blocks stays as it is. So do those that `keep` matches.
-pub fn quantise_to_fp8(
+pub fn quantize_to_fp8(
     checkpoint: &mut Checkpoint,
     config: &Json,
     keep: &Globs,
@@ -92,11 +92,11 @@ pub fn quantise_to_fp8(
     checkpoint.check_names()
 }
 
-/// For each entry, whether it is quantised.
+/// For each entry, whether it is quantized.
 fn choose(entries: &[Entry], is_known: bool, keep: &Globs, notes: &Notes) -> Result<Vec<bool>> {
     let kept = keep.matches(entries, notes);
     let mut candidates = Vec::new();
-    // The experts of a layer are one module, so all of them are quantised or none.
+    // The experts of a layer are one module, so all of them are quantized or none.
     let mut exempt = HashSet::new();
     let mut unfit = Vec::new();
     for (index, entry) in entries.iter().enumerate() {
@@ -166,7 +166,7 @@ fn tower_of(name: &str) -> Option<&str> {
     name.split('.').find(is_tower)
 }
 
-/// A stack does not: where transformers dequantises on loading, it passes over the scales of stacked experts.
+/// A stack does not: where transformers dequantizes on loading, it passes over the scales of stacked experts.
 fn fits(tensor: &Tensor) -> bool {
     let divides = |(len, block): (&u64, u64)| len.is_multiple_of(block);
     let is_matrix = tensor.ndim() == 2 && tensor.dtype().is_wide_float();

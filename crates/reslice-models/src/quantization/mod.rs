@@ -2,7 +2,7 @@
 //!
 //! These functions change tensors alone. [`config_for`] then tells what the model's config must say of them.
 
-mod dequantise;
+mod dequantize;
 mod fp8;
 
 use std::collections::{HashMap, HashSet};
@@ -11,8 +11,8 @@ use reslice_core::{Checkpoint, DType};
 use reslice_plan::edit::is_narrow_float;
 use serde_json::Value as Json;
 
-pub use dequantise::dequantise;
-pub use fp8::quantise_to_fp8;
+pub use dequantize::dequantize;
+pub use fp8::quantize_to_fp8;
 
 /// The key of a model's config that says how it is quantized.
 pub const CONFIG_KEY: &str = "quantization_config";
@@ -37,7 +37,7 @@ pub fn names_like(checkpoint: &Checkpoint, names: Vec<String>) -> Vec<String> {
     let entries = checkpoint.entries.iter();
     let dtypes: HashMap<_, _> = entries.map(|it| (&*it.name, it.tensor.dtype())).collect();
     let is_float = |name: &str| dtypes.get(name).is_some_and(|dtype| dtype.is_wide_float());
-    let [blocks, scales] = dequantise::MXFP4_SUFFIXES;
+    let [blocks, scales] = dequantize::MXFP4_SUFFIXES;
     let mut result = Vec::new();
     for name in names {
         if let Some(weight) = name.strip_suffix(blocks).filter(|weight| is_float(weight)) {
@@ -56,11 +56,11 @@ pub fn names_like(checkpoint: &Checkpoint, names: Vec<String>) -> Vec<String> {
     result
 }
 
-/// Whether `name` is that of an FP8 model's scales, which went when the tensors of `dtypes` were dequantised.
+/// Whether `name` is that of an FP8 model's scales, which went when the tensors of `dtypes` were dequantized.
 fn is_unused_scale(name: &str, dtypes: &HashMap<&str, DType>) -> bool {
     let weight = match name.strip_suffix(SCALE_SUFFIX) {
         Some(weight) => weight,
-        None => return dequantise::is_activation_scale(name) && !dtypes.contains_key(name),
+        None => return dequantize::is_activation_scale(name) && !dtypes.contains_key(name),
     };
     dtypes
         .get(weight)

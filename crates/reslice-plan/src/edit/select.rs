@@ -41,19 +41,19 @@ impl Globs {
         self.globs.iter().any(|glob| is_match(glob, name))
     }
 
+    /// Whether any glob matches `entry`: its name, its weight's name, or its path in the save.
+    pub fn matches_entry(&self, entry: &Entry) -> bool {
+        self.globs.iter().any(|glob| matches_entry(glob, entry))
+    }
+
     /// For each entry, whether any glob matches it. Warns about globs that match none.
     pub fn matches(&self, entries: &[Entry], notes: &Notes) -> Vec<bool> {
         let mut matched = vec![false; entries.len()];
         let mut unmatched = Unmatched::new(notes);
         for glob in &self.globs {
-            let is_match = |name: &str| is_match(glob, name);
             let mut is_used = false;
             for (entry, matched) in entries.iter().zip(&mut matched) {
-                let is_own_match = is_match(&entry.name)
-                    || (subject(entry) != entry.name && is_match(subject(entry)));
-                if is_own_match
-                    || (entry.prefix.is_some() && is_match(&Naming::Path.subject(entry)))
-                {
+                if matches_entry(glob, entry) {
                     *matched = true;
                     is_used = true;
                 }
@@ -68,6 +68,12 @@ impl Globs {
         }
         matched
     }
+}
+
+fn matches_entry(glob: &GlobMatcher, entry: &Entry) -> bool {
+    is_match(glob, &entry.name)
+        || (subject(entry) != entry.name && is_match(glob, subject(entry)))
+        || (entry.prefix.is_some() && is_match(glob, &Naming::Path.subject(entry)))
 }
 
 /// A name that is pasted in may hold brackets.

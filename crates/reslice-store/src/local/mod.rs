@@ -37,18 +37,8 @@ impl Store for Local {
     }
 
     fn stat(&self, path: &Path) -> Result<Option<Stat>> {
-        match fs::metadata(path) {
-            Ok(metadata) => Ok(Some(stat_of(&metadata))),
-            Err(cause)
-                if matches!(
-                    cause.kind(),
-                    io::ErrorKind::NotFound | io::ErrorKind::NotADirectory
-                ) =>
-            {
-                Ok(None)
-            }
-            Err(cause) => Err(Error::io("look at", path.display(), cause)),
-        }
+        let metadata = unless_absent(fs::metadata(path), path)?;
+        Ok(metadata.as_ref().map(stat_of))
     }
 
     fn list(&self, path: &Path) -> Result<Vec<Entry>> {
@@ -77,18 +67,7 @@ impl Store for Local {
     }
 
     fn permissions(&self, path: &Path) -> Result<Option<Permissions>> {
-        match permissions::read(path) {
-            Ok(permissions) => Ok(Some(permissions)),
-            Err(cause)
-                if matches!(
-                    cause.kind(),
-                    io::ErrorKind::NotFound | io::ErrorKind::NotADirectory
-                ) =>
-            {
-                Ok(None)
-            }
-            Err(cause) => Err(Error::io("look at", path.display(), cause)),
-        }
+        unless_absent(permissions::read(path), path)
     }
 
     fn canonical(&self, path: &Path) -> PathBuf {
@@ -103,5 +82,16 @@ impl Store for Local {
 
     fn writer(&self) -> Option<Writer> {
         Some(Writer::Folders(Arc::new(Self)))
+    }
+}
+
+/// What a look at `path` found, or `None` if nothing is there.
+fn unless_absent<T>(found: io::Result<T>, path: &Path) -> Result<Option<T>> {
+    match found {
+        Ok(found) => Ok(Some(found)),
+        Err(cause) => match cause.kind() {
+            io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => Ok(None),
+            _ => Err(Error::io("look at", path.display(), cause)),
+        },
     }
 }

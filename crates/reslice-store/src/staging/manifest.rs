@@ -139,15 +139,21 @@ impl Manifest {
                 .is_some_and(|path| self.files.contains_key(path))
         };
         match kept.ancestors().find(is_file) {
-            Some(folder) => Err(self.is_folder(folder)),
+            Some(folder) => Err(self.folder_in_the_way(folder)),
             None if kept
                 .to_str()
                 .is_some_and(|path| self.folders.contains(path)) =>
             {
-                Err(self.is_file(kept))
+                Err(self.file_in_the_way(kept))
             }
             None => Ok(()),
         }
+    }
+
+    /// Whether `path` in the target is a folder now. `None` if nothing is there.
+    pub(super) fn is_folder(&self, path: &str) -> Result<Option<bool>> {
+        let found = self.target.join(path).stat()?;
+        Ok(found.map(|stat| stat.is_folder))
     }
 
     pub(super) fn exists(&self, path: impl AsRef<Path>) -> Error {
@@ -156,14 +162,14 @@ impl Manifest {
         }
     }
 
-    pub(super) fn is_folder(&self, path: impl AsRef<Path>) -> Error {
+    pub(super) fn folder_in_the_way(&self, path: impl AsRef<Path>) -> Error {
         Error::refused(
             self.target.join(path),
             "it is a folder, but the output is a file; move it, or choose another name",
         )
     }
 
-    pub(super) fn is_file(&self, path: impl AsRef<Path>) -> Error {
+    pub(super) fn file_in_the_way(&self, path: impl AsRef<Path>) -> Error {
         Error::refused(
             self.target.join(path),
             "it is a file, but the output is a folder; move it, or choose another name",
@@ -173,7 +179,7 @@ impl Manifest {
     /// Refuses a file of the output that something is in the way of.
     pub(super) fn check_file(&self, path: &str, is_folder: Option<bool>) -> Result<()> {
         match is_folder {
-            Some(true) => Err(self.is_folder(path)),
+            Some(true) => Err(self.folder_in_the_way(path)),
             Some(false) if !self.options.force => Err(self.exists(path)),
             _ => Ok(()),
         }

@@ -240,13 +240,6 @@ fn check_target(
     found: Option<Kind>,
 ) -> Result<Vec<PathBuf>> {
     let namesakes = || manifest.files.keys().map(PathBuf::from).collect();
-    let is_folder = |path: &str| {
-        Ok(manifest
-            .target
-            .join(path)
-            .stat()?
-            .map(|stat| stat.is_folder))
-    };
     match (manifest.layout, found) {
         (_, None) => Ok(Vec::new()),
         (_, Some(Kind::Special)) => Err(Error::refused(
@@ -254,13 +247,13 @@ fn check_target(
             "it is not a regular file or a folder",
         )),
         (Layout::File, _) => manifest
-            .check_file("", is_folder("")?.or(Some(false)))
+            .check_file("", manifest.is_folder("")?.or(Some(false)))
             .map(|()| namesakes()),
         (_, Some(Kind::Link)) => Err(Error::refused(
             &manifest.target,
             "it is a link to a folder that does not exist",
         )),
-        (_, Some(Kind::File)) => Err(manifest.is_file("")),
+        (_, Some(Kind::File)) => Err(manifest.file_in_the_way("")),
         (Layout::Folder, _) => match Former::survey(store, manifest, target) {
             // Another run is replacing it just now. The commit looks again.
             Err(Error::NotFound { .. }) => Ok(Vec::new()),
@@ -268,14 +261,14 @@ fn check_target(
         },
         (Layout::SharedFolder, _) => {
             for folder in &manifest.folders {
-                if is_folder(folder)? == Some(false) {
-                    return Err(manifest.is_file(folder));
+                if manifest.is_folder(folder)? == Some(false) {
+                    return Err(manifest.file_in_the_way(folder));
                 }
             }
             manifest
                 .files
                 .keys()
-                .try_for_each(|path| manifest.check_file(path, is_folder(path)?))?;
+                .try_for_each(|path| manifest.check_file(path, manifest.is_folder(path)?))?;
             Ok(namesakes())
         }
     }

@@ -83,7 +83,7 @@ pub(super) fn commit(
         }
     }
     if store.kind(target)? != Some(Kind::Folder) {
-        return Err(manifest.is_file(""));
+        return Err(manifest.file_in_the_way(""));
     }
     let former = Former::survey(store, manifest, target)?;
     if !work.is_inside_target() && link_kept(work, manifest, target, &former)? {

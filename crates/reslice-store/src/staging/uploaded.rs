@@ -46,7 +46,7 @@ impl Uploaded {
             }
             staging.journal = Some(journal);
         }
-        survey(manifest, &[], &staging.published_already(manifest)?)?;
+        check_target(manifest, &[], &staging.published_already(manifest)?)?;
         kept.extend(staging.adopted.iter().cloned());
         Ok(staging)
     }
@@ -153,7 +153,7 @@ impl Uploaded {
                 path: path.into(),
             });
         }
-        Ok(Box::new(Shared { upload, note }))
+        Ok(Box::new(UploadSink { upload, note }))
     }
 
     pub(super) fn commit(mut self, manifest: &Manifest, markers: &[&str]) -> Result<()> {
@@ -164,7 +164,7 @@ impl Uploaded {
         }
         let there = self.published_already(manifest)?;
         // Old files all go before a new one comes, so that a commit that is cut off never leaves a mix of two saves.
-        let mut displaced = survey(manifest, markers, &there)?;
+        let mut displaced = check_target(manifest, markers, &there)?;
         self.note_all();
         displaced.sort_by_cached_key(|path| eviction_order(path, markers));
         for batch in
@@ -243,22 +243,19 @@ impl Drop for Uploaded {
 /// Refuses a target that may not be replaced, and else returns the files that must go first.
 ///
 /// `own` are the files in it that a dead run of this job published.
-fn survey(manifest: &Manifest, markers: &[&str], own: &BTreeSet<PathBuf>) -> Result<Vec<PathBuf>> {
-    let is_folder = |path: &str| {
-        Ok(manifest
-            .target
-            .join(path)
-            .stat()?
-            .map(|stat| stat.is_folder))
-    };
-    match (manifest.layout, is_folder("")?) {
+fn check_target(
+    manifest: &Manifest,
+    markers: &[&str],
+    own: &BTreeSet<PathBuf>,
+) -> Result<Vec<PathBuf>> {
+    match (manifest.layout, manifest.is_folder("")?) {
         (_, None) => {}
         (Layout::File, found) => manifest.check_file("", found)?,
-        (_, Some(false)) => return Err(manifest.is_file("")),
+        (_, Some(false)) => return Err(manifest.file_in_the_way("")),
         (Layout::SharedFolder, _) if manifest.options.force => {}
         (Layout::SharedFolder, _) => {
             parallel::each(&manifest.split(markers).0, |path| {
-                manifest.check_file(path, is_folder(path)?)
+                manifest.check_file(path, manifest.is_folder(path)?)
             })?;
         }
         (Layout::Folder, _) => {
@@ -286,7 +283,7 @@ fn survey(manifest: &Manifest, markers: &[&str], own: &BTreeSet<PathBuf>) -> Res
     Ok(Vec::new())
 }
 
-struct Shared {
+struct UploadSink {
     upload: Arc<dyn Upload>,
     note: Option<Note>,
 }
@@ -298,7 +295,7 @@ struct Note {
     path: String,
 }
 
-impl Sink for Shared {
+impl Sink for UploadSink {
     fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
         self.upload.write_at(offset, bytes)
     }

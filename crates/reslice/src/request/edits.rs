@@ -14,9 +14,15 @@ use crate::lora::MergeLora;
 
 pub(super) fn load(options: &Options, state: Option<State>, runtime: &Runtime) -> Result<Edits> {
     Given::of(options).check(Situation::Edits, &runtime.notes)?;
+    let assets = assets(options)?;
+    let rules_file = read_rules_file(options)?;
+    let forms = Forms {
+        file: model_file(rules_file.as_ref(), options)?,
+        assets: assets.clone(),
+        keep_names: options.keep_names,
+    };
     let mut preset_options = PresetOptions::default();
-    preset_options.assets = assets(options)?;
-    let forms = forms(options)?;
+    preset_options.assets = assets;
     preset_options.model_file = forms.file.clone();
     let substitutions = options.rename.iter().map(|text| Substitution::parse(text));
     let name_map = location(&options.name_map)?;
@@ -27,7 +33,7 @@ pub(super) fn load(options: &Options, state: Option<State>, runtime: &Runtime) -
         strip_prefix: options.strip_prefix.clone(),
         substitutions: substitutions.collect::<Result<_>>()?,
         name_map: name_map.as_ref().map(NameMap::load).transpose()?,
-        rules: rules(options)?,
+        rules: parse_rules(rules_file.as_ref())?,
         preset: preset(options),
         preset_options,
         forms,
@@ -70,37 +76,19 @@ fn preset(options: &Options) -> Option<&'static Preset> {
     presets().find(|preset| name == preset.name)
 }
 
-/// The rules file. Empty if there is none, or if a preset or a model file was named in its place.
+/// The rules alone, for a call that makes no edits.
 pub(super) fn rules(options: &Options) -> Result<Rules> {
-    match rules_text(options)? {
-        Some((name, text)) if !Architecture::is_model_file(&text) => Rules::parse(&text, &name),
-        _ => Ok(Rules::default()),
-    }
+    parse_rules(read_rules_file(options)?.as_ref())
 }
 
-fn forms(options: &Options) -> Result<Forms> {
-    let file = match rules_text(options)? {
-        Some((name, text)) if Architecture::is_model_file(&text) => {
-            Some(Architecture::parse(&text, &name)?)
-        }
-        _ => None,
-    };
-    if file.is_some() && options.keep_names {
-        return Err(Error::invalid(message!(
-            "{} turns off the model file that {} gives",
-            Setting::KeepNames,
-            Setting::Rules
-        )));
-    }
-    Ok(Forms {
-        file,
-        assets: assets(options)?,
-        keep_names: options.keep_names,
-    })
+/// The file that the option `rules` names. It holds either rules or a model.
+struct RulesFile {
+    name: String,
+    text: String,
 }
 
-/// The name and the text of the file that the option `rules` gives.
-fn rules_text(options: &Options) -> Result<Option<(String, String)>> {
+/// `None` if the option is not given, or names a preset.
+fn read_rules_file(options: &Options) -> Result<Option<RulesFile>> {
     let file = match location(&options.rules)? {
         Some(file) if preset(options).is_none() => file,
         _ => return Ok(None),
@@ -108,7 +96,35 @@ fn rules_text(options: &Options) -> Result<Option<(String, String)>> {
     if file.stat()?.is_none() {
         return Err(no_such_rules(&file));
     }
-    Ok(Some((file.to_string(), file.read_text()?)))
+    Ok(Some(RulesFile {
+        name: file.to_string(),
+        text: file.read_text()?,
+    }))
+}
+
+/// Empty if there is no file, or if it is a model file.
+fn parse_rules(file: Option<&RulesFile>) -> Result<Rules> {
+    match file {
+        Some(file) if !Architecture::is_model_file(&file.text) => {
+            Rules::parse(&file.text, &file.name)
+        }
+        _ => Ok(Rules::default()),
+    }
+}
+
+fn model_file(file: Option<&RulesFile>, options: &Options) -> Result<Option<Architecture>> {
+    let Some(file) = file.filter(|file| Architecture::is_model_file(&file.text)) else {
+        return Ok(None);
+    };
+    let architecture = Architecture::parse(&file.text, &file.name)?;
+    if options.keep_names {
+        return Err(Error::invalid(message!(
+            "{} turns off the model file that {} gives",
+            Setting::KeepNames,
+            Setting::Rules
+        )));
+    }
+    Ok(Some(architecture))
 }
 
 fn no_such_rules(file: &Location) -> Error {

@@ -72,7 +72,7 @@ pub struct Options {
     pub keep_names: bool,
     /// The true number of tokens, without Megatron's padding.
     pub vocab_size: Option<u64>,
-    /// Cast floats to this, after dequantising. [`DType::F8E4M3`] gives block FP8, and [`DType::Q8_0`] is for GGUF.
+    /// Cast floats to this, after dequantizing. [`DType::F8E4M3`] gives block FP8, and [`DType::Q8_0`] is for GGUF.
     #[serde(deserialize_with = "values::dtype")]
     pub dtype: Option<DType>,
     /// Do not cast tensors that match one of these globs.

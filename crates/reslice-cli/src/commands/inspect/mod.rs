@@ -51,7 +51,7 @@ fn warn_of_unreadable(terminal: &Terminal, inspection: &Inspection, view: View) 
     let mut reasons = HashSet::new();
     let mut warnings = Vec::new();
     for tensor in &inspection.tensors {
-        // Nearly all tensors of a quantised GGUF have one of two or three reasons.
+        // Nearly all tensors of a quantized GGUF have one of two or three reasons.
         if let Some(why) = &tensor.unreadable
             && (reasons.insert(why) || inspection.format != GGUF)
         {

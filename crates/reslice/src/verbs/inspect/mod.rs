@@ -11,7 +11,7 @@ use reslice_core::{
     Tensor, Value,
 };
 use reslice_discovery::{Need, Save};
-use reslice_frameworks::Quantised;
+use reslice_frameworks::Quantized;
 use reslice_pickle::{Audit, Kind};
 use reslice_plan::in_parallel;
 use reslice_torch_zip::{audit_bytes, audit_file};
@@ -75,7 +75,7 @@ pub struct Inspection {
 pub struct TensorInfo {
     /// Its name.
     pub name: String,
-    /// torch's name for its dtype, or GGUF's for a quantised type.
+    /// torch's name for its dtype, or GGUF's for a quantized type.
     pub dtype: &'static str,
     /// Its shape.
     pub shape: Vec<u64>,
@@ -95,7 +95,7 @@ pub fn inspect(source: &Location, options: &Options) -> Result<Inspection> {
         let save = &chosen.save;
         let unedited = request.source.read(save, State::Model)?;
         let ema = ema_keys(&request.source, save, &unedited)?;
-        let quantised = quantised_tensors(save, &unedited)?;
+        let quantized = quantized_tensors(save, &unedited)?;
         let checkpoint = request.edit(unedited)?;
         let optimizer = match request.source.state {
             None => request.source.peek(save, State::Optimizer)?,
@@ -112,7 +112,7 @@ pub fn inspect(source: &Location, options: &Options) -> Result<Inspection> {
         let tensors: Vec<_> = checkpoint
             .entries
             .iter()
-            .map(|entry| TensorInfo::of(entry, &quantised, &context.notes))
+            .map(|entry| TensorInfo::of(entry, &quantized, &context.notes))
             .collect();
         // A config that does not parse is the concern of the outputs that need it.
         let described = request.edits.forms.describe(&checkpoint, save);
@@ -164,14 +164,14 @@ fn ema_keys(source: &Source, save: &Save, read: &Checkpoint) -> Result<Vec<Strin
 }
 
 /// By a tensor's identity: the tensor, which keeps that valid, and how it is stored.
-type QuantisedTensors = HashMap<usize, (Tensor, Quantised)>;
+type QuantizedTensors = HashMap<usize, (Tensor, Quantized)>;
 
 /// A tensor that an edit has changed is no longer the stored one, and so is not among these.
-fn quantised_tensors(save: &Save, unedited: &Checkpoint) -> Result<QuantisedTensors> {
-    let by_name = framework_of(save)?.quantised(save)?;
+fn quantized_tensors(save: &Save, unedited: &Checkpoint) -> Result<QuantizedTensors> {
+    let by_name = framework_of(save)?.quantized(save)?;
     let stored = |entry: &Entry| {
-        let quantised = *by_name.get(&entry.name)?;
-        Some((entry.tensor.identity(), (entry.tensor.clone(), quantised)))
+        let quantized = *by_name.get(&entry.name)?;
+        Some((entry.tensor.identity(), (entry.tensor.clone(), quantized)))
     };
     Ok(unedited.entries.iter().filter_map(stored).collect())
 }
@@ -244,9 +244,9 @@ fn is_of_tensors(name: &str) -> bool {
 }
 
 impl TensorInfo {
-    fn of(entry: &Entry, quantised: &QuantisedTensors, notes: &Notes) -> Self {
+    fn of(entry: &Entry, quantized: &QuantizedTensors, notes: &Notes) -> Self {
         let tensor = &entry.tensor;
-        let (dtype, bytes) = match quantised.get(&tensor.identity()) {
+        let (dtype, bytes) = match quantized.get(&tensor.identity()) {
             Some((_, stored)) => (stored.type_name, stored.byte_len),
             None => (tensor.dtype().name(), tensor.byte_len()),
         };

@@ -58,8 +58,8 @@ pub(super) fn parameters_by_dtype(
             continue;
         }
         // The header of a GGUF file has the true shape of a tensor in a type that cannot be read.
-        let is_quantised = info.dtype != entry.tensor.dtype().name();
-        if (info.unreadable.is_some() && !is_quantised) || may_be_a_piece(&entry.tensor) {
+        let is_quantized = info.dtype != entry.tensor.dtype().name();
+        if (info.unreadable.is_some() && !is_quantized) || may_be_a_piece(&entry.tensor) {
             return BTreeMap::new();
         }
         let count: &mut u64 = by_dtype.entry(info.dtype).or_default();

@@ -1,15 +1,19 @@
 //! The edits of a call, in their order.
 
-use std::fmt::Display;
+mod cast;
+mod quantization;
+mod template;
 
-use reslice_core::{
-    Allow, Checkpoint, DType, Entry, Error, Location, Notes, Result, Role, Setting, State, message,
-};
+use std::collections::HashSet;
+
+use reslice_core::{Checkpoint, Error, Notes, Result, Setting, State, message};
 use reslice_discovery::Save;
 use reslice_frameworks::{Padding, Preset, PresetOptions, Writer, presets};
-use reslice_plan::edit::{self, Changes, Fit, Globs, NameMap, Substitution, subject};
+use reslice_plan::edit::{self, Changes, Globs, NameMap, Substitution, subject};
 use reslice_plan::rules::Rules;
 
+pub(crate) use self::cast::Cast;
+pub(crate) use self::template::{Template, fit};
 use crate::forms::Forms;
 use crate::lora::MergeLora;
 
@@ -34,45 +38,6 @@ pub(crate) struct Edits {
     pub(crate) reads_a_part: bool,
 }
 
-/// The checkpoint whose names, shapes and dtypes the output gets.
-pub(crate) struct Template {
-    pub(crate) location: Location,
-    pub(crate) checkpoint: Checkpoint,
-    pub(crate) is_strict: bool,
-}
-
-/// A cast of the floats.
-pub(crate) struct Cast {
-    pub(crate) dtype: DType,
-    /// The tensors that keep their dtype.
-    pub(crate) keep: Globs,
-}
-
-impl Cast {
-    /// `writer` is the output format, if there is one.
-    pub(crate) fn apply(
-        &self,
-        checkpoint: &mut Checkpoint,
-        writer: Option<&Writer>,
-        notes: &Notes,
-    ) -> Result<()> {
-        // FP8 comes last, since it goes by the names of the output. Some writers cast for themselves.
-        if self.dtype.is_fp8() || writer.is_some_and(|writer| writer.finishes_tensors) {
-            return Ok(());
-        }
-        if self.dtype == DType::Q8_0 {
-            return Err(Error::invalid(message!(
-                "{} is only for a GGUF output, such as model.gguf",
-                Setting::Dtype.to(self.dtype)
-            )));
-        }
-        if writer.is_some_and(|writer| writer.keeps_masters) {
-            return edit::cast_working_copies(checkpoint, self.dtype, &self.keep, notes);
-        }
-        edit::cast(checkpoint, self.dtype, &self.keep, notes)
-    }
-}
-
 impl Edits {
     /// The edited checkpoint, and what the edits changed. `writer` is the output format, if there is one.
     pub(crate) fn apply(
@@ -82,7 +47,7 @@ impl Edits {
         writer: Option<&Writer>,
         notes: &Notes,
     ) -> Result<(Checkpoint, Changes)> {
-        let was_quantized = self.dequantise(&mut checkpoint, source)?;
+        let was_quantized = self.dequantize(&mut checkpoint, source)?;
         let has_cuts = self.rules.has_splits() || self.rules.has_layers();
         let mut names_as_read: Vec<String> = Vec::new();
         if has_cuts {
@@ -100,14 +65,14 @@ impl Edits {
         if let Some(template) = &self.template {
             self.forms
                 .like(&mut checkpoint, source, &template.checkpoint)?;
-            let fit = self.fit_to(template, &mut checkpoint, notes)?;
+            let fit = template.apply(&mut checkpoint, self.state, notes)?;
             changes.reshaped.extend(fit.names().map(String::from));
         }
         if let Some(cast) = &self.cast
             && self.may_cast(&checkpoint)
         {
             match was_quantized {
-                true => cast.apply_to_dequantised(&mut checkpoint, writer, notes)?,
+                true => cast.apply_to_dequantized(&mut checkpoint, writer, notes)?,
                 false => cast.apply(&mut checkpoint, writer, notes)?,
             }
         }
@@ -122,7 +87,7 @@ impl Edits {
                 notes,
             )?;
         }
-        self.quantise(&mut checkpoint, source, writer, notes)?;
+        self.quantize(&mut checkpoint, source, writer, notes)?;
         if has_cuts {
             // A cut may be meant for the reader or for the writer.
             let mut names: Vec<_> = names_as_read.iter().map(String::as_str).collect();
@@ -301,40 +266,6 @@ impl Edits {
         }
     }
 
-    /// Unless a state was asked for, only the template's weights are read. The run's other tensors then stay.
-    fn fit_to(
-        &self,
-        template: &Template,
-        checkpoint: &mut Checkpoint,
-        notes: &Notes,
-    ) -> Result<Fit> {
-        let stays = |entry: &mut Entry| {
-            self.state.is_none() && matches!(entry.role, Role::Optimizer | Role::Other)
-        };
-        let others: Vec<_> = checkpoint.entries.extract_if(.., stays).collect();
-        let fit = fit(
-            checkpoint,
-            &template.checkpoint,
-            &template.location,
-            template.is_strict,
-            notes,
-        )?;
-        let nameless = others
-            .iter()
-            .find(|entry| entry.role.is_optimizer() && entry.tensor.element_count() > 1);
-        if let Some(state) = nameless
-            && let Some(weight) = fit.names().next()
-        {
-            return Err(Error::unsupported(message!(
-                "{weight} does not fit the template as it is, and the save does not say which weight {} belongs to; use {}",
-                &state.name,
-                Setting::State.to("model")
-            )));
-        }
-        checkpoint.entries.extend(others);
-        Ok(fit)
-    }
-
     /// Rounded moments would spoil a resumed job, so they are cast only if nothing else was asked for.
     fn may_cast(&self, checkpoint: &Checkpoint) -> bool {
         let has_weights = checkpoint.entries.iter().any(|entry| entry.role.is_model());
@@ -343,7 +274,7 @@ impl Edits {
 }
 
 fn have_same_tensors(a: &Checkpoint, b: &Checkpoint) -> bool {
-    fn outline(checkpoint: &Checkpoint) -> std::collections::HashSet<(&str, &[u64])> {
+    fn outline(checkpoint: &Checkpoint) -> HashSet<(&str, &[u64])> {
         checkpoint
             .entries
             .iter()
@@ -356,43 +287,4 @@ fn have_same_tensors(a: &Checkpoint, b: &Checkpoint) -> bool {
 /// The preset that leads from the names of `checkpoint` to Hugging Face's.
 fn implied_preset(checkpoint: &Checkpoint) -> Option<&'static Preset> {
     presets().find(|preset| (preset.implied_by_hf)(checkpoint))
-}
-
-/// Gives `checkpoint` the names, shapes and dtypes of `template`, which messages call `name`.
-pub(crate) fn fit(
-    checkpoint: &mut Checkpoint,
-    template: &Checkpoint,
-    name: impl Display,
-    is_strict: bool,
-    notes: &Notes,
-) -> Result<Fit> {
-    let example = checkpoint.entries.first().map(|entry| entry.name.clone());
-    let fit = edit::fit(checkpoint, template)?;
-    if fit.absent.len() + fit.skipped.len() == template.entries.len() {
-        let names = match example.zip(template.entries.first()) {
-            Some((ours, theirs)) => {
-                format!(" (the source has {ours}, and the template {})", theirs.name)
-            }
-            None => String::new(),
-        };
-        let fault = message!(
-            "{}: no tensor of the source fits {name}{names}, so the output would be a copy of the template; see {} and {}",
-            Setting::Like,
-            Setting::StripPrefix,
-            Setting::Rename
-        );
-        notes.refuse(Allow::Missing, Error::mismatch(fault))?;
-    }
-    let report = fit.report();
-    if is_strict && !report.is_empty() {
-        let report = report.join("\n  ");
-        return Err(Error::mismatch(message!(
-            "{}: the tensors do not fit {name} as they are:\n  {report}",
-            Setting::Strict
-        )));
-    }
-    for paragraph in report {
-        notes.warn(message!("{}: {paragraph}", Setting::Like));
-    }
-    Ok(fit)
 }

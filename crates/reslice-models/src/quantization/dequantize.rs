@@ -15,9 +15,9 @@ const ACTIVATION_SCALES: [&str; 3] = ["activation_scale", ".input_scale", ".qsca
 
 /// Gives each quantized weight its values in `dtype` and drops the scales, if `config` says that there are such.
 ///
-/// Returns whether it did. Nothing changes if `keep` matches every quantized weight. A weight that cannot be dequantised is refused, so it is
+/// Returns whether it did. Nothing changes if `keep` matches every quantized weight. A weight that cannot be dequantized is refused, so it is
 /// an error only if it is selected.
-pub fn dequantise(
+pub fn dequantize(
     checkpoint: &mut Checkpoint,
     config: &Json,
     dtype: DType,
@@ -30,7 +30,7 @@ pub fn dequantise(
     }
     if !of_tower.is_null() {
         return Err(Error::unsupported(message!(
-            "reslice does not dequantise by a {CONFIG_KEY} within text_config; leave out {} to copy the model as it is",
+            "reslice does not dequantize by a {CONFIG_KEY} within text_config; leave out {} to copy the model as it is",
             Setting::Dtype
         )));
     }
@@ -39,7 +39,7 @@ pub fn dequantise(
         Some("mxfp4") => from_mxfp4(checkpoint, dtype),
         other => {
             return Err(Error::unsupported(message!(
-                "the model's quant_method is {}, and reslice dequantises only fp8 and mxfp4; leave out {} to copy it \
+                "the model's quant_method is {}, and reslice dequantizes only fp8 and mxfp4; leave out {} to copy it \
                  as it is",
                 other.unwrap_or("not stated"),
                 Setting::Dtype
@@ -89,7 +89,7 @@ fn from_fp8(checkpoint: &mut Checkpoint, block: Option<[u64; 2]>, dtype: DType) 
                     .map_err(|error| error.within(format!("its scales {name}")))
             }
             Some(_) => Err(Error::unsupported(format!(
-                "it is {} with scales, as packed FP4 is, which reslice does not dequantise",
+                "it is {} with scales, as packed FP4 is, which reslice does not dequantize",
                 entry.tensor.dtype()
             ))),
             None => Err(absent_scales(&format!("{}{SCALE_SUFFIX}", entry.name))),

@@ -1,19 +1,19 @@
-//! The edits for quantized models: a dtype dequantises them first, and FP8 quantises last.
+//! The edits for quantized models: a dtype dequantizes them first, and FP8 quantizes last.
 
 use reslice_conventions::peft;
-use reslice_core::{Checkpoint, DType, Entry, Error, Notes, Optional, Result, Setting, message};
+use reslice_core::{Checkpoint, DType, Error, Notes, Optional, Result, Setting, message};
 use reslice_discovery::Save;
 use reslice_frameworks::{Writer, model_config};
-use reslice_models::quantization::{dequantise, quantise_to_fp8};
+use reslice_models::quantization::{dequantize, quantize_to_fp8};
 use serde_json::Value as Json;
 
-use crate::edits::{Cast, Edits};
+use super::Edits;
 
 impl Edits {
     /// With a dtype, gives the weights of a quantized model their values, and says whether there were such.
     ///
     /// This comes first, so patterns and rules see no scales.
-    pub(crate) fn dequantise(&self, model: &mut Checkpoint, source: Option<&Save>) -> Result<bool> {
+    pub(crate) fn dequantize(&self, model: &mut Checkpoint, source: Option<&Save>) -> Result<bool> {
         // The config beside an adapter tells how its base is quantized.
         let Some(cast) = self
             .cast
@@ -26,11 +26,11 @@ impl Edits {
             wide if wide.is_wide_float() => wide,
             _ => DType::BF16,
         };
-        dequantise(model, &self.config_of(model, source)?, dtype, &cast.keep)
+        dequantize(model, &self.config_of(model, source)?, dtype, &cast.keep)
     }
 
-    /// With FP8 as the dtype, quantises the model, which has the form of its output by now.
-    pub(crate) fn quantise(
+    /// With FP8 as the dtype, quantizes the model, which has the form of its output by now.
+    pub(super) fn quantize(
         &self,
         model: &mut Checkpoint,
         source: Option<&Save>,
@@ -57,38 +57,13 @@ impl Edits {
                 Setting::MergeLora
             )));
         }
-        quantise_to_fp8(model, &self.config_of(model, source)?, &cast.keep, notes)
+        quantize_to_fp8(model, &self.config_of(model, source)?, &cast.keep, notes)
     }
 
     /// Null if there is none. A format that needs the config reports what is wrong with it.
     fn config_of(&self, model: &Checkpoint, source: Option<&Save>) -> Result<Json> {
         let config = model_config(model, self.forms.assets.as_ref(), source).optional()?;
         Ok(config.flatten().unwrap_or_default())
-    }
-}
-
-impl Cast {
-    /// As [`apply`](Self::apply), for a model that was dequantised. The biases by which routers choose experts stay in
-    /// fp32, as they do in transformers: neighbours differ by less than bf16 can tell.
-    pub(crate) fn apply_to_dequantised(
-        &self,
-        model: &mut Checkpoint,
-        writer: Option<&Writer>,
-        notes: &Notes,
-    ) -> Result<()> {
-        let is_routing_bias = |entry: &Entry| {
-            let ends = ["e_score_correction_bias", "expert_bias"];
-            entry.tensor.dtype() == DType::F32 && ends.iter().any(|end| entry.name.ends_with(end))
-        };
-        let entries = model.entries.iter().cloned().enumerate();
-        let biases: Vec<_> = entries
-            .filter(|(_, entry)| is_routing_bias(entry))
-            .collect();
-        self.apply(model, writer, notes)?;
-        for (index, bias) in biases {
-            model.entries[index] = bias;
-        }
-        Ok(())
     }
 }
 
