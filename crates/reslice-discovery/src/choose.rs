@@ -274,7 +274,7 @@ impl Finder<'_> {
                 if tracked == chosen && run.candidates[0].step > run.candidates[chosen].step =>
             {
                 self.notes.warn(format!(
-                    "{file} names {taken}, which is taken although {} is newer",
+                    "taking {taken} because {file} names it, although {} is newer",
                     run.candidates[0].tag
                 ));
             }
@@ -293,7 +293,7 @@ impl Finder<'_> {
             && !has_suffix(&save, suffix)
         {
             return Err(Error::invalid(message!(
-                "{} does not pick {}; use {} or {}",
+                "{} does not match the file names of {}; pick a save with {} or {}",
                 Setting::Suffix.to(suffix),
                 &save.path,
                 Setting::Step,

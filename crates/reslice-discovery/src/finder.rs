@@ -71,7 +71,7 @@ impl<'a> Finder<'a> {
         }
         Err(Error::damaged(
             file,
-            "it is no checkpoint in a known format",
+            "it is not a checkpoint in a known format",
         ))
     }
 

@@ -190,7 +190,7 @@ pub(crate) fn check_pruned(candidate: &Candidate) -> Result<Option<Error>> {
     Ok(Pruning::of(candidate)?.map(|(pruning, _)| {
         Error::incomplete(match pruning.keeps_weights {
             true => "prune has left only its weights",
-            false => "prune has deleted it, and left the files that were no part of it",
+            false => "prune has deleted it, and left only files that were not part of the save",
         })
     }))
 }

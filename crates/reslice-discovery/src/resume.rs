@@ -128,7 +128,7 @@ impl Finder<'_> {
         };
         match sign_of_checkpoint(root)? {
             Some(sign) => Err(Error::unsupported(message!(
-                "{}; but {sign} looks like part of one, so this is no fresh run",
+                "{}; but {sign} looks like part of one, so this is no fresh run. Give the folder that holds the saves; or, for a new run, move that out of its root",
                 reason
             ))),
             None => Err(Error::NoSave(reason)),
@@ -199,7 +199,7 @@ impl Finder<'_> {
         let older_parts = parts(&older_files);
         for (part, file) in &older_parts {
             if !own_parts.contains_key(part) {
-                problems.push(message!("it has nothing like {file}, which {tag} has"));
+                problems.push(message!("it lacks a file like {file}, which {tag} has"));
             }
         }
         let mut all_parts = own_parts.keys().chain(older_parts.keys());

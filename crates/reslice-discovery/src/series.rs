@@ -61,7 +61,7 @@ impl Finder<'_> {
             && !first.is_later_than(second)
         {
             self.notes.warn(format!(
-                "no step tells {} from {}, so the one changed last counts as newer",
+                "no step shows which of {} and {} is newer, so the one that was modified last is taken as the newer",
                 first.path, second.path
             ));
         }

@@ -75,14 +75,14 @@ pub(crate) fn is_the_model(model: &Checkpoint, all: &Checkpoint, path: &Location
 /// Gives the weights of `model` their `averages`. Those that have none, such as frozen ones, stay as they are.
 pub(crate) fn take(model: &mut Checkpoint, averages: &[Average], path: &Location) -> Result<()> {
     let way_out = message!(
-        "see its tensors with {}, and take some with {} and {}",
+        "to pick the tensors yourself, list them with {}, and take them with {} and {}",
         Setting::State.to("all"),
         Setting::Include,
         Setting::StripPrefix
     );
     if averages.is_empty() {
         return Err(Error::invalid(message!(
-            "{}: {path} holds no moving average whose names and shapes are the model's; {}",
+            "{}: {path} holds no moving average with the same names and shapes as the model; {}",
             Setting::Ema,
             way_out
         )));

@@ -289,7 +289,7 @@ impl Model<'_> {
             && let Some(name) = names(checkpoint).find(is_of_memory)
         {
             notes.warn(message!(
-                "{name} may be a name that only transformers 5 loads, and the model's type is unknown; give {} a model file to get the published names",
+                "{name} may be a name that only transformers 5 loads. The model's type is unknown to reslice, so the names are kept; to get the published names, give a model file with {}",
                 Setting::Rules
             ));
         }
@@ -366,7 +366,7 @@ impl Model<'_> {
 
 fn with_way_out(error: Error) -> Error {
     error.within(message!(
-        "cannot give the model its other form ({} leaves it as it is)",
+        "cannot change the model's names and shapes to the form that the output needs ({} leaves it as it is)",
         Setting::KeepNames
     ))
 }

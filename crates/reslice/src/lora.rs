@@ -188,7 +188,7 @@ fn no_base(files: &AdapterFiles) -> Error {
     let file = &files.config_file;
     let why = match files.base_name() {
         Some(name) => format!("{file} names {name}, which is no local folder"),
-        None => format!("{file} names none"),
+        None => format!("{file} names no base"),
     };
     Error::invalid(message!(
         "the source lacks the frozen weights, so it needs its base model, and {why}; give it with {}",
@@ -208,7 +208,7 @@ fn warn_of_other_template([base, job]: &[Vec<Location>; 2], notes: &Notes) -> Re
         };
         if template_in(base)?.is_some_and(|of_base| of_base != template) {
             notes.warn(message!(
-                "the adapter's {CHAT_TEMPLATE} is not the base's, which the output gets; {} takes the adapter's tokenizer",
+                "the adapter's {CHAT_TEMPLATE} differs from the base's, and the output gets the base's; to use the adapter's tokenizer and template, give {}",
                 Setting::Assets.to(folder)
             ));
         }

@@ -76,7 +76,7 @@ impl Source {
     fn read_ema(&self, save: &Save, state: State) -> Result<Checkpoint> {
         if state != State::Model {
             return Err(Error::invalid(message!(
-                "{} takes weights alone, since the optimizer's state is not the average's; give {}",
+                "{} takes weights alone, since a moving average has no optimizer state; give {}",
                 Setting::Ema,
                 Setting::State.to("model")
             )));

@@ -54,7 +54,7 @@ pub(super) fn resized_embeddings(
             None => {
                 if saved.is_none() && config.json["base_model_name_or_path"].is_string() {
                     notes.warn(message!(
-                        "{} is left out as the base model's own; if the job resized it, give the base model's \
+                        "{} is left out, since it seems to be the base model's own; if the job resized it, give the base model's \
                          folder or hf:// URL with {}",
                         &embedding.name,
                         Setting::Assets

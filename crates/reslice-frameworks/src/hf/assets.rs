@@ -176,7 +176,7 @@ impl Assets {
             if self.given_count > 0 || derived.is_none() {
                 let file = &found.name;
                 notes.warn(message!(
-                    "{file} gives no model_type, so from_pretrained may refuse it; see {}",
+                    "{file} gives no model_type, so from_pretrained may refuse it; give the folder of the model's own config with {}",
                     Setting::Assets
                 ));
                 return Ok(Some(found));

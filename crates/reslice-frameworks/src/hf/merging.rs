@@ -41,7 +41,7 @@ impl AdapterFiles {
         let found = assets.locate(CONFIG_FILE);
         let Some((config_file, config)) = found.zip(assets.read(CONFIG_FILE, notes)?) else {
             return Err(Error::incomplete(message!(
-                "found no {CONFIG_FILE}, and an adapter's alpha cannot be told from its tensors; give the folder \
+                "found no {CONFIG_FILE}, and an adapter's tensors do not record its alpha; give the folder \
                  that has it with {}",
                 Setting::Assets
             )));

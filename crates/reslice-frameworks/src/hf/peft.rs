@@ -26,7 +26,7 @@ fn describe(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> R
     if !checkpoint.entries.iter().any(|entry| is_lora(&entry.name)) {
         if let Some(entry) = checkpoint.entries.iter().find(|it| is_adapter(&it.name)) {
             return Err(Error::unsupported(message!(
-                "{} is of an adapter that is no LoRA, and only those are written; {} keeps the tensors as they are",
+                "{} belongs to an adapter that is no LoRA, and reslice writes only LoRA adapters; {} keeps the tensors as they are",
                 &entry.name,
                 Setting::To.to("safetensors")
             )));
@@ -42,7 +42,7 @@ fn describe(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> R
         options.source.as_ref(),
     )?;
     let config = assets.read(CONFIG, notes)?.ok_or_else(|| {
-        let why = "its alpha and targets cannot be told from the tensors";
+        let why = "the tensors do not record the adapter's alpha and target modules";
         Error::incomplete(message!(
             "found no {CONFIG}, and {why}; give the folder that has it with {}",
             Setting::Assets

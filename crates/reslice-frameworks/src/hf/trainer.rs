@@ -47,7 +47,7 @@ pub(super) fn lose_unread_optimizer(save: &Save, notes: &Notes) -> Result<()> {
     let around = save.path.parent();
     for path in all(|trainer| trainer.folders.unread_optimizers) {
         if around.join(path).is_file().optional()? == Some(true) {
-            let reason = "reslice does not read this trainer's form of it";
+            let reason = "reslice cannot read this trainer's optimizer files";
             notes.lose(Loss::new(LossKind::Optimizer, reason).of([path]));
         }
     }

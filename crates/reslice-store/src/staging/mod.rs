@@ -122,7 +122,12 @@ impl Staging {
             Some(Writer::Objects(objects)) => {
                 Method::Uploaded(Uploaded::begin(objects, &manifest, &mut kept)?)
             }
-            None => return Err(Error::refused(target, "this store can only be read")),
+            None => {
+                return Err(Error::refused(
+                    target,
+                    "this store can only be read; choose another destination",
+                ));
+            }
         };
         Ok(Self {
             manifest,

@@ -159,7 +159,7 @@ impl Uploaded {
     pub(super) fn commit(mut self, manifest: &Manifest, markers: &[&str]) -> Result<()> {
         let delete = |path: &Path| self.store.delete(manifest.target.join(path).path());
         if self.was_taken_over()? {
-            let reason = "this run was silent for so long that another has taken over its uploads";
+            let reason = "this run stalled for so long that another has taken over its uploads; let that run finish, or run the job again";
             return Err(Error::refused(&manifest.target, reason));
         }
         let there = self.published_already(manifest)?;

@@ -152,7 +152,7 @@ impl Work {
                 Err(Error::Exists { path }) if start.elapsed() > TURN_TIMEOUT => {
                     return Err(Error::refused(
                         path,
-                        "another run is replacing the same target; if none is, remove this",
+                        "another run is replacing the same target; if none is running, remove this path and try again",
                     ));
                 }
                 Err(Error::Exists { .. }) => {

@@ -153,7 +153,7 @@ pub(super) fn protect_other_saves(
     if clears && saves.len() > 1 {
         let count = saves.len();
         return Err(Error::invalid(message!(
-            "{place} holds {count} saves; {} replaces one checkpoint, never a run",
+            "{place} holds {count} saves; {} replaces one checkpoint, never a run. Write to a new folder, or to one save's own",
             Setting::Force
         )));
     }
@@ -165,7 +165,7 @@ fn check_is_not_earlier(target: Target, saves: &[&Candidate], planned: &OutputPl
     let place = target.location;
     let refusal = |theirs: String, ours: String| {
         Error::invalid(format!(
-            "{place} holds step {theirs}, which is later than step {ours}; choose another place"
+            "{place} holds step {theirs}, which is later than step {ours}, the one to be written; choose another place"
         ))
     };
     let their_position = saves.iter().filter_map(|save| save.position()).max();
@@ -199,7 +199,7 @@ fn check_is_one_checkpoint(target: &Folder, tops: &HashSet<String>) -> Result<()
         .sum();
     if count > 1 {
         return Err(Error::invalid(message!(
-            "{place} holds the files of {count} saves; {} replaces only one",
+            "{place} holds the files of {count} saves; {} replaces only one, so choose another place",
             Setting::Force
         )));
     }

@@ -35,7 +35,7 @@ pub(super) fn write_whole(
     report.add(&plan.files);
     let notes = &target.context.notes;
     if !kept.is_empty() && (notes.allows(Allow::Damaged) || notes.allows(Allow::Overflow)) {
-        notes.warn("files of a killed run were kept, and its warnings about their tensors are not repeated");
+        notes.warn("kept the files that a killed run had finished; any warnings that it gave about their tensors are not repeated here");
     }
 
     target.context.executor.write(&plan, &staging)?;

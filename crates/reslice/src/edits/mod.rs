@@ -195,7 +195,7 @@ impl Edits {
     /// An error for a whole model, and a warning for a part of one, which need not have an embedding.
     fn report_no_embedding(&self, changes: &Changes, notes: &Notes) -> Result<()> {
         let fault = message!(
-            "{} finds no embedding or output layer of a name that it knows; {} crops any",
+            "{} finds no embedding or output layer under a name that reslice knows; to crop other tensors, give a checkpoint of the right shapes with {}",
             Setting::VocabSize,
             Setting::Like
         );
@@ -252,7 +252,7 @@ impl Edits {
         }
         let derived = checkpoint.extras.derived_config.as_deref();
         if derived.is_some_and(|config| !config.contains("eos_token_id")) {
-            notes.warn(message!("config.json is worked out from the source, which has no token ids; {} gives the model's own", Setting::Assets));
+            notes.warn(message!("config.json is worked out from the source, so it has no token ids such as eos_token_id; to use the model's own config, give its folder with {}", Setting::Assets));
         }
     }
 

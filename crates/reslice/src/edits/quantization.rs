@@ -46,13 +46,13 @@ impl Edits {
         let has_optimizer = model.entries.iter().any(|entry| entry.role.is_optimizer());
         if has_optimizer || !writer.is_none_or(is_for_serving) {
             return Err(Error::invalid(message!(
-                "{} is for serving, so it needs weights alone, and a Hugging Face folder or one file of tensors",
+                "{} is for serving: it takes weights alone, without optimizer state, and writes only a Hugging Face folder or one file of tensors",
                 fp8
             )));
         }
         if let Some(name) = adapter_tensor(model) {
             return Err(Error::invalid(message!(
-                "{name} is an adapter's; {} needs {} too",
+                "{name} belongs to an adapter, which must be merged first; {} needs {} too",
                 fp8,
                 Setting::MergeLora
             )));

@@ -68,7 +68,7 @@ pub(crate) fn fit(
             None => String::new(),
         };
         let fault = message!(
-            "{}: no tensor of the source fits {name}{names}, so the output would be a copy of the template; see {} and {}",
+            "{}: no tensor of the source fits {name}{names}, so the output would be a copy of the template; make the names match with {} or {}",
             Setting::Like,
             Setting::StripPrefix,
             Setting::Rename

@@ -100,7 +100,7 @@ fn read(request: &WriteRequest, save: &Save) -> Result<(Checkpoint, MergeInputs)
     let (model, merged) = request.edits.merge_lora(read, Some(save), notes)?;
     if let Some(entry) = model.entries.iter().find(|it| edit::is_quantized(it)) {
         return Err(Error::unsupported(message!(
-            "{} is quantized ({}), and a mean of such numbers is no mean of the weights; convert the model with {} first",
+            "{} is quantized ({}), and quantized values cannot be averaged; convert the model with {} first",
             &entry.name,
             entry.tensor.dtype().name(),
             Setting::Dtype.to("bf16")

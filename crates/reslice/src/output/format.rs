@@ -87,7 +87,7 @@ impl Format {
             (Verb::Reshard, _) if request.write_options.to_strategy.is_some() => STRATEGY_FORMAT,
             (Verb::Reshard, _) => framework.reshards_to(save).ok_or_else(|| {
                 Error::invalid(message!(
-                    "{} has no ranks of its own, so {} must say which format to write",
+                    "{} has no ranks of its own, so reshard cannot tell which format to write; name one with {}",
                     &save.path,
                     Setting::To
                 ))

@@ -70,7 +70,7 @@ pub(super) fn describe(
 fn warn_of_other_step(target: &Location, step: u64, notes: &Notes) {
     let named = StepName::parse(&target.name()).and_then(StepName::step);
     if let Some(named) = named.filter(|named| *named != step) {
-        notes.warn(format!("{target} is named for step {named}, but the run is at step {step}; a trainer that goes by the name resumes at the wrong step"));
+        notes.warn(format!("{target} is named for step {named}, but the run is at step {step}; rename it, or a trainer that takes the step from the name resumes at the wrong step"));
     }
 }
 

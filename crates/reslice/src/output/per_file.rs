@@ -66,7 +66,7 @@ pub(crate) fn save_of_one_file(file: &Location) -> Result<Save> {
     }
     Err(Error::damaged(
         file,
-        "it is no checkpoint in a known format",
+        "it is not a checkpoint in a known format",
     ))
 }
 

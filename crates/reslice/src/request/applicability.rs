@@ -296,7 +296,7 @@ impl Given {
             }
             (When::Watch, Situation::Watch) => {
                 message!(
-                    "{} does not apply to watch, which takes every save whole",
+                    "{} does not apply to watch, which converts each new save in full",
                     setting
                 )
             }
@@ -318,7 +318,11 @@ impl Given {
                 message!("{} needs {}", setting, needed)
             }
             (When::With(other), Situation::Edits) if self.has(other) => {
-                message!("{} does not go with {}", setting, other)
+                message!(
+                    "{} does not go with {}; leave one of them out",
+                    setting,
+                    other
+                )
             }
             (When::SourceHasNoRanks, Situation::Source(save, framework))
                 if framework.reshards_to(save).is_none() =>

@@ -26,7 +26,7 @@ impl AverageRequest {
         given.check(Situation::Verb(Verb::Convert), &runtime.notes)?;
         if options.state.is_some_and(|state| state != State::Model) {
             return Err(Error::invalid(message!(
-                "an average has weights alone, since no optimizer's state belongs to it; leave out {}",
+                "an average has weights alone, since an optimizer's state cannot be averaged; leave out {}",
                 Setting::State
             )));
         }

@@ -52,7 +52,7 @@ fn lora(options: &Options, runtime: &Runtime) -> Result<Option<MergeLora>> {
     }
     if options.state.is_some_and(|state| state != State::Model) {
         return Err(Error::invalid(message!(
-            "{} takes weights alone, since the optimizer's state is the adapter's; leave {} out",
+            "{} takes weights alone, since the optimizer's state belongs to the adapter and not to the merged model; leave {} out",
             Setting::MergeLora,
             Setting::State
         )));
@@ -119,7 +119,7 @@ fn model_file(file: Option<&RulesFile>, options: &Options) -> Result<Option<Arch
     let architecture = Architecture::parse(&file.text, &file.name)?;
     if options.keep_names {
         return Err(Error::invalid(message!(
-            "{} turns off the model file that {} gives",
+            "{} turns off the model file that {} gives; leave one of them out",
             Setting::KeepNames,
             Setting::Rules
         )));

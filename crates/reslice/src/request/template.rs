@@ -79,7 +79,7 @@ impl JobTemplate {
 pub(super) fn other_options(options: &Options) -> Result<Options> {
     if options.dtype.is_some() {
         return Err(Error::invalid(message!(
-            "with a job's save as {}, the dtypes are that job's; leave {} out",
+            "{} names a job's save, and the output takes its dtypes from that job; leave {} out",
             Setting::Like,
             Setting::Dtype
         )));

@@ -101,7 +101,7 @@ pub fn parse_state(text: &str) -> Result<State> {
         "optimizer" => Ok(State::Optimizer),
         "all" => Ok(State::All),
         _ => Err(Error::invalid(format!(
-            "{text:?} is no state: the choices are model, optimizer and all"
+            "{text:?} is not a state: the choices are model, optimizer and all"
         ))),
     }
 }

@@ -67,7 +67,7 @@ fn write_save(
     request.runtime.run(&[source, target.unwrap_or(source)], |context| {
         let (planned, target) = output::describe(request, source, target)?;
         let Some(target) = target else {
-            return Err(Error::invalid(message!("say where to write {source}: the destination has a default only for ZeRO saves that are not Trainer's, and for {}", Setting::PerFile)));
+            return Err(Error::invalid(message!("say where to write {source}: give a destination. It may be left out only for a ZeRO save that Trainer did not write, or with {}", Setting::PerFile)));
         };
         Target::new(&target, context, request).write(planned)
     })

@@ -66,7 +66,7 @@ pub fn rank_slices(checkpoint: &Checkpoint, strategy: &Strategy, rank: Rank) -> 
 pub fn merge(folder: &Location, target: &Location, options: &Options) -> Result<Strategy> {
     if !folder.is_folder()? {
         return Err(Error::invalid(format!(
-            "{folder} is no folder; give the one with each rank's strategy file"
+            "{folder} is not a folder; give the one with each rank's strategy file"
         )));
     }
     let request = StrategyRequest::new(options)?;

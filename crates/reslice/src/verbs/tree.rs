@@ -50,7 +50,7 @@ pub fn write(root: &Value, target: &Location, options: &Options) -> Result<Repor
     }
     if let Some(what) = first_non_tensor(root) {
         return Err(Error::unsupported(format!(
-            "{target}: the format {format} takes only named tensors, and {what} is none; a .pt file takes plain data too"
+            "{target}: the format {format} takes only named tensors, and {what} is not one; a .pt file takes plain data too"
         )));
     }
     let mut checkpoint = Checkpoint::default();

@@ -167,7 +167,7 @@ impl Verifier<'_> {
         }
         for name in &misfits.extra {
             self.problems.push(Error::mismatch(format!(
-                "{name} is extra: the model of the config has no such tensor"
+                "{name} is extra: the model that the config describes has no such tensor"
             )));
         }
         // A trainer may pad or grow the vocabulary, but a folder must match its own config.
@@ -182,7 +182,7 @@ impl Verifier<'_> {
         if let Some(name) = misfits.beside.first() {
             let count = misfits.beside.len();
             notes.warn(format!(
-                "{name} is no part of the model of the config ({count} such tensors in all)"
+                "{name} is not part of the model that the config describes ({count} such tensors in all)"
             ));
         }
         Ok(())

@@ -84,8 +84,8 @@ pub(super) fn check_any_name_fits(model: &Model, expected: Option<&[String]>) ->
         None => message!("see {} and {}", Setting::StripPrefix, Setting::Rename),
     };
     model.refuse(message!(
-        "the model of {} has names such as {wanted}, and none such as {first}, so from_pretrained would make it \
-         random; {}", &model.config.name, advice
+        "the model of {} has names such as {wanted}, and none such as {first}, so from_pretrained would give it \
+         random weights; {}", &model.config.name, advice
     ))?;
     Ok(false)
 }
@@ -114,7 +114,7 @@ pub(super) fn check_each_name(model: &Model, expected: Option<&[String]>) -> Res
     if !needed.is_empty() {
         let left_out: HashSet<_> = model.left_out().map(trace).collect();
         let fault = message!(
-            "the output lacks {} of the model in {}, which would be random",
+            "the output lacks {} of the model in {}, which from_pretrained would fill with random values",
             some_of(&needed),
             Setting::Assets
         );
@@ -158,7 +158,7 @@ fn check_embedding(model: &Model) -> Result<()> {
         return Ok(());
     }
     let fault = format!(
-        "there is no {}{}, which from_pretrained would make random",
+        "there is no {}{}, which from_pretrained would fill with random values",
         outline.base, outline.embedding
     );
     model.lacks(fault, model.left_out().any(has_token_rows))

@@ -163,7 +163,7 @@ fn check_tower(
         let Some((path, numbers)) = lists.iter().max_by_key(|(_, numbers)| numbers.len()) else {
             if model.outline.is_some() && tower == Tower::Main {
                 let fault = format!(
-                    "{} has {key} {count}, but no tensor is a layer's",
+                    "{} has {key} {count}, but no tensor belongs to a layer",
                     model.config.name
                 );
                 model.lacks(fault, model.left_out().any(|name| layer_of(name).is_some()))?;
@@ -232,7 +232,7 @@ fn report(model: &Model, path: &str, numbers: &BTreeSet<u64>, key: &str, count: 
         (0..count).all(|number| numbers.contains(&number) || left_out.contains(&number));
     model.lacks(
         message!(
-            "{facts}, and from_pretrained would make {path}.{number} random; {}",
+            "{facts}, and from_pretrained would fill {path}.{number} with random values; {}",
             advice
         ),
         was_left_out,

@@ -13,7 +13,7 @@ pub(super) fn check(model: &Model, file: &Architecture, checkpoint: &Checkpoint)
         Ok(misfits) => misfits.unwrap_or_default(),
         Err(why) => {
             model.notes.warn(message!(
-                "the tensors are not held against {config}: {}",
+                "the tensors are not checked against {config}: {}",
                 why
             ));
             return Ok(());
@@ -31,7 +31,7 @@ pub(super) fn check(model: &Model, file: &Architecture, checkpoint: &Checkpoint)
         .partition(|name| was_left_out(model, name));
     let lacks = |names: &[&String]| {
         format!(
-            "there is no {}, which from_pretrained would make random",
+            "there is no {}, which from_pretrained would fill with random values",
             some_of(names)
         )
     };
@@ -52,7 +52,7 @@ pub(super) fn check(model: &Model, file: &Architecture, checkpoint: &Checkpoint)
     if !faults.is_empty() {
         let faults = faults.join("; ");
         model.refuse(message!(
-            "the tensors are not the model of {config}: {faults}; {}",
+            "the tensors do not match the model of {config}: {faults}; {}",
             give_its_config()
         ))?;
     }

@@ -95,7 +95,7 @@ pub(super) fn check_head_is_present(model: &Model) -> Result<()> {
         return Ok(());
     }
     let fault = format!(
-        "there is no lm_head.weight, and {} does not tie it to {}, so from_pretrained would make it random; if the \
+        "there is no lm_head.weight, and {} does not tie it to {}, so from_pretrained would fill it with random values; if the \
          model was trained with tied weights, it needs {TIE} to be true",
         model.config.name, embedding.name
     );

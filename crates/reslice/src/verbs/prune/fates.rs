@@ -122,7 +122,7 @@ fn keep_every(run: &Run, every: u64, reasons: &mut Reasons) -> Result<()> {
         }
         let Some(number) = number_of(save) else {
             return Err(Error::invalid(message!(
-                "{} cannot be followed, since {} has no step",
+                "{} needs the step of every save, but {} has no step",
                 Setting::KeepEvery,
                 &save.candidate.path
             )));
@@ -152,7 +152,10 @@ fn keep_an_optimizer(
     }
     if without_optimizer.len() < all_series.len() {
         for &index in without_optimizer.into_iter().flatten() {
-            reasons.keep(index, "its series has only weights, as exports have");
+            reasons.keep(
+                index,
+                "the saves named like it have only weights, so they look like exports",
+            );
         }
     }
     Ok(())

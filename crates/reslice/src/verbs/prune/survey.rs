@@ -120,7 +120,7 @@ impl Surveyed {
             surveyed.add_files(save, run)?;
         }
         if surveyed.marker.as_ref().is_some_and(|it| !it.keeps_weights) {
-            surveyed.obstacle = Some("it has only files that were no part of its save");
+            surveyed.obstacle = Some("its save is gone, and only other files are left");
             surveyed.parts.clear();
         } else if surveyed.path.is_empty() || candidate.root.path() != run.path() {
             surveyed.obstacle = Some("it is not one of the run's series");

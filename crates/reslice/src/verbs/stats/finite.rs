@@ -34,7 +34,7 @@ pub(in crate::verbs) fn judge(context: &Context, entries: &[Entry]) -> Result<Ve
             count => format!(" and {count} more"),
         };
         context.notes.warn(format!(
-            "the infinities in {}{others} are taken to be on purpose, as in a mask",
+            "the infinities in {}{others} look intended, as in a mask, and are not counted as errors",
             first.name
         ));
     }

@@ -169,7 +169,7 @@ impl Exports {
         };
         let file = target.join(path);
         Ok(Some(format!(
-            "{file} exists, and is no unchanged export of this run with these options"
+            "{file} exists, and is not an unchanged export of this run with these options"
         )))
     }
 }

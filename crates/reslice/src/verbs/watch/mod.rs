@@ -149,7 +149,7 @@ impl Watcher<'_> {
         candidates.retain(|candidate| !pattern::is_instance(&exports, &candidate.path.canonical()));
         if had_saves && candidates.is_empty() {
             source.notes.warn(format!(
-                "every save in {} has the form of {}, and is taken for an export",
+                "every save in {} matches the destination {}, so each is taken for an export and none is converted; choose another destination",
                 self.root, self.target
             ));
         }
