@@ -315,8 +315,8 @@ fn has_suffix(save: &Save, suffix: &str) -> bool {
     paths.any(|path| path.name().contains(suffix))
 }
 
-/// Fails if one of `problems` is the store's and not the save's.
-pub(crate) fn fail_on_outage(problems: &[Error]) -> Result<()> {
+/// Fails if one of `problems` is a failure of the disk or the network, which says nothing about a save.
+pub fn fail_on_outage(problems: &[Error]) -> Result<()> {
     for problem in problems {
         Err::<(), _>(problem.clone()).optional()?;
     }

@@ -44,7 +44,7 @@ mod trainer;
 mod weights;
 mod within;
 
-pub use choose::Chosen;
+pub use choose::{Chosen, fail_on_outage};
 pub use family::{Family, Folder, Found, Need, Save, Selection};
 pub use finder::{Contents, Finder};
 pub use history::SaveName;

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use reslice_core::{Error, Location, Notes, Optional, OutputFile, Result};
+use reslice_core::{Error, Location, Notes, OutputFile, Result};
+use reslice_discovery::fail_on_outage;
 use reslice_exec::{Executor, Progress, Settings};
 use reslice_plan::Plan;
 use reslice_store::budget;
@@ -117,12 +118,4 @@ impl Context {
             .map(|problem| self.notes.spell(problem))
             .collect())
     }
-}
-
-/// Fails if one of `problems` is a failure of the disk or the network, which says nothing about a save.
-pub(crate) fn fail_on_outage(problems: &[Error]) -> Result<()> {
-    for problem in problems {
-        Err::<(), _>(problem.clone()).optional()?;
-    }
-    Ok(())
 }

@@ -1,10 +1,9 @@
 //! The steps that VeOmni's helpers look for in a run.
 
 use reslice_core::{Error, Location, Result, message};
-use reslice_discovery::{Folder, Tracker};
+use reslice_discovery::{Folder, Tracker, fail_on_outage};
 
 use crate::Options;
-use crate::context::fail_on_outage;
 use crate::request::ResumeRequest;
 use crate::verbs::latest::find_latest;
 

@@ -80,7 +80,7 @@ fn keep_unsure(run: &Run, series: &[usize], reasons: &mut Reasons) {
     let newest = saves().find(|(_, save)| save.is_complete());
     let newest_time = newest.and_then(|(_, save)| save.modified);
     for (index, save) in saves().filter(|(_, save)| save.marker.is_none()) {
-        if !save.problems.iter().all(is_fault_of_save) {
+        if !save.problems.iter().all(shows_incomplete_save) {
             reasons.keep(index, "it cannot be checked");
         } else if !is_recent(save.modified) {
             continue;
@@ -104,7 +104,7 @@ fn written(save: &Surveyed) -> Option<SystemTime> {
 }
 
 /// Whether `problem` shows a save to be incomplete, and not only that reslice cannot read it.
-fn is_fault_of_save(problem: &Error) -> bool {
+fn shows_incomplete_save(problem: &Error) -> bool {
     use reslice_store::Error::{NotFound, Short};
     matches!(
         problem.root_cause(),

@@ -6,14 +6,13 @@ use std::time::SystemTime;
 
 use reslice_conventions::StepName;
 use reslice_core::{Error, Location, Optional, Result, State};
-use reslice_discovery::{Candidate, Need, Pruning, Save, Status};
+use reslice_discovery::{Candidate, Need, Pruning, Save, Status, fail_on_outage};
 use reslice_frameworks::{FileRole, file_roles, is_folder_of_save};
 use reslice_plan::in_parallel;
 use reslice_store::Stat;
 
 use super::disk::{self, Tree};
 use super::{Job, strip};
-use crate::context::fail_on_outage;
 
 pub(super) struct Run {
     /// The path as given.

@@ -9,13 +9,12 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use reslice_core::{Error, Location, Notes, Optional, Result, message};
-use reslice_discovery::{Candidate, Save};
+use reslice_discovery::{Candidate, Save, fail_on_outage};
 use serde::Serialize;
 
 use self::exports::Exports;
 use crate::commit::Target;
 use crate::commit::existing::{Existing, Stamps};
-use crate::context::fail_on_outage;
 use crate::request::{WatchRequest, WriteRequest};
 use crate::source::Source;
 use crate::{Options, Report, output};
