@@ -25,7 +25,7 @@ pub(crate) struct Latest {
     /// Print this rank's file, where each rank loads one of its own
     #[arg(long, value_name = "R")]
     rank: Option<Rank>,
-    /// Count a save as complete only if a file in it matches (repeatable)
+    /// Count a save as complete only if a path in it matches (repeatable)
     #[arg(long, value_name = "GLOB")]
     require: Vec<String>,
     /// Believe the tracker about a folder in a format that reslice cannot read

@@ -165,7 +165,7 @@ fn check_is_not_earlier(target: Target, saves: &[&Candidate], planned: &OutputPl
     let place = target.location;
     let refusal = |theirs: String, ours: String| {
         Error::invalid(format!(
-            "{place} holds step {theirs}, which is later than step {ours}, the one to be written; choose another place"
+            "{place} holds step {theirs}, which is later than step {ours}; choose another place"
         ))
     };
     let their_position = saves.iter().filter_map(|save| save.position()).max();
