@@ -105,12 +105,12 @@ fn no_cut_changes_a_byte() {
 fn a_mean_keeps_the_bits_that_all_inputs_share() {
     let shared = [-0.0, f32::INFINITY, 0.1, f32::MAX];
     let inputs = [1.0, 2.0, 7.0].map(|last| singles(&[&shared[..], &[last]].concat(), &[5]));
-    let expected = singles(&[&shared[..], &[4.0]].concat(), &[5]);
-    for dtype in [DType::F32, DType::F64] {
-        let mean = Tensor::mean(&inputs, &[3.0, -1.5, 1.5].map(|w| w * 1e300), dtype).unwrap();
-        let [found, wanted] = [&mean, &expected].map(|tensor| numbers(tensor)[..4].to_vec());
-        assert_eq!(format!("{found:?}"), format!("{wanted:?}"));
-        assert_eq!(numbers(&mean)[4], 3.5);
+    for (weights, last) in [([3e300, -1.5e300, 1.5e300], 3.5), ([1.0, 2.0, 5.0], 5.0)] {
+        for dtype in [DType::F32, DType::F64] {
+            let found = numbers(&Tensor::mean(&inputs, &weights, dtype).unwrap());
+            let expected = numbers(&singles(&[&shared[..], &[last]].concat(), &[5]));
+            assert_eq!(format!("{found:?}"), format!("{expected:?}"));
+        }
     }
     assert!(Tensor::mean(&inputs, &[1.0, -2.0, 1.0], DType::F32).is_err());
 }
@@ -118,8 +118,8 @@ fn a_mean_keeps_the_bits_that_all_inputs_share() {
 #[test]
 fn a_product_and_its_row_norms_follow_their_formulas() {
     let [base, left, right] =
-        [[70, 1030], [70, 5], [5, 1030]].map(|shape| random(shape[0], &shape));
-    let norms = random(9, &[70]);
+        [[130, 1030], [130, 5], [5, 1030]].map(|shape| random(shape[0], &shape));
+    let norms = random(9, &[130]);
     let [w, b, a, m] = [&base, &left, &right, &norms].map(numbers);
     let update = |at: usize| {
         (0..5)

@@ -3,18 +3,18 @@
 use super::matrix::{CHUNK, chunks};
 use super::{Input, Tile};
 
-/// The rows of the product that are made at a time, by [`CHUNK`] columns. They stay in the second cache.
-const ROWS: usize = 64;
+/// The rows and columns of the product that are made at a time. They stay in the second cache.
+const ROWS: usize = 128;
+const COLUMNS: usize = CHUNK / 2;
 
 #[inline(always)]
 pub(super) fn add_product(base: &Input, left: &Input, right: &Input, scale: f32, tile: &mut Tile) {
     let inner = left.columns;
     let left = left.to_vec();
     let right = right.to_vec();
-    let mut product = vec![0.0; ROWS.min(tile.rows) * CHUNK.min(tile.columns)];
-    let mut numbers = [0.0; CHUNK];
+    let mut product = vec![0.0; ROWS.min(tile.rows) * COLUMNS.min(tile.columns)];
     for rows in chunks(tile.rows, ROWS) {
-        for columns in chunks(tile.columns, CHUNK) {
+        for columns in chunks(tile.columns, COLUMNS) {
             let width = columns.len();
             let product = &mut product[..rows.len() * width];
             let left = &left[rows.start * inner..rows.end * inner];
@@ -39,13 +39,11 @@ pub(super) fn add_product(base: &Input, left: &Input, right: &Input, scale: f32,
                     1,
                 );
             }
-            for (row, updates) in rows.clone().zip(product.chunks_exact(width)) {
+            for (row, numbers) in rows.clone().zip(product.chunks_exact_mut(width)) {
                 let first = row * tile.columns + columns.start;
-                let numbers = &mut numbers[..width];
-                base.read(first, numbers);
-                for (number, update) in numbers.iter_mut().zip(updates) {
-                    *number += scale * update;
-                }
+                base.fold_into(first, numbers, |update, weight| {
+                    *update = weight + scale * *update
+                });
                 tile.write(first, numbers);
             }
         }

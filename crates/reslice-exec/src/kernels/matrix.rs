@@ -63,6 +63,30 @@ impl<'a> Input<'a> {
         }
     }
 
+    /// Calls `update` with each of `targets`, at most a chunk, and the matching element from `first` on.
+    #[inline(always)]
+    pub(super) fn fold_into<T>(
+        &self,
+        first: usize,
+        targets: &mut [T],
+        update: impl Fn(&mut T, f32),
+    ) {
+        // Most weights are bf16, which a shift widens on the way.
+        if self.dtype == DType::BF16 {
+            let elements = self.bytes_of(first..first + targets.len()).as_chunks().0;
+            for (target, element) in targets.iter_mut().zip(elements) {
+                let bits = u32::from(u16::from_le_bytes(*element)) << 16;
+                update(target, f32::from_bits(bits));
+            }
+            return;
+        }
+        let mut numbers = [0.0; CHUNK];
+        self.read(first, &mut numbers[..targets.len()]);
+        for (target, number) in targets.iter_mut().zip(&numbers) {
+            update(target, *number);
+        }
+    }
+
     /// All elements of a small input.
     pub(super) fn to_vec(&self) -> Vec<f32> {
         let mut numbers = vec![0.0; self.rows * self.columns];

@@ -13,30 +13,43 @@ pub(super) fn mean(inputs: &[Input], weights: &[f64], tile: &mut Tile) {
     if tile.dtype == DType::F64 || inputs.iter().any(|input| input.dtype == DType::F64) {
         return mean_of_doubles(inputs, &shares, tile);
     }
-    let mut firsts = [0.0; CHUNK];
-    let mut numbers = [0.0; CHUNK];
+    let has_negative_share = shares.iter().any(|share| *share < 0.0);
     let mut sums = [0.0; CHUNK];
-    // The bits in which any input differs from the first.
-    let mut changes = [0; CHUNK];
+    let mut means = [0.0; CHUNK];
     for chunk in chunks(tile.element_count(), CHUNK) {
-        let len = chunk.len().min(CHUNK);
-        inputs[0].read(chunk.start, &mut firsts[..len]);
-        for at in 0..len {
-            sums[at] = shares[0] * f64::from(firsts[at]);
-            changes[at] = 0;
-        }
+        let sums = &mut sums[..chunk.len()];
+        let means = &mut means[..chunk.len()];
+        // A sum that starts from its first term, and not from 0, keeps -0.0.
+        let share = shares[0];
+        inputs[0].fold_into(chunk.start, sums, |sum, x| *sum = share * f64::from(x));
         for (input, &share) in inputs.iter().zip(&shares).skip(1) {
-            input.read(chunk.start, &mut numbers[..len]);
-            for at in 0..len {
-                sums[at] += share * f64::from(numbers[at]);
-                changes[at] |= numbers[at].to_bits() ^ firsts[at].to_bits();
-            }
+            input.fold_into(chunk.start, sums, |sum, x| *sum += share * f64::from(x));
         }
-        for at in 0..len {
-            let mean = sums[at] as f32;
-            numbers[at] = if changes[at] == 0 { firsts[at] } else { mean };
+        for (mean, sum) in means.iter_mut().zip(sums) {
+            *mean = *sum as f32;
         }
-        tile.write(chunk.start, &numbers[..len]);
+        if has_negative_share {
+            restore_common_bits(inputs, chunk.start, means);
+        }
+        tile.write(chunk.start, means);
+    }
+}
+
+/// Where all inputs agree, positive shares give that very number. Negative ones turn an infinity into NaN.
+#[inline(always)]
+fn restore_common_bits(inputs: &[Input], first: usize, means: &mut [f32]) {
+    // For each element, the bits that every input has set, and those that any has.
+    let mut bits = [[u32::MAX, 0]; CHUNK];
+    for input in inputs {
+        input.fold_into(first, &mut bits[..means.len()], |[every, any], x| {
+            *every &= x.to_bits();
+            *any |= x.to_bits();
+        });
+    }
+    for (mean, [every, any]) in means.iter_mut().zip(&bits) {
+        if every == any {
+            *mean = f32::from_bits(*every);
+        }
     }
 }
 
