@@ -109,6 +109,13 @@ impl Terminal {
         }
     }
 
+    /// What the user must do with the output, which `-q` shows too. `--json` has it in the result.
+    pub(crate) fn instruct(&self, text: impl Display) {
+        if !self.json {
+            self.say("", text);
+        }
+    }
+
     /// Shown even under `-q`: a warning may be all that tells of a wrong choice.
     pub(crate) fn warn(&self, text: impl Display) {
         self.say("warning: ", text);

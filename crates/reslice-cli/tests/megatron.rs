@@ -128,7 +128,7 @@ fn virtual_stages_are_kept_or_refused() {
     );
     scratch.exits(
         0,
-        "reshard two three --pp 3",
+        "reshard two three --pp 3 -q",
         &[
             "start the job with",
             "--num-layers-per-virtual-pipeline-stage 2",

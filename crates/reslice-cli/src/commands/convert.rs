@@ -78,7 +78,7 @@ pub(crate) fn show(terminal: &Terminal, report: &Report) -> Result<Answer> {
     terminal.result(report, Vec::new)?;
     terminal.status(summary(report));
     if let Some(line) = job_flags(report) {
-        terminal.status(line);
+        terminal.instruct(line);
     }
     Ok(Answer::Yes)
 }
