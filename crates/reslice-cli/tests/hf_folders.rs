@@ -97,7 +97,10 @@ fn converts_quietly(scratch: &Scratch, line: &str) {
 #[test]
 fn the_config_counts_the_layers_that_there_are() {
     for (changes, word) in [
-        (json!({"num_hidden_layers": 3}), "model.layers.2 random"),
+        (
+            json!({"num_hidden_layers": 3}),
+            "model.layers.2 with random values",
+        ),
         (json!({"num_hidden_layers": 1}), "ignore model.layers.1"),
         (
             json!({"model_type": "new", "num_hidden_layers": null, "n_layer": 3}),
@@ -123,7 +126,7 @@ fn the_config_counts_the_layers_that_there_are() {
     model(&LLAMA, json!({})).exits(
         0,
         "convert in out --exclude *.layers.0.*",
-        &["model.layers.0 random"],
+        &["model.layers.0 with random values"],
     );
 
     let halves = [
