@@ -1,9 +1,21 @@
-//! Any pickle that is read can be written, and what is written reads back to the same bytes.
+//! Any pickle that is read can be written, and what is written reads back to the same bytes. A stream ends as they do.
 #![no_main]
 
-use reslice_pickle::{parse, write};
+use reslice_pickle::{Stream, parse, write};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let read_at = |offset: u64, buffer: &mut [u8]| {
+        std::io::Read::read_exact(&mut &bytes[offset as usize..], buffer)
+    };
+    let stream = Stream {
+        len: bytes.len() as u64,
+        window: 16,
+        read_at: &read_at,
+    };
+    let streamed = stream.parse(&mut |_| Some(0)).unwrap();
+    let streamed = streamed.map(|(value, used)| (value.reachable().count(), used).1);
+    assert_eq!(streamed, parse(bytes).map(|(_, used)| used));
+
     let Ok((value, used)) = parse(bytes) else {
         return;
     };

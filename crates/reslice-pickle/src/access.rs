@@ -125,12 +125,13 @@ impl Value {
     /// The keys and values, in order, of a dict, of a standard mapping such as `OrderedDict`, or of any object that
     /// was given dict items. Of equal string, bytes or integer keys in a parsed pickle, the last value stands.
     pub fn entries(&self) -> Option<Vec<(Value, Value)>> {
-        Some(
-            Ref::Value(self)
-                .pairs()?
-                .map(|(key, value)| (key.to_value(), value.to_value()))
-                .collect(),
-        )
+        self.iter_entries().map(Iterator::collect)
+    }
+
+    /// The [`entries`](Value::entries), made one at a time.
+    pub fn iter_entries(&self) -> Option<impl Iterator<Item = (Value, Value)>> {
+        let pairs = Ref::Value(self).pairs()?;
+        Some(pairs.map(|(key, value)| (key.to_value(), value.to_value())))
     }
 
     /// How many [`entries`](Value::entries) there are, at most, without making them.

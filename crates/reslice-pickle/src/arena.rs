@@ -1,9 +1,10 @@
 //! The compact store of a parsed pickle: 16 bytes a node, 4 an edge, and nothing for a small integer.
 
 use crate::value::{CallForm, CallView, Children, Ref, Sequence, Shared, View};
-use std::sync::Arc;
+use std::collections::BTreeMap;
+use std::sync::{Arc, LazyLock};
 
-/// An index into [`Arena::nodes`] or, with the top bit set, an integer below 2^31.
+/// An index into [`Arena::nodes`] or, with the top bit set, a number below 2^30: an integer, or a folded object's.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Id(pub(crate) u32);
 
@@ -13,12 +14,28 @@ impl Id {
     pub(crate) const TRUE: Id = Id(2);
     pub(crate) const EMPTY_TUPLE: Id = Id(3);
     const INLINE: u32 = 1 << 31;
+    const FOLDED: u32 = 3 << 30;
+    const NUMBER: u32 = !Id::FOLDED;
 
     pub(crate) fn inline(value: i64) -> Option<Id> {
         u32::try_from(value)
             .ok()
-            .filter(|value| *value < Id::INLINE)
+            .filter(|value| *value <= Id::NUMBER)
             .map(|value| Id(value | Id::INLINE))
+    }
+
+    pub(crate) fn folded(number: u32) -> Option<Id> {
+        (number <= Id::NUMBER).then_some(Id(number | Id::FOLDED))
+    }
+
+    #[inline]
+    pub(crate) fn is_node(self) -> bool {
+        self.0 < Id::INLINE
+    }
+
+    #[inline]
+    pub(crate) fn is_folded(self) -> bool {
+        self.0 >= Id::FOLDED
     }
 }
 
@@ -30,6 +47,10 @@ pub(crate) struct Run {
 }
 
 impl Run {
+    /// The length of a container whose children are in [`Arena::regrown`].
+    pub(crate) const REGROWN: u32 = u32::MAX;
+
+    #[inline]
     pub(crate) fn range(self) -> std::ops::Range<usize> {
         self.start as usize..self.start as usize + self.len as usize
     }
@@ -51,6 +72,8 @@ pub(crate) enum Node {
     Global(Id, Id),
     Call(u32),
     Persistent(Id),
+    /// What a fold put in place of an object.
+    Folded(u32),
 }
 
 /// The parts of a call. [`Id::NONE`] stands for an absent part.
@@ -66,6 +89,7 @@ pub(crate) struct Call {
 }
 
 /// Every id and run in here was made by the reader, and is in range.
+#[derive(Default)]
 pub(crate) struct Arena {
     pub(crate) nodes: Vec<Node>,
     pub(crate) edges: Vec<Id>,
@@ -73,6 +97,8 @@ pub(crate) struct Arena {
     pub(crate) text: String,
     pub(crate) bytes: Vec<u8>,
     pub(crate) context: Option<Shared>,
+    /// While the machine runs: the containers that got a second batch of items, and so no longer fit their run of edges.
+    pub(crate) regrown: BTreeMap<u32, Vec<Id>>,
 }
 
 impl Arena {
@@ -81,22 +107,35 @@ impl Arena {
         let nodes = vec![Node::None, Node::Bool(false), Node::Bool(true), empty_tuple];
         Arena {
             nodes,
-            edges: Vec::new(),
-            calls: Vec::new(),
-            text: String::new(),
-            bytes: Vec::new(),
             context,
+            ..Arena::default()
         }
     }
 
+    #[inline]
     pub(crate) fn node(&self, id: Id) -> Node {
-        if id.0 & Id::INLINE == 0 {
+        if id.is_node() {
             self.nodes[id.0 as usize]
+        } else if id.is_folded() {
+            Node::Folded(id.0 & Id::NUMBER)
         } else {
-            Node::Int(i64::from(id.0 & !Id::INLINE))
+            Node::Int(i64::from(id.0 & Id::NUMBER))
         }
     }
 
+    /// The children of a tuple, list, set or dict; none for anything else.
+    #[inline]
+    pub(crate) fn children(&self, id: Id) -> &[Id] {
+        match self.node(id) {
+            Node::Sequence(_, run) | Node::Dict(run) if run.len == Run::REGROWN => {
+                &self.regrown[&id.0]
+            }
+            Node::Sequence(_, run) | Node::Dict(run) => &self.edges[run.range()],
+            _ => &[],
+        }
+    }
+
+    #[inline]
     pub(crate) fn str(&self, id: Id) -> Option<&str> {
         match self.node(id) {
             Node::Str(run) => Some(&self.text[run.range()]),
@@ -143,6 +182,10 @@ impl Arena {
                 })
             }
             Node::Persistent(id) => View::Persistent(Ref::Parsed(self, id)),
+            Node::Folded(_) => {
+                static NOTHING: LazyLock<Shared> = LazyLock::new(|| Arc::new(()));
+                View::Opaque(&NOTHING)
+            }
         }
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! A global is only a name, and a call is only a node that holds its callee, arguments, state and items. So any
 //! class can be read and written back, with its shared parts and cycles. No input makes this crate recurse deeply.
+//! A pickle of millions of small objects is read as a [`Stream`], which never holds them all.
 //!
 //! ```
 //! use reslice_pickle::{Value, parse, write};
@@ -27,6 +28,7 @@ mod compare;
 mod debug;
 mod error;
 mod opcode;
+mod peek;
 mod read;
 mod value;
 mod write;
@@ -34,6 +36,7 @@ mod write;
 pub use audit::Audit;
 pub use compare::MAX_COMPARED;
 pub use error::Error;
-pub use read::{MAX_PICKLE_BYTES, parse, parse_with_context};
+pub use peek::Peek;
+pub use read::{MAX_PICKLE_BYTES, Stream, parse, parse_with_context};
 pub use value::{CallForm, Identity, Kind, Shared, Value};
 pub use write::write;

@@ -7,6 +7,8 @@ use reslice_pickle::{Audit, MAX_PICKLE_BYTES};
 use reslice_store::Codec;
 use zip::{CompressionMethod, ZipArchive};
 
+use crate::with_stream;
+
 const ZIP_MAGIC: &[u8] = b"PK\x03\x04";
 /// The fixed part of a zip's local header, which the record's name follows.
 const HEADER_BYTES: usize = 30;
@@ -82,19 +84,19 @@ impl Search {
         Ok(())
     }
 
-    /// Nothing says how long a pickle is, so each is tried on a part of the file that grows until it fits.
+    /// Nothing says how long a pickle is. Most are short, and the others are streamed.
     fn pickles_in_a_row(&mut self, span: &Span, is_pickle: bool, depth: usize) -> Result<()> {
         let mut start = 0;
         for _ in 0..LEGACY_PICKLES {
-            let left = (span.len() - start).min(MAX_PICKLE_BYTES as u64 + 1);
-            let mut len = left.min(64 << 10);
-            let end = loop {
-                match self.pickle(&span.slice(start, len)?.read_all()?, depth) {
-                    Err(error) if error.is_truncated() && len < left && is_pickle => {
-                        len = left.min(4 * len)
-                    }
-                    end => break end,
+            let left = span.len() - start;
+            let len = left.min(64 << 10);
+            let end = match self.pickle(&span.slice(start, len)?.read_all()?, depth) {
+                Err(error) if error.is_truncated() && len < left && is_pickle => {
+                    with_stream(&span.slice(start, left)?, |stream| {
+                        self.with_nested(depth, |audit, nested| audit.add_stream(stream, nested))
+                    })?
                 }
+                end => end,
             };
             match end {
                 Ok(used) => start += used as u64,
@@ -110,11 +112,20 @@ impl Search {
     }
 
     fn pickle(&mut self, bytes: &[u8], depth: usize) -> Result<usize, reslice_pickle::Error> {
+        self.with_nested(depth, |audit, nested| audit.add(bytes, nested))
+    }
+
+    /// Lets `add` audit a pickle, and searches the `bytes` values in that.
+    fn with_nested<T>(
+        &mut self,
+        depth: usize,
+        add: impl FnOnce(&mut Audit, &mut dyn FnMut(&[u8], bool)) -> T,
+    ) -> T {
         let mut inner = Search {
             audit: Audit::default(),
             budget: self.budget,
         };
-        let end = self.audit.add(bytes, &mut |bytes, is_loaded| {
+        let end = add(&mut self.audit, &mut |bytes, is_loaded| {
             inner.nested(bytes, is_loaded, depth + 1)
         });
         self.audit.merge(inner.audit);

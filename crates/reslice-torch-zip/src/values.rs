@@ -6,7 +6,7 @@ use std::sync::Arc;
 use reslice_core::{DType, Tensor, Value};
 
 /// No tensor has more dimensions, so a longer list is not read.
-const MAX_NDIM: usize = 64;
+pub const MAX_NDIM: usize = 64;
 
 /// The dtype that a global such as `torch.bfloat16` names.
 pub fn dtype_of(value: &Value) -> Option<DType> {

@@ -2,10 +2,11 @@
 
 mod names;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use crate::arena::{Arena, Id, Node};
+use crate::arena::{Arena, Call, Id, Node};
 use crate::error::Error;
+use crate::read::{Extent, Stream, all_nodes, run_machine};
 use names::Class;
 
 /// The longest chain of `getattr` calls that is followed.
@@ -37,18 +38,40 @@ impl Audit {
         bytes: &[u8],
         nested: &mut dyn FnMut(&[u8], bool),
     ) -> Result<usize, Error> {
-        let (arena, used) = crate::read::all_nodes(bytes)?;
+        let (graph, end) = run_machine(bytes, None);
+        let (arena, used) = all_nodes(graph, end)?;
+        self.add_arena(&arena, nested);
+        used
+    }
+
+    /// Like [`add`](Self::add), for a pickle that may be too large to hold.
+    ///
+    /// # Errors
+    /// As [`Stream::parse`].
+    pub fn add_stream<E>(
+        &mut self,
+        stream: &Stream<E>,
+        nested: &mut dyn FnMut(&[u8], bool),
+    ) -> Result<Result<usize, Error>, E> {
+        let mut plain = PlainObjects::default();
+        let (graph, end) = stream.run(&mut |arena, id, before| plain.fold(arena, id, before))?;
+        Ok(all_nodes(graph, end).and_then(|(arena, used)| {
+            self.add_arena(&arena, nested);
+            used
+        }))
+    }
+
+    fn add_arena(&mut self, arena: &Arena, nested: &mut dyn FnMut(&[u8], bool)) {
         let mut loaded = BTreeSet::new();
         for index in 0..arena.nodes.len() {
-            self.add_node(&arena, Id(index as u32), &mut loaded);
+            self.add_node(arena, Id(index as u32), &mut loaded);
         }
-        self.add_passed_functions(&arena);
+        self.add_passed_functions(arena);
         for (index, node) in arena.nodes.iter().enumerate() {
             if let Node::Bytes(run) | Node::ByteArray(run) = node {
                 nested(&arena.bytes[run.range()], loaded.contains(&(index as u32)));
             }
         }
-        used
     }
 
     /// Adds all that `other` found.
@@ -99,12 +122,11 @@ impl Audit {
                 .insert("builtins.getattr of a computed name".into());
             return;
         };
-        let class = match arena.node(object) {
-            Node::Call(index) => name_of(arena, arena.calls[index as usize].callee),
-            _ => None,
+        let is_foreign = match arena.node(object) {
+            Node::Call(index) => is_foreign(arena, arena.calls[index as usize].callee),
+            Node::Folded(is_foreign) => is_foreign == 1,
+            _ => false,
         };
-        let is_foreign =
-            class.is_some_and(|(module, name)| names::classify(module, &name) == Class::Foreign);
         if !is_foreign || names::is_special(attribute) {
             self.code
                 .insert(format!("builtins.getattr(..., {attribute:?})"));
@@ -124,6 +146,48 @@ impl Audit {
     }
 }
 
+/// Frees the objects that add nothing to an audit, since they only call what has been named before them.
+#[derive(Default)]
+struct PlainObjects {
+    /// Whether each class is foreign, by its node. An object that names a class is not freed, so the nodes stay.
+    classes: BTreeMap<u32, bool>,
+}
+
+impl PlainObjects {
+    /// Gives 1 for an object of a foreign class, and 0 for any other.
+    fn fold(&mut self, arena: &Arena, object: Id, before: Extent) -> Option<u32> {
+        let is_judged =
+            |node: &Node| matches!(node, Node::Global(..) | Node::Bytes(_) | Node::ByteArray(_));
+        let is_checked = |id: Id| {
+            let is_suspect = matches!(global(arena, id), Some((_, "getattr" | "_load_from_bytes")));
+            is_suspect && (is_getattr(arena, id) || global(arena, id) == Some(LOAD_FROM_BYTES))
+        };
+        let is_plain = |call: &Call| {
+            let is_named = matches!(arena.node(call.callee), Node::Global(..));
+            is_named && !is_checked(call.callee) && !is_checked(call.state)
+        };
+        let calls = &arena.calls[before.calls as usize..];
+        let edges = &arena.edges[before.edges as usize..];
+        if arena.nodes[object.0 as usize..].iter().any(is_judged)
+            || !calls.iter().all(is_plain)
+            || edges.iter().any(|id| is_checked(*id))
+        {
+            return None;
+        }
+        let class = calls.first()?.callee;
+        let known = self.classes.entry(class.0);
+        Some(u32::from(
+            *known.or_insert_with(|| is_foreign(arena, class)),
+        ))
+    }
+}
+
+fn is_foreign(arena: &Arena, class: Id) -> bool {
+    name_of(arena, class)
+        .is_some_and(|(module, name)| names::classify(module, &name) == Class::Foreign)
+}
+
+#[inline(always)]
 fn global(arena: &Arena, id: Id) -> Option<(&str, &str)> {
     let Node::Global(module, name) = arena.node(id) else {
         return None;

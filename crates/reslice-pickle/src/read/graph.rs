@@ -4,7 +4,7 @@ use super::{Fault, Step};
 use crate::arena::{Arena, Call, Id, Node, Run};
 use crate::build::narrow;
 use crate::value::{CallForm, Sequence, Shared};
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 
 /// A longer key equals only itself. Otherwise one long string, used as a key again and again, would take quadratic time.
 const MAX_COMPARED_KEY_BYTES: usize = 1024;
@@ -12,10 +12,10 @@ const MAX_COMPARED_KEY_BYTES: usize = 1024;
 /// Globals can share their names in a pickle, but each is written out in full.
 const MAX_NAME_BYTES: usize = 512;
 
-pub(super) struct Graph {
-    arena: Arena,
-    /// Containers that got a second batch of items, and so no longer fit their run of edges.
-    regrown: BTreeMap<u32, Vec<Id>>,
+pub(crate) struct Graph {
+    pub(super) arena: Arena,
+    /// No node before this may be freed or moved, since `encoded` or [`Arena::regrown`] may name it.
+    pub(super) settled: u32,
     /// The bytes of each string that was passed to `_codecs.encode`, so that none is stored twice.
     encoded: HashMap<Id, Option<Id>>,
 }
@@ -24,11 +24,12 @@ impl Graph {
     pub(super) fn new(context: Option<Shared>) -> Graph {
         Graph {
             arena: Arena::new(context),
-            regrown: BTreeMap::new(),
+            settled: 0,
             encoded: HashMap::new(),
         }
     }
 
+    #[inline]
     pub(super) fn add(&mut self, node: Node) -> Id {
         // There are no more nodes than bytes of input, which `MAX_PICKLE_BYTES` keeps under 2^31.
         let id = Id(self.arena.nodes.len() as u32);
@@ -36,6 +37,7 @@ impl Graph {
         id
     }
 
+    #[inline]
     pub(super) fn int(&mut self, value: i64) -> Id {
         Id::inline(value).unwrap_or_else(|| self.add(Node::Int(value)))
     }
@@ -70,6 +72,7 @@ impl Graph {
         }
     }
 
+    #[inline(always)]
     pub(super) fn sequence(&mut self, kind: Sequence, items: &[Id]) -> Step<Id> {
         append(&mut self.arena.edges, items).map(|run| self.add(Node::Sequence(kind, run)))
     }
@@ -88,11 +91,15 @@ impl Graph {
         Ok(self.add(Node::Global(module, name)))
     }
 
+    #[inline(always)]
     pub(super) fn call(&mut self, form: CallForm, callee: Id, args: Id, kwargs: Id) -> Step<Id> {
         let Node::Sequence(Sequence::Tuple, arguments) = self.arena.node(args) else {
             return Err(Fault::Malformed("a call whose arguments are no tuple"));
         };
-        if let Some(bytes) = self.spelled_bytes(callee, arguments)? {
+        if matches!(arguments.len, 0 | 2)
+            && form == CallForm::Reduce
+            && let Some(bytes) = self.spelled_bytes(callee, arguments)?
+        {
             return Ok(bytes);
         }
         let index = self.arena.calls.len() as u32;
@@ -109,6 +116,7 @@ impl Graph {
     }
 
     /// Below protocol 3, bytes are spelled `_codecs.encode(text, "latin1")` or `bytes()`.
+    #[inline(never)]
     fn spelled_bytes(&mut self, callee: Id, arguments: Run) -> Step<Option<Id>> {
         let arena = &self.arena;
         let Node::Global(module, name) = arena.node(callee) else {
@@ -137,6 +145,7 @@ impl Graph {
                     .map(|bytes| self.bytes(&bytes))
                     .transpose()?;
                 self.encoded.insert(text, bytes);
+                self.settled = self.arena.nodes.len() as u32;
                 Ok(bytes)
             }
             _ => Ok(None),
@@ -197,27 +206,43 @@ impl Graph {
     }
 
     fn extend(&mut self, holder: Id, children: &[Id]) -> Step {
-        let Arena { nodes, edges, .. } = &mut self.arena;
-        if let Node::Sequence(_, run) | Node::Dict(run) = &mut nodes[holder.0 as usize] {
-            if run.len == 0 {
-                *run = append(edges, children)?;
-            } else {
-                self.regrown
-                    .entry(holder.0)
-                    .or_insert_with(|| edges[run.range()].to_vec())
-                    .extend(children);
-            }
+        let Arena {
+            nodes,
+            edges,
+            regrown,
+            ..
+        } = &mut self.arena;
+        let (Node::Sequence(_, run) | Node::Dict(run)) = &mut nodes[holder.0 as usize] else {
+            return Ok(());
+        };
+        if run.len == 0 {
+            *run = append(edges, children)?;
+        } else if run.len != Run::REGROWN && run.range().end == edges.len() {
+            run.len += append(edges, children)?.len;
+        } else {
+            regrown
+                .entry(holder.0)
+                .or_insert_with(|| edges[run.range()].to_vec())
+                .extend(children);
+            run.len = Run::REGROWN;
+            self.settled = self.settled.max(holder.0 + 1);
         }
         Ok(())
     }
 
-    pub(super) fn finish(self) -> Step<Arena> {
+    /// The arena with every entry that a dict was given, also those that a later one replaces.
+    pub(super) fn into_arena(self) -> Step<Arena> {
         let mut arena = self.arena;
-        for (holder, children) in self.regrown {
+        for (holder, children) in std::mem::take(&mut arena.regrown) {
             if let Node::Sequence(_, run) | Node::Dict(run) = &mut arena.nodes[holder as usize] {
                 *run = append(&mut arena.edges, &children)?;
             }
         }
+        Ok(arena)
+    }
+
+    pub(super) fn finish(self) -> Step<Arena> {
+        let mut arena = self.into_arena()?;
         let mut edges = std::mem::take(&mut arena.edges);
         for index in 0..arena.nodes.len() {
             if let Node::Dict(run) = arena.nodes[index] {
@@ -257,17 +282,20 @@ fn key(arena: &Arena, id: Id) -> Key<'_> {
 fn settle_repeated_keys(arena: &Arena, entries: &mut [Id]) -> usize {
     // Nearly all dicts are the few fields of an object, for which a scan beats hashing.
     const SCANNED: usize = 8;
-    let mut few = [Key::Int(0); SCANNED];
+    let mut few = [None; SCANNED];
     let mut many = HashMap::new();
     let mut kept = 0;
     for index in 0..entries.len() / 2 {
         let id = entries[2 * index];
         let value = entries[2 * index + 1];
         let key = key(arena, id);
-        let place = if entries.len() <= 2 * SCANNED {
-            few[kept] = key;
+        // One number may stand for several objects, so a folded key equals no other.
+        let place = if id.is_folded() {
+            kept
+        } else if entries.len() <= 2 * SCANNED {
+            few[kept] = Some(key);
             few.iter()
-                .position(|earlier| *earlier == key)
+                .position(|earlier| *earlier == Some(key))
                 .unwrap_or(kept)
         } else {
             *many.entry(key).or_insert(kept)
@@ -281,6 +309,7 @@ fn settle_repeated_keys(arena: &Arena, entries: &mut [Id]) -> usize {
     2 * kept
 }
 
+#[inline(always)]
 fn append<T: Copy>(pool: &mut Vec<T>, items: &[T]) -> Step<Run> {
     let run = run(pool.len(), items.len())?;
     pool.extend_from_slice(items);
