@@ -47,11 +47,12 @@ fn checksums_of(index: &Index, item: &Item, is_whole: &[bool]) -> Result<Vec<Che
     let mut checksums = Vec::new();
     let Content::Tensor(tensor) = &item.content else {
         for place in item.places().filter(|place| is_whole[place.file]) {
-            checksums.extend(checksums_in(index.files.bytes_item(place)?)?);
+            checksums.extend(checksums_in(index.files.bytes_item(&place)?)?);
         }
         return Ok(checksums);
     };
-    for (region, place) in &tensor.chunks {
+    for (region, place) in tensor.chunks.iter() {
+        let (region, place) = (&region, &place);
         let expected = Expected {
             fqn: &item.fqn,
             dtype: tensor.dtype,

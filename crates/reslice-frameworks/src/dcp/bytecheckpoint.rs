@@ -19,6 +19,7 @@ const COLUMNS: [&str; 4] = [
 /// The parameters in each flat one, by its fqn.
 pub(super) type FlatParams = HashMap<String, Vec<Parameter>>;
 
+#[derive(Clone)]
 pub(super) struct Parameter {
     /// Its name within the module that the flat parameter belongs to.
     name: String,

@@ -109,13 +109,13 @@ fn check_item(index: &Index, item: &Item) -> Result<()> {
     if index.variant == Variant::HuggingFaceShards {
         return Ok(());
     }
-    for (region, place) in &tensor.chunks {
+    for (region, place) in tensor.chunks.iter() {
         let expected = Expected {
             fqn: &item.fqn,
             dtype: tensor.dtype,
-            region,
+            region: &region,
         };
-        index.files.blob(place, expected)?;
+        index.files.blob(&place, expected)?;
     }
     Ok(())
 }

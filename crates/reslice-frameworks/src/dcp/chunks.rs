@@ -1,29 +1,49 @@
 //! A whole tensor made of chunks, each of which is opened when it is first needed.
 
-use std::collections::HashMap;
-use std::sync::{Arc, OnceLock};
+use std::cmp::Ordering;
+use std::collections::HashSet;
+use std::ops::Range;
+use std::sync::{Arc, LazyLock, OnceLock};
 
 use reslice_core::{DType, Error, Piece, Pieces, Rank, Region, Replicas, Result, Tensor, Tiles};
 
 use super::data::{DataFiles, Expected};
-use super::metadata::{Chunked, Place};
+use super::metadata::{ChunkList, Chunked, Cut, Place};
 use crate::common::replicas::is_named_as_trained;
 use crate::common::support::in_parallel;
 
+/// The cuts whose regions have been found not to overlap. Most tensors of a save are cut as another is.
+pub(super) type CheckedCuts = HashSet<Cut>;
+
 /// The tensor that `stored` describes. A fault is kept in it, to be met only if it is selected.
-pub(super) fn tensor(files: &Arc<DataFiles>, fqn: &str, stored: Chunked) -> Tensor {
+pub(super) fn tensor(
+    files: &Arc<DataFiles>,
+    fqn: &str,
+    stored: Chunked,
+    checked: &mut CheckedCuts,
+) -> Tensor {
     let Chunked {
         dtype,
         shape,
         chunks,
     } = stored;
-    let owner = Owner {
-        files: files.clone(),
-        fqn: fqn.into(),
-        dtype,
-    };
     let build = || {
-        let tiles = Tiles::new(join_replicas(&owner, &shape, chunks)?)?;
+        if chunks.len() > 1 && !checked.contains(&chunks.cut()) {
+            distinct_regions(&chunks)?;
+            checked.insert(chunks.cut());
+        }
+        let owner = Owner {
+            files: files.clone(),
+            fqn: fqn.into(),
+            dtype,
+        };
+        let tiles = LazyLock::new({
+            let (owner, shape) = (owner.clone(), shape.clone());
+            move || {
+                let joined = join_replicas(&owner, &shape, chunks.iter().collect());
+                joined.and_then(Tiles::new).map_err(Box::new)
+            }
+        });
         Tensor::from_pieces(dtype, shape.clone(), Chunks { owner, tiles })
     };
     build().unwrap_or_else(|why| Tensor::refused(dtype, shape, why))
@@ -31,12 +51,20 @@ pub(super) fn tensor(files: &Arc<DataFiles>, fqn: &str, stored: Chunked) -> Tens
 
 /// A box of the tensor that no chunk holds.
 pub(super) fn hole(stored: &Chunked) -> Result<Option<Region>> {
-    let regions: HashMap<Region, ()> = stored
-        .chunks
-        .iter()
-        .map(|(region, _)| (region.clone(), ()))
-        .collect();
-    Ok(Tiles::new(regions.into_iter().collect())?.hole(&Region::whole(&stored.shape)))
+    Ok(distinct_regions(&stored.chunks)?.hole(&Region::whole(&stored.shape)))
+}
+
+/// Fails if two regions overlap without being replicas.
+fn distinct_regions(chunks: &ChunkList) -> Result<Tiles<()>> {
+    let mut regions: Vec<_> = chunks.regions().map(|region| (region, ())).collect();
+    regions.sort_by(|(a, ()), (b, ())| by_corners(a, b));
+    regions.dedup();
+    Tiles::new(regions)
+}
+
+fn by_corners(a: &Region, b: &Region) -> Ordering {
+    let corners = |range: &Range<u64>| (range.start, range.end);
+    a.iter().map(corners).cmp(b.iter().map(corners))
 }
 
 pub(super) fn hole_error(hole: &Region) -> Error {
@@ -50,13 +78,9 @@ fn join_replicas(
     shape: &[u64],
     mut chunks: Vec<(Region, Place)>,
 ) -> Result<Vec<(Region, Tile)>> {
-    let corners = |region: &Region| {
-        region
-            .iter()
-            .map(|range| (range.start, range.end))
-            .collect::<Vec<_>>()
-    };
-    chunks.sort_by_cached_key(|(region, place)| (corners(region), owner.files.rank(place)));
+    chunks.sort_by(|(a, at), (b, other)| {
+        by_corners(a, b).then_with(|| owner.files.rank(at).cmp(&owner.files.rank(other)))
+    });
     let mut tiles = Vec::with_capacity(chunks.len());
     for same in chunks.chunk_by(|(a, _), (b, _)| a == b) {
         let (region, first) = &same[0];
@@ -125,14 +149,18 @@ impl Chunk {
     }
 }
 
-struct Chunks {
+type Indexed = Result<Tiles<Tile>, Box<Error>>;
+
+struct Chunks<F> {
     owner: Owner,
-    tiles: Tiles<Tile>,
+    /// Many times the size of the list that it is made from, so it is made only for a tensor that is read.
+    tiles: LazyLock<Indexed, F>,
 }
 
-impl Pieces for Chunks {
+impl<F: FnOnce() -> Indexed + Send> Pieces for Chunks<F> {
     fn within(&self, region: &Region) -> Result<Vec<Piece>> {
-        if let Some(hole) = self.tiles.hole(region) {
+        let tiles = self.tiles.as_ref().map_err(|why| Error::clone(why))?;
+        if let Some(hole) = tiles.hole(region) {
             return Err(hole_error(&hole));
         }
         let piece = |(region, tile): &&(Region, Tile)| {
@@ -149,7 +177,7 @@ impl Pieces for Chunks {
                 rank,
             })
         };
-        let found = self.tiles.within(region);
+        let found = tiles.within(region);
         let is_shut = |(_, tile): &&&(Region, Tile)| matches!(tile, Tile::Single(chunk) if chunk.opened.get().is_none());
         if self.owner.files.is_remote() && found.iter().filter(is_shut).count() > 1 {
             return in_parallel(&found, piece).into_iter().collect();

@@ -135,10 +135,10 @@ pub(super) fn step_item(index: &Index, names: &Names) -> Result<Option<u64>> {
     let Content::Tensor(tensor) = &item.content else {
         return Ok(open(index, item).optional()?.and_then(|step| step.as_u64()));
     };
-    let (DType::I32 | DType::I64, [], [(region, place), ..]) = (
+    let (DType::I32 | DType::I64, [], Some((region, place))) = (
         tensor.dtype,
         tensor.shape.as_slice(),
-        tensor.chunks.as_slice(),
+        &tensor.chunks.iter().next(),
     ) else {
         return Ok(None);
     };

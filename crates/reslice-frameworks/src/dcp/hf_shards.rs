@@ -3,6 +3,7 @@
 //! Nothing records the whole shapes or the number of ranks, so a tensor ends where its last chunk does.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use reslice_core::{Error, Key, Rank, Region, Result};
 use reslice_discovery::Folder;
@@ -82,7 +83,7 @@ pub(super) fn metadata(folder: &Folder) -> Result<Metadata> {
             let new = || Chunked {
                 dtype: chunk.dtype(),
                 shape: vec![0; chunk.ndim()],
-                chunks: Vec::new(),
+                chunks: Arc::default(),
             };
             let whole = tensors.entry(fqn.clone()).or_insert_with(new);
             if (whole.dtype, whole.shape.len()) != (chunk.dtype(), chunk.ndim()) {
@@ -101,7 +102,7 @@ pub(super) fn metadata(folder: &Folder) -> Result<Metadata> {
                     length: chunk.byte_len(),
                     encoding: Encoding::Plain,
                 };
-                whole.chunks.push((region, place));
+                Arc::make_mut(&mut whole.chunks).push(&region, &place);
             }
         }
     }

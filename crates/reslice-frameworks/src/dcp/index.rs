@@ -8,8 +8,8 @@ use reslice_discovery::Folder;
 
 use super::data::DataFiles;
 use super::hf_shards::{self, ShardName};
-use super::megatron;
 use super::metadata::{Content, Item, Metadata};
+use super::{megatron, recent};
 pub(super) use crate::common::dcp_folder::METADATA_FILE;
 use crate::common::per_rank::missing_ranks;
 use crate::common::support::{decimal, in_parallel};
@@ -72,7 +72,8 @@ fn metadata_rank(name: &str) -> Option<Rank> {
 impl Index {
     pub(super) fn load(folder: &Folder) -> Result<Self> {
         let (metadata, variant) = if folder.has_file(METADATA_FILE) {
-            let metadata = Metadata::parse(&folder.location.join(METADATA_FILE).open()?)?;
+            let parse = || Metadata::parse(&folder.location.join(METADATA_FILE).open()?);
+            let metadata = recent::or_parse(folder, |name| name == METADATA_FILE, parse)?;
             let variant = match metadata.flat_params {
                 Some(_) => Variant::ByteCheckpoint,
                 None if megatron::wrote(folder, &metadata)? => Variant::Megatron,
@@ -80,7 +81,8 @@ impl Index {
             };
             (metadata, variant)
         } else if folder.files().any(|name| metadata_rank(name).is_some()) {
-            (join_ranks(folder)?, Variant::PerRankMetadata)
+            let metadata = recent::or_parse(folder, is_dcp_file, || join_ranks(folder))?;
+            (metadata, Variant::PerRankMetadata)
         } else if folder.files().any(|name| ShardName::parse(name).is_some()) {
             (hf_shards::metadata(folder)?, Variant::HuggingFaceShards)
         } else {
@@ -175,9 +177,7 @@ impl Union {
         self.metadata.files.extend(rank.files);
         self.metadata.has_paths |= rank.has_paths;
         for mut item in rank.items {
-            for place in item.places_mut() {
-                place.file += first_file;
-            }
+            item.shift_files(first_file);
             match self.numbers.get(&item.fqn) {
                 Some(&number) => extend(&mut self.metadata.items[number].content, item)?,
                 None => {
@@ -202,7 +202,7 @@ fn extend(known: &mut Content, item: Item) -> Result<()> {
         (Content::Tensor(all), Content::Tensor(more))
             if (all.dtype, &all.shape) == (more.dtype, &more.shape) =>
         {
-            all.chunks.extend(more.chunks);
+            Arc::make_mut(&mut all.chunks).extend(more.chunks.iter());
         }
         (Content::Tensor(all), Content::Tensor(_)) => {
             *known = Content::Refused(all.dtype, all.shape.clone(), differs().into());

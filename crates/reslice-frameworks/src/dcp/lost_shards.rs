@@ -74,14 +74,14 @@ fn tensors<'a>(metadata: &'a Metadata, files: &[ShardName]) -> Vec<Found<'a>> {
     let mut tensors = Vec::new();
     for item in &metadata.items {
         if let Content::Tensor(tensor) = &item.content
-            && let Some((_, place)) = tensor.chunks.first()
+            && let Some(place) = tensor.chunks.places().next()
         {
-            let regions: HashSet<_> = tensor.chunks.iter().map(|(region, _)| region).collect();
+            let regions: HashSet<_> = tensor.chunks.regions().collect();
             let file_number = files[place.file].number;
             let last_rank = tensor
                 .chunks
-                .iter()
-                .map(|(_, place)| files[place.file].rank)
+                .places()
+                .map(|place| files[place.file].rank)
                 .max()
                 .unwrap_or_default();
             let chunk_count = regions.len();

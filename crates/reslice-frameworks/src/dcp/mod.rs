@@ -16,6 +16,7 @@ mod megatron;
 mod metadata;
 mod names;
 mod read;
+mod recent;
 mod run_config;
 mod write;
 

@@ -84,6 +84,7 @@ impl Reader<'_> {
             is_optimizer_folder,
         };
         let mut values = Vec::new();
+        let mut cuts = chunks::CheckedCuts::default();
         for Item { fqn, path, content } in std::mem::take(&mut index.metadata.items) {
             if !self.state.wants(&context.names.label(&fqn, &path).1) {
                 continue;
@@ -102,7 +103,7 @@ impl Reader<'_> {
                     self.add(&context, fqn, path, Tensor::refused(dtype, shape, *why));
                 }
                 Content::Tensor(stored) => {
-                    let tensor = chunks::tensor(&index.files, &fqn, stored);
+                    let tensor = chunks::tensor(&index.files, &fqn, stored, &mut cuts);
                     self.add_stored(&context, &index, fqn, path, tensor);
                 }
             }
@@ -302,8 +303,8 @@ fn has_model_order(index: &Index, names: &Names) -> bool {
             is_buffer
                 || tensor
                     .chunks
-                    .iter()
-                    .any(|(_, place)| is_first_ranks(place.file))
+                    .places()
+                    .any(|place| is_first_ranks(place.file))
         }
         _ => true,
     };

@@ -1,6 +1,7 @@
 //! Reading pickled objects at a bounded cost. Nodes can be shared, so a small pickle may describe a huge tree.
 
 use reslice_core::{Error, Result, Value};
+use reslice_pickle::Peek;
 
 /// The most attributes of an object that are searched. torch's largest here, the mesh, has about 15.
 const FIELD_LIMIT: usize = 128;
@@ -15,6 +16,14 @@ pub(crate) fn field(object: &Value, name: &str) -> Option<Value> {
         return None;
     }
     object.attr(name).filter(|value| !value.is_none())
+}
+
+/// Several [`field`]s of a borrowed object.
+pub(crate) fn fields<'a, const N: usize>(
+    object: Peek<'a>,
+    names: [&str; N],
+) -> [Option<Peek<'a>>; N] {
+    object.attrs(names, FIELD_LIMIT)
 }
 
 /// How many more bytes may be spent on what is made of one file.
@@ -39,14 +48,16 @@ impl<'a> Budget<'a> {
     }
 
     pub(crate) fn spend(&mut self, bytes: usize) -> Result<()> {
-        let beyond = || {
-            Error::limit(format!(
-                "{}: it describes far more than a file of its size can hold",
-                self.file
-            ))
-        };
-        self.left = self.left.checked_sub(bytes as u64).ok_or_else(beyond)?;
+        let left = self.left.checked_sub(bytes as u64);
+        self.left = left.ok_or_else(|| self.exceeded())?;
         Ok(())
+    }
+
+    pub(crate) fn exceeded(&self) -> Error {
+        Error::limit(format!(
+            "{}: it describes far more than a file of its size can hold",
+            self.file
+        ))
     }
 
     /// A copy of a string.
