@@ -2,6 +2,7 @@
 //!
 //! SIZE is the model's size in GiB; for `*-ranks`, `*-tensors` and `*-saves` a count; and for `blob` a number of bytes.
 
+mod dcp_ranks;
 mod files;
 mod gguf;
 mod lora;
@@ -65,6 +66,7 @@ fn main() -> Result<()> {
             reslice("convert . fp8 --dtype fp8")?;
             Ok(fs::remove_file("model.safetensors")?)
         }
+        "dcp-ranks" => dcp_ranks::make(TENSORS_PER_RANK, count),
         "dcp-tensors" => dcp(&alike(count, &[16, 16]), 2),
         "mindspore" => mindspore::four_ranks(&llama(elements(DType::F16))),
         "narrow" => mindspore::narrow_columns(&llama(elements(DType::F16))),

@@ -31,6 +31,16 @@ const CASES: &[(&str, u32, u32, &[&str])] = &[
         &["plan src", "convert src out/model.safetensors --no-sync"],
     ),
     (
+        "dcp-ranks",
+        1024,
+        102,
+        &[
+            "latest src",
+            "inspect src",
+            "convert src out/one.safetensors --include model.layers.0.weight --no-sync",
+        ],
+    ),
+    (
         "trainer-saves",
         3000,
         300,
