@@ -7,6 +7,7 @@ mod resume;
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
@@ -250,16 +251,38 @@ fn two_runs_with_one_target_each_leave_a_whole_result() {
     }
 }
 
-/// Runs `script` with `reslice` as `$0`, and returns all that it printed.
-fn shell(folder: &Path, wrapper: &[&str], script: &str) -> String {
-    let mut command = Command::new("env");
-    let output = command
-        .args(wrapper)
-        .args(["sh", "-c", script, RESLICE])
+/// Runs `script` in `sh` with `reslice` as `$0`, and returns all that it printed.
+fn run_script(mut sh: Command, folder: &Path, script: &str) -> String {
+    let output = sh
+        .args(["-c", script, RESLICE])
         .current_dir(folder)
         .output()
         .expect("run");
     String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned()
+}
+
+/// A shell that is root in a namespace of its own, so that it may mount and nobody else sees its mounts.
+fn sh_with_private_mounts() -> Command {
+    // SAFETY: these calls take no arguments and cannot fail.
+    let (user, group) = unsafe { (libc::geteuid(), libc::getegid()) };
+    let settings = [
+        ("/proc/self/setgroups", "deny".to_owned()),
+        ("/proc/self/uid_map", format!("0 {user} 1")),
+        ("/proc/self/gid_map", format!("0 {group} 1")),
+    ];
+    let mut sh = Command::new("sh");
+    // SAFETY: between fork and exec this only makes system calls. Paths this short need no allocation.
+    unsafe {
+        sh.pre_exec(move || {
+            if libc::unshare(libc::CLONE_NEWUSER | libc::CLONE_NEWNS) != 0 {
+                return Err(std::io::Error::last_os_error());
+            }
+            settings
+                .iter()
+                .try_for_each(|(file, text)| fs::write(file, text))
+        })
+    };
+    sh
 }
 
 #[test]
@@ -270,7 +293,7 @@ fn a_limit_on_file_size_leaves_nothing() {
             "ulimit -f 1000; \"$0\" convert large.safetensors {} --force; echo exit $?",
             scene.target
         );
-        let said = shell(scene.folder.path(), &[], &script);
+        let said = run_script(Command::new("sh"), scene.folder.path(), &script);
         assert!(
             said.starts_with("exit 2") && said.contains("too large"),
             "{said}"
@@ -285,11 +308,7 @@ fn a_mount_point_is_a_target_and_a_full_one_stays_as_it_was() {
     let scene = Scene::new(TARGETS[1]);
     let script = r#"mount -t tmpfs -o size=1m small out && echo mine > out/notes && "$0" convert -q small.safetensors out --force
         echo exit $?; cp -r out before; "$0" convert large.safetensors out --force; echo exit $?; diff -r before out && ls -A out"#;
-    let said = shell(
-        scene.folder.path(),
-        &["unshare", "--map-root-user", "--mount"],
-        script,
-    );
+    let said = run_script(sh_with_private_mounts(), scene.folder.path(), script);
     assert!(
         said.contains("exit 0\nexit 2\nmodel.safetensors\nnotes\n")
             && said.contains("not enough space"),
@@ -314,11 +333,7 @@ fn a_folder_from_a_containers_image_is_a_target() {
             done
             find . -mindepth 1 | sort | xargs"#
         );
-        let said = shell(
-            scene.folder.path(),
-            &["unshare", "--map-root-user", "--mount"],
-            &script,
-        );
+        let said = run_script(sh_with_private_mounts(), scene.folder.path(), &script);
         let new = "./empty ./empty/model.safetensors ./new ./new/model.safetensors";
         assert_eq!(
             said,
