@@ -3,25 +3,37 @@
 use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::thread;
 
 use anyhow::{Context, Result};
 
-use crate::peers::Peers;
+use crate::environments::{self, LLAMA_CPP, MEGATRON, MINDSPORE, TOOLS, TORCH};
 use crate::shell::{cargo, command, repository, succeed, target};
 use crate::{layers, servers};
 
 pub(crate) fn all() -> Result<()> {
-    lint()?;
+    // Downloads need little of the processor, so they run while cargo compiles.
+    thread::scope(|scope| {
+        let installing = scope.spawn(environments::install_for_tests);
+        lint()?;
+        succeed(&mut cargo("test --workspace --locked --no-run"))?;
+        installing
+            .join()
+            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })?;
     succeed(&mut cargo("test --workspace --locked --no-fail-fast"))?;
     servers::run()?;
     let interpreter = install_wheel()?;
     python(&interpreter, &[])?;
-    interop(&interpreter, &[])
+    // A file stays in one process, since its tests share the checkpoints that a framework has saved.
+    interop(
+        &interpreter,
+        &["--numprocesses=2".into(), "--dist=loadfile".into()],
+    )
 }
 
 pub(crate) fn lint() -> Result<()> {
     layers::check()?;
-    let peers = Peers::locate()?;
     succeed(&mut cargo("fmt --all --check"))?;
     succeed(&mut cargo("fmt --check --manifest-path fuzz/Cargo.toml"))?;
     succeed(&mut cargo(
@@ -33,38 +45,36 @@ pub(crate) fn lint() -> Result<()> {
             .args(["--", "--deny", "warnings"]),
     )?;
     succeed(cargo("doc --workspace --no-deps --locked").env("RUSTDOCFLAGS", "--deny warnings"))?;
-    succeed(&mut command(peers.tool("ruff")?, "check"))?;
-    succeed(&mut command(peers.tool("ruff")?, "format --check"))?;
-    succeed(&mut command(peers.tool("mypy")?, "python"))
+    succeed(&mut command(TOOLS.program("ruff")?, "check"))?;
+    succeed(&mut command(TOOLS.program("ruff")?, "format --check"))?;
+    succeed(&mut command(TOOLS.program("mypy")?, "python"))
 }
 
-/// Builds the wheel with maturin's `flags`, and gives its path.
-pub(crate) fn build_wheel(flags: &str) -> Result<PathBuf> {
-    let folder = target().join("xtask-wheel");
-    if folder.exists() {
-        fs::remove_dir_all(&folder)?;
-    }
-    succeed(
-        command(
-            Peers::locate()?.tool("maturin")?,
-            &format!("build --locked {flags} --out"),
-        )
-        .arg(&folder),
-    )?;
-    Ok(fs::read_dir(folder)?
-        .next()
-        .context("maturin made no wheel")??
-        .path())
+/// The wheel that maturin has left in `folder`.
+pub(crate) fn wheel_in(folder: &Path) -> Result<PathBuf> {
+    let mut files = fs::read_dir(folder)?.flatten().map(|entry| entry.path());
+    files
+        .find(|file| file.extension().is_some_and(|end| end == "whl"))
+        .context("maturin made no wheel")
 }
 
 /// Installs a fresh wheel beside both frameworks, and gives the interpreter that runs pytest.
 pub(crate) fn install_wheel() -> Result<PathBuf> {
-    let peers = Peers::locate()?;
-    let wheel = build_wheel("--profile dev")?;
-    for python in [peers.torch()?, peers.mindspore()?] {
+    let folder = target().join("xtask-wheel");
+    if folder.exists() {
+        fs::remove_dir_all(&folder)?;
+    }
+    let mut build = command(
+        TOOLS.program("maturin")?,
+        "build --locked --profile dev --out",
+    );
+    succeed(build.arg(&folder))?;
+    let wheel = wheel_in(&folder)?;
+    for environment in [&TORCH, &MINDSPORE] {
+        let python = environment.program("python")?;
         succeed(command(python, "-m pip install --quiet --force-reinstall --no-deps").arg(&wheel))?;
     }
-    peers.torch()
+    TORCH.program("python")
 }
 
 pub(crate) fn python(interpreter: &Path, pytest: &[OsString]) -> Result<()> {
@@ -78,9 +88,8 @@ pub(crate) fn python(interpreter: &Path, pytest: &[OsString]) -> Result<()> {
 }
 
 pub(crate) fn interop(interpreter: &Path, pytest: &[OsString]) -> Result<()> {
-    let peers = Peers::locate()?;
-    peers.megatron()?;
-    peers.llama_cpp()?;
+    MEGATRON.install()?;
+    LLAMA_CPP.install()?;
     // Built as for the Rust tests, since other features would mean compiling the dependencies again.
     succeed(&mut cargo(
         "test --workspace --locked --test corpus --no-run",

@@ -7,9 +7,9 @@
 
 mod bench;
 mod checks;
+mod environments;
 mod layers;
 mod measure;
-mod peers;
 mod servers;
 mod shell;
 mod ship;
@@ -19,7 +19,7 @@ use std::ffi::OsString;
 use anyhow::Result;
 use clap::Parser;
 
-/// Each task installs what it needs under ~/.cache, with micromamba and pip.
+/// Each task installs what it needs under ~/.cache, from PyPI, conda-forge and npm.
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
@@ -46,8 +46,8 @@ enum Task {
     },
     /// Time jobs against cp, and against the frameworks' own tools where those are installed
     Bench(bench::Bench),
-    /// Install the last commit in each way that users do, and run a merge with each
-    Ship,
+    /// Build the static binary and the wheel into dist/, and try each outside the checkout
+    Ship(ship::Ship),
 }
 
 fn main() -> Result<()> {
@@ -59,6 +59,6 @@ fn main() -> Result<()> {
         Task::Servers { command } if command.is_empty() => servers::run(),
         Task::Servers { command } => servers::hold(&command),
         Task::Bench(bench) => bench.run(),
-        Task::Ship => ship::run(),
+        Task::Ship(ship) => ship.run(),
     }
 }

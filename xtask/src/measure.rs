@@ -7,7 +7,9 @@ use std::process::{Command, Stdio};
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
-use rustix::fs::{Advice, fadvise};
+
+/// The unit of `ru_maxrss`, in bytes.
+const PEAK_UNIT: u64 = if cfg!(target_os = "macos") { 1 } else { 1024 };
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Cache {
@@ -58,7 +60,7 @@ impl Usage {
         }
         Ok(Self {
             seconds,
-            peak_mib: (usage.ru_maxrss as u64).div_ceil(1024),
+            peak_mib: (usage.ru_maxrss as u64 * PEAK_UNIT).div_ceil(1 << 20),
         })
     }
 
@@ -76,7 +78,7 @@ pub(crate) fn warm_or_evict(path: &Path, cache: Cache) -> Result<()> {
     for path in files_under(path)? {
         let mut file = File::open(path)?;
         // Evicted in both cases, so that every input is cached as reading leaves it, and not as its writer did.
-        fadvise(&file, 0, None, Advice::DontNeed)?;
+        evict(&file)?;
         if cache == Cache::Warm {
             io::copy(
                 &mut io::BufReader::with_capacity(1 << 17, &mut file),
@@ -85,6 +87,21 @@ pub(crate) fn warm_or_evict(path: &Path, cache: Cache) -> Result<()> {
         }
     }
     Ok(())
+}
+
+#[cfg(target_os = "linux")]
+fn evict(file: &File) -> Result<()> {
+    Ok(rustix::fs::fadvise(
+        file,
+        0,
+        None,
+        rustix::fs::Advice::DontNeed,
+    )?)
+}
+
+#[cfg(not(target_os = "linux"))]
+fn evict(_: &File) -> Result<()> {
+    bail!("the benchmarks need Linux, which can drop one file from the page cache")
 }
 
 pub(crate) fn bytes_under(path: &Path) -> Result<u64> {

@@ -13,8 +13,8 @@ use anyhow::{Context, Result, bail};
 use clap::Args;
 
 use self::jobs::{JOBS, Job};
+use crate::environments::peer_folder;
 use crate::measure::{Cache, Usage, bytes_under, warm_or_evict};
-use crate::peers::Peers;
 use crate::servers;
 use crate::shell::{cargo, command, succeed, target};
 
@@ -162,7 +162,7 @@ impl Bench {
         let python = job
             .peer
             .filter(|_| !self.no_peers && !self.cold)
-            .map(|environment| Peers::locate().map(|peers| peers.program(environment, "python")));
+            .map(|environment| peer_folder(environment).map(|folder| folder.join("bin/python")));
         let peer = python
             .transpose()?
             .filter(|python| python.exists())

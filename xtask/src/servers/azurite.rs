@@ -1,15 +1,13 @@
 //! Azurite, Microsoft's emulator of Azure Blob Storage, with one empty container.
 
-use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use tempfile::TempDir;
 
-use super::process::{Server, cache, forget_variables, free_addresses, install};
-use crate::shell::succeed;
+use super::process::{Server, forget_variables, free_addresses};
+use crate::environments::{AZURITE, NODE};
 
-const VERSION: &str = "3.35.0";
 const ACCOUNT: &str = "reslicetest";
 /// `reslice-test-key-of-azurite` in Base64.
 const KEY: &str = "cmVzbGljZS10ZXN0LWtleS1vZi1henVyaXRl";
@@ -25,8 +23,8 @@ pub(super) struct Azurite {
 
 impl Azurite {
     pub(super) fn start() -> Result<Self> {
-        let node = install("node", &["nodejs=22"], "bin/node")?;
-        let program = install_azurite(&node)?;
+        let node = NODE.program("node")?;
+        let program = AZURITE.install()?.join("node_modules/.bin/azurite-blob");
         let folder = tempfile::tempdir()?;
         let [address] = free_addresses()?;
         let mut command = Command::new(&node);
@@ -67,21 +65,4 @@ impl Azurite {
             .env("RESLICE_TEST_AZURE", format!("az://{CONTAINER}"))
             .env("RESLICE_TEST_AZURE_SAS", &self.sas_token);
     }
-}
-
-/// The script that starts the blob service, which npm installs if it is absent.
-fn install_azurite(node: &Path) -> Result<PathBuf> {
-    let prefix = cache(&format!("azurite-{VERSION}"))?;
-    let program = prefix.join("node_modules/.bin/azurite-blob");
-    if !program.exists() {
-        std::fs::create_dir_all(&prefix)?;
-        let mut npm = Command::new(node);
-        npm.arg(node.with_file_name("npm"))
-            .args(["install", "--ignore-scripts", "--no-audit", "--no-fund"])
-            .arg("--prefix")
-            .arg(&prefix)
-            .arg(format!("azurite@{VERSION}"));
-        succeed(&mut npm).context("cannot install Azurite")?;
-    }
-    Ok(program)
 }

@@ -8,8 +8,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 use super::minio::{BUCKET, Minio};
-use super::process::install;
 use super::proxy::{Proxy, Traffic};
+use crate::environments::BOTO3;
 use crate::measure::{Usage, bytes_under};
 use crate::shell::succeed;
 
@@ -135,7 +135,7 @@ fn copy_folder(
     folder: &Path,
     prefix: &str,
 ) -> Result<f64> {
-    let mut command = Command::new(install("boto3", &["python", "boto3"], "bin/python")?);
+    let mut command = Command::new(BOTO3.program("python")?);
     minio
         .configure(&mut command)
         .env("AWS_ENDPOINT_URL", endpoint)

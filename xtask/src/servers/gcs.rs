@@ -6,19 +6,16 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use super::Minio;
+use super::minio::{self, Minio};
 use super::process::forget_variables;
-use crate::shell::succeed;
+use crate::environments::CURL;
+use crate::shell::{self, succeed};
 
 /// The client percent-encodes a hyphen in this name, and MinIO does not decode it.
 const BUCKET: &str = "reslicegcs";
 /// With this key the client asks nobody for a token.
 const KEY: &str =
     r#"{"disable_oauth": true, "client_email": "", "private_key": "", "private_key_id": ""}"#;
-/// Sends `$2` to the path `$1`, with MinIO's key.
-const PUT: &str = r#"curl --silent --show-error --fail --request PUT "$AWS_ENDPOINT_URL/$1" --data "$2" \
-    --aws-sigv4 aws:amz:us-east-1:s3 --user "$AWS_ACCESS_KEY_ID:$AWS_SECRET_ACCESS_KEY" \
-    --header "x-amz-content-sha256: UNSIGNED-PAYLOAD""#;
 
 /// Makes the bucket, and points `command` at it and at no other server. `RESLICE_TEST_GCS` is its URL.
 pub(super) fn configure(minio: &Minio, command: &mut Command) -> Result<()> {
@@ -27,9 +24,7 @@ pub(super) fn configure(minio: &Minio, command: &mut Command) -> Result<()> {
             "Resource": ["arn:aws:s3:::{BUCKET}", "arn:aws:s3:::{BUCKET}/*"]}}]}}"#
     );
     for (path, body) in [(BUCKET, ""), (&format!("{BUCKET}?policy="), &policy)] {
-        let mut put = Command::new("sh");
-        put.args(["-c", PUT, "put", path, body]);
-        succeed(minio.configure(&mut put)).context("cannot make a bucket, which needs curl")?;
+        put(minio, path, body).context("cannot make a bucket")?;
     }
     forget_variables(command, "GOOGLE_");
     command
@@ -38,4 +33,16 @@ pub(super) fn configure(minio: &Minio, command: &mut Command) -> Result<()> {
         .env("GOOGLE_BASE_URL", format!("http://{}", minio.address()))
         .env("RESLICE_TEST_GCS", format!("gs://{BUCKET}"));
     Ok(())
+}
+
+/// Sends `body` to `path`, signed with MinIO's key.
+fn put(server: &Minio, path: &str, body: &str) -> Result<()> {
+    let flags = "--disable --silent --show-error --fail --noproxy * --request PUT --aws-sigv4 aws:amz:us-east-1:s3";
+    succeed(
+        shell::command(CURL.program("curl")?, flags)
+            .args(["--user", &format!("{}:{}", minio::KEY, minio::SECRET)])
+            .args(["--header", "x-amz-content-sha256: UNSIGNED-PAYLOAD"])
+            .args(["--data", body])
+            .arg(format!("http://{}/{path}", server.address())),
+    )
 }

@@ -1,4 +1,4 @@
-//! An HDFS of one name node and one data node. It needs `java` on PATH.
+//! An HDFS of one name node and one data node.
 
 use std::fs;
 use std::net::SocketAddr;
@@ -8,7 +8,8 @@ use std::process::Command;
 use anyhow::Result;
 use tempfile::TempDir;
 
-use super::process::{Server, free_addresses, install};
+use super::process::{Server, free_addresses};
+use crate::environments::{JAVA, PYSPARK};
 
 pub(super) struct Hdfs {
     _nodes: [Server; 2],
@@ -18,13 +19,13 @@ pub(super) struct Hdfs {
 
 impl Hdfs {
     pub(super) fn start() -> Result<Self> {
-        // conda-forge has no Hadoop, but this release of PySpark carries its servers.
-        let jars = install("hadoop", &["--no-deps", "pyspark=2.4"], "pyspark/jars")?;
+        let jars = PYSPARK.install()?.join("site-packages/pyspark/jars");
+        let java = JAVA.program("java")?;
         let folder = tempfile::tempdir()?;
         let home = folder.path();
         let address = write_configuration(home)?;
         let spawn = |class: &str, arguments: &[&str]| {
-            let mut command = Command::new("java");
+            let mut command = Command::new(&java);
             command.args([
                 "-Xmx256m",
                 "-XX:TieredStopAtLevel=1",
@@ -87,7 +88,10 @@ fn write_configuration(home: &Path) -> Result<SocketAddr> {
     fs::write(home.join("core-site.xml"), xml(&core))?;
     fs::write(home.join("hdfs-site.xml"), xml(&hdfs))?;
     // With this file Java asks no name server, and this machine's own name means loopback.
-    let host = fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
+    let host = rustix::system::uname()
+        .nodename()
+        .to_string_lossy()
+        .into_owned();
     fs::write(home.join("hosts"), format!("127.0.0.1 localhost {host}"))?;
     let logging = "log4j.rootLogger=INFO,out\nlog4j.appender.out=org.apache.log4j.ConsoleAppender\n\
                    log4j.appender.out.layout=org.apache.log4j.SimpleLayout\n";

@@ -7,11 +7,12 @@ use std::process::Command;
 use anyhow::Result;
 use tempfile::TempDir;
 
-use super::process::{Server, free_addresses, install};
+use super::process::{Server, free_addresses};
+use crate::environments::MINIO;
 
 pub(super) const BUCKET: &str = "reslice";
-const KEY: &str = "reslice-test-key";
-const SECRET: &str = "reslice-test-secret";
+pub(super) const KEY: &str = "reslice-test-key";
+pub(super) const SECRET: &str = "reslice-test-secret";
 
 /// A running MinIO, which stops and loses its data when this is dropped.
 pub(crate) struct Minio {
@@ -22,7 +23,7 @@ pub(crate) struct Minio {
 
 impl Minio {
     pub(crate) fn start() -> Result<Self> {
-        let mut command = Command::new(install("minio", &["minio-server"], "bin/minio")?);
+        let mut command = Command::new(MINIO.program("minio")?);
         let folder = tempfile::tempdir()?;
         let [address] = free_addresses()?;
         let data = folder.path().join("data");

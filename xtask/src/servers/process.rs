@@ -1,4 +1,4 @@
-//! Installs a server's package, and runs the server as a child that ends when it is dropped.
+//! Runs a server as a child that ends when it is dropped.
 
 use std::fs::{self, File};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
@@ -10,12 +10,6 @@ use anyhow::{Context, Result, bail};
 
 const START_TIMEOUT: Duration = Duration::from_secs(180);
 
-/// The folder in which the package `name` is kept from run to run.
-pub(super) fn cache(name: &str) -> Result<PathBuf> {
-    let home = std::env::home_dir().context("there is no home folder")?;
-    Ok(home.join(".cache/reslice-servers").join(name))
-}
-
 /// Keeps from `command` the user's own settings whose names start with `prefix`.
 pub(super) fn forget_variables(command: &mut Command, prefix: &str) {
     for (name, _) in std::env::vars_os() {
@@ -23,28 +17,6 @@ pub(super) fn forget_variables(command: &mut Command, prefix: &str) {
             command.env_remove(name);
         }
     }
-}
-
-/// The path of `file` in the cached environment `name`, which is made from conda-forge if the file is absent.
-pub(super) fn install(name: &str, packages: &[&str], file: &str) -> Result<PathBuf> {
-    let prefix = cache(name)?;
-    if !prefix.join(file).exists() {
-        let mut command = Command::new("micromamba");
-        command
-            .args([
-                "create",
-                "--yes",
-                "--quiet",
-                "--channel",
-                "conda-forge",
-                "--prefix",
-            ])
-            .arg(&prefix)
-            .args(packages);
-        super::succeed(&mut command)
-            .with_context(|| format!("cannot install {name}, which needs micromamba on PATH"))?;
-    }
-    Ok(prefix.join(file))
 }
 
 /// Different loopback addresses that nothing listens on.

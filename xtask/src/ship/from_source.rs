@@ -1,52 +1,20 @@
-//! Installs reslice in each way that users do, and runs the main job with each, outside the checkout.
+//! Installs the last commit in each way that needs Rust, and tries each.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
-use crate::checks::build_wheel;
+use super::VERSION;
+use super::trial::Trial;
 use crate::shell::{cargo, command, repository, succeed, target};
 
-const VERSION: &str = env!("CARGO_PKG_VERSION");
-
-pub(crate) fn run() -> Result<()> {
-    let scratch = tempfile::tempdir()?;
-    let scratch = scratch.path();
+pub(super) fn try_each(trial: &Trial) -> Result<()> {
     let url = format!("file://{}", repository().display());
-    let binaries = [
-        cargo_install(
-            &scratch.join("git"),
-            &["--locked", "--git", &url, "reslice-cli"],
-        )?,
-        from_packages(&scratch.join("packages"))?,
-        pip_install(
-            &scratch.join("wheel"),
-            &build_wheel("--profile dev")?.to_string_lossy(),
-        )?,
-        pip_install(&scratch.join("pip"), &format!("git+{url}"))?,
-    ];
-    let mut merges = Vec::new();
-    for (index, binary) in binaries.iter().enumerate() {
-        let run = repository().join("tests/corpus/zero/trainer-stage3-w2/input");
-        let model = scratch.join(format!("model{index}"));
-        succeed(
-            command(binary, "convert")
-                .arg(run)
-                .arg(&model)
-                .current_dir(scratch),
-        )?;
-        merges.push(fs::read(model.join("model.safetensors"))?);
-    }
-    ensure!(
-        merges.iter().all(|merge| *merge == merges[0]),
-        "the installations merge to different bytes"
-    );
-    println!(
-        "{} installations merge a ZeRO run to the same bytes",
-        merges.len()
-    );
-    Ok(())
+    let from_git = ["--locked", "--git", &url, "reslice-cli"];
+    trial.command_line(&cargo_install(&trial.path("git"), &from_git)?)?;
+    trial.command_line(&from_packages(&trial.path("packages"))?)?;
+    trial.command_line(&pip_install(&trial.path("pip"), &format!("git+{url}"))?)
 }
 
 /// Unoptimised, and in the checkout's build folder: what is tried here is the packaging.
@@ -74,11 +42,7 @@ fn from_packages(root: &Path) -> Result<PathBuf> {
         let path = entry?.path();
         let file = path.file_name().unwrap_or_default().to_string_lossy();
         if let Some(name) = file.strip_suffix(&format!("-{VERSION}.crate")) {
-            succeed(
-                command("tar", "--extract --touch --file")
-                    .arg(&path)
-                    .current_dir(root),
-            )?;
+            succeed(command("tar", "-xmf").arg(&path).current_dir(root))?;
             patches += &format!(
                 "{name} = {{ path = {:?} }}\n",
                 root.join(format!("{name}-{VERSION}"))
