@@ -147,8 +147,15 @@ impl Handover {
         old.clone()
     }
 
-    /// Reports the random state and the position in the data, if the source has them and the result has no place for them.
+    /// Reports what the source has and the result has no place for: other models, the random state, the position in the data.
     pub fn lose_unplaced_values(&self, notes: &Notes) {
+        if let Some(nesting) = &self.source.nesting
+            && !nesting.other_folders.is_empty()
+        {
+            let folders = nesting.other_folders.iter().map(|(prefix, _)| prefix);
+            let why = "a handover moves one model, so hand each other folder over on its own";
+            notes.lose(Loss::new(LossKind::Files, why).of(folders));
+        }
         let template = &self.checkpoint.extras;
         let keys = self
             .source

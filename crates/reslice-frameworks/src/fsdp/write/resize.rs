@@ -72,15 +72,17 @@ pub(super) fn describe(files: RankFiles, job: &Job, notes: &Notes) -> Result<Vec
     let mut state_dicts = Vec::new();
     if kinds.contains(&Kind::Optimizer) {
         let optimizer = merge(&files, Kind::Optimizer, notes)?;
-        let mut state = items(&optimizer, &files, &mut old_mesh)?;
+        // These come first, since slices of unequal lengths would else be reported as replicas that differ.
+        let mut flat_moments = HashMap::new();
         if has_flat_parameters(&optimizer.tensors) {
             is_fsdp1 = true;
-            let mut moments = flat::moments(&files, &model.tensors, old, new)?;
-            for item in &mut state {
-                if let Some(moment) = moments.remove(&item.path) {
-                    item.whole = moment;
-                    item.cut = Cut::Flat;
-                }
+            flat_moments = flat::moments(&files, &model.tensors, old, new)?;
+        }
+        let mut state = items(&optimizer, &files, &mut old_mesh)?;
+        for item in &mut state {
+            if let Some(moment) = flat_moments.remove(&item.path) {
+                item.whole = moment;
+                item.cut = Cut::Flat;
             }
         }
         state_dicts.push((Kind::Optimizer, optimizer.root, state));
