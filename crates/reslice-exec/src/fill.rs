@@ -7,11 +7,15 @@ use reslice_plan::{Extent, StridedCopy};
 
 use crate::elementwise::transform;
 use crate::executor::room;
-use crate::gather::for_each_position;
+use crate::gather::{for_each_position, gather_columns};
 use crate::tally::Tallies;
 
 /// Below this many bytes a read is cheaper than a mapping.
 pub(crate) const LEAST_MAPPED: u64 = 256 << 10;
+/// A copy whose rows have at most this many bytes is a narrow column.
+const NARROW: u64 = 512;
+/// Lies between columns in the read buffer, so that their rows do not compete for one place in the cache.
+const COLUMN_GAP: u64 = 64;
 
 /// What one read costs, in bytes that could have been read instead.
 struct Costs {
@@ -77,10 +81,62 @@ impl<'a> Filler<'a> {
             .for_each(|copy| self.cut(copy, &mut small));
         small.sort_unstable_by_key(|copy| (copy.source_id(), copy.offset));
         let mut rest = small.as_slice();
+        // Reads that feed narrow columns wait for each other, and how many bytes they have.
+        let mut waiting = Vec::new();
+        let mut waiting_len = 0;
         while !rest.is_empty() {
             let (count, range) = self.neighbours(rest);
-            self.fill_from(&rest[..count], range, out)?;
-            rest = &rest[count..];
+            let copies;
+            (copies, rest) = rest.split_at(count);
+            let is_dense = |copy| is_narrow_column(copy) || copy.is_plain();
+            if !(copies.iter().any(is_narrow_column) && copies.iter().all(is_dense)) {
+                self.fill_from(copies, range, out)?;
+                continue;
+            }
+            waiting_len += length(&range);
+            waiting.push((copies, range));
+            if waiting_len >= self.window {
+                self.fill_columns(&std::mem::take(&mut waiting), out)?;
+                waiting_len = 0;
+            }
+        }
+        self.fill_columns(&waiting, out)
+    }
+
+    /// Does all `reads`, each a range with the copies that it serves, and only then places the narrow columns among them.
+    fn fill_columns(
+        &mut self,
+        reads: &[(&[StridedCopy], Range<u64>)],
+        out: &mut [u8],
+    ) -> Result<()> {
+        let room_for = |range: &Range<u64>| length(range) + COLUMN_GAP;
+        let read = room(
+            &mut self.read,
+            reads.iter().map(|(_, range)| room_for(range)).sum(),
+        );
+        let mut columns = Vec::new();
+        let mut start = 0;
+        for (copies, range) in reads {
+            let source = &copies[0].source;
+            let bytes = &mut read[start..][..length(range) as usize];
+            source.read_at(range.start, bytes)?;
+            self.tallies.add(&**source, range.start, bytes);
+            for copy in *copies {
+                let from = (copy.offset - range.start) as usize;
+                let to = copy.out as usize;
+                if copy.is_plain() {
+                    let len = copy.source_len() as usize;
+                    out[to..][..len].copy_from_slice(&bytes[from..][..len]);
+                } else {
+                    columns.push((copy.extents[0], (start + from, to)));
+                }
+            }
+            start += room_for(range) as usize;
+        }
+        columns.sort_unstable_by_key(|&(rows, (_, to))| (rows.len, rows.from, rows.to, to));
+        for alike in columns.chunk_by(|a, b| a.0 == b.0) {
+            let starts: Vec<_> = alike.iter().map(|&(_, starts)| starts).collect();
+            gather_columns(&starts, alike[0].0, read, out);
         }
         Ok(())
     }
@@ -98,7 +154,11 @@ impl<'a> Filler<'a> {
         else {
             return parts.push(copy);
         };
-        let per_part = (self.window / extent.from).clamp(1, extent.len - 1);
+        let per_part = match (self.window / extent.from).clamp(1, extent.len - 1) {
+            few @ ..32 => few,
+            // A transpose is fastest in whole tiles.
+            many => many / 16 * 16,
+        };
         for first in (0..extent.len).step_by(per_part as usize) {
             let mut part = copy.clone();
             part.offset = copy.offset + first * extent.from;
@@ -136,7 +196,7 @@ impl<'a> Filler<'a> {
     ) -> Result<()> {
         let source = &copies[0].source;
         let len = length(&range);
-        if copies.len() == 1 && copies[0].is_plain() {
+        if is_one_run(copies) {
             let bytes = &mut out[copies[0].out as usize..][..len as usize];
             source.read_at(range.start, bytes)?;
             self.tallies.add(&**source, range.start, bytes);
@@ -230,6 +290,25 @@ impl<'a> Filler<'a> {
         }
         Ok(())
     }
+}
+
+/// Whether `copy` spreads a run of its source, unchanged, over short rows of the buffer, as a rank's columns are.
+fn is_narrow_column(copy: &StridedCopy) -> bool {
+    let size = copy.dtype.size();
+    let [rows, run] = copy.extents[..] else {
+        return false;
+    };
+    let is_dense = (run.from, run.to, rows.from) == (size, size, run.len * size);
+    is_dense && copy.steps.is_empty() && rows.from <= NARROW
+}
+
+/// Whether `copies` go through unchanged, and follow each other in the source as they do in the buffer.
+fn is_one_run(copies: &[StridedCopy]) -> bool {
+    copies.iter().all(StridedCopy::is_plain)
+        && copies.array_windows().all(|[last, next]| {
+            let len = last.source_len();
+            (last.offset + len, last.out + len) == (next.offset, next.out)
+        })
 }
 
 /// The bytes in each of the separate runs that `copy` reads, if they lie far apart.

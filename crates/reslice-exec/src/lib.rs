@@ -24,6 +24,7 @@ mod peek;
 mod read;
 mod scan;
 mod tally;
+mod transpose;
 mod write;
 
 pub use executor::{Executor, Progress, Settings};
