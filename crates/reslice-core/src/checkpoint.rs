@@ -1,9 +1,11 @@
 //! A checkpoint: named whole tensors, and all that is not a tensor.
 
 use std::borrow::Cow;
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
+
+use foldhash::{HashSet, HashSetExt};
 
 use crate::{Error, Location, Nesting, Parameter, Rank, Result, Tensor, Training, Value};
 

@@ -14,6 +14,7 @@
 
 mod allow;
 mod checkpoint;
+mod dims;
 mod dtype;
 mod error;
 mod kernel;
@@ -25,6 +26,7 @@ mod op;
 mod output;
 mod region;
 mod setting;
+mod slices;
 mod tensor;
 mod tiles;
 mod training;
@@ -32,6 +34,7 @@ mod widen;
 
 pub use allow::Allow;
 pub use checkpoint::{Checkpoint, Entry, Extras, Key, Role, SideFile, State};
+pub use dims::Dims;
 pub use dtype::DType;
 pub use error::{Error, Optional, Result};
 pub use kernel::{GROUP_LEN, Kernel};
@@ -48,6 +51,7 @@ pub use region::{Region, element_count, row_major_strides};
 pub use reslice_pickle::Value;
 pub use reslice_store::{Checksum, Covered, Location, Span};
 pub use setting::{Hint, Setting};
+pub use slices::{Slice, Slices};
 pub use tensor::Tensor;
 pub use tiles::Tiles;
 pub use training::{

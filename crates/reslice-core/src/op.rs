@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::sync::Arc;
 
-use crate::{Error, Kernel, Message, Region, Result, Span, Tensor, message};
+use crate::{Dims, Error, Kernel, Message, Region, Result, Span, Tensor, message};
 
 /// A process of a training job.
 pub type Rank = u32;
@@ -39,7 +39,7 @@ pub enum Op {
         /// The dimension along which they follow each other.
         dim: usize,
         /// Where each input ends along `dim`.
-        ends: Vec<u64>,
+        ends: Box<[u64]>,
     },
     /// The same elements in row-major order, in another shape.
     Reshape(Tensor),
@@ -123,7 +123,7 @@ pub struct Stored {
     /// The bytes, from the first element on.
     pub span: Span,
     /// In elements, one for each dimension.
-    pub strides: Vec<u64>,
+    pub strides: Dims,
 }
 
 /// A function of one element.

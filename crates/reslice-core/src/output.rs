@@ -1,8 +1,9 @@
 //! What a writer returns: a description of files, for the executor to make.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use crate::{Rank, Span, Tensor};
+use crate::{Rank, Result, Slice, Span, Tensor};
 
 /// The files of one result.
 #[derive(Clone, Debug, Default)]
@@ -118,10 +119,12 @@ pub enum Segment {
     /// A tensor's elements, dense and row-major.
     Tensor {
         /// What errors call it. May be empty.
-        name: String,
+        name: Arc<str>,
         /// The elements.
         tensor: Tensor,
     },
+    /// The same for a box of a tensor, in less memory. [`Slices`](crate::Slices) makes these.
+    Slice(Slice),
     /// The CRC-32 of earlier segments of the file, none of them a checksum itself.
     Crc32 {
         /// Their indices.
@@ -133,10 +136,28 @@ pub enum Segment {
 
 impl Segment {
     /// A tensor's elements, which errors call `name`.
-    pub fn tensor(name: impl Into<String>, tensor: Tensor) -> Self {
+    pub fn tensor(name: impl AsRef<str>, tensor: Tensor) -> Self {
         Self::Tensor {
-            name: name.into(),
+            name: name.as_ref().into(),
             tensor,
+        }
+    }
+
+    /// What errors call it, if it holds a tensor's elements.
+    pub fn name(&self) -> Option<&Arc<str>> {
+        match self {
+            Self::Tensor { name, .. } => Some(name),
+            Self::Slice(slice) => Some(slice.name()),
+            Self::Literal(_) | Self::Copied(_) | Self::Crc32 { .. } => None,
+        }
+    }
+
+    /// The tensor whose elements it holds, if it holds any.
+    pub fn elements(&self) -> Result<Option<Tensor>> {
+        match self {
+            Self::Tensor { tensor, .. } => Ok(Some(tensor.clone())),
+            Self::Slice(slice) => slice.tensor().map(Some),
+            Self::Literal(_) | Self::Copied(_) | Self::Crc32 { .. } => Ok(None),
         }
     }
 
@@ -146,6 +167,7 @@ impl Segment {
             Self::Literal(bytes) => bytes.len() as u64,
             Self::Copied(span) => span.len(),
             Self::Tensor { tensor, .. } => tensor.byte_len(),
+            Self::Slice(slice) => slice.byte_len(),
             Self::Crc32 { .. } => 4,
         }
     }

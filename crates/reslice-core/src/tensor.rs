@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::{
-    Complaint, DType, ElementOp, Error, Op, Pieces, Region, Replicas, Result, Span, Stored,
+    Complaint, DType, Dims, ElementOp, Error, Op, Pieces, Region, Replicas, Result, Span, Stored,
 };
 use crate::{element_count, row_major_strides};
 
@@ -26,7 +26,7 @@ struct Node {
     dtype: DType,
     depth: u16,
     is_computed: bool,
-    shape: Box<[u64]>,
+    shape: Dims,
     op: Op,
 }
 
@@ -42,7 +42,7 @@ impl Tensor {
             );
             return Err(Error::damaged(span.name(), reason));
         }
-        let strides = row_major_strides(&shape);
+        let strides = row_major_strides(&shape).into();
         Self::new(dtype, shape, Op::Stored(Stored { span, strides }))
     }
 
@@ -52,7 +52,7 @@ impl Tensor {
         dtype: DType,
         shape: Vec<u64>,
         offset: u64,
-        strides: Vec<u64>,
+        mut strides: Vec<u64>,
     ) -> Result<Self> {
         let bytes =
             checked_byte_len(dtype, &shape).map_err(|error| error.within(storage.name()))?;
@@ -91,11 +91,12 @@ impl Tensor {
             return Ok(Self::refused(dtype, shape, Error::limit(reason)));
         }
         // The stride of a dimension of length 1 can be anything, and must not take part in arithmetic.
-        let strides = strides
-            .iter()
-            .zip(&shape)
-            .map(|(&stride, &len)| if len == 1 { 0 } else { stride })
-            .collect();
+        for (stride, &len) in strides.iter_mut().zip(&shape) {
+            if len == 1 {
+                *stride = 0;
+            }
+        }
+        let strides = strides.into();
         Self::new(dtype, shape, Op::Stored(Stored { span, strides }))
     }
 
@@ -254,6 +255,7 @@ impl Tensor {
             shape[dim] = shape[dim].saturating_add(input.shape()[dim]);
             ends.push(shape[dim]);
         }
+        let ends = ends.into();
         Self::new(first.dtype(), shape, Op::Concat { inputs, dim, ends })
     }
 

@@ -94,6 +94,10 @@ impl Checksums {
 }
 
 pub(crate) fn join((before, before_len): Part, (after, after_len): Part) -> Part {
+    // To combine takes as long as to sum kilobytes, and most records are read at one go.
+    if before_len == 0 {
+        return (after, after_len);
+    }
     let mut sum = Hasher::new_with_initial_len(before, before_len);
     sum.combine(&Hasher::new_with_initial_len(after, after_len));
     (sum.finalize(), before_len + after_len)

@@ -135,10 +135,9 @@ impl Needs {
             Self::of(name, tensor, choice)
         }) {
             let Self { intake, sources } = needs?;
-            intake
-                .into_vec()
-                .into_iter()
-                .for_each(|taken| all.intake.add(taken));
+            for taken in intake.into_vec() {
+                all.intake.add(taken);
+            }
             all.sources.extend(sources);
         }
         Ok(all)
@@ -150,7 +149,7 @@ impl Needs {
         let name = Arc::from(name);
         let mut needs = Self::default();
         work.for_each_copy(&mut |copy| {
-            needs.intake.add_copy(copy, &name);
+            needs.intake.add_copy(copy, Some(&name));
             let file = copy.source.whole().unwrap_or(&copy.source);
             needs
                 .sources
@@ -183,6 +182,7 @@ pub fn read(tensor: &Tensor) -> Result<Vec<u8>> {
 pub fn read_checked(tensor: &Tensor) -> Result<Vec<u8>> {
     let bytes = read(tensor)?;
     for Taken { checksum, .. } in Needs::of("", tensor, &Choice::default())?.intake.into_due() {
+        let checksum = checksum.get();
         if checksum.span.len() > READ_LIMIT {
             continue;
         }

@@ -3,14 +3,15 @@
 //! Each read is summed at once, while it is in the processor's cache, and joined with the runs of summed bytes on
 //! either side. What the job leaves out is read at its end.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex};
 
 use reslice_core::{Allow, Covered, Error, Result};
 use reslice_plan::Taken;
-use reslice_store::Source;
+use reslice_store::{ChecksumId, Source};
+use smallvec::SmallVec;
 
 use crate::Executor;
 use crate::checksums::join;
@@ -24,8 +25,10 @@ const RUN_LIMIT: usize = 1 << 18;
 #[derive(Default)]
 pub(crate) struct Tallies<'a> {
     due: &'a [Taken],
-    /// By the checksum's address.
-    tallies: HashMap<usize, Mutex<Tally>>,
+    /// One for each of those.
+    tallies: Vec<Mutex<Tally>>,
+    /// Their indices, in the order of the checksums' ids.
+    sorted: Vec<usize>,
     /// The runs that all tallies hold.
     run_count: AtomicUsize,
 }
@@ -46,13 +49,12 @@ struct Run {
 
 impl<'a> Tallies<'a> {
     pub(crate) fn new(due: &'a [Taken]) -> Self {
-        let tallies = due
-            .iter()
-            .map(|taken| (Arc::as_ptr(&taken.checksum).addr(), Mutex::default()))
-            .collect();
+        let mut sorted: Vec<usize> = (0..due.len()).collect();
+        sorted.sort_unstable_by_key(|&index| due[index].checksum.id());
         Self {
             due,
-            tallies,
+            tallies: due.iter().map(|_| Mutex::default()).collect(),
+            sorted,
             run_count: AtomicUsize::new(0),
         }
     }
@@ -65,7 +67,7 @@ impl<'a> Tallies<'a> {
             position,
         } in Covered::within(source, offset..offset + bytes.len() as u64)
         {
-            if let Some(tally) = self.tallies.get(&Arc::as_ptr(&checksum).addr()) {
+            if let Some(tally) = self.of(checksum.id()) {
                 let covered =
                     &bytes[(range.start - offset) as usize..(range.end - offset) as usize];
                 self.sum(tally, position, covered, RUN_LIMIT);
@@ -97,24 +99,35 @@ impl<'a> Tallies<'a> {
                 },
                 has_room,
             );
-            self.run_count
-                .fetch_add(tally.later.len(), Ordering::Relaxed);
-            self.run_count.fetch_sub(runs_before, Ordering::Relaxed);
+            if tally.later.len() != runs_before {
+                self.run_count
+                    .fetch_add(tally.later.len(), Ordering::Relaxed);
+                self.run_count.fetch_sub(runs_before, Ordering::Relaxed);
+            }
         }
     }
 
-    fn of(&self, taken: &Taken) -> &Mutex<Tally> {
-        &self.tallies[&Arc::as_ptr(&taken.checksum).addr()]
+    /// The tally of a checksum, if that is due.
+    fn of(&self, id: ChecksumId) -> Option<&Mutex<Tally>> {
+        let id_of = |&index: &usize| self.due[index].checksum.id();
+        let place = self.sorted.binary_search_by_key(&id, id_of).ok()?;
+        Some(&self.tallies[self.sorted[place]])
+    }
+
+    fn all(&self) -> impl Iterator<Item = (&Taken, &Mutex<Tally>)> {
+        self.due.iter().zip(&self.tallies)
     }
 
     /// The checksums that do not hold, once all is summed.
     fn faults(&self) -> impl Iterator<Item = Error> {
-        self.due.iter().filter_map(|taken| {
-            let reason = taken.checksum.mismatch(lock(self.of(taken)).head.crc32)?;
-            let fault = Error::damaged(
-                taken.checksum.span.name(),
-                format!("it is damaged: {reason}"),
-            );
+        self.all().filter_map(|(taken, tally)| {
+            let actual = lock(tally).head.crc32;
+            if actual == taken.checksum.numbers().crc32 {
+                return None;
+            }
+            let checksum = taken.checksum.get();
+            let reason = checksum.mismatch(actual)?;
+            let fault = Error::damaged(checksum.span.name(), format!("it is damaged: {reason}"));
             Some(fault.in_tensor(taken.tensor.as_deref().unwrap_or_default()))
         })
     }
@@ -122,8 +135,8 @@ impl<'a> Tallies<'a> {
 
 impl Tally {
     /// The parts of `range` that are not summed.
-    fn gaps(&self, range: Range<u64>) -> Vec<Range<u64>> {
-        let mut gaps = Vec::new();
+    fn gaps(&self, range: Range<u64>) -> SmallVec<[Range<u64>; 2]> {
+        let mut gaps = SmallVec::new();
         let mut at = range.start.max(self.summed_end_before(range.start));
         for (&start, run) in self.later.range(range.clone()) {
             if at < start {
@@ -177,30 +190,25 @@ impl Executor {
     /// Reads and sums what the job left out of each checksum.
     pub(crate) fn complete(&self, tallies: &Tallies) -> Result<()> {
         let block = self.settings.block_size;
-        let blocks_of = |taken| {
-            let tally = tallies.of(taken);
-            let gaps = lock(tally).gaps(0..taken.checksum.span.len());
+        let blocks = tallies.all().flat_map(|(taken, tally)| {
+            let gaps = lock(tally).gaps(0..taken.checksum.numbers().len);
             let cut = move |gap: Range<u64>| {
                 gap.clone()
                     .step_by(block as usize)
-                    .map(move |start| (taken, start..gap.end.min(start + block)))
+                    .map(move |start| (taken, tally, start..gap.end.min(start + block)))
             };
             gaps.into_iter().flat_map(cut)
-        };
-        let mut blocks = tallies.due.iter().flat_map(blocks_of).peekable();
+        });
+        let mut blocks = blocks.peekable();
         if blocks.peek().is_none() {
             return Ok(());
         }
-        self.run(
-            blocks,
-            Vec::new,
-            |buffer, (taken, range): (&Taken, Range<u64>)| {
-                let bytes = room(buffer, range.end - range.start);
-                taken.checksum.span.read_at(range.start, bytes)?;
-                tallies.sum(tallies.of(taken), range.start, bytes, usize::MAX);
-                Ok(())
-            },
-        )
+        self.run(blocks, Vec::new, |buffer, (taken, tally, range)| {
+            let bytes = room(buffer, range.end - range.start);
+            taken.checksum.get().span.read_at(range.start, bytes)?;
+            tallies.sum(tally, range.start, bytes, usize::MAX);
+            Ok(())
+        })
     }
 
     /// Fails for the first of the [completed](Self::complete) checksums that does not hold, unless that is allowed.

@@ -133,14 +133,7 @@ impl<'a> Job<'a> {
                         .copy_from_slice(&bytes[part.start as usize..part.end as usize]);
                 }
                 work.append(file.lower(index, part)?, at as u64);
-                names.push((
-                    at as u64,
-                    if let Segment::Tensor { name, .. } = segment {
-                        name.as_str()
-                    } else {
-                        ""
-                    },
-                ));
+                names.push((at as u64, segment.name().map_or("", |name| name)));
                 at += len;
                 let nested = work.comparisons.len() + work.computations.len();
                 if work.copies.len() + COPIES_IN_A_COMPARISON * nested >= COPIES_AT_ONCE {

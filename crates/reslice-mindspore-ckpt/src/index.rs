@@ -128,7 +128,7 @@ impl Index {
             let len = range.end - range.start;
             coverage.push(Covered {
                 range,
-                checksum: shared.clone(),
+                checksum: shared.clone().into(),
                 position,
             });
             position += len;

@@ -1,11 +1,10 @@
 //! Decides which of the sources' checksums a job must check.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
-use reslice_core::Checksum;
-use reslice_store::Covered;
+use foldhash::HashMap;
+use reslice_store::{ChecksumId, ChecksumRef, Covered};
 
 use crate::StridedCopy;
 
@@ -13,14 +12,14 @@ use crate::StridedCopy;
 #[derive(Clone, Default)]
 pub struct Intake {
     taken: Vec<Taken>,
-    index_of: HashMap<usize, usize>,
+    index_of: HashMap<ChecksumId, usize>,
 }
 
 /// What a job takes from under one checksum.
 #[derive(Clone, Debug)]
 pub struct Taken {
     /// The checksum.
-    pub checksum: Arc<Checksum>,
+    pub checksum: ChecksumRef,
     /// The bytes taken. Those that are taken twice count twice.
     pub bytes: u64,
     /// The tensor that they are for, if there is only one.
@@ -30,18 +29,13 @@ pub struct Taken {
 impl Taken {
     /// Whether the checksum must be checked. To read the rest then costs no more than the job itself.
     pub fn is_due(&self) -> bool {
-        self.bytes >= self.checksum.stored_len.div_ceil(2)
-    }
-
-    /// Equal for all that is taken from under one checksum.
-    pub(crate) fn id(&self) -> usize {
-        Arc::as_ptr(&self.checksum).addr()
+        self.bytes >= self.checksum.numbers().stored_len.div_ceil(2)
     }
 }
 
 impl Intake {
-    /// Counts what `copy` takes for the tensor `name`.
-    pub fn add_copy(&mut self, copy: &StridedCopy, name: &Arc<str>) {
+    /// Counts what `copy` takes for the tensor `name`, if it is for one.
+    pub fn add_copy(&mut self, copy: &StridedCopy, name: Option<&Arc<str>>) {
         let hull = copy.source_range();
         let hull_len = hull.end - hull.start;
         let taken = copy.source_len().min(hull_len);
@@ -55,17 +49,17 @@ impl Intake {
             self.add(Taken {
                 checksum,
                 bytes: bytes as u64,
-                tensor: Some(name.clone()),
+                tensor: name.cloned(),
             });
         }
     }
 
-    /// Counts `more` along with what was taken earlier.
-    pub fn add(&mut self, more: Taken) {
-        match self.index_of.entry(more.id()) {
+    /// Counts `more` along with what was taken earlier, and tells the place of its checksum in the order.
+    pub fn add(&mut self, more: Taken) -> usize {
+        match self.index_of.entry(more.checksum.id()) {
             Entry::Vacant(vacant) => {
-                vacant.insert(self.taken.len());
                 self.taken.push(more);
+                *vacant.insert(self.taken.len() - 1)
             }
             Entry::Occupied(index) => {
                 let known = &mut self.taken[*index.get()];
@@ -73,6 +67,7 @@ impl Intake {
                 if known.tensor != more.tensor {
                     known.tensor = None;
                 }
+                *index.get()
             }
         }
     }

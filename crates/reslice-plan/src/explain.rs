@@ -49,7 +49,7 @@ fn operator(tensor: &Tensor) -> reslice_core::Result<(String, Vec<(String, Tenso
             } else {
                 format!(", strides {:?}", stored.strides)
             };
-            let start = stored.span.source().start()? + stored.span.start();
+            let start = stored.span.source().offset_in_whole(stored.span.start())?;
             format!("{} from byte {start}{strides}", stored.span.name())
         }
         Op::Zeros => "zeros".into(),

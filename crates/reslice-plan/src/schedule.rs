@@ -3,9 +3,10 @@
 //! The eight column cuts of a tensor go to eight files. Filled one after another, each would read the whole tensor
 //! for an eighth of it. So such *siblings* advance together: a task holds the same rows of all eight.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::ops::Range;
 
+use foldhash::HashMap;
 use reslice_core::Segment;
 
 use crate::FilePlan;
@@ -184,13 +185,15 @@ impl Iterator for Schedule<'_> {
 /// The first place at or after `offset` where the file may be cut.
 fn cut_at(file: &FilePlan, offset: u64) -> u64 {
     let index = file.segment_at(offset);
-    let unit = match &file.file.segments[index] {
-        Segment::Tensor { tensor, .. } => match tensor.grain() * tensor.dtype().size() {
+    let segment = &file.file.segments[index];
+    // The plan has had the elements of each segment, so they cannot fail now.
+    let unit = match (segment, segment.elements()) {
+        (_, Ok(Some(tensor))) => match tensor.grain() * tensor.dtype().size() {
             grain @ ..=GRAIN_LIMIT => grain,
             _ => tensor.dtype().size(),
         },
-        checksum @ Segment::Crc32 { .. } => checksum.byte_len(),
-        Segment::Literal(_) | Segment::Copied(_) => 1,
+        (Segment::Crc32 { .. }, _) => segment.byte_len(),
+        _ => 1,
     };
     let Range { start, end } = file.range_of(index);
     end.min(start + (offset - start).next_multiple_of(unit))
@@ -199,7 +202,7 @@ fn cut_at(file: &FilePlan, offset: u64) -> u64 {
 /// Where part `part` of `of` starts in a tensor's segment: between rows, if there are enough of them.
 fn fraction(file: &FilePlan, segment: usize, part: u64, of: u64) -> u64 {
     let range = file.range_of(segment);
-    let Segment::Tensor { tensor, .. } = &file.file.segments[segment] else {
+    let Ok(Some(tensor)) = file.file.segments[segment].elements() else {
         return range.start;
     };
     let row = tensor

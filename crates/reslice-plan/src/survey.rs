@@ -1,13 +1,14 @@
 //! Goes over an output before anything is written: is every element there, and what must be read for it?
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use foldhash::{HashMap, HashMapExt};
 use rayon::prelude::*;
 use reslice_core::{DType, Error, OutputFile, Rank, Result, Segment, Tensor};
-use reslice_store::Source;
+use reslice_store::{ChecksumId, Source};
 
 use crate::copy::source_id;
 use crate::lower::outline_up_to_replicas;
@@ -16,6 +17,8 @@ use crate::{Choice, Computation, Intake, StridedCopy, Taken, Work, in_parallel, 
 
 /// A segment that is computed from over this many times its size is cut into tasks by what it reads.
 const LEAST_REDUCTION: u64 = 64;
+/// A smaller segment leaves no footprints. To read its bytes twice costs less than to keep track of them.
+const LEAST_SIBLING: u64 = 64;
 
 /// Output files of which every element is known to have a source.
 pub struct Plan {
@@ -36,7 +39,8 @@ pub struct FilePlan {
     /// How many of those no checksum vouches for: there is none, or the job reads under half of what it covers.
     pub bytes_unchecked: u64,
     replicas: ReplicaPlan,
-    taken: Vec<Taken>,
+    /// The checksums that are due, of those that it reads from under.
+    due: Vec<ChecksumId>,
     /// Where each segment starts, and last where the file ends.
     pub offsets: Vec<u64>,
     sources: HashMap<usize, Arc<dyn Source>>,
@@ -108,22 +112,34 @@ impl Plan {
     fn survey(files: Vec<OutputFile>, only_needed_ranks: bool, stop: &AtomicBool) -> Result<Self> {
         let plan = |(index, file)| FilePlan::new(file, index, only_needed_ranks, stop);
         let plans: Vec<_> = files.into_par_iter().enumerate().map(plan).collect();
-        let mut files: Vec<_> = plans.into_iter().collect::<Result<_>>()?;
+        let mut files = Vec::with_capacity(plans.len());
         let mut intake = Intake::default();
-        for taken in files.iter().flat_map(|file| &file.taken) {
-            intake.add(taken.clone());
+        // For each file, the place of each of its checksums in the intake, and the bytes that it takes from under it.
+        let mut shares: Vec<Vec<(usize, u64)>> = Vec::with_capacity(plans.len());
+        let is_alone = plans.len() == 1;
+        for plan in plans {
+            let (mut file, taken) = plan?;
+            if is_alone {
+                // Siblings are in different files.
+                file.footprints = Vec::new();
+            }
+            files.push(file);
+            let share = |taken: Taken| {
+                let bytes = taken.bytes;
+                (intake.add(taken), bytes)
+            };
+            shares.push(taken.into_iter().map(share).collect());
         }
-        let due = intake.into_due();
-        let due_ids: HashSet<_> = due.iter().map(Taken::id).collect();
-        for file in &mut files {
-            file.taken.retain(|taken| due_ids.contains(&taken.id()));
-            let checked = file
-                .taken
-                .iter()
-                .map(|taken| taken.bytes)
-                .fold(0, u64::saturating_add);
-            file.bytes_unchecked = file.bytes_read.saturating_sub(checked);
+        let mut due = intake.into_vec();
+        for (file, share) in files.iter_mut().zip(shares) {
+            for (place, bytes) in share {
+                if due[place].is_due() {
+                    file.due.push(due[place].checksum.id());
+                    file.bytes_unchecked = file.bytes_unchecked.saturating_sub(bytes);
+                }
+            }
         }
+        due.retain(Taken::is_due);
         Ok(Self { files, due })
     }
 
@@ -140,7 +156,7 @@ impl Plan {
         let mut unclaimed: HashMap<_, _> = self
             .due
             .into_iter()
-            .map(|taken| (taken.id(), taken))
+            .map(|taken| (taken.checksum.id(), taken))
             .collect();
         let mut due = Vec::new();
         let mut batches = Vec::new();
@@ -148,8 +164,8 @@ impl Plan {
         let mut bytes = 0;
         let mut open_until = 0;
         for (index, file) in self.files.into_iter().enumerate() {
-            for taken in &file.taken {
-                due.extend(unclaimed.remove(&taken.id()));
+            for id in &file.due {
+                due.extend(unclaimed.remove(id));
             }
             bytes += file.byte_len();
             open_until = open_until.max(last_sibling[index]);
@@ -173,13 +189,15 @@ impl Plan {
 }
 
 impl FilePlan {
+    /// The plan, and what it takes from under each checksum.
     fn new(
         file: OutputFile,
         index: usize,
         only_needed_ranks: bool,
         stop: &AtomicBool,
-    ) -> Result<Self> {
-        let mut offsets = vec![0u64];
+    ) -> Result<(Self, Vec<Taken>)> {
+        let mut offsets = Vec::with_capacity(file.segments.len() + 1);
+        offsets.push(0u64);
         for segment in &file.segments {
             let end = offsets[offsets.len() - 1].checked_add(segment.byte_len());
             offsets.push(end.ok_or_else(|| {
@@ -201,25 +219,27 @@ impl FilePlan {
             intake,
             ..
         } = reads;
-        Ok(Self {
+        let plan = Self {
             file,
             ranks,
             bytes_read: bytes,
             bytes_unchecked: bytes,
             replicas,
-            taken: intake.into_vec(),
+            due: Vec::new(),
             offsets,
             sources,
             footprints,
             transposed,
             reductions,
-        })
+        };
+        Ok((plan, intake.into_vec()))
     }
 
     /// The work that puts the bytes `part` of segment `index` at the start of a buffer. A literal and a checksum
     /// take none.
     pub fn lower(&self, index: usize, part: Range<u64>) -> Result<Work> {
-        let Some((name, tensor)) = elements_of(&self.file.segments[index])? else {
+        let segment = &self.file.segments[index];
+        let Some(tensor) = elements_of(segment)? else {
             return Ok(Work::default());
         };
         let size = tensor.dtype().size();
@@ -228,7 +248,7 @@ impl FilePlan {
             part.start / size..part.end / size,
             &self.replicas.choice_for(index),
         );
-        work.map_err(|error| error.in_tensor(name))
+        work.map_err(|error| error.in_tensor(name_of(segment)))
     }
 
     /// The file's size.
@@ -287,16 +307,18 @@ fn survey(
         .try_fold(Reads::default(), |all, more| Ok(all.joined(more?)))
 }
 
-/// What errors call `segment`, and its elements, if it is read from somewhere.
-fn elements_of(segment: &Segment) -> Result<Option<(&str, Tensor)>> {
-    Ok(match segment {
-        Segment::Tensor { name, tensor } => Some((name, tensor.clone())),
-        Segment::Copied(span) => Some((
-            "",
-            Tensor::stored(span.clone(), DType::U8, vec![span.len()])?,
-        )),
-        Segment::Literal(_) | Segment::Crc32 { .. } => None,
-    })
+/// The elements of `segment`, if it is read from somewhere.
+fn elements_of(segment: &Segment) -> Result<Option<Tensor>> {
+    match segment {
+        Segment::Copied(span) => {
+            Tensor::stored(span.clone(), DType::U8, vec![span.len()]).map(Some)
+        }
+        _ => segment.elements(),
+    }
+}
+
+fn name_of(segment: &Segment) -> &str {
+    segment.name().map_or("", |name| name)
 }
 
 impl Reads {
@@ -306,7 +328,7 @@ impl Reads {
         segment: &Segment,
         replicas: Option<&ReplicaPlan>,
     ) -> Result<()> {
-        let Some((name, tensor)) = elements_of(segment)? else {
+        let Some(tensor) = elements_of(segment)? else {
             return Ok(());
         };
         let mut groups = BTreeSet::new();
@@ -314,7 +336,7 @@ impl Reads {
             Some(replicas) => outline(&tensor, &replicas.choice_for(index)),
             None => outline_up_to_replicas(&tensor, &mut groups),
         };
-        let work = work.map_err(|error| error.in_tensor(name))?;
+        let work = work.map_err(|error| error.in_tensor(name_of(segment)))?;
         self.replicated.extend(
             groups
                 .iter()
@@ -323,21 +345,20 @@ impl Reads {
                 .map(|holders| (index, holders)),
         );
         self.replica_groups.extend(groups);
-        let name = Arc::from(name);
         work.for_each_copy(&mut |copy| {
             self.ranks.extend(copy.rank);
             self.add_source(&copy.source, copy.source_len());
-            self.intake.add_copy(copy, &name);
+            self.intake.add_copy(copy, segment.name());
         });
         match segment {
             // Even an empty file is a source, which must not be written over.
             Segment::Copied(span) => self.add_source(span.source(), 0),
-            _ => self.add_footprints(index, &work),
+            _ => self.add_footprints(index, segment.byte_len(), &work),
         }
         Ok(())
     }
 
-    fn add_footprints(&mut self, segment: usize, work: &Work) {
+    fn add_footprints(&mut self, segment: usize, len: u64, work: &Work) {
         let copies = work.used_copies();
         // Neighbours in a cut share the piece at one end or the other.
         let ends = copies
@@ -350,10 +371,12 @@ impl Reads {
             source: copy.source_id(),
             range: copy.source_range(),
         };
-        self.footprints.extend(
-            ends.filter(|copy| copy.extents.iter().any(|extent| extent.from > 0))
-                .map(footprint),
-        );
+        if len >= LEAST_SIBLING {
+            self.footprints.extend(
+                ends.filter(|copy| copy.extents.iter().any(|extent| extent.from > 0))
+                    .map(footprint),
+            );
+        }
         let computations = || work.computations.iter();
         let placements = computations().flat_map(|computation| &computation.placements);
         if copies.into_iter().chain(placements).any(is_transposing) {

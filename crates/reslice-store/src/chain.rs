@@ -1,5 +1,6 @@
 //! Several spans read as one.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use crate::{Covered, Error, Lent, Location, Result, Source, Span};
@@ -95,7 +96,7 @@ impl Source for Chain {
         self.spans.first()?.source().location()
     }
 
-    fn coverage(&self) -> &[Covered] {
-        &self.coverage
+    fn first_covered(&self, range: Range<u64>) -> Option<Covered> {
+        Covered::first_of(&self.coverage, range)
     }
 }

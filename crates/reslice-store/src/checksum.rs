@@ -1,5 +1,6 @@
 //! The checksums that files record, and which bytes of a source each one covers.
 
+use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -38,34 +39,119 @@ impl Checksum {
     }
 }
 
+/// Checksums in a compact form. A file may have one for each of a hundred thousand records.
+pub trait ChecksumList: Send + Sync {
+    /// The checksum at `index`, spelled out.
+    fn get(&self, index: usize) -> Checksum;
+    /// Its numbers alone, which cost less.
+    fn numbers(&self, index: usize) -> ChecksumNumbers;
+}
+
+/// What a [`Checksum`] says, without its subject and its bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct ChecksumNumbers {
+    /// How many bytes it covers.
+    pub len: u64,
+    /// How many of those lie in the file.
+    pub stored_len: u64,
+    /// The recorded value.
+    pub crc32: u32,
+}
+
+/// A list of one.
+impl ChecksumList for Checksum {
+    fn get(&self, _: usize) -> Checksum {
+        self.clone()
+    }
+
+    fn numbers(&self, _: usize) -> ChecksumNumbers {
+        ChecksumNumbers {
+            len: self.span.len(),
+            stored_len: self.stored_len,
+            crc32: self.crc32,
+        }
+    }
+}
+
+/// One checksum of a list. Cheap to clone.
+#[derive(Clone)]
+pub struct ChecksumRef {
+    list: Arc<dyn ChecksumList>,
+    index: usize,
+}
+
+/// Equal for references to one checksum, while one of them lives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ChecksumId(usize, usize);
+
+impl ChecksumRef {
+    /// The checksum at `index`, which `list` must have.
+    pub fn new(list: Arc<dyn ChecksumList>, index: usize) -> Self {
+        Self { list, index }
+    }
+
+    /// The checksum, spelled out.
+    pub fn get(&self) -> Checksum {
+        self.list.get(self.index)
+    }
+
+    /// Its numbers alone.
+    pub fn numbers(&self) -> ChecksumNumbers {
+        self.list.numbers(self.index)
+    }
+
+    /// What tells it from other checksums.
+    pub fn id(&self) -> ChecksumId {
+        ChecksumId(Arc::as_ptr(&self.list).addr(), self.index)
+    }
+}
+
+impl From<Arc<Checksum>> for ChecksumRef {
+    fn from(checksum: Arc<Checksum>) -> Self {
+        Self::new(checksum, 0)
+    }
+}
+
+impl fmt::Debug for ChecksumRef {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.get().fmt(f)
+    }
+}
+
 /// A range of a source whose bytes go into a checksum.
 #[derive(Clone, Debug)]
 pub struct Covered {
     /// The range.
     pub range: Range<u64>,
     /// The checksum.
-    pub checksum: Arc<Checksum>,
+    pub checksum: ChecksumRef,
     /// Where the range starts in the checksum's [span](Checksum::span).
     pub position: u64,
 }
 
 impl Covered {
     /// The parts of `range` of `source` that checksums cover, in order.
-    pub fn within(source: &dyn Source, range: Range<u64>) -> impl Iterator<Item = Self> {
-        let all = source.coverage();
-        let first = all.partition_point(|covered| covered.range.end <= range.start);
-        all[first..]
-            .iter()
-            .take_while(move |covered| covered.range.start < range.end)
-            .map(move |covered| {
-                let part = covered.range.start.max(range.start)..covered.range.end.min(range.end);
-                let position = covered.position + (part.start - covered.range.start);
-                Self {
-                    range: part,
-                    checksum: covered.checksum.clone(),
-                    position,
-                }
+    pub fn within(source: &dyn Source, mut range: Range<u64>) -> impl Iterator<Item = Self> {
+        std::iter::from_fn(move || {
+            if range.is_empty() {
+                return None;
+            }
+            let covered = source.first_covered(range.clone())?;
+            let part = covered.range.start.max(range.start)..covered.range.end.min(range.end);
+            range.start = part.end;
+            Some(Self {
+                position: covered.position + (part.start - covered.range.start),
+                range: part,
+                checksum: covered.checksum,
             })
+        })
+    }
+
+    /// The first of `all`, which are in order and apart, that has bytes of `range`.
+    pub(crate) fn first_of(all: &[Self], range: Range<u64>) -> Option<Self> {
+        let first = all.partition_point(|covered| covered.range.end <= range.start);
+        let found = all.get(first)?;
+        (found.range.start < range.end).then(|| found.clone())
     }
 }
 
@@ -84,7 +170,7 @@ impl Span {
     pub fn with_checksum(&self, checksum: Arc<Checksum>) -> Self {
         self.with_coverage(vec![Covered {
             range: 0..checksum.span.len(),
-            checksum,
+            checksum: checksum.into(),
             position: 0,
         }])
     }
@@ -126,15 +212,17 @@ impl Source for WithCoverage {
         Some(source.whole().unwrap_or(source))
     }
 
-    fn start(&self) -> Result<u64> {
-        Ok(self.span.source().start()? + self.span.start())
+    fn offset_in_whole(&self, offset: u64) -> Result<u64> {
+        self.span
+            .source()
+            .offset_in_whole(self.span.start() + offset)
     }
 
     fn location(&self) -> Option<Location> {
         self.span.source().location()
     }
 
-    fn coverage(&self) -> &[Covered] {
-        &self.coverage
+    fn first_covered(&self, range: Range<u64>) -> Option<Covered> {
+        Covered::first_of(&self.coverage, range)
     }
 }

@@ -34,7 +34,7 @@ mod store;
 mod url;
 mod writer;
 
-pub use checksum::{Checksum, Covered};
+pub use checksum::{Checksum, ChecksumId, ChecksumList, ChecksumNumbers, ChecksumRef, Covered};
 pub use decode::Codec;
 pub use error::{Error, Result};
 pub use local::guard_mappings;

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Debug};
 use std::io;
-use std::ops::Deref;
+use std::ops::{Deref, Range};
 use std::sync::Arc;
 
 use crate::chain::Chain;
@@ -37,13 +37,13 @@ pub trait Source: Send + Sync {
     fn is_remote(&self) -> bool {
         false
     }
-    /// The source that this is a range of, if it is one.
+    /// The source that its bytes lie in, if it shows only some of another.
     fn whole(&self) -> Option<&Arc<dyn Source>> {
         None
     }
-    /// Where in the [`whole`](Self::whole) it starts. Finding that out may take a read.
-    fn start(&self) -> Result<u64> {
-        Ok(0)
+    /// Where in the [`whole`](Self::whole) its byte `offset` lies. Finding that out may take a read.
+    fn offset_in_whole(&self, offset: u64) -> Result<u64> {
+        Ok(offset)
     }
     /// The file behind it, if there is one.
     fn location(&self) -> Option<Location> {
@@ -53,9 +53,9 @@ pub trait Source: Send + Sync {
     fn stat_when_opened(&self) -> Option<Stat> {
         None
     }
-    /// The ranges that a recorded checksum covers, in order and apart.
-    fn coverage(&self) -> &[Covered] {
-        &[]
+    /// Of the ranges that recorded checksums cover, which lie apart, the first that has bytes of `range`. It is uncut.
+    fn first_covered(&self, _range: Range<u64>) -> Option<Covered> {
+        None
     }
 }
 

@@ -30,6 +30,6 @@ pub use audit::{audit_bytes, audit_file, audit_output};
 pub use names::{MAX_NESTING, NamedTensor, is_module, named_tensors};
 pub use read::{Archive, SNIFF_BYTES, is_torch};
 pub use stream::with_stream;
-pub use tensor::{StorageView, storage_view, tensor_of};
+pub use tensor::{StorageView, is_torch_tensor, storage_view, tensor_of};
 pub use values::{MAX_NDIM, dtype_of, dtype_value, run_value, shape_of, size_value, tensor_value};
 pub use write::describe;

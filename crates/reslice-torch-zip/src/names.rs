@@ -54,43 +54,41 @@ impl NamedTensor {
 /// If tensors are nested over [`MAX_NESTING`] deep, or shared nodes make far more paths than the graph has nodes.
 pub fn named_tensors(root: &Value) -> Result<Vec<NamedTensor>> {
     let beyond = |what: &str| Error::limit(format!("{}: {what}", file_of(root)));
-    let nodes = survey(root).ok_or_else(|| beyond("its containers hold too many items"))?;
-    let mut budget =
-        PATH_BYTES.0 + PATH_BYTES.1 * nodes.iter().filter(|node| node.is_fruitful).count();
-    let mut found = Vec::new();
-    let mut on_path = vec![false; nodes.len()];
+    let graph = Graph::survey(root).ok_or_else(|| beyond("its containers hold too many items"))?;
+    let Graph {
+        containers,
+        tensors,
+    } = &graph;
+    let fruitful = tensors.len() + containers.iter().filter(|it| it.is_fruitful).count();
+    let mut budget = PATH_BYTES.0 + PATH_BYTES.1 * fruitful;
+    let mut found = Vec::with_capacity(tensors.len());
+    let mut on_path = vec![false; containers.len()];
     // Each open container, and how many of its links have been followed.
     let mut open: Vec<(usize, usize)> = Vec::new();
-    let mut next = Some((0, false));
+    let mut next = Some((graph.root(), false));
     loop {
-        if let Some((index, is_buffer)) = next.take() {
-            let node = &nodes[index];
+        if let Some((node, is_buffer)) = next.take() {
             let mut cost = size_of::<Key>();
-            if let Some(tensor) = &node.tensor {
-                let path: Vec<Key> = open
-                    .iter()
-                    .map(|&(parent, at)| key(&nodes[parent].links[at - 1].key))
-                    .collect();
-                let text = |key: &Key| {
-                    if let Key::Name(name) = key {
-                        name.len()
-                    } else {
-                        0
-                    }
-                };
-                cost += size_of::<NamedTensor>()
-                    + path
+            match node {
+                Node::Tensor(index) => {
+                    let (value, tensor) = tensors[index as usize].clone();
+                    let path: Vec<Key> = open
                         .iter()
-                        .map(|key| size_of::<Key>() + text(key))
-                        .sum::<usize>();
-                found.push(NamedTensor {
-                    path,
-                    tensor: tensor.clone(),
-                    value: node.value.clone(),
-                    is_buffer,
-                });
-            } else if !std::mem::replace(&mut on_path[index], true) {
-                open.push((index, 0));
+                        .map(|&(parent, at)| key(&containers[parent].links[at - 1].key))
+                        .collect();
+                    cost += size_of::<NamedTensor>() + path.iter().map(size_of_key).sum::<usize>();
+                    found.push(NamedTensor {
+                        path,
+                        tensor,
+                        value,
+                        is_buffer,
+                    });
+                }
+                Node::Container(index) => {
+                    if !std::mem::replace(&mut on_path[index as usize], true) {
+                        open.push((index as usize, 0));
+                    }
+                }
             }
             budget = budget
                 .checked_sub(cost)
@@ -104,7 +102,7 @@ pub fn named_tensors(root: &Value) -> Result<Vec<NamedTensor>> {
         let Some((parent, at)) = open.last_mut() else {
             return Ok(found);
         };
-        match nodes[*parent].links.get(*at) {
+        match containers[*parent].links.get(*at) {
             Some(link) => {
                 *at += 1;
                 next = Some((link.child, link.is_buffer));
@@ -117,6 +115,13 @@ pub fn named_tensors(root: &Value) -> Result<Vec<NamedTensor>> {
     }
 }
 
+fn size_of_key(key: &Key) -> usize {
+    match key {
+        Key::Name(name) => size_of::<Key>() + name.len(),
+        Key::Index(_) => size_of::<Key>(),
+    }
+}
+
 /// Whether this is a pickled `torch.nn.Module`.
 pub fn is_module(value: &Value) -> bool {
     MODULE_PARTS
@@ -126,72 +131,111 @@ pub fn is_module(value: &Value) -> bool {
 
 const MODULE_PARTS: [&str; 3] = ["_parameters", "_buffers", "_modules"];
 
-struct Node {
+/// The containers and tensors under a root, with only the links that lead to a tensor.
+#[derive(Default)]
+struct Graph {
+    containers: Vec<Container>,
+    tensors: Vec<(Value, Tensor)>,
+}
+
+/// An index into one of a graph's lists. [`MAX_SCANNED`] keeps it small.
+#[derive(Clone, Copy)]
+enum Node {
+    Container(u32),
+    Tensor(u32),
+}
+
+struct Container {
     value: Value,
-    tensor: Option<Tensor>,
     links: Vec<Link>,
+    parents: Vec<usize>,
+    /// Whether it leads to a tensor.
     is_fruitful: bool,
 }
 
 struct Link {
     key: Value,
-    child: usize,
+    child: Node,
     is_buffer: bool,
 }
 
-/// The containers and tensors under `root`, which comes first, with only the links that lead to a tensor.
-fn survey(root: &Value) -> Option<Vec<Node>> {
-    let node = |value: Value| Node {
-        tensor: tensor_of(&value),
-        value,
-        links: Vec::new(),
-        is_fruitful: false,
-    };
-    let mut nodes = vec![node(root.clone())];
-    let mut indices = HashMap::from_iter([(root.identity(), 0)]);
-    let mut parents = vec![Vec::new()];
-    let mut at = 0;
-    let mut scanned = 0;
-    let mut links = 0;
-    while at < nodes.len() {
-        let children = if nodes[at].tensor.is_some() {
-            Vec::new()
-        } else {
-            children(&nodes[at].value, &mut scanned)
-        };
-        for (key, value, is_buffer) in children {
-            let child = *indices.entry(value.identity()).or_insert(nodes.len());
-            if child == nodes.len() {
-                nodes.push(node(value));
-                parents.push(Vec::new());
+impl Graph {
+    fn survey(root: &Value) -> Option<Self> {
+        let mut graph = Self::default();
+        let mut nodes = HashMap::from_iter([(root.identity(), graph.add(root.clone()))]);
+        let mut holders = Vec::new();
+        let mut at = 0;
+        let mut scanned = 0;
+        let mut link_count = 0;
+        while at < graph.containers.len() {
+            let children = children(&graph.containers[at].value, &mut scanned);
+            let mut links = Vec::with_capacity(children.len());
+            nodes.reserve(children.len().min(LINKS.0));
+            for (key, value, is_buffer) in children {
+                let known = nodes.entry(value.identity());
+                let child = *known.or_insert_with(|| graph.add(value));
+                if let Node::Container(index) = child {
+                    graph.containers[index as usize].parents.push(at);
+                }
+                links.push(Link {
+                    key,
+                    child,
+                    is_buffer,
+                });
             }
-            parents[child].push(at);
-            nodes[at].links.push(Link {
-                key,
-                child,
-                is_buffer,
-            });
-            links += 1;
+            link_count += links.len();
+            if scanned > MAX_SCANNED || link_count > LINKS.0 + LINKS.1 * nodes.len() {
+                return None;
+            }
+            if links
+                .iter()
+                .any(|link| matches!(link.child, Node::Tensor(_)))
+            {
+                holders.push(at);
+            }
+            graph.containers[at].links = links;
+            at += 1;
         }
-        if scanned > MAX_SCANNED || links > LINKS.0 + LINKS.1 * nodes.len() {
-            return None;
-        }
-        at += 1;
+        graph.prune(holders);
+        Some(graph)
     }
 
-    let mut fruitful = vec![false; nodes.len()];
-    let mut pending: Vec<usize> = (0..nodes.len())
-        .filter(|&index| nodes[index].tensor.is_some())
-        .collect();
-    while let Some(index) = pending.pop() {
-        fruitful[index] = true;
-        pending.append(&mut parents[index]);
+    fn root(&self) -> Node {
+        match self.containers.is_empty() {
+            true => Node::Tensor(0),
+            false => Node::Container(0),
+        }
     }
-    for (node, &is_fruitful) in nodes.iter_mut().zip(&fruitful) {
-        node.is_fruitful = is_fruitful;
-        node.links.retain(|link| fruitful[link.child]);
+
+    fn add(&mut self, value: Value) -> Node {
+        if let Some(tensor) = tensor_of(&value) {
+            self.tensors.push((value, tensor));
+            return Node::Tensor(self.tensors.len() as u32 - 1);
+        }
+        self.containers.push(Container {
+            value,
+            links: Vec::new(),
+            parents: Vec::new(),
+            is_fruitful: false,
+        });
+        Node::Container(self.containers.len() as u32 - 1)
     }
-    Some(nodes)
+
+    /// Drops the links that lead to no tensor. `pending` are the containers that hold one themselves.
+    fn prune(&mut self, mut pending: Vec<usize>) {
+        let mut fruitful = vec![false; self.containers.len()];
+        while let Some(index) = pending.pop() {
+            fruitful[index] = true;
+            pending.append(&mut self.containers[index].parents);
+        }
+        for (container, &is_fruitful) in self.containers.iter_mut().zip(&fruitful) {
+            container.is_fruitful = is_fruitful;
+            container.links.retain(|link| match link.child {
+                Node::Container(index) => fruitful[index as usize],
+                Node::Tensor(_) => true,
+            });
+        }
+    }
 }
 
 /// The key and value of each child that may be or hold a tensor, and whether it is a buffer.

@@ -4,8 +4,9 @@ use std::collections::hash_map::Entry;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use foldhash::HashMap;
-use reslice_core::{DType, ElementOp, Error, Result, Span, Tensor, Value};
+use reslice_core::{DType, ElementOp, Error, Result, Span, Tensor, Value, row_major_strides};
 
+use crate::read::Records;
 use crate::tensor::View;
 
 /// The dtypes that have a storage class of their own. Others lie in an `UntypedStorage`, which counts bytes.
@@ -52,15 +53,81 @@ pub(crate) struct Storages {
     pub(crate) file: String,
     pub(crate) big_endian: bool,
     /// Set after the pickle is parsed, since in a legacy file only the pickle says where they lie.
-    pub(crate) records: OnceLock<Records>,
-    /// Tied weights are separate nodes with equal views, and must give one tensor.
-    tensors: Mutex<HashMap<Box<[u64]>, Tensor>>,
+    pub(crate) contents: OnceLock<Contents>,
+    tensors: Mutex<Tensors>,
 }
 
-pub(crate) enum Records {
-    ByKey(HashMap<Box<str>, Span>),
+pub(crate) enum Contents {
+    ByKey {
+        records: Arc<Records>,
+        /// The records' indices, in the [order](key_order) of their keys.
+        sorted: Vec<usize>,
+        /// What the deflated records inflate to, by index.
+        inflated: HashMap<usize, Span>,
+    },
     /// The one storage, whatever its key.
     Only(Span),
+}
+
+/// Short keys come first, so that torch's counters are in order as they are.
+fn key_order(key: &str) -> (usize, &str) {
+    (key.len(), key)
+}
+
+impl Contents {
+    pub(crate) fn by_key(records: Arc<Records>, inflated: HashMap<usize, Span>) -> Self {
+        let mut sorted: Vec<usize> = (0..records.count()).collect();
+        sorted.sort_by_key(|&index| key_order(records.key(index)));
+        Self::ByKey {
+            records,
+            sorted,
+            inflated,
+        }
+    }
+
+    /// The number and the bytes of the storage `key`. A pickle mostly names them in order, so `likely` is tried first.
+    fn find(&self, key: &str, likely: usize) -> Option<(usize, Span)> {
+        let (records, sorted, inflated) = match self {
+            Self::Only(bytes) => return Some((0, bytes.clone())),
+            Self::ByKey {
+                records,
+                sorted,
+                inflated,
+            } => (records, sorted, inflated),
+        };
+        // Of records with one key, the last counts.
+        let is_up_to_key = |&index: &usize| key_order(records.key(index)) <= key_order(key);
+        let has_key = |place: usize| sorted.get(place).is_some_and(|&it| records.key(it) == key);
+        let place = match has_key(likely) && !has_key(likely + 1) {
+            true => likely,
+            false => sorted
+                .partition_point(is_up_to_key)
+                .checked_sub(1)
+                .filter(|&it| has_key(it))?,
+        };
+        let bytes = match inflated.get(&sorted[place]) {
+            Some(bytes) => bytes.clone(),
+            None => records.bytes(sorted[place]).ok()?,
+        };
+        Some((place, bytes))
+    }
+}
+
+/// The tensors that have been made. Tied weights are separate nodes with equal views, and must give one tensor.
+#[derive(Default)]
+struct Tensors {
+    /// For each storage, the first view of it that [is plain](View::is_plain). Most storages have no other.
+    plain: Vec<Option<Tensor>>,
+    /// By the view, as plain numbers.
+    others: HashMap<Box<[u64]>, Tensor>,
+}
+
+impl View {
+    /// Whether it is dense from the start of its storage, so that its dtype and shape say all.
+    fn is_plain(&self) -> bool {
+        let is_dense = self.strides == row_major_strides(&self.shape);
+        is_dense && self.offset == 0 && self.storage.part.is_none() && !self.conj && !self.neg
+    }
 }
 
 impl Storages {
@@ -68,22 +135,26 @@ impl Storages {
         Self {
             file: file.into(),
             big_endian,
-            records: OnceLock::new(),
+            contents: OnceLock::new(),
             tensors: Mutex::default(),
         }
     }
 
     /// The bytes that `id` refers to, which must be as many as it says.
     pub(crate) fn bytes(&self, id: &StorageId) -> Result<Span> {
+        Ok(self.find(id, 0)?.1)
+    }
+
+    /// The same after the storage's number, which may well be `likely`.
+    fn find(&self, id: &StorageId, likely: usize) -> Result<(usize, Span)> {
         let damaged = |problem: String| {
             Error::damaged(&self.file, format!("the storage {} {problem}", id.key))
         };
-        let record = match self.records.get() {
-            Some(Records::ByKey(records)) => records.get(&*id.key),
-            Some(Records::Only(record)) => Some(record),
-            None => None,
-        };
-        let record = record.ok_or_else(|| damaged("is missing".into()))?;
+        let found = self
+            .contents
+            .get()
+            .and_then(|all| all.find(&id.key, likely));
+        let (number, record) = found.ok_or_else(|| damaged("is missing".into()))?;
         if id.byte_len() != record.len() {
             return Err(damaged(format!(
                 "has {} bytes, but {} are expected",
@@ -92,12 +163,13 @@ impl Storages {
             )));
         }
         let size = id.dtype.size();
-        Ok(match id.part {
+        let bytes = match id.part {
             Some((offset, count)) => {
                 record.slice(offset.saturating_mul(size), count.saturating_mul(size))?
             }
-            None => record.clone(),
-        })
+            None => record,
+        };
+        Ok((number, bytes))
     }
 
     pub(crate) fn in_native_order(&self, tensor: Tensor) -> Result<Tensor> {
@@ -109,12 +181,22 @@ impl Storages {
     }
 
     pub(crate) fn tensor(&self, view: View) -> Result<Tensor> {
-        let bytes = self.bytes(&view.storage)?;
-        // As plain numbers, since a file may have a hundred thousand views.
-        let source = Arc::as_ptr(bytes.source()).addr() as u64;
+        let mut tensors = self.tensors.lock().unwrap_or_else(PoisonError::into_inner);
+        let Tensors { plain, others } = &mut *tensors;
+        let (number, bytes) = self.find(&view.storage, plain.len())?;
+        plain.resize(plain.len().max(number + 1), None);
+        if view.is_plain() {
+            match &mut plain[number] {
+                first @ None => return Ok(first.insert(self.new_tensor(&bytes, view)?).clone()),
+                Some(first) if (first.dtype(), first.shape()) == (view.dtype, &view.shape) => {
+                    return Ok(first.clone());
+                }
+                Some(_) => {}
+            }
+        }
         let bits = u64::from(view.conj) * 2 + u64::from(view.neg);
         let place = [
-            source,
+            number as u64,
             bytes.start(),
             bytes.len(),
             view.offset,
@@ -123,18 +205,19 @@ impl Storages {
             view.shape.len() as u64,
         ];
         let key = [&place, &view.shape[..], &view.strides].concat();
-        let mut tensors = self.tensors.lock().unwrap_or_else(PoisonError::into_inner);
-        let unknown = match tensors.entry(key.into()) {
-            Entry::Occupied(known) => return Ok(known.get().clone()),
-            Entry::Vacant(unknown) => unknown,
-        };
-        let stored = Tensor::strided(&bytes, view.dtype, view.shape, view.offset, view.strides)?;
+        Ok(match others.entry(key.into()) {
+            Entry::Occupied(known) => known.get().clone(),
+            Entry::Vacant(unknown) => unknown.insert(self.new_tensor(&bytes, view)?).clone(),
+        })
+    }
+
+    fn new_tensor(&self, bytes: &Span, view: View) -> Result<Tensor> {
+        let stored = Tensor::strided(bytes, view.dtype, view.shape, view.offset, view.strides)?;
         let flags = [(view.conj, ElementOp::Conj), (view.neg, ElementOp::Neg)];
         let mut ops = flags
             .into_iter()
             .filter_map(|(is_set, op)| is_set.then_some(op));
-        let tensor = ops.try_fold(self.in_native_order(stored)?, |tensor, op| tensor.map(op))?;
-        Ok(unknown.insert(tensor).clone())
+        ops.try_fold(self.in_native_order(stored)?, |tensor, op| tensor.map(op))
     }
 }
 

@@ -17,6 +17,15 @@ pub fn tensor_of(value: &Value) -> Option<Tensor> {
     within_wrappers(value, MAX_WRAPPERS)
 }
 
+/// Whether a node is a call that rebuilds one of torch's tensors. That costs far less than [`tensor_of`].
+pub fn is_torch_tensor(value: &Value) -> bool {
+    value.class().is_some_and(rebuilds_tensor)
+}
+
+fn rebuilds_tensor((module, name): (&str, &str)) -> bool {
+    module.starts_with("torch") && (name.starts_with("_rebuild_") || name == "ShardedTensor")
+}
+
 /// Which elements of which storage a tensor is. Within one file, tied weights have equal views.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -109,32 +118,44 @@ pub(crate) enum Form {
     NotDense,
 }
 
+impl Form {
+    fn of(function: &str) -> Self {
+        match function {
+            "_rebuild_tensor" | "_rebuild_tensor_v2" => Self::Typed,
+            "_rebuild_tensor_v3" => Self::Untyped,
+            "_rebuild_parameter" | "_rebuild_parameter_with_state" => Self::Parameter,
+            "_rebuild_device_tensor_from_cpu_tensor"
+            | "_rebuild_device_tensor_from_numpy"
+            | "_rebuild_xla_tensor" => Self::OnDevice,
+            _ => Self::NotDense,
+        }
+    }
+}
+
 /// A call of one of torch's `_rebuild` functions, seen through `_rebuild_from_type`.
 pub(crate) struct Rebuild {
     call: Value,
     function: Value,
+    form: Form,
     /// The tuple of arguments, if they are not the call's own.
     pub(crate) passed_on: Option<Value>,
 }
 
 impl Rebuild {
     pub(crate) fn of(value: &Value) -> Option<Self> {
-        let (module, name) = value.class()?;
-        let is_tensor = name.starts_with("_rebuild_") || name == "ShardedTensor";
-        if !(module.starts_with("torch") && is_tensor) {
-            return None;
-        }
-        Some(match name {
-            "_rebuild_from_type" | "_rebuild_from_type_v2" => Self {
-                call: value.clone(),
-                function: value.arg(0).unwrap_or_default(),
-                passed_on: Some(value.arg(2).unwrap_or_default()),
-            },
-            _ => Self {
-                call: value.clone(),
-                function: value.callee()?,
-                passed_on: None,
-            },
+        let (_, name) = value.class().filter(|class| rebuilds_tensor(*class))?;
+        let (function, passed_on) = match name {
+            "_rebuild_from_type" | "_rebuild_from_type_v2" => (
+                value.arg(0).unwrap_or_default(),
+                Some(value.arg(2).unwrap_or_default()),
+            ),
+            _ => (value.callee()?, None),
+        };
+        Some(Self {
+            call: value.clone(),
+            form: Form::of(function.global().map_or("", |(_, name)| name)),
+            function,
+            passed_on,
         })
     }
 
@@ -143,15 +164,7 @@ impl Rebuild {
     }
 
     pub(crate) fn form(&self) -> Form {
-        match self.name() {
-            "_rebuild_tensor" | "_rebuild_tensor_v2" => Form::Typed,
-            "_rebuild_tensor_v3" => Form::Untyped,
-            "_rebuild_parameter" | "_rebuild_parameter_with_state" => Form::Parameter,
-            "_rebuild_device_tensor_from_cpu_tensor"
-            | "_rebuild_device_tensor_from_numpy"
-            | "_rebuild_xla_tensor" => Form::OnDevice,
-            _ => Form::NotDense,
-        }
+        self.form
     }
 
     pub(crate) fn arg(&self, index: usize) -> Option<Value> {
@@ -198,11 +211,16 @@ impl Rebuild {
                 .and_then(|flags| flags.get(name)?.as_bool())
                 .unwrap_or(false)
         };
+        let storage = StorageId::of(&self.arg(0)?)?;
+        let dtype = match self.form() {
+            Form::Typed => storage.dtype,
+            _ => self.dtype()?,
+        };
         Some(View {
-            storage: StorageId::of(&self.arg(0)?)?,
-            dtype: self.dtype()?,
+            storage,
+            dtype,
             offset: self.arg(1)?.as_u64()?,
-            shape: self.shape()?,
+            shape: shape_of(&self.arg(2)?)?,
             strides: shape_of(&self.arg(3)?)?,
             conj: flag("conj"),
             neg: flag("neg"),

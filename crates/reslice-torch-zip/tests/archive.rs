@@ -102,6 +102,50 @@ fn opening_reads_the_ends_and_a_record_its_header_once() {
     }
 }
 
+/// A remote file of a thousand small tensors, all of their records as one span, and the bytes that those hold.
+fn small_records(damage: impl Fn(&mut [u8])) -> (Arc<Remote>, Span, Vec<u8>) {
+    let lens = (0..1000).map(|index| index * 7 % 2000);
+    let root = Value::list(lens.clone().map(counting));
+    let mut file = written(&root).read_all().unwrap();
+    damage(&mut file);
+    let remote = Arc::new(Remote(Span::memory("file", file), 0.into()));
+    let root = Archive::open(Span::new(remote.clone())).unwrap().root();
+    let one = stored(&named_tensors(&root).unwrap()[1].tensor);
+    let bytes = lens.flat_map(|len| (0..len).map(|at| at as u8)).collect();
+    (remote, Span::new(one.source().clone()), bytes)
+}
+
+#[test]
+fn neighbouring_records_are_read_together() {
+    let (remote, records, expected) = small_records(|_| {});
+    remote.1.store(0, Ordering::Relaxed);
+    assert!(records.read_all().unwrap() == expected);
+    assert!(remote.1.load(Ordering::Relaxed) < 20);
+
+    let (_, records, _) = small_records(|_| {});
+    let mut random = fastrand::Rng::with_seed(0);
+    for _ in 0..200 {
+        let start = random.usize(..expected.len());
+        let end = expected.len().min(start + random.usize(..20_000));
+        let part = records.slice(start as u64, (end - start) as u64).unwrap();
+        assert!(part.read_all().unwrap() == expected[start..end]);
+    }
+}
+
+#[test]
+fn a_damaged_header_among_joined_records_is_found() {
+    let (_, records, _) = small_records(|file| {
+        let name = b"archive/data/500";
+        let at = file.windows(name.len()).position(|it| it == name).unwrap();
+        file[at - 30] = b'X';
+    });
+    let error = records.read_all().unwrap_err().to_string();
+    assert!(
+        error.contains("the header of the record at byte"),
+        "{error}"
+    );
+}
+
 #[test]
 fn an_archive_among_others_is_read_alone() {
     let first = written(&counting(5));

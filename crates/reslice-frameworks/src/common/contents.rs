@@ -39,7 +39,7 @@ impl Contents {
     pub(crate) fn into_checkpoint(self, state: State) -> Result<Checkpoint> {
         let checkpoint = match self {
             Self::Safetensors(header) => state_dict::of_safetensors(header, state),
-            Self::Torch(archive) => state_dict::of_torch(&archive.root(), state)?,
+            Self::Torch(archive) => state_dict::of_torch(archive.into_root(), state)?,
         };
         checkpoint.check_names()?;
         Ok(checkpoint)

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use reslice_conventions::{Names, names, read_training, torch};
 use reslice_core::{Checkpoint, Entry, Key, Result, Role, State, Value};
 use reslice_safetensors::Header;
-use reslice_torch_zip::{NamedTensor, named_tensors};
+use reslice_torch_zip::{NamedTensor, is_torch_tensor, named_tensors};
 
 use super::torch_optimizer::SavedOptimizer;
 
@@ -44,12 +44,13 @@ fn role_of_flat_name(name: &str, names: &HashSet<&str>) -> Role {
 
 /// `{"model": {"w": ..}, "optimizer": {"state": {0: {"step": ..}}}}` gives the weight `w`, and beside it whole paths:
 /// `optimizer.state.0.step`. With no key around the model, a caller who asks for the model gets everything.
-pub(super) fn of_torch(root: &Value, state: State) -> Result<Checkpoint> {
-    let tensors = named_tensors(root)?;
-    let names = Names::of_pickled(root, tensors.iter().map(|named| named.path.as_slice()));
+pub(super) fn of_torch(root: Value, state: State) -> Result<Checkpoint> {
+    let outline = without_tensors(&root);
+    let mut tensors = named_tensors(&root)?;
+    let names = Names::of_pickled(&outline, tensors.iter().map(|named| named.path.as_slice()));
     let mut optimizers = Vec::new();
     if state != State::Model {
-        for (path, state_dict) in torch::find_state_dicts(root) {
+        for (path, state_dict) in torch::find_state_dicts(&outline) {
             if !is_within_model(&path, &names) {
                 optimizers.extend(SavedOptimizer::read(path, &state_dict)?);
             }
@@ -57,6 +58,15 @@ pub(super) fn of_torch(root: &Value, state: State) -> Result<Checkpoint> {
     }
 
     let mut checkpoint = Checkpoint::default();
+    checkpoint.extras.entries = other_values(&root, &names, state);
+    checkpoint.extras.training = read_training(&outline);
+    // The pickle's graph is larger than the entries. It makes room for them, unless the extras hold on to it.
+    drop((root, outline));
+    for named in &mut tensors {
+        named.value = Value::none();
+    }
+
+    checkpoint.entries.reserve_exact(tensors.len());
     let prefix = match state {
         State::Model => None,
         _ => names.prefix(),
@@ -72,12 +82,25 @@ pub(super) fn of_torch(root: &Value, state: State) -> Result<Checkpoint> {
     }
 
     let extras = &mut checkpoint.extras;
-    extras.entries = other_values(root, &names, state);
     extras.has_model_order = true;
-    extras.training = read_training(root);
     extras.training.optimizers = optimizers.into_iter().map(|it| it.optimizer).collect();
     extras.step = extras.training.progress.step;
     Ok(checkpoint)
+}
+
+/// A dict without those of its values that are tensors. Each search for a trainer's key scans a dict, and a state dict
+/// may have a hundred thousand.
+fn without_tensors(root: &Value) -> Value {
+    let Some(mut entries) = root.entries() else {
+        return root.clone();
+    };
+    entries.retain(|(_, value)| !is_torch_tensor(value));
+    let outline = Value::dict(entries);
+    // An optimizer's own state dict is told by all of its entries.
+    match torch::is_state_dict(root) == torch::is_state_dict(&outline) {
+        true => outline,
+        false => root.clone(),
+    }
 }
 
 fn is_within_model(path: &[Key], names: &Names) -> bool {
@@ -168,7 +191,7 @@ mod tests {
             ("scaler", Value::dict([("scale", 512.0.into())])),
             ("step", 4.into()),
         ]);
-        of_torch(&root, State::All).unwrap()
+        of_torch(root, State::All).unwrap()
     }
 
     #[test]

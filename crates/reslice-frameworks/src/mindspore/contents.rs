@@ -180,7 +180,7 @@ fn checksum_of_tensors(
     let shared = Arc::new(checksum.clone());
     let covered = |(range, position)| Covered {
         range,
-        checksum: shared.clone(),
+        checksum: shared.clone().into(),
         position,
     };
     Ok((checksum, places.into_iter().map(covered).collect()))

@@ -1,10 +1,12 @@
 //! The ranks' files, opened when first needed and kept small: a thousand ranks list the same thousand tensors.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
+use std::hash::Hash;
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
+use foldhash::HashSet;
 use reslice_conventions::mindspore::may_differ_among_ranks;
 use reslice_core::{DType, Error, Location, Op, Optional, Rank, Result, Span, Tensor};
 use reslice_layout::Holdings;
@@ -24,7 +26,7 @@ type Counters = [Option<(i64, String)>; STEP_COUNTERS.len()];
 pub(super) struct Ranks {
     pub(super) files: Files,
     opened: BTreeMap<Rank, OnceLock<Result<RankFile>>>,
-    forms: Mutex<HashSet<Arc<Form>>>,
+    shared: Mutex<Shared>,
     /// What files that are opened after [`check_steps`](Self::check_steps) must agree with.
     counters: OnceLock<Counters>,
 }
@@ -33,9 +35,9 @@ pub(super) struct Ranks {
 #[derive(Default)]
 pub(super) struct RankFile {
     parts: Vec<Span>,
-    slots: Vec<Slot>,
-    /// Indices of `slots`, in the order of their names.
-    by_name: Vec<u32>,
+    table: Arc<Table>,
+    /// The tensors that are in slices, or cannot be read.
+    irregular: Vec<Tensor>,
     counters: Counters,
     pub(super) texts: BTreeMap<String, String>,
     pub(super) is_deduplicated: bool,
@@ -49,21 +51,63 @@ struct Form {
     shape: Vec<u64>,
 }
 
+/// What the ranks' files have in common is kept once.
+#[derive(Default)]
+struct Shared {
+    forms: HashSet<Arc<Form>>,
+    tables: HashSet<Arc<Table>>,
+}
+
+/// The tensors of a rank, and where they lie. The ranks of a stage mostly have equal tables.
+#[derive(Default, PartialEq, Eq, Hash)]
+struct Table {
+    slots: Vec<Slot>,
+    /// Indices of `slots`, in the order of their names.
+    by_name: Vec<u32>,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
 enum Slot {
     Plain {
         form: Arc<Form>,
         part: u32,
         bytes: Range<u64>,
     },
-    /// It is in slices, or cannot be read.
-    Other(Arc<Form>, Tensor),
+    /// Its index among the file's irregular tensors.
+    Irregular(Arc<Form>, usize),
 }
 
 impl Slot {
     fn name(&self) -> &str {
-        let (Self::Plain { form, .. } | Self::Other(form, _)) = self;
+        let (Self::Plain { form, .. } | Self::Irregular(form, _)) = self;
         &form.name
     }
+}
+
+impl Table {
+    fn new(slots: Vec<Slot>) -> Self {
+        let mut by_name: Vec<_> = (0..slots.len() as u32).collect();
+        by_name.sort_by_key(|&index| slots[index as usize].name());
+        Self { slots, by_name }
+    }
+
+    fn find(&self, name: &str) -> Option<usize> {
+        let place = self
+            .by_name
+            .binary_search_by_key(&name, |&index| self.slots[index as usize].name())
+            .ok()?;
+        Some(self.by_name[place] as usize)
+    }
+}
+
+/// The one copy of `value` that `known` keeps.
+fn intern<T: Eq + Hash>(known: &mut HashSet<Arc<T>>, value: T) -> Arc<T> {
+    if let Some(kept) = known.get(&value) {
+        return kept.clone();
+    }
+    let kept = Arc::new(value);
+    known.insert(kept.clone());
+    kept
 }
 
 impl Ranks {
@@ -76,7 +120,7 @@ impl Ranks {
         Self {
             files,
             opened,
-            forms: Mutex::default(),
+            shared: Mutex::default(),
             counters: OnceLock::new(),
         }
     }
@@ -107,7 +151,7 @@ impl Ranks {
             return Ok(None);
         };
         opened
-            .get_or_init(|| RankFile::open(parts, &self.forms))
+            .get_or_init(|| RankFile::open(parts, &self.shared))
             .as_ref()
             .map(Some)
             .map_err(Error::clone)
@@ -210,8 +254,8 @@ impl Holdings for Held {
             check_counters(counters, &file.counters)?;
         }
         let mut slot = self.last_slot.load(Relaxed);
-        if file.slots.get(slot).map(Slot::name) != Some(&*self.name) {
-            let Some(found) = file.slot(&self.name) else {
+        if file.table.slots.get(slot).map(Slot::name) != Some(&*self.name) {
+            let Some(found) = file.table.find(&self.name) else {
                 return Ok(None);
             };
             self.last_slot.store(found, Relaxed);
@@ -234,7 +278,7 @@ impl Holdings for Held {
 }
 
 impl RankFile {
-    fn open(parts: &[Location], forms: &Mutex<HashSet<Arc<Form>>>) -> Result<Self> {
+    fn open(parts: &[Location], shared: &Mutex<Shared>) -> Result<Self> {
         let (of_stages, whole): (Vec<_>, Vec<_>) =
             parts.iter().partition(|file| part_of(file).is_some());
         if let (Some(part), Some(whole)) = (of_stages.first(), whole.first()) {
@@ -248,17 +292,18 @@ impl RankFile {
             join_counters(&mut file.counters, &read_counters(&contents)?)?;
             file.add(
                 contents,
-                &mut forms.lock().unwrap_or_else(PoisonError::into_inner),
+                &mut shared.lock().unwrap_or_else(PoisonError::into_inner),
             );
         }
         Ok(file)
     }
 
     /// Counters and shared embeddings are in several parts. The lowest stage's counts.
-    fn add(&mut self, contents: Contents, forms: &mut HashSet<Arc<Form>>) {
+    fn add(&mut self, contents: Contents, shared: &mut Shared) {
         self.has_crc |= contents.has_crc();
         self.is_deduplicated |= contents.is_deduplicated;
-        self.slots.reserve_exact(contents.tensors.len());
+        let mut slots = self.table.slots.clone();
+        slots.reserve_exact(contents.tensors.len());
         for (name, tensor) in contents.tensors {
             if self.has(&name) {
                 continue;
@@ -268,12 +313,8 @@ impl RankFile {
                 dtype: tensor.dtype(),
                 shape: tensor.shape().to_vec(),
             };
-            let form = forms.get(&form).cloned().unwrap_or_else(|| {
-                let form = Arc::new(form);
-                forms.insert(form.clone());
-                form
-            });
-            self.slots.push(match tensor.op() {
+            let form = intern(&mut shared.forms, form);
+            slots.push(match tensor.op() {
                 Op::Stored(stored) if Arc::ptr_eq(stored.span.source(), contents.span.source()) => {
                     let start = stored.span.start() - contents.span.start();
                     Slot::Plain {
@@ -282,48 +323,44 @@ impl RankFile {
                         bytes: start..start + stored.span.len(),
                     }
                 }
-                _ => Slot::Other(form, tensor),
+                _ => {
+                    self.irregular.push(tensor);
+                    Slot::Irregular(form, self.irregular.len() - 1)
+                }
             });
         }
         self.parts.push(contents.span);
         for (key, text) in contents.texts {
             self.texts.entry(key).or_insert(text);
         }
-        self.by_name = (0..self.slots.len() as u32).collect();
-        self.by_name
-            .sort_by_key(|&index| self.slots[index as usize].name());
+        self.table = intern(&mut shared.tables, Table::new(slots));
     }
 
     /// In the file's order.
     pub(super) fn names(&self) -> impl ExactSizeIterator<Item = &str> {
-        self.slots.iter().map(Slot::name)
+        self.table.slots.iter().map(Slot::name)
     }
 
     pub(super) fn has(&self, name: &str) -> bool {
-        self.slot(name).is_some()
+        self.table.find(name).is_some()
     }
 
     pub(super) fn tensor(&self, name: &str) -> Result<Option<Tensor>> {
-        self.slot(name).map(|slot| self.tensor_in(slot)).transpose()
+        self.table
+            .find(name)
+            .map(|slot| self.tensor_in(slot))
+            .transpose()
     }
 
     fn tensor_in(&self, slot: usize) -> Result<Tensor> {
-        match &self.slots[slot] {
+        match &self.table.slots[slot] {
             Slot::Plain { form, part, bytes } => {
                 let span =
                     self.parts[*part as usize].slice(bytes.start, bytes.end - bytes.start)?;
                 Tensor::stored(span, form.dtype, form.shape.clone())
             }
-            Slot::Other(_, tensor) => Ok(tensor.clone()),
+            Slot::Irregular(_, index) => Ok(self.irregular[*index].clone()),
         }
-    }
-
-    fn slot(&self, name: &str) -> Option<usize> {
-        let place = self
-            .by_name
-            .binary_search_by_key(&name, |&index| self.slots[index as usize].name())
-            .ok()?;
-        Some(self.by_name[place] as usize)
     }
 }
 

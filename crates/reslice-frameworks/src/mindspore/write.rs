@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use reslice_conventions::mindspore as convention;
 use reslice_core::{
     Allow, Checkpoint, Entry, Error, Notes, Output, OutputFile, Rank, Result, Role, Segment,
-    Setting, Span, Tensor, message,
+    Setting, Slices, Span, Tensor, message,
 };
 use reslice_layout::Strategy;
 use reslice_mindspore_ckpt::{Options, type_name};
@@ -159,6 +159,7 @@ fn rank_files(
     }
     let naming = Naming::new(checkpoint, format, options)?;
     let mut encoder = Encoder::new(checkpoint, format);
+    let mut slices = Slices::default();
     let mut files = Vec::new();
     let mut idle = Vec::new();
     for rank in ranks {
@@ -179,13 +180,10 @@ fn rank_files(
             .into_iter()
             .map(|(entry, piece)| (entry.name.as_str(), piece))
             .collect();
-        files.push(
-            OutputFile::new(
-                format!("rank_{rank}/{}", naming.file(rank)),
-                encoder.segments(&tensors)?,
-            )
-            .of_rank(rank),
-        );
+        let mut segments = encoder.segments(&tensors)?;
+        slices.share(&mut segments);
+        let path = format!("rank_{rank}/{}", naming.file(rank));
+        files.push(OutputFile::new(path, segments).of_rank(rank));
         files.extend(naming.meta(rank));
     }
     if files.is_empty() {

@@ -7,9 +7,9 @@ use reslice_core::{Error, Result, Span, Value};
 use reslice_pickle::{MAX_PICKLE_BYTES, parse, parse_with_context};
 
 use super::Archive;
-use super::record::{self, Header};
+use super::records::{Header, Record, Records};
 use super::window::Window;
-use crate::storage::{Records, StorageId, Storages, key_of};
+use crate::storage::{Contents, StorageId, Storages, key_of};
 
 const MAGIC: i128 = 0x1950_a86a_20f9_469c_fc6c;
 const VERSION: i64 = 1001;
@@ -42,7 +42,7 @@ pub(super) fn open(window: &Window) -> Result<Archive> {
     // The file does not say how wide a storage's elements are. The references to it do.
     let ids = root.reachable().filter_map(|value| StorageId::of(&value));
     let ids: HashMap<Box<str>, StorageId> = ids.map(|id| (id.key.clone(), id)).collect();
-    let mut records = HashMap::default();
+    let mut records = Records::new(window, window.span.len(), "")?;
     let mut offset = pickles.used as u64;
     for key in keys
         .items()
@@ -55,21 +55,20 @@ pub(super) fn open(window: &Window) -> Result<Archive> {
                 format!("the type of the storage {key:?} is not known"),
             )
         })?;
-        let span = record::open(
-            window,
-            Header::Count(id.count),
+        let element_size = id.dtype.size() as u8;
+        let record = Record {
+            key: &id.key,
+            header: Header::Count { element_size },
             offset,
-            id.byte_len(),
-            window.span.len(),
-        )?;
-        offset += 8 + span.len();
-        records.insert(id.key.clone(), span);
+            len: id.byte_len(),
+            crc32: 0,
+        };
+        records.push(window, record)?;
+        offset += 8 + id.byte_len();
     }
-    storages.records.get_or_init(|| Records::ByKey(records));
-    Ok(Archive {
-        root,
-        checksums: Vec::new(),
-    })
+    let contents = Contents::by_key(records.finish(), HashMap::default());
+    storages.contents.get_or_init(|| contents);
+    Ok(Archive::without_checksums(root))
 }
 
 /// Nothing says how long a pickle is, so each is tried on a prefix of the file that grows until it fits.

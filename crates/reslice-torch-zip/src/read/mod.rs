@@ -1,15 +1,17 @@
 //! Opening a file: telling the containers apart, and parsing the pickle.
 
 mod legacy;
-mod record;
+mod records;
 mod window;
 mod zipped;
 
+use std::fmt;
 use std::sync::Arc;
 
 use reslice_core::{Checksum, Error, Result, Span, Value};
 
-use crate::storage::{Records, Storages};
+use crate::storage::{Contents, Storages};
+pub(crate) use records::Records;
 use window::Window;
 
 /// How many of a file's first bytes [`is_torch`] looks at.
@@ -25,10 +27,18 @@ fn is_tar(head: &[u8]) -> bool {
 }
 
 /// The index of what `torch.save` wrote: a zip (stored or deflated), or the format from before torch 1.6.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Archive {
     root: Value,
-    checksums: Vec<Arc<Checksum>>,
+    records: Vec<Arc<Records>>,
+    /// The checksums of deflated records, each with the offset of its record.
+    deflated: Vec<(u64, Arc<Checksum>)>,
+}
+
+impl fmt::Debug for Archive {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Archive").field(&self.root).finish()
+    }
 }
 
 impl Archive {
@@ -37,10 +47,10 @@ impl Archive {
     /// That takes one read if it is small, and otherwise from two to a few. A storage's own header is read along
     /// with its first bytes. The pickle's checksum is checked here, and a storage's by the job that reads it.
     pub fn open(span: Span) -> Result<Self> {
-        let mut window = Window::open(span.clone())?;
+        let window = Window::open(span.clone())?;
         let head = window.head();
         let problem = if head.starts_with(zipped::MAGIC) {
-            return zipped::open(&mut window);
+            return zipped::open(window);
         } else if legacy::has_magic(head) {
             return legacy::open(&window);
         } else if head.is_empty() {
@@ -60,11 +70,16 @@ impl Archive {
     /// Reads a bare `data.pkl` whose one storage is `storage`, as ByteCheckpoint keeps a tensor.
     pub fn from_parts(pickle: &[u8], storage: Span) -> Result<Self> {
         let storages = Storages::new(storage.name(), false);
-        storages.records.get_or_init(|| Records::Only(storage));
-        Ok(Self {
-            root: parse(pickle, storages)?,
-            checksums: Vec::new(),
-        })
+        storages.contents.get_or_init(|| Contents::Only(storage));
+        Ok(Self::without_checksums(parse(pickle, storages)?))
+    }
+
+    fn without_checksums(root: Value) -> Self {
+        Self {
+            root,
+            records: Vec::new(),
+            deflated: Vec::new(),
+        }
     }
 
     /// The object that was saved.
@@ -72,12 +87,20 @@ impl Archive {
         self.root.clone()
     }
 
+    /// The same, as the only thing that is left of the archive.
+    pub fn into_root(self) -> Value {
+        self.root
+    }
+
     /// The CRC-32 of each record that has one. Legacy files have none, nor do those saved with checksums off.
     pub fn checksums(&self) -> Vec<Checksum> {
-        self.checksums
-            .iter()
-            .map(|checksum| Checksum::clone(checksum))
-            .collect()
+        let stored = self.records.iter().flat_map(|records| records.checksums());
+        let mut all: Vec<_> = stored.collect();
+        for (offset, checksum) in &self.deflated {
+            all.push((*offset, Checksum::clone(checksum)));
+        }
+        all.sort_by_key(|(offset, _)| *offset);
+        all.into_iter().map(|(_, checksum)| checksum).collect()
     }
 }
 

@@ -2,20 +2,22 @@
 
 use std::sync::Arc;
 
-use foldhash::{HashMap, HashMapExt};
+use foldhash::HashMap;
 use reslice_core::{Checksum, Error, Result, Span};
 use reslice_pickle::MAX_PICKLE_BYTES;
 use reslice_store::Codec;
 use zip::read::{ArchiveOffset, Config};
 use zip::{CompressionMethod, ZipArchive};
 
-use super::record::{self, Header};
+use super::records::{Header, Record, Records};
 use super::window::Window;
 use super::{Archive, parse};
-use crate::storage::{Records, Storages};
+use crate::storage::{Contents, Storages};
 
 pub(super) const MAGIC: &[u8] = b"PK\x03\x04";
 const END_MAGIC: &[u8] = b"PK\x05\x06";
+/// What the names of storages start with, within the top folder.
+const STORAGES: &str = "data/";
 const END_BYTES: u64 = 22;
 /// Deflate cannot shrink anything further than this.
 const MAX_DEFLATE_RATIO: u64 = 1032;
@@ -44,9 +46,8 @@ impl Entry {
     }
 }
 
-pub(super) fn open(window: &mut Window) -> Result<Archive> {
-    let (entries, directory_start) = directory(window)?;
-    let window = &*window;
+pub(super) fn open(mut window: Window) -> Result<Archive> {
+    let (entries, directory_start) = directory(&mut window)?;
     let file = window.span.name();
     let top = entries.iter().find_map(|entry| {
         entry
@@ -54,25 +55,28 @@ pub(super) fn open(window: &mut Window) -> Result<Archive> {
             .strip_suffix("data.pkl")
             .filter(|top| is_top_folder(top))
     });
-    let top = top
-        .ok_or_else(|| {
-            Error::damaged(
-                file,
-                "it is a zip, but has no data.pkl as torch.save writes",
-            )
-        })?
-        .to_owned();
+    let top = top.ok_or_else(|| {
+        Error::damaged(
+            file,
+            "it is a zip, but has no data.pkl as torch.save writes",
+        )
+    })?;
 
-    let mut records = HashMap::with_capacity(entries.len());
-    let mut checksums = Vec::with_capacity(entries.len());
-    let mut pickle = Default::default();
+    // Tensors keep the first list alive, so it has nothing else.
+    let mut storages = List::new(&window, directory_start, &format!("{top}{STORAGES}"))?;
+    let mut others = List::new(&window, directory_start, top)?;
+    let mut pickle = Vec::new();
     let mut big_endian = false;
-    for entry in entries {
-        let Some(name) = entry.name.strip_prefix(&top) else {
+    for entry in &entries {
+        let Some(name) = entry.name.strip_prefix(top) else {
             continue;
         };
-        let span = contents(window, &entry, directory_start)?;
-        let checksum = entry.checksum(&span).map(Arc::new);
+        if let Some(key) = name.strip_prefix(STORAGES) {
+            storages.push(&window, entry, key)?;
+            continue;
+        }
+        let index = others.push(&window, entry, name)?;
+        let read = |limit| read(&window, entry, &others.records, index, limit);
         match name {
             "constants.pkl" => {
                 let advice = "save the module's state_dict() with torch.save";
@@ -85,9 +89,9 @@ pub(super) fn open(window: &mut Window) -> Result<Archive> {
                     .stored_len
                     .saturating_mul(INFLATED_PICKLE.1)
                     .saturating_add(INFLATED_PICKLE.0);
-                pickle = read(window, &entry, &span, limit.min(MAX_PICKLE_BYTES as u64))?;
+                pickle = read(limit.min(MAX_PICKLE_BYTES as u64))?;
             }
-            "byteorder" => match read(window, &entry, &span, 16)?.trim_ascii() {
+            "byteorder" => match read(16)?.trim_ascii() {
                 order @ (b"little" | b"big") => big_endian = order == b"big",
                 _ => {
                     return Err(Error::damaged(
@@ -98,21 +102,76 @@ pub(super) fn open(window: &mut Window) -> Result<Archive> {
             },
             _ => {}
         }
-        if let Some(key) = name.strip_prefix("data/") {
-            let storage = match &checksum {
-                Some(checksum) => span.with_checksum(checksum.clone()),
-                None => span,
-            };
-            records.insert(key.into(), storage);
-        }
-        checksums.extend(checksum);
     }
+
+    let mut deflated = Vec::new();
+    let (others, _) = others.finish(&mut deflated)?;
+    let (records, inflated) = storages.finish(&mut deflated)?;
     let storages = Storages::new(file, big_endian);
-    storages.records.get_or_init(|| Records::ByKey(records));
+    let contents = Contents::by_key(records.clone(), inflated);
+    storages.contents.get_or_init(|| contents);
+    // The directory makes room for the pickle's graph.
+    drop((entries, window));
     Ok(Archive {
         root: parse(&pickle, storages)?,
-        checksums,
+        records: vec![records, others],
+        deflated,
     })
+}
+
+/// Some of a zip's records, while they are listed.
+struct List<'a> {
+    records: Records,
+    /// Those that are deflated, with their indices.
+    deflated: Vec<(usize, &'a Entry)>,
+}
+
+impl<'a> List<'a> {
+    fn new(window: &Window, directory_start: u64, prefix: &str) -> Result<Self> {
+        Ok(Self {
+            records: Records::new(window, directory_start, prefix)?,
+            deflated: Vec::new(),
+        })
+    }
+
+    fn push(&mut self, window: &Window, entry: &'a Entry, key: &str) -> Result<usize> {
+        let record = Record {
+            key,
+            header: Header::Zip,
+            offset: entry.offset,
+            len: entry.stored_len,
+            // The checksum of a deflated record is not one of the bytes in the file.
+            crc32: if entry.is_deflated { 0 } else { entry.crc32 },
+        };
+        let index = self.records.push(window, record).map_err(|_| {
+            Error::damaged(
+                window.span.name(),
+                format!("the record {} is not where the directory says", entry.name),
+            )
+        })?;
+        if entry.is_deflated {
+            self.deflated.push((index, entry));
+        }
+        Ok(index)
+    }
+
+    /// The records, and what the deflated ones inflate to. Their checksums are added to `checksums`.
+    fn finish(
+        self,
+        checksums: &mut Vec<(u64, Arc<Checksum>)>,
+    ) -> Result<(Arc<Records>, HashMap<usize, Span>)> {
+        let records = self.records.finish();
+        let mut inflated = HashMap::default();
+        for (index, entry) in self.deflated {
+            let mut bytes = records.bytes(index)?.decoded(Codec::Deflate, entry.len);
+            if let Some(checksum) = entry.checksum(&bytes).map(Arc::new) {
+                bytes = bytes.with_checksum(checksum.clone());
+                checksums.push((entry.offset, checksum));
+            }
+            inflated.insert(index, bytes);
+        }
+        Ok((records, inflated))
+    }
 }
 
 fn is_top_folder(prefix: &str) -> bool {
@@ -209,46 +268,33 @@ fn has_end_record(window: &mut Window, longest_comment: u64) -> Result<bool> {
         .any(|record| record.starts_with(END_MAGIC)))
 }
 
-fn contents(window: &Window, entry: &Entry, directory_start: u64) -> Result<Span> {
-    let stored = record::open(
-        window,
-        Header::Zip,
-        entry.offset,
-        entry.stored_len,
-        directory_start,
-    )
-    .map_err(|_| {
-        Error::damaged(
-            window.span.name(),
-            format!("the record {} is not where the directory says", entry.name),
-        )
-    })?;
-    Ok(if entry.is_deflated {
-        stored.decoded(Codec::Deflate, entry.len)
-    } else {
-        stored
-    })
-}
-
-fn read(window: &Window, entry: &Entry, contents: &Span, limit: u64) -> Result<Vec<u8>> {
+/// The contents of `entry`, which is record `index` of `records`, checked against its checksum.
+fn read(
+    window: &Window,
+    entry: &Entry,
+    records: &Records,
+    index: usize,
+    limit: u64,
+) -> Result<Vec<u8>> {
     if entry.len > limit {
         let reason = format!(
             "the record {} has {} bytes, over the limit of {limit}",
             entry.name, entry.len
         );
-        return Err(Error::limit(format!("{}: {reason}", contents.name())));
+        return Err(Error::limit(format!("{}: {reason}", window.span.name())));
     }
-    let bytes = match Arc::ptr_eq(contents.source(), window.span.source()) {
-        true => window
-            .bytes(contents.start() - window.span.start(), contents.len())?
+    let stored = &records.bytes_in_file(index)?;
+    let bytes = match entry.is_deflated {
+        true => stored.decoded(Codec::Deflate, entry.len).read_all()?,
+        false => window
+            .bytes(stored.start() - window.span.start(), stored.len())?
             .into_owned(),
-        false => contents.read_all()?,
     };
     match entry
-        .checksum(contents)
+        .checksum(stored)
         .and_then(|checksum| checksum.mismatch(crc32fast::hash(&bytes)))
     {
-        Some(reason) => Err(Error::damaged(contents.name(), reason)),
+        Some(reason) => Err(Error::damaged(stored.name(), reason)),
         None => Ok(bytes),
     }
 }

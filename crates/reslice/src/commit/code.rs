@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use reslice_core::{Allow, DType, Error, OutputFile, Result, Segment};
+use reslice_core::{Allow, DType, Error, OutputFile, Result};
 use reslice_plan::{Plan, in_parallel};
 use reslice_torch_zip::{audit_bytes, audit_output};
 
@@ -44,15 +44,16 @@ fn code_in(context: &Context, file: &OutputFile) -> Result<Vec<String>> {
     let mut audit = audit_output(file)?;
     for segment in &file.segments {
         // Transformer Engine 2 keeps a pickle in a tensor of bytes (`get_extra_state` in module/base.py).
-        if let Segment::Tensor { name, tensor } = segment
+        if let Some(name) = segment.name()
             && name.contains("_extra_state")
+            && let Some(tensor) = segment.elements()?
             && tensor.dtype() == DType::U8
             && tensor.byte_len() <= EXTRA_STATE_BYTES
         {
             let mut bytes = vec![0; tensor.byte_len() as usize];
             context
                 .executor
-                .read_into(tensor, &mut bytes)
+                .read_into(&tensor, &mut bytes)
                 .map_err(|error| error.in_tensor(name))?;
             audit.merge(audit_bytes(&bytes));
         }

@@ -214,7 +214,7 @@ fn describe_model(
         .check(Situation::Output { writer, is_file }, notes)?;
     let tensors = if writer.finishes_tensors {
         let segments = output.files.iter().flat_map(|file| &file.segments);
-        let is_tensor = |segment: &&Segment| matches!(segment, Segment::Tensor { .. });
+        let is_tensor = |segment: &&Segment| segment.name().is_some();
         segments.filter(is_tensor).count()
     } else {
         checkpoint.entries.len()
