@@ -12,26 +12,26 @@ use crate::shell::{cargo, command, repository, succeed, target};
 pub(super) fn try_each(trial: &Trial) -> Result<()> {
     let url = format!("file://{}", repository().display());
     let from_git = ["--locked", "--git", &url, "reslice-cli"];
-    trial.command_line(&cargo_install(&trial.path("git"), &from_git)?)?;
-    trial.command_line(&from_packages(&trial.path("packages"))?)?;
-    trial.command_line(&pip_install(&trial.path("pip"), &format!("git+{url}"))?)
+    // In the checkout's own build folder, cargo would take the working tree's build for that of the commit.
+    let build = trial.path("target");
+    trial.command_line(&cargo_install(&trial.path("git"), &build, &from_git)?)?;
+    trial.command_line(&from_packages(&trial.path("packages"), &build)?)?;
+    trial.command_line(&pip_install(
+        &trial.path("pip"),
+        &build,
+        &format!("git+{url}"),
+    )?)
 }
 
-/// Unoptimised, and in the checkout's build folder: what is tried here is the packaging.
-fn cargo_install(root: &Path, what: &[&str]) -> Result<PathBuf> {
+/// Unoptimised, since what is tried here is the packaging.
+fn cargo_install(root: &Path, build: &Path, what: &[&str]) -> Result<PathBuf> {
     let mut install = cargo("install --debug --root");
-    succeed(
-        install
-            .arg(root)
-            .args(what)
-            .arg("--target-dir")
-            .arg(target()),
-    )?;
+    succeed(install.arg(root).args(what).arg("--target-dir").arg(build))?;
     Ok(root.join("bin/reslice"))
 }
 
 /// Unpacks the crates as a registry would serve them, and builds the command from those files alone.
-fn from_packages(root: &Path) -> Result<PathBuf> {
+fn from_packages(root: &Path, build: &Path) -> Result<PathBuf> {
     let unpublished = "--exclude xtask --exclude reslice-benches --exclude reslice-python";
     succeed(&mut cargo(&format!(
         "package --workspace --no-verify {unpublished}"
@@ -54,6 +54,7 @@ fn from_packages(root: &Path) -> Result<PathBuf> {
     fs::write(&config, patches)?;
     cargo_install(
         root,
+        build,
         &[
             "--config",
             &config.to_string_lossy(),
@@ -63,14 +64,14 @@ fn from_packages(root: &Path) -> Result<PathBuf> {
     )
 }
 
-fn pip_install(root: &Path, what: &str) -> Result<PathBuf> {
+fn pip_install(root: &Path, build: &Path, what: &str) -> Result<PathBuf> {
     succeed(command("python3", "-m venv").arg(root))?;
     let mut install = command(root.join("bin/pip"), "install --quiet");
     succeed(
         install
             .arg(what)
             .current_dir(root)
-            .env("CARGO_TARGET_DIR", target())
+            .env("CARGO_TARGET_DIR", build)
             .env("MATURIN_PEP517_ARGS", "--profile dev"),
     )?;
     Ok(root.join("bin/reslice"))
