@@ -22,6 +22,11 @@ pub trait Framework: Family {
     /// The checksums that `save` records, for `verify`.
     fn audit(&self, save: &Save) -> Audit;
 
+    /// What the pickles of `file` name, if [`read`](Self::read) has just found that out. Reads nothing.
+    fn names_in(&self, _file: &Location) -> Option<reslice_pickle::Audit> {
+        None
+    }
+
     /// By name, the tensors that `save` stores in a quantized type, and that [`read`](Self::read) gives as fp32 or refuses.
     fn quantized(&self, _save: &Save) -> Result<HashMap<String, Quantized>> {
         Ok(HashMap::new())

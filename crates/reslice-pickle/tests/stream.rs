@@ -266,6 +266,13 @@ fn a_stream_is_audited_as_the_whole_graph_is() {
                 audit.add_stream(stream, nested).unwrap()
             })
         });
+        let with_value = found(&|audit, nested| {
+            let read = streamed(&bytes, 64, |stream| {
+                audit.add_and_parse(stream, nested, &mut |_| Some(7))
+            });
+            read.unwrap().map(|(_, used)| used)
+        });
+        assert_eq!(ours, with_value, "seed {seed}");
         assert_eq!(
             ours,
             found(&|audit, nested| audit.add(&bytes, nested)),

@@ -97,6 +97,10 @@ impl Framework for Dcp {
         distributed::audit(save)
     }
 
+    fn names_in(&self, file: &Location) -> Option<reslice_pickle::Audit> {
+        recent::names_in(file)
+    }
+
     fn reshards_to(&self, _save: &Save) -> Option<&'static str> {
         Some(NAME)
     }

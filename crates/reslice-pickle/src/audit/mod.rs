@@ -6,7 +6,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::arena::{Arena, Call, Id, Node};
 use crate::error::Error;
-use crate::read::{Extent, Stream, all_nodes, run_machine};
+use crate::peek::Peek;
+use crate::read::{Extent, Stream, all_nodes, run_machine, value_at};
+use crate::value::Value;
 use names::Class;
 
 /// The longest chain of `getattr` calls that is followed.
@@ -39,9 +41,8 @@ impl Audit {
         nested: &mut dyn FnMut(&[u8], bool),
     ) -> Result<usize, Error> {
         let (graph, end) = run_machine(bytes, None);
-        let (arena, used) = all_nodes(graph, end)?;
-        self.add_arena(&arena, nested);
-        used
+        self.add_arena(&all_nodes(graph)?, nested);
+        end.map(|(_, used)| used)
     }
 
     /// Like [`add`](Self::add), for a pickle that may be too large to hold.
@@ -53,11 +54,41 @@ impl Audit {
         stream: &Stream<E>,
         nested: &mut dyn FnMut(&[u8], bool),
     ) -> Result<Result<usize, Error>, E> {
+        let read = self.run(stream, nested, &mut |_| Some(0))?;
+        Ok(read.map(|(_, _, used)| used))
+    }
+
+    /// [`add_stream`](Self::add_stream) and [`Stream::parse`] in one reading. `fold` sees only objects of classes from
+    /// outside the standard library, and only those that add nothing to the audit.
+    ///
+    /// # Errors
+    /// As [`Stream::parse`].
+    pub fn add_and_parse<E>(
+        &mut self,
+        stream: &Stream<E>,
+        nested: &mut dyn FnMut(&[u8], bool),
+        fold: &mut dyn FnMut(Peek) -> Option<u32>,
+    ) -> Result<Result<(Value, usize), Error>, E> {
+        let read = self.run(stream, nested, fold)?;
+        Ok(read.map(|(arena, root, used)| (value_at(arena, root), used)))
+    }
+
+    /// Gives the nodes, the root and the number of bytes taken.
+    fn run<E>(
+        &mut self,
+        stream: &Stream<E>,
+        nested: &mut dyn FnMut(&[u8], bool),
+        fold: &mut dyn FnMut(Peek) -> Option<u32>,
+    ) -> Result<Result<(Arena, Id, usize), Error>, E> {
         let mut plain = PlainObjects::default();
-        let (graph, end) = stream.run(&mut |arena, id, before| plain.fold(arena, id, before))?;
-        Ok(all_nodes(graph, end).and_then(|(arena, used)| {
+        let (graph, end) = stream.run(&mut |arena, id, before| {
+            plain
+                .contains(arena, before)
+                .then(|| fold(Peek { arena, id }))?
+        })?;
+        Ok(all_nodes(graph).and_then(|arena| {
             self.add_arena(&arena, nested);
-            used
+            end.map(|(root, used)| (arena, root, used))
         }))
     }
 
@@ -124,7 +155,8 @@ impl Audit {
         };
         let is_foreign = match arena.node(object) {
             Node::Call(index) => is_foreign(arena, arena.calls[index as usize].callee),
-            Node::Folded(is_foreign) => is_foreign == 1,
+            // Only objects of foreign classes are folded.
+            Node::Folded(_) => true,
             _ => false,
         };
         if !is_foreign || names::is_special(attribute) {
@@ -146,39 +178,43 @@ impl Audit {
     }
 }
 
-/// Frees the objects that add nothing to an audit, since they only call what has been named before them.
+/// The objects that may be freed unseen: they are of a foreign class, and only call what has been named before them.
 #[derive(Default)]
 struct PlainObjects {
     /// Whether each class is foreign, by its node. An object that names a class is not freed, so the nodes stay.
     classes: BTreeMap<u32, bool>,
+    /// The nodes before this have been searched for `getattr` and `_load_from_bytes`.
+    searched: usize,
+    /// Whether one of those has been named. Until then no object can hold one.
+    has_checked_function: bool,
 }
 
 impl PlainObjects {
-    /// Gives 1 for an object of a foreign class, and 0 for any other.
-    fn fold(&mut self, arena: &Arena, object: Id, before: Extent) -> Option<u32> {
+    /// Whether the object that was made since `before` is one.
+    fn contains(&mut self, arena: &Arena, before: Extent) -> bool {
+        let start = before.nodes as usize;
+        let is_checked =
+            |id: Id| is_getattr(arena, id) || global(arena, id) == Some(LOAD_FROM_BYTES);
+        self.has_checked_function |= (self.searched..start).any(|at| is_checked(Id(at as u32)));
+        self.searched = start.max(self.searched);
         let is_judged =
             |node: &Node| matches!(node, Node::Global(..) | Node::Bytes(_) | Node::ByteArray(_));
-        let is_checked = |id: Id| {
-            let is_suspect = matches!(global(arena, id), Some((_, "getattr" | "_load_from_bytes")));
-            is_suspect && (is_getattr(arena, id) || global(arena, id) == Some(LOAD_FROM_BYTES))
-        };
-        let is_plain = |call: &Call| {
-            let is_named = matches!(arena.node(call.callee), Node::Global(..));
-            is_named && !is_checked(call.callee) && !is_checked(call.state)
-        };
+        let is_named = |call: &Call| matches!(arena.node(call.callee), Node::Global(..));
         let calls = &arena.calls[before.calls as usize..];
-        let edges = &arena.edges[before.edges as usize..];
-        if arena.nodes[object.0 as usize..].iter().any(is_judged)
-            || !calls.iter().all(is_plain)
-            || edges.iter().any(|id| is_checked(*id))
+        let edges = arena.edges[before.edges as usize..].iter().copied();
+        let mut parts = edges.chain(calls.iter().flat_map(|call| [call.callee, call.state]));
+        if (self.has_checked_function && parts.any(is_checked))
+            || arena.nodes[start..].iter().any(is_judged)
+            || !calls.iter().all(is_named)
         {
-            return None;
+            return false;
         }
-        let class = calls.first()?.callee;
-        let known = self.classes.entry(class.0);
-        Some(u32::from(
-            *known.or_insert_with(|| is_foreign(arena, class)),
-        ))
+        // Its nodes may be freed, and others take their places.
+        self.searched = start;
+        calls.first().is_some_and(|object| {
+            let known = self.classes.entry(object.callee.0);
+            *known.or_insert_with(|| is_foreign(arena, object.callee))
+        })
     }
 }
 
@@ -187,7 +223,6 @@ fn is_foreign(arena: &Arena, class: Id) -> bool {
         .is_some_and(|(module, name)| names::classify(module, &name) == Class::Foreign)
 }
 
-#[inline(always)]
 fn global(arena: &Arena, id: Id) -> Option<(&str, &str)> {
     let Node::Global(module, name) = arena.node(id) else {
         return None;

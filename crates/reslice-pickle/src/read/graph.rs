@@ -240,9 +240,12 @@ impl Graph {
         }
         Ok(arena)
     }
+}
 
-    pub(super) fn finish(self) -> Step<Arena> {
-        let mut arena = self.into_arena()?;
+impl Arena {
+    /// Leaves each dict with the entries that Python's would have.
+    pub(super) fn finish(self) -> Arena {
+        let mut arena = self;
         let mut edges = std::mem::take(&mut arena.edges);
         for index in 0..arena.nodes.len() {
             if let Node::Dict(run) = arena.nodes[index] {
@@ -252,7 +255,7 @@ impl Graph {
         }
         arena.edges = edges;
         arena.shrink();
-        Ok(arena)
+        arena
     }
 }
 

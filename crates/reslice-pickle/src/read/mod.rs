@@ -45,14 +45,16 @@ fn run(bytes: &[u8], context: Option<Shared>) -> Result<(Value, usize), Error> {
 
 fn into_value(graph: Graph, end: End) -> Result<(Value, usize), Error> {
     let (root, used) = end?;
-    let arena = Arc::new(graph.finish().map_err(|_| Error::TooLarge)?);
-    Ok((Ref::Parsed(&arena, root).to_value(), used))
+    Ok((value_at(all_nodes(graph)?, root), used))
 }
 
-/// Every node that the pickle made before its end or its first fault, and how many bytes it took.
-pub(crate) fn all_nodes(graph: Graph, end: End) -> Result<(Arena, Result<usize, Error>), Error> {
-    let arena = graph.into_arena().map_err(|_| Error::TooLarge)?;
-    Ok((arena, end.map(|(_, used)| used)))
+pub(crate) fn value_at(arena: Arena, root: Id) -> Value {
+    Ref::Parsed(&Arc::new(arena.finish()), root).to_value()
+}
+
+/// Every node that the pickle made before its end or its first fault.
+pub(crate) fn all_nodes(graph: Graph) -> Result<Arena, Error> {
+    graph.into_arena().map_err(|_| Error::TooLarge)
 }
 
 pub(crate) fn run_machine(bytes: &[u8], context: Option<Shared>) -> (Graph, End) {

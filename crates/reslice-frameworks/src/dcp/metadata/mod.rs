@@ -5,11 +5,14 @@ mod packed;
 mod parse;
 mod places;
 mod records;
+#[cfg(test)]
+mod tests;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use reslice_core::{DType, Error, Key};
+use reslice_pickle::Audit;
 
 use super::bytecheckpoint::FlatParams;
 pub(super) use chunk_list::{ChunkList, Cut};
@@ -27,6 +30,8 @@ pub(super) struct Metadata {
     pub(super) unflattened_shapes: HashMap<String, Vec<u64>>,
     /// Present, though perhaps empty, if ByteCheckpoint wrote it.
     pub(super) flat_params: Option<FlatParams>,
+    /// What its pickle names, unless the file has bytes in which other pickles may lie.
+    pub(super) names: Option<Audit>,
 }
 
 /// One key of the flattened state dict.

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use reslice_core::{Error, Key, Result, Span, Value};
-use reslice_pickle::{MAX_PICKLE_BYTES, Peek};
+use reslice_pickle::{Audit, MAX_PICKLE_BYTES, Peek};
 use reslice_torch_zip::with_stream;
 
 use super::places::Places;
@@ -20,8 +20,11 @@ impl Metadata {
     pub(in crate::dcp) fn parse(span: &Span) -> Result<Self> {
         let budget = &mut Budget::new(span.name(), span.len());
         let mut records = Records::new();
-        let root = unpickle(span, &mut |object| records.fold(object, budget))?;
-        Self::of_root(&root, records, budget)
+        let (root, names) = unpickle(span, &mut |object| records.fold(object, budget))?;
+        Ok(Self {
+            names,
+            ..Self::of_root(&root, records, budget)?
+        })
     }
 
     /// `records` has the objects of `root` that were folded.
@@ -64,6 +67,7 @@ impl Metadata {
                 .any(|name| field(root, name).is_some()),
             unflattened_shapes: megatron::unflattened_shapes(root, budget)?,
             flat_params,
+            names: None,
         })
     }
 }
@@ -72,15 +76,27 @@ fn entries(table: &Value) -> impl Iterator<Item = (Value, Value)> {
     table.iter_entries().into_iter().flatten()
 }
 
-fn unpickle(span: &Span, fold: &mut dyn FnMut(Peek) -> Option<u32>) -> Result<Value> {
+/// The root, and [`Metadata::names`].
+fn unpickle(
+    span: &Span,
+    fold: &mut dyn FnMut(Peek) -> Option<u32>,
+) -> Result<(Value, Option<Audit>)> {
     if span.len() > MAX_PICKLE_BYTES as u64 {
         return Err(Error::limit(format!(
             "{} is over the limit of {MAX_PICKLE_BYTES} bytes",
             span.name()
         )));
     }
-    let error = match with_stream(span, |stream| stream.parse(fold))? {
-        Ok((root, _)) => return Ok(root),
+    let mut names = Audit::default();
+    let mut has_bytes = false;
+    let parsed = with_stream(span, |stream| {
+        names.add_and_parse(stream, &mut |_, _| has_bytes = true, fold)
+    })?;
+    let error = match parsed {
+        Ok((root, used)) => {
+            let is_all = !has_bytes && used as u64 == span.len();
+            return Ok((root, is_all.then_some(names)));
+        }
         Err(error) => error,
     };
     let head = span.slice(0, span.len().min(LFS_POINTER.len() as u64))?;

@@ -194,7 +194,11 @@ fn bytes_by_role(
 /// What the pickles of `save` name, apart from torch's own means to rebuild tensors. A damaged file is left out.
 fn names_in_pickles(save: &Save, extras: &Extras) -> Result<Audit> {
     let files = files_to_audit(save, extras)?;
-    let read = |file: &Location| audit_file(&file.name(), &file.open()?);
+    let framework = framework_of(save)?;
+    let read = |file: &Location| match framework.names_in(file) {
+        Some(names) => Ok(names),
+        None => audit_file(&file.name(), &file.open()?),
+    };
     let mut audit = Audit::default();
     for found in in_parallel(&files, read) {
         if let Some(found) = found.optional()? {
