@@ -550,10 +550,10 @@ fn a_save_in_which_no_key_names_the_model_is_refused() {
 fn the_flat_optimizer_of_fsdp1_is_refused() {
     let scratch = Scratch::of("dcp/groups");
     scratch.refuses(
-        "reshard input/fsdp1 out",
+        "reshard input/fsdp1 out --to dcp",
         &["slices of flat parameters", "--state model"],
     );
-    scratch.ok("reshard input/fsdp1 out --state model");
+    scratch.ok("reshard input/fsdp1 out --to dcp --state model");
 }
 
 #[test]

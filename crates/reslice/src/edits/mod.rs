@@ -251,7 +251,8 @@ impl Edits {
             notes.warn(format!("the folder will hold only the tensors of stage {stage}, and no other stage can add to it"));
         }
         let derived = checkpoint.extras.derived_config.as_deref();
-        if derived.is_some_and(|config| !config.contains("eos_token_id")) {
+        let derived = derived.and_then(|text| serde_json::from_str::<serde_json::Value>(text).ok());
+        if derived.is_some_and(|config| config["eos_token_id"].is_null()) {
             notes.warn(message!("config.json is worked out from the source, so it has no token ids such as eos_token_id; to use the model's own config, give its folder with {}", Setting::Assets));
         }
     }
