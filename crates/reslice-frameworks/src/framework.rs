@@ -43,6 +43,11 @@ pub trait Framework: Family {
         &[]
     }
 
+    /// What weights in the files of `save_pretrained` are to this family's saves. `None` if only a user puts such there.
+    fn pretrained_weights(&self) -> Option<Pretrained> {
+        None
+    }
+
     /// Whether `file` has only a part of the model of one of this family's saves, as a shard or one rank's file has.
     /// Asked when no family took the file for a whole save, so that it is about to be read alone.
     fn is_piece_of_save(&self, _file: &Location) -> Result<bool> {
@@ -106,6 +111,15 @@ pub struct Quantized {
     pub type_name: &'static str,
     /// Its size in the file.
     pub byte_len: u64,
+}
+
+/// What a file such as `model.safetensors` is to the save that it lies in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pretrained {
+    /// The save's own weights.
+    Own,
+    /// A whole copy of them, which Trainer may have written.
+    Copy,
 }
 
 /// The output of a conversion that names none.

@@ -30,7 +30,9 @@ use megatron::{read_dist_optimizer, renew_dist_save};
 pub use common::like::complete_run;
 pub use common::links::check_side_file_links;
 pub use common::placeholders::refuse_placeholders;
-pub use framework::{Audit, DefaultOutput, Describe, Framework, Preset, Quantized, Writer};
+pub use framework::{
+    Audit, DefaultOutput, Describe, Framework, Preset, Pretrained, Quantized, Writer,
+};
 use hf::tokenizer_files;
 pub use hf::{AdapterFiles, merged_config, model_config};
 pub use hf::{check_rival_weights, folder_of_assets, read_ema_folder};

@@ -11,7 +11,7 @@ use reslice_core::{Location, Optional, Result};
 use reslice_discovery::{Save, Tracker};
 use reslice_store::Entry;
 
-use crate::is_checkpoint_file;
+use crate::{Pretrained, frameworks, is_checkpoint_file};
 
 /// What a file is to the save that it lies in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -170,10 +170,12 @@ impl<'a> Layout<'a> {
         let modified: HashMap<_, _> = (files.iter())
             .map(|file| (file.name.as_str(), file.stat.modified))
             .collect();
+        let family = frameworks().find(|family| family.name() == save.family);
+        let pretrained = family.and_then(|family| family.pretrained_weights());
         let mut layout = Self {
             home: within(&save.path).unwrap_or_default(),
             pretrained: save.weights_folder.as_ref().and_then(within),
-            may_have_copy: save.family == crate::zero::ZERO,
+            may_have_copy: pretrained == Some(Pretrained::Copy),
             own_files,
             modified,
         };
@@ -182,7 +184,7 @@ impl<'a> Layout<'a> {
             layout.may_have_copy = file == reslice_discovery::Pruning::EXPORT;
             layout.home = split(&file).0.into();
             layout.own_files.insert(file);
-        } else if save.family == crate::hf::NAME {
+        } else if pretrained == Some(Pretrained::Own) {
             layout.pretrained = Some(layout.home.clone());
         }
         layout

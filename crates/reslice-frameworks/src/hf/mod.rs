@@ -25,7 +25,7 @@ use serde_json::Value as Json;
 
 use crate::common::contents::Contents;
 use crate::common::trainer_files;
-use crate::{Audit, Framework, ReadOptions, WriteOptions, Writer};
+use crate::{Audit, Framework, Pretrained, ReadOptions, WriteOptions, Writer};
 use assets::Assets;
 pub use components::read_ema_folder;
 pub use hub_cache::folder_of_assets;
@@ -35,7 +35,7 @@ use weights::Weights;
 
 pub(crate) const FRAMEWORKS: &[&dyn Framework] = &[&Hf];
 
-pub(crate) const NAME: &str = "hf";
+const NAME: &str = "hf";
 
 /// The `config.json` of a checkpoint's model: the one in `assets`, or else its own.
 pub fn model_config(
@@ -93,6 +93,10 @@ impl Family for Hf {
 }
 
 impl Framework for Hf {
+    fn pretrained_weights(&self) -> Option<Pretrained> {
+        Some(Pretrained::Own)
+    }
+
     fn file_patterns(&self) -> &'static [&'static str] {
         &[
             r"(model|pytorch_model|adapter_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?",

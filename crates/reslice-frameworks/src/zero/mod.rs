@@ -34,12 +34,12 @@ use reslice_discovery::{Family, Folder, Found, Need, Save, Selection};
 use reslice_handover::Handover;
 use reslice_torch_zip::Archive;
 
-use crate::{Audit, DefaultOutput, Framework, ReadOptions, Writer};
+use crate::{Audit, DefaultOutput, Framework, Pretrained, ReadOptions, Writer};
 use opened::Opened;
 
 pub(crate) const FRAMEWORKS: &[&dyn Framework] = &[&Zero];
 
-pub(crate) const ZERO: &str = "zero";
+const ZERO: &str = "zero";
 const UNIVERSAL: &str = "deepspeed-universal";
 
 static WRITERS: &[Writer] = &[
@@ -97,6 +97,10 @@ impl Family for Zero {
 }
 
 impl Framework for Zero {
+    fn pretrained_weights(&self) -> Option<Pretrained> {
+        Some(Pretrained::Copy)
+    }
+
     /// A tag may have any name.
     fn file_patterns(&self) -> &'static [&'static str] {
         &[
