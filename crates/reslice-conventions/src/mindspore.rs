@@ -50,7 +50,7 @@ pub const COUNTERS: &[&str] = &[
 ];
 
 /// The last parts of the names of parameters that each rank updates from its own batches: the statistics of batch
-/// norm and of fake quantisation (mindspore.nn), and MindFormers' caches and statistics of experts and of attention.
+/// norm and of fake quantization (mindspore.nn), and MindFormers' caches and statistics of experts and of attention.
 const BUFFERS: &[&str] = &[
     "moving_mean",
     "moving_variance",

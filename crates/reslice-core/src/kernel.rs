@@ -198,7 +198,7 @@ impl Tensor {
     }
 
     /// The values in [`DType::Q8_0`]. The last dimension must hold whole [groups](GROUP_LEN), and then counts them.
-    pub fn quantised_to_q8_0(&self) -> Result<Self> {
+    pub fn quantized_to_q8_0(&self) -> Result<Self> {
         let values = self.operand()?.as_matrix()?;
         let [rows, columns] = values.matrix_shape()?;
         if !columns.is_multiple_of(GROUP_LEN) {
@@ -212,7 +212,7 @@ impl Tensor {
     }
 
     /// The values that this tensor of [`DType::Q8_0`] stands for.
-    pub fn dequantised_from_q8_0(&self, dtype: DType) -> Result<Self> {
+    pub fn dequantized_from_q8_0(&self, dtype: DType) -> Result<Self> {
         if self.dtype() != DType::Q8_0 {
             return Err(Error::mismatch(format!("{self} is not in Q8_0")));
         }

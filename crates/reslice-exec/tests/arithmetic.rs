@@ -51,7 +51,7 @@ fn every_kernel() -> Vec<Tensor> {
     let [left, right] = [random(2, &[24, 3]), random(3, &[3, 96])];
     let merged = base.plus_product(&left, &right, 0.7, DType::BF16).unwrap();
     let (fp8, scales) = merged.to_fp8([5, 7]).unwrap();
-    let q8_0 = base.quantised_to_q8_0().unwrap();
+    let q8_0 = base.quantized_to_q8_0().unwrap();
     let packed = stored(
         (0..24 * 48).map(|at| at as u8).collect(),
         DType::U8,
@@ -62,7 +62,7 @@ fn every_kernel() -> Vec<Tensor> {
         Tensor::mean(&[base, merged.clone()], &[1.0, 2.0], DType::F16),
         merged.with_row_norms(&random(4, &[24]), DType::F32),
         fp8.scaled_by_blocks(&scales, [5, 7], DType::BF16),
-        q8_0.dequantised_from_q8_0(DType::F32),
+        q8_0.dequantized_from_q8_0(DType::F32),
         Tensor::from_mxfp4(&packed, &exponents, DType::BF16),
     ];
     let direct = [merged, fp8, scales, q8_0];
@@ -137,17 +137,17 @@ fn a_product_and_its_row_norms_follow_their_formulas() {
 }
 
 #[test]
-fn quantised_values_come_back_within_their_precision() {
+fn quantized_values_come_back_within_their_precision() {
     let base = random(5, &[9, 64]);
     let values = numbers(&base);
     let (fp8, scales) = base.to_fp8([4, 48]).unwrap();
     assert_eq!(scales.shape(), [3, 2]);
     let back = fp8.scaled_by_blocks(&scales, [4, 48], DType::F32).unwrap();
     assert_close(&back, |at| values[at], 0.5 / 28.0);
-    let q8_0 = base.quantised_to_q8_0().unwrap();
+    let q8_0 = base.quantized_to_q8_0().unwrap();
     assert_close(&q8_0, |at| values[at], 0.5 / 200.0);
     assert_eq!(
-        numbers(&q8_0.dequantised_from_q8_0(DType::F32).unwrap()),
+        numbers(&q8_0.dequantized_from_q8_0(DType::F32).unwrap()),
         numbers(&q8_0)
     );
 }
@@ -156,7 +156,7 @@ fn quantised_values_come_back_within_their_precision() {
 fn q8_0_rounds_halves_away_from_zero() {
     let mut values = [0.0; 32];
     values[..5].copy_from_slice(&[127.0, 0.5, -0.5, 2.5, -126.5]);
-    let bytes = read(&singles(&values, &[32]).quantised_to_q8_0().unwrap()).unwrap();
+    let bytes = read(&singles(&values, &[32]).quantized_to_q8_0().unwrap()).unwrap();
     assert_eq!(bytes[..8], [0x00, 0x3C, 127, 1, 0xFF, 3, 0x81, 0]);
 }
 

@@ -110,10 +110,10 @@ fn arithmetic(kernel: &Kernel) -> String {
         Kernel::LowRank { scale } => format!("the first plus {scale} x the product of the others"),
         Kernel::RowNorms => "the first, with the row norms in the second".into(),
         Kernel::BlockScaled { block } => format!("the first times a scale for each {block:?}"),
-        Kernel::ToFp8 { block } => format!("quantise in blocks of {block:?}"),
+        Kernel::ToFp8 { block } => format!("quantize in blocks of {block:?}"),
         Kernel::Fp8Scales { block } => format!("FP8 scales for blocks of {block:?}"),
-        Kernel::FromMxfp4 => "dequantise MXFP4".into(),
-        Kernel::ToQ8_0 => "quantise to Q8_0".into(),
-        Kernel::FromQ8_0 => "dequantise Q8_0".into(),
+        Kernel::FromMxfp4 => "dequantize MXFP4".into(),
+        Kernel::ToQ8_0 => "quantize to Q8_0".into(),
+        Kernel::FromQ8_0 => "dequantize Q8_0".into(),
     }
 }

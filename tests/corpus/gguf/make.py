@@ -73,12 +73,12 @@ with Case("llama", ABOUT, ORIGIN) as case:
     llama_cpp("llama-gguf-split", "--split-max-tensors", "6", "q8_0.gguf", "split")
     llama_cpp("llama-quantize", "--allow-requantize", "--pure", "q8_0.gguf", "q4_0.gguf", "q4_0")
 
-    dequantised = {"out/hf/model.safetensors": "q8_0.json"}
+    dequantized = {"out/hf/model.safetensors": "q8_0.json"}
     first, second = (f"split-0000{number}-of-00002.gguf" for number in (1, 2))
     for source in ("q8_0.gguf", first, second):
-        case.check("convert", source, "out/hf", tensors=dequantised)
+        case.check("convert", source, "out/hf", tensors=dequantized)
     ours = ["convert", "input", "out/m.gguf", "--dtype", "q8_0"]
-    case.check("convert", "out/m.gguf", "out/hf", tensors=dequantised, first=[ours])
+    case.check("convert", "out/m.gguf", "out/hf", tensors=dequantized, first=[ours])
     case.check("inspect", "q4_0.gguf", stdout_has=["blk.0.attn_k.weight", "q4_0", "[16, 32]"])
     case.refuses("q4_0.gguf", naming=["q4_0"])
     case.refuses(first, naming=[second], prepare={"remove": [second]})

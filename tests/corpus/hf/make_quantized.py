@@ -42,11 +42,11 @@ def digest(tensor):
     return f"BF16 {json.dumps(list(tensor.shape), separators=(',', ':'))} {hashlib.sha256(data).hexdigest()[:16]}"
 
 
-def write(name, config, quantise, stated, loading):
+def write(name, config, quantize, stated, loading):
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     folder = CASE / "input" / name
     folder.mkdir(parents=True, exist_ok=True)
-    tensors = {new: it for old, weight in saved(model).items() for new, it in quantise(old, weight).items()}
+    tensors = {new: it for old, weight in saved(model).items() for new, it in quantize(old, weight).items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     text = json.dumps(model.config.to_diff_dict() | {"quantization_config": stated}, indent=2, sort_keys=True)
     (folder / "config.json").write_text(text + "\n")

@@ -10,12 +10,12 @@ pub(super) struct Job {
 }
 
 impl Job {
-    /// Whether `cp` copies as much as it writes, or else as much as it reads. To quantise, the input is the larger.
+    /// Whether `cp` copies as much as it writes, or else as much as it reads. To quantize, the input is the larger.
     pub(super) fn is_measured_by_output(&self) -> bool {
-        let quantises = ["--dtype q8_0", "--dtype fp8"]
+        let quantizes = ["--dtype q8_0", "--dtype fp8"]
             .iter()
             .any(|flag| self.arguments.contains(flag));
-        self.writes() && !quantises
+        self.writes() && !quantizes
     }
 
     pub(super) fn writes(&self) -> bool {

@@ -252,7 +252,9 @@ impl Bed {
             peer.arg(&script).arg(job).arg(&times);
             peer
         };
-        let usage = self.best(run, "src")?;
+        // A peer takes many times as long, so the noise matters less.
+        let first = self.once(run(), "src")?;
+        let usage = first.best(self.once(run(), "src")?);
         let seconds = fs::read_to_string(&times)?
             .lines()
             .filter_map(|line| line.parse().ok())

@@ -1,6 +1,6 @@
 //! Block FP8: e4m3 values, and a scale for each block.
 //!
-//! Quantising follows `Fp8Quantize` in transformers 5.27 (`integrations/finegrained_fp8.py`) to the bit.
+//! Quantizing follows `Fp8Quantize` in transformers 5.27 (`integrations/finegrained_fp8.py`) to the bit.
 
 use super::matrix::chunks;
 use super::{Input, Tile};
@@ -83,7 +83,7 @@ pub(super) fn scale_blocks(values: &Input, scales: &Input, block: [u64; 2], tile
 }
 
 #[inline(always)]
-pub(super) fn quantise(values: &Input, block: [u64; 2], tile: &mut Tile) {
+pub(super) fn quantize(values: &Input, block: [u64; 2], tile: &mut Tile) {
     let [height, width] = block.map(|len| len as usize);
     let mut numbers = vec![0.0; values.columns];
     for rows in chunks(values.rows, height) {

@@ -40,7 +40,7 @@ fn portable(kernel: &Kernel, inputs: &[Input], tile: &mut Tile) {
         }
         Kernel::RowNorms => low_rank::set_row_norms(&inputs[0], &inputs[1], tile),
         Kernel::BlockScaled { block } => fp8::scale_blocks(&inputs[0], &inputs[1], *block, tile),
-        Kernel::ToFp8 { block } => fp8::quantise(&inputs[0], *block, tile),
+        Kernel::ToFp8 { block } => fp8::quantize(&inputs[0], *block, tile),
         Kernel::Fp8Scales { block } => fp8::scales(&inputs[0], *block, tile),
         Kernel::FromMxfp4 => groups::from_mxfp4(&inputs[0], &inputs[1], tile),
         Kernel::ToQ8_0 => groups::to_q8_0(&inputs[0], tile),

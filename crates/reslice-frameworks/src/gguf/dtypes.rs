@@ -28,7 +28,7 @@ pub(super) fn stored(entry: &Entry, dtype: Option<DType>) -> Result<Tensor> {
     let has_whole_groups = |row_len: &u64| row_len.is_multiple_of(GROUP_LEN);
     match dtype {
         DType::Q8_0 if tensor.shape().last().is_some_and(has_whole_groups) => {
-            tensor.quantised_to_q8_0()
+            tensor.quantized_to_q8_0()
         }
         DType::Q8_0 => tensor.cast(DType::F16),
         DType::F32 | DType::F16 | DType::BF16 => tensor.cast(dtype),

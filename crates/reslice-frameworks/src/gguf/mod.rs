@@ -116,7 +116,7 @@ impl Framework for Gguf {
 /// fp32 holds every value of Q8_0 exactly.
 fn values_of(listed: &Listed) -> Result<Tensor> {
     match listed.tensor.dtype() {
-        DType::Q8_0 => listed.tensor.dequantised_from_q8_0(DType::F32),
+        DType::Q8_0 => listed.tensor.dequantized_from_q8_0(DType::F32),
         _ => Ok(listed.tensor.clone()),
     }
 }

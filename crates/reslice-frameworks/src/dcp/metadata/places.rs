@@ -1,8 +1,8 @@
 //! Joins each tensor's chunks with their places in `storage_data`.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
+use foldhash::{HashMap, HashMapExt};
 use reslice_core::{DType, Error, Region, Result, Setting, Value, message};
 use reslice_torch_zip::{dtype_of, shape_of};
 

@@ -3,9 +3,9 @@
 //! An object becomes a record while the pickle is read, and is freed. One that was left as it is, because it is odd or
 //! faulty, goes through the same functions when its table is read, and is reported then.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
+use foldhash::{HashMap, HashMapExt};
 use reslice_core::{Result, Value};
 use reslice_pickle::Peek;
 use reslice_torch_zip::MAX_NDIM;
