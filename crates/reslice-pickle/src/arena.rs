@@ -1,4 +1,4 @@
-//! The compact store of a parsed pickle: 16 bytes a node, 4 an edge, and nothing for a small integer.
+//! The compact store of a parsed pickle: 12 bytes a node, 4 an edge, and nothing for a small integer.
 
 use crate::value::{CallForm, CallView, Children, Ref, Sequence, Shared, View};
 use std::collections::BTreeMap;
@@ -56,13 +56,18 @@ impl Run {
     }
 }
 
+/// A number of eight bytes that is aligned to four, so that a node needs no padding.
+#[derive(Clone, Copy)]
+#[repr(Rust, packed(4))]
+pub(crate) struct Packed<T: Copy>(pub(crate) T);
+
 #[derive(Clone, Copy)]
 pub(crate) enum Node {
     None,
     Bool(bool),
-    Int(i64),
+    Int(Packed<i64>),
     BigInt(Run),
-    Float(f64),
+    Float(Packed<f64>),
     Str(Run),
     Bytes(Run),
     ByteArray(Run),
@@ -70,6 +75,9 @@ pub(crate) enum Node {
     /// Keys and values, alternating.
     Dict(Run),
     Global(Id, Id),
+    /// A callee and its arguments, as each tensor has two of. It becomes a [`Node::Call`] if it gets another part.
+    Reduce(Id, Id),
+    /// An index into [`Arena::calls`].
     Call(u32),
     Persistent(Id),
     /// What a fold put in place of an object.
@@ -86,6 +94,21 @@ pub(crate) struct Call {
     pub(crate) state: Id,
     pub(crate) list: Id,
     pub(crate) dict: Id,
+}
+
+impl Call {
+    #[inline]
+    pub(crate) fn new(form: CallForm, callee: Id, args: Id) -> Self {
+        Self {
+            form,
+            callee,
+            args,
+            kwargs: Id::NONE,
+            state: Id::NONE,
+            list: Id::NONE,
+            dict: Id::NONE,
+        }
+    }
 }
 
 /// Every id and run in here was made by the reader, and is in range.
@@ -119,7 +142,17 @@ impl Arena {
         } else if id.is_folded() {
             Node::Folded(id.0 & Id::NUMBER)
         } else {
-            Node::Int(i64::from(id.0 & Id::NUMBER))
+            Node::Int(Packed(i64::from(id.0 & Id::NUMBER)))
+        }
+    }
+
+    /// The parts of `node`, if it is a call.
+    #[inline]
+    pub(crate) fn call(&self, node: Node) -> Option<Call> {
+        match node {
+            Node::Reduce(callee, args) => Some(Call::new(CallForm::Reduce, callee, args)),
+            Node::Call(index) => Some(self.calls[index as usize]),
+            _ => None,
         }
     }
 
@@ -143,6 +176,15 @@ impl Arena {
         }
     }
 
+    /// The same as bytes, which spares the check that a string starts and ends at a character.
+    #[inline]
+    pub(crate) fn str_bytes(&self, id: Id) -> Option<&[u8]> {
+        match self.node(id) {
+            Node::Str(run) => Some(&self.text.as_bytes()[run.range()]),
+            _ => None,
+        }
+    }
+
     pub(crate) fn shrink(&mut self) {
         self.nodes.shrink_to_fit();
         self.edges.shrink_to_fit();
@@ -154,12 +196,23 @@ impl Arena {
     pub(crate) fn view<'a>(self: &'a Arc<Self>, id: Id) -> View<'a> {
         let children = |run: Run| Children::Parsed(self, &self.edges[run.range()]);
         let part = |id: Id| (id != Id::NONE).then_some(Ref::Parsed(self, id));
+        let call = |call: Call| {
+            View::Call(CallView {
+                form: call.form,
+                callee: Ref::Parsed(self, call.callee),
+                args: Ref::Parsed(self, call.args),
+                kwargs: part(call.kwargs),
+                state: part(call.state),
+                list: part(call.list),
+                dict: part(call.dict),
+            })
+        };
         match self.node(id) {
             Node::None => View::None,
             Node::Bool(value) => View::Bool(value),
-            Node::Int(value) => View::Int(value),
+            Node::Int(Packed(value)) => View::Int(value),
             Node::BigInt(run) => View::BigInt(&self.bytes[run.range()]),
-            Node::Float(value) => View::Float(value),
+            Node::Float(Packed(value)) => View::Float(value),
             Node::Str(run) => View::Str(&self.text[run.range()]),
             Node::Bytes(run) => View::Bytes(&self.bytes[run.range()]),
             Node::ByteArray(run) => View::ByteArray(&self.bytes[run.range()]),
@@ -169,18 +222,8 @@ impl Arena {
                 self.str(module).unwrap_or_default(),
                 self.str(name).unwrap_or_default(),
             ),
-            Node::Call(index) => {
-                let call = self.calls[index as usize];
-                View::Call(CallView {
-                    form: call.form,
-                    callee: Ref::Parsed(self, call.callee),
-                    args: Ref::Parsed(self, call.args),
-                    kwargs: part(call.kwargs),
-                    state: part(call.state),
-                    list: part(call.list),
-                    dict: part(call.dict),
-                })
-            }
+            Node::Reduce(callee, args) => call(Call::new(CallForm::Reduce, callee, args)),
+            Node::Call(index) => call(self.calls[index as usize]),
             Node::Persistent(id) => View::Persistent(Ref::Parsed(self, id)),
             Node::Folded(_) => {
                 static NOTHING: LazyLock<Shared> = LazyLock::new(|| Arc::new(()));

@@ -1,6 +1,6 @@
 //! A borrowed look at a parsed node, which is cheap enough to take millions of times.
 
-use crate::arena::{Arena, Call, Id, Node};
+use crate::arena::{Arena, Call, Id, Node, Packed};
 use crate::value::{Repr, Sequence, Value};
 
 /// A node of a pickle that is parsed, or is being parsed. Its accessors are those of [`Value`] for plain objects.
@@ -34,7 +34,7 @@ impl<'a> Peek<'a> {
     #[inline]
     pub fn as_u64(self) -> Option<u64> {
         match self.node() {
-            Node::Int(value) => value.try_into().ok(),
+            Node::Int(Packed(value)) => value.try_into().ok(),
             Node::BigInt(run) => match &self.arena.bytes[run.range()] {
                 [low @ .., 0] => low.try_into().ok().map(u64::from_le_bytes),
                 _ => None,
@@ -93,7 +93,8 @@ impl<'a> Peek<'a> {
 
     /// As [`Value::attr`] for each name, but an attribute that is `None` counts as absent. So do all of an object that
     /// has more than `limit`, which bounds the time that this takes.
-    #[inline]
+    // Inlined, so that each name is compared as a constant.
+    #[inline(always)]
     pub fn attrs<const N: usize>(self, names: [&str; N], limit: usize) -> [Option<Self>; N] {
         let mut found = [Id::NONE; N];
         let state = self.call().map_or(Id::NONE, |call| call.state);
@@ -106,8 +107,10 @@ impl<'a> Peek<'a> {
         if tables[0].len() + tables[1].len() <= limit {
             for table in tables {
                 for [key, value] in table {
-                    let key = self.arena.str(*key);
-                    if let Some(at) = names.iter().position(|name| Some(*name) == key) {
+                    let Some(key) = self.arena.str_bytes(*key) else {
+                        continue;
+                    };
+                    if let Some(at) = names.iter().position(|name| name.as_bytes() == key) {
                         found[at] = *value;
                     }
                 }
@@ -127,11 +130,8 @@ impl<'a> Peek<'a> {
     }
 
     #[inline]
-    fn call(self) -> Option<&'a Call> {
-        match self.node() {
-            Node::Call(index) => self.arena.calls.get(index as usize),
-            _ => None,
-        }
+    fn call(self) -> Option<Call> {
+        self.arena.call(self.node())
     }
 
     #[inline]

@@ -1,6 +1,6 @@
 //! The handle to a node, and the one borrowed view through which parsed and built nodes are both read.
 
-use crate::arena::{Arena, Id, Node};
+use crate::arena::{Arena, Id, Node, Packed};
 use std::any::Any;
 use std::sync::Arc;
 
@@ -231,8 +231,8 @@ impl<'a> Ref<'a> {
             Ref::Parsed(arena, id) => Value(match arena.node(id) {
                 Node::None => Repr::None,
                 Node::Bool(value) => Repr::Bool(value),
-                Node::Int(value) => Repr::Int(value),
-                Node::Float(value) => Repr::Float(value),
+                Node::Int(Packed(value)) => Repr::Int(value),
+                Node::Float(Packed(value)) => Repr::Float(value),
                 _ => Repr::Parsed(arena.clone(), id),
             }),
         }

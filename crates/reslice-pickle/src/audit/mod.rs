@@ -4,7 +4,7 @@ mod names;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::arena::{Arena, Call, Id, Node};
+use crate::arena::{Arena, Id, Node};
 use crate::error::Error;
 use crate::peek::Peek;
 use crate::read::{Extent, Stream, all_nodes, run_machine, value_at};
@@ -115,10 +115,9 @@ impl Audit {
         if let Some((module, name)) = name_of(arena, id) {
             return self.add_name(module, &name);
         }
-        let Node::Call(index) = arena.node(id) else {
+        let Some(call) = arena.call(arena.node(id)) else {
             return;
         };
-        let call = arena.calls[index as usize];
         if is_getattr(arena, call.callee) {
             self.add_method(arena, id);
         } else if global(arena, call.callee) == Some(LOAD_FROM_BYTES) {
@@ -154,10 +153,11 @@ impl Audit {
             return;
         };
         let is_foreign = match arena.node(object) {
-            Node::Call(index) => is_foreign(arena, arena.calls[index as usize].callee),
             // Only objects of foreign classes are folded.
             Node::Folded(_) => true,
-            _ => false,
+            node => arena
+                .call(node)
+                .is_some_and(|call| is_foreign(arena, call.callee)),
         };
         if !is_foreign || names::is_special(attribute) {
             self.code
@@ -197,21 +197,21 @@ impl PlainObjects {
             |id: Id| is_getattr(arena, id) || global(arena, id) == Some(LOAD_FROM_BYTES);
         self.has_checked_function |= (self.searched..start).any(|at| is_checked(Id(at as u32)));
         self.searched = start.max(self.searched);
-        let is_judged =
-            |node: &Node| matches!(node, Node::Global(..) | Node::Bytes(_) | Node::ByteArray(_));
-        let is_named = |call: &Call| matches!(arena.node(call.callee), Node::Global(..));
-        let calls = &arena.calls[before.calls as usize..];
+        let is_named = |callee: Id| matches!(arena.node(callee), Node::Global(..));
+        let is_plain = |node: &Node| match *node {
+            Node::Global(..) | Node::Bytes(_) | Node::ByteArray(_) => false,
+            node => arena.call(node).is_none_or(|call| is_named(call.callee)),
+        };
+        let nodes = &arena.nodes[start..];
+        let calls = nodes.iter().filter_map(|node| arena.call(*node));
         let edges = arena.edges[before.edges as usize..].iter().copied();
-        let mut parts = edges.chain(calls.iter().flat_map(|call| [call.callee, call.state]));
-        if (self.has_checked_function && parts.any(is_checked))
-            || arena.nodes[start..].iter().any(is_judged)
-            || !calls.iter().all(is_named)
-        {
+        let mut parts = edges.chain(calls.flat_map(|call| [call.callee, call.state]));
+        if (self.has_checked_function && parts.any(is_checked)) || !nodes.iter().all(is_plain) {
             return false;
         }
         // Its nodes may be freed, and others take their places.
         self.searched = start;
-        calls.first().is_some_and(|object| {
+        arena.call(nodes[0]).is_some_and(|object| {
             let known = self.classes.entry(object.callee.0);
             *known.or_insert_with(|| is_foreign(arena, object.callee))
         })
@@ -255,10 +255,7 @@ fn is_legacy_class(arena: &Arena, id: Id) -> bool {
 
 /// The object and the name of a call `getattr(object, "name")`.
 fn attribute_of(arena: &Arena, id: Id) -> Option<(Id, &str)> {
-    let Node::Call(index) = arena.node(id) else {
-        return None;
-    };
-    let call = arena.calls[index as usize];
+    let call = arena.call(arena.node(id))?;
     let &[object, name] = arguments(arena, call.args) else {
         return None;
     };

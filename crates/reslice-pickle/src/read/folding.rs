@@ -185,7 +185,9 @@ impl Memo for Folding<'_> {
 
     #[inline(always)]
     fn share(&mut self, graph: &Graph, id: Id) {
-        if let Node::Sequence(..) | Node::Dict(_) | Node::Call(_) = graph.arena.node(id) {
+        if let Node::Sequence(..) | Node::Dict(_) | Node::Reduce(..) | Node::Call(_) =
+            graph.arena.node(id)
+        {
             self.shared.insert(id.0 as usize);
             self.shared_end = self.shared_end.max(id.0 + 1);
         }

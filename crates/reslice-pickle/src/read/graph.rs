@@ -1,7 +1,7 @@
 //! An arena while the machine fills it.
 
 use super::{Fault, Step};
-use crate::arena::{Arena, Call, Id, Node, Run};
+use crate::arena::{Arena, Call, Id, Node, Packed, Run};
 use crate::build::narrow;
 use crate::value::{CallForm, Sequence, Shared};
 use std::collections::HashMap;
@@ -39,7 +39,7 @@ impl Graph {
 
     #[inline]
     pub(super) fn int(&mut self, value: i64) -> Id {
-        Id::inline(value).unwrap_or_else(|| self.add(Node::Int(value)))
+        Id::inline(value).unwrap_or_else(|| self.add(Node::Int(Packed(value))))
     }
 
     pub(super) fn big_int(&mut self, bytes: &[u8]) -> Step<Id> {
@@ -102,17 +102,30 @@ impl Graph {
         {
             return Ok(bytes);
         }
-        let index = self.arena.calls.len() as u32;
-        self.arena.calls.push(Call {
-            form,
-            callee,
-            args,
+        if form == CallForm::Reduce {
+            return Ok(self.add(Node::Reduce(callee, args)));
+        }
+        let index = self.add_call(Call {
             kwargs,
-            state: Id::NONE,
-            list: Id::NONE,
-            dict: Id::NONE,
+            ..Call::new(form, callee, args)
         });
         Ok(self.add(Node::Call(index)))
+    }
+
+    #[inline(always)]
+    fn add_call(&mut self, call: Call) -> u32 {
+        self.arena.calls.push(call);
+        self.arena.calls.len() as u32 - 1
+    }
+
+    /// The node of `target`, which is about to be changed. A plain call first gets room for its other parts.
+    #[inline(always)]
+    fn prepare_change(&mut self, target: Id) -> Node {
+        if let Node::Reduce(callee, args) = self.arena.node(target) {
+            let index = self.add_call(Call::new(CallForm::Reduce, callee, args));
+            self.arena.nodes[target.0 as usize] = Node::Call(index);
+        }
+        self.arena.node(target)
     }
 
     /// Below protocol 3, bytes are spelled `_codecs.encode(text, "latin1")` or `bytes()`.
@@ -152,8 +165,9 @@ impl Graph {
         }
     }
 
+    #[inline(always)]
     pub(super) fn set_state(&mut self, target: Id, state: Id) -> Step {
-        let Node::Call(index) = self.arena.node(target) else {
+        let Node::Call(index) = self.prepare_change(target) else {
             return Err(Fault::Malformed("a state for something that is no object"));
         };
         self.arena.calls[index as usize].state = state;
@@ -161,7 +175,7 @@ impl Graph {
     }
 
     pub(super) fn add_items(&mut self, target: Id, kind: Sequence, items: &[Id]) -> Step {
-        let holder = match self.arena.node(target) {
+        let holder = match self.prepare_change(target) {
             Node::Sequence(found, _) if found == kind => target,
             Node::Call(index) if kind == Sequence::List => self.holder(
                 index,
@@ -178,7 +192,7 @@ impl Graph {
     }
 
     pub(super) fn add_entries(&mut self, target: Id, keys_and_values: &[Id]) -> Step {
-        let holder = match self.arena.node(target) {
+        let holder = match self.prepare_change(target) {
             _ if keys_and_values.len() % 2 == 1 => {
                 return Err(Fault::Malformed("a key without a value"));
             }
@@ -270,7 +284,7 @@ enum Key<'a> {
 fn key(arena: &Arena, id: Id) -> Key<'_> {
     match arena.node(id) {
         Node::Bool(value) => Key::Int(value.into()),
-        Node::Int(value) => Key::Int(value),
+        Node::Int(Packed(value)) => Key::Int(value),
         Node::Str(run) if run.range().len() <= MAX_COMPARED_KEY_BYTES => {
             Key::Str(&arena.text[run.range()])
         }

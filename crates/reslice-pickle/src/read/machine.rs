@@ -4,7 +4,7 @@ use super::graph::Graph;
 use super::lexer::{Visitor, array, memo_key};
 use super::memo::Memo;
 use super::{Fault, LACKS_OPERANDS, NEWER_PROTOCOL, Step, UNKNOWN_OPCODE, text};
-use crate::arena::{Id, Node};
+use crate::arena::{Id, Node, Packed};
 use crate::opcode::*;
 use crate::value::{CallForm, Sequence, Shared};
 
@@ -183,7 +183,11 @@ impl<M: Memo> Machine<M> {
 
     #[inline(always)]
     fn sequence(&mut self, kind: Sequence, start: usize) -> Step<Id> {
-        let sequence = self.graph.sequence(kind, &self.stack[start..])?;
+        let items = &self.stack[start..];
+        let sequence = match kind {
+            Sequence::Tuple => self.memo.tuple(&mut self.graph, items)?,
+            _ => self.graph.sequence(kind, items)?,
+        };
         self.stack.truncate(start);
         Ok(sequence)
     }
@@ -255,8 +259,8 @@ fn scalar(graph: &mut Graph, opcode: u8, operand: &[u8]) -> Step<Id> {
         INT if operand == b"00" => Ok(Id::FALSE),
         INT if operand == b"01" => Ok(Id::TRUE),
         INT | LONG => graph.big_int(&text::integer(operand)?),
-        BINFLOAT => Ok(graph.add(Node::Float(f64::from_be_bytes(array(operand)?)))),
-        FLOAT => Ok(graph.add(Node::Float(text::number(operand)?))),
+        BINFLOAT => Ok(graph.add(Node::Float(Packed(f64::from_be_bytes(array(operand)?))))),
+        FLOAT => Ok(graph.add(Node::Float(Packed(text::number(operand)?)))),
         SHORT_BINUNICODE | BINUNICODE | BINUNICODE8 => match std::str::from_utf8(operand) {
             Ok(text) => graph.str(text),
             Err(_) => graph.str(&String::from_utf8_lossy(operand)),

@@ -11,7 +11,7 @@ const MAX_FOLDED: usize = 4096;
 pub(crate) struct Extent {
     pub(crate) nodes: u32,
     pub(crate) edges: u32,
-    pub(crate) calls: u32,
+    calls: u32,
     text: u32,
     bytes: u32,
 }
@@ -123,6 +123,7 @@ impl Survivors {
             Node::Dict(run) => Node::Dict(self.copy_edges(arena, run)),
             Node::Global(module, name) => Node::Global(self.new_id(module), self.new_id(name)),
             Node::Persistent(id) => Node::Persistent(self.new_id(id)),
+            Node::Reduce(callee, args) => Node::Reduce(self.new_id(callee), self.new_id(args)),
             Node::Call(index) => {
                 let old = arena.calls[index as usize];
                 let call = Call {

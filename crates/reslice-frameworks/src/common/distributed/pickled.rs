@@ -19,6 +19,7 @@ pub(crate) fn field(object: &Value, name: &str) -> Option<Value> {
 }
 
 /// Several [`field`]s of a borrowed object.
+#[inline(always)]
 pub(crate) fn fields<'a, const N: usize>(
     object: Peek<'a>,
     names: [&str; N],
