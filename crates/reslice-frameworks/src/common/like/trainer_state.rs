@@ -9,13 +9,14 @@ use crate::common::python_json::scalars;
 use crate::common::support::read_json;
 
 /// What Trainer takes from this file in place of its arguments, so that it must be the new job's.
-const KEYS_OF_JOB: [&str; 6] = [
+///
+/// `save_steps` is such a key too. It stays the old job's, since a trial is set up to save after its first step.
+const KEYS_OF_JOB: [&str; 5] = [
     "train_batch_size",
     "max_steps",
     "num_train_epochs",
     "logging_steps",
     "eval_steps",
-    "save_steps",
 ];
 
 /// From the template's file, and the source's if it has one.
