@@ -71,9 +71,13 @@ const BUFFERS: &[&str] = &[
 
 /// Whether sound replicas of `name` may differ. MindSpore saves buffers as parameters, so only the name tells.
 pub fn may_differ_among_ranks(name: &str) -> bool {
-    let first = name.split('.').next().unwrap_or(name);
     let last = name.rsplit('.').next().unwrap_or(name);
-    first == GRADIENTS || BUFFERS.contains(&last) || COUNTERS.contains(&name)
+    is_gradient(name) || BUFFERS.contains(&last) || COUNTERS.contains(&name)
+}
+
+/// Whether `name` is a buffer in which gradients accumulate.
+pub fn is_gradient(name: &str) -> bool {
+    name.split('.').next() == Some(GRADIENTS)
 }
 
 /// What the tensor `name` is to the job. `stat.w` is a weight unless `w` is a tensor too.

@@ -171,14 +171,21 @@ pub trait Optional<T> {
 
 impl<T, E: Into<Error>> Optional<T> for Result<T, E> {
     fn optional(self) -> Result<Option<T>> {
-        let error = match self {
-            Ok(value) => return Ok(Some(value)),
-            Err(error) => error.into(),
-        };
-        match error.root_cause() {
-            Error::Store(cause) if cause.is_outage() => Err(error),
-            Error::Interrupted => Err(error),
-            _ => Ok(None),
+        match self {
+            Ok(value) => Ok(Some(value)),
+            Err(error) => error.into().unless_outage().map(|_| None),
+        }
+    }
+}
+
+impl Error {
+    /// This error as a value, if it says something about a file. A failure of the disk or the network, or a signal,
+    /// stays an error.
+    pub fn unless_outage(self) -> Result<Self> {
+        match self.root_cause() {
+            Error::Store(cause) if cause.is_outage() => Err(self),
+            Error::Interrupted => Err(self),
+            _ => Ok(self),
         }
     }
 }

@@ -318,7 +318,7 @@ fn has_suffix(save: &Save, suffix: &str) -> bool {
 /// Fails if one of `problems` is a failure of the disk or the network, which says nothing about a save.
 pub fn fail_on_outage(problems: &[Error]) -> Result<()> {
     for problem in problems {
-        Err::<(), _>(problem.clone()).optional()?;
+        problem.clone().unless_outage()?;
     }
     Ok(())
 }

@@ -29,6 +29,6 @@ mod write;
 
 pub use executor::{Executor, Progress, Settings};
 pub use numbers::Moments;
-pub use peek::{have_equal_ends, read_number};
+pub use peek::{have_equal_ends, read_count, read_number};
 pub use read::{read, read_checked};
 pub use scan::Summary;

@@ -26,6 +26,12 @@ pub fn read_number(tensor: &Tensor) -> Result<Option<f64>> {
     })
 }
 
+/// The same for a counter: `None` unless it is a whole number that is not negative.
+pub fn read_count(tensor: &Tensor) -> Result<Option<u64>> {
+    let count = read_number(tensor)?.filter(|number| *number >= 0.0 && number.fract() == 0.0);
+    Ok(count.map(|count| count as u64))
+}
+
 /// Whether two tensors have the same first elements, and the same last, where added tokens lie.
 pub fn have_equal_ends(a: &Tensor, b: &Tensor) -> Result<bool> {
     Ok(a.dtype() == b.dtype() && a.shape() == b.shape() && ends(a)? == ends(b)?)

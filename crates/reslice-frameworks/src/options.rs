@@ -111,6 +111,23 @@ impl WriteOptions {
         }
         Ok(())
     }
+
+    /// Fails unless the result has from 1 to `limit` ranks, and the rank that is asked for is one of them.
+    pub(crate) fn check_ranks(&self, ranks: Rank, limit: Rank) -> Result<()> {
+        if !(1..=limit).contains(&ranks) {
+            return Err(Error::invalid(message!(
+                "{} must be from 1 to {limit}, not {ranks}",
+                Setting::WorldSize
+            )));
+        }
+        if let Some(rank) = self.rank.filter(|&rank| rank >= ranks) {
+            return Err(Error::invalid(message!(
+                "{} is not among the {ranks} ranks of the result",
+                Setting::Rank.to(rank)
+            )));
+        }
+        Ok(())
+    }
 }
 
 /// What a preset may need beside the checkpoint.

@@ -3,14 +3,6 @@
 use reslice_core::{DType, Error, Result, Span, Tensor, Value};
 use reslice_torch_zip::{tensor_of, tensor_value};
 
-/// The whole number that a tensor of one element holds.
-pub(crate) fn read_count(tensor: &Tensor) -> Result<Option<u64>> {
-    let number = reslice_exec::read_number(tensor)?;
-    Ok(number
-        .filter(|number| *number >= 0.0 && number.fract() == 0.0)
-        .map(|number| number as u64))
-}
-
 /// `count` in a tensor of its own, of the dtype and shape of `like`. Counters that shared one would count together.
 pub(crate) fn count_tensor(count: u64, like: &Tensor) -> Result<Tensor> {
     let bytes = match like.dtype() {

@@ -8,7 +8,7 @@ use reslice_core::{Checkpoint, Entry, Error, Group, Notes, Result, Role, Tensor,
 use crate::Handover;
 use crate::algorithm::{self, Algorithm};
 use crate::names::Translation;
-use crate::numbers::{count_tensor, count_value, read_count};
+use crate::numbers::{count_tensor, count_value};
 use crate::state::{NamedState, Side, is_master, weights};
 use crate::weights::in_dtype_of;
 
@@ -183,7 +183,7 @@ fn steps<'a>(ours: &NamedState, names: &HashMap<&'a str, &str>) -> Result<HashMa
         let plain = member.plain_state.iter().find(|(key, _)| key == STEP);
         let step = match (plain, group.step, ours.tensor(own, STEP)) {
             (Some((_, step)), ..) => step.as_f64().map(|step| step as u64),
-            (None, None, Some(tensor)) => read_count(tensor)?,
+            (None, None, Some(tensor)) => reslice_exec::read_count(tensor)?,
             (None, common, _) => common,
         };
         steps.extend(step.map(|step| (name, step)));

@@ -18,9 +18,9 @@ pub(crate) fn carry(file: &SideFile) -> Result<OutputFile> {
 }
 
 /// `a, b, c and 7 more`.
-pub(crate) fn some_of(names: &[impl AsRef<str>]) -> String {
+pub(crate) fn some_of(names: &[impl ToString]) -> String {
     const SHOWN: usize = 5;
-    let shown: Vec<&str> = names.iter().take(SHOWN).map(AsRef::as_ref).collect();
+    let shown: Vec<_> = names.iter().take(SHOWN).map(ToString::to_string).collect();
     match names.len() - shown.len() {
         0 => shown.join(", "),
         more => format!("{} and {more} more", shown.join(", ")),

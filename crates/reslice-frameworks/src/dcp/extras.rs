@@ -14,7 +14,6 @@ use super::metadata::{Content, Item};
 use super::names::Names;
 use super::{megatron, run_config};
 use crate::common::distributed::flatten::{self, AtPaths, by_first_key, nest};
-use crate::common::distributed::optimizer::read_count;
 use crate::common::distributed::run;
 use crate::common::support::in_parallel;
 
@@ -148,7 +147,7 @@ pub(super) fn step_item(index: &Index, names: &Names) -> Result<Option<u64>> {
         region,
     };
     match index.files.chunk(place, expected).optional()? {
-        Some(scalar) => read_count(&scalar),
+        Some(scalar) => reslice_exec::read_count(&scalar),
         None => Ok(None),
     }
 }

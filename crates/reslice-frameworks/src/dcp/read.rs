@@ -17,7 +17,7 @@ use super::metadata::{Content, Item};
 use super::names::Names;
 use super::{bytecheckpoint, chunks, extras, hf_shards, lost_shards};
 use crate::common::distributed::optimizer::{OPTIMIZER_LIMIT, is_flattened};
-use crate::common::distributed::{Part, PartContents, unless_outage};
+use crate::common::distributed::{Part, PartContents};
 
 /// Reads one folder, and the optimizer's if that lies apart.
 pub(super) fn read(
@@ -122,7 +122,7 @@ impl Reader<'_> {
             Ok(entries) => found.entries = entries,
             Err(why) if self.state == State::All => return Err(why),
             Err(why) => {
-                let why = unless_outage(why)?;
+                let why = why.unless_outage()?;
                 self.notes
                     .warn(message!("the job's settings are left out: {}", why));
             }

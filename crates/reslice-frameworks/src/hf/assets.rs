@@ -139,7 +139,7 @@ impl Assets {
             Ok(names) => Ok(Some(names)),
             Err(Error::Incomplete(_)) => Ok(None),
             Err(problem) => {
-                Err::<(), _>(problem.clone()).optional()?;
+                let problem = problem.unless_outage()?;
                 notes.warn(message!(
                     "the names are not checked against {}: {}",
                     Setting::Assets,

@@ -21,7 +21,6 @@ use super::ranks::Place;
 use super::sharing::Chunks;
 use super::{NAME, experts, optimizer};
 use crate::ReadOptions;
-use crate::common::distributed::unless_outage;
 use crate::common::tensor_parallel::{self, Param, RankFile};
 
 /// The groups of ranks that hold one kind of tensors.
@@ -196,7 +195,7 @@ fn load(
                 rank.entries.extend(entries);
                 rank.extras.training.optimizers.push(optimizer);
             }
-            Err(why) => why_nameless = Some(unless_outage(why)?.to_string()),
+            Err(why) => why_nameless = Some(why.unless_outage()?.to_string()),
         }
     }
 

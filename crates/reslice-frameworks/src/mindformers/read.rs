@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use reslice_conventions::mindformers::{
     self as convention, COMMON_FILE, FileName, METADATA_FILE, STATUS_KEY,
 };
-use reslice_conventions::mindspore::GRADIENTS;
+use reslice_conventions::mindspore::is_gradient;
 use reslice_core::{
     Allow, Checkpoint, DType, Entry, Error, Location, Notes, Result, Role, Setting, State, Tensor,
     message,
@@ -282,10 +282,6 @@ fn on_ranks_of(weight: &Listed, holders: &[Holder]) -> Vec<Holder> {
 
 fn is_in_optimizer_file(holder: &Holder) -> bool {
     FileName::parse(&holder.file_name).is_some_and(|name| name.is_optimizer)
-}
-
-fn is_gradient(name: &str) -> bool {
-    name.split('.').next() == Some(GRADIENTS)
 }
 
 /// For a tensor whose files are all lost, so that it can still be listed.

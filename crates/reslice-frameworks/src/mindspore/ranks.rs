@@ -14,8 +14,8 @@ use reslice_layout::Holdings;
 use super::contents::Contents;
 use super::files::Files;
 use super::find::part_of;
-use super::roles::some_of;
 use crate::common::support::in_parallel;
+use crate::common::support::some_of;
 
 /// Counters that are equal on all ranks of one save.
 const STEP_COUNTERS: [&str; 3] = ["global_step", "step_num", "epoch_num"];

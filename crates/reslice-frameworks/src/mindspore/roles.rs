@@ -22,19 +22,3 @@ pub(super) fn entries(
         .map(|((name, tensor), role)| Entry::new(name, tensor, role));
     entries.filter(|entry| state.wants(&entry.role)).collect()
 }
-
-/// The first few of `items`, for a message.
-pub(super) fn some_of<T: ToString>(items: &[T]) -> String {
-    const SHOWN: usize = 4;
-    let shown = items
-        .iter()
-        .take(SHOWN)
-        .map(T::to_string)
-        .collect::<Vec<_>>()
-        .join(", ");
-    if items.len() > SHOWN {
-        format!("{shown} and {} more", items.len() - SHOWN)
-    } else {
-        shown
-    }
-}

@@ -13,8 +13,8 @@ pub use reslice_mindspore_ckpt::StrategyFile;
 use reslice_plan::Choice;
 use reslice_plan::rules::Rules;
 
-use super::roles::some_of;
 use crate::common::support::in_parallel;
+use crate::common::support::some_of;
 
 /// How many of a folder's strategy files are in memory at once.
 const BATCH: usize = 16;

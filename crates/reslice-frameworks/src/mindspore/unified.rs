@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use reslice_conventions::mindspore::{self as convention, COUNTERS, GRADIENTS};
+use reslice_conventions::mindspore::{self as convention, COUNTERS, GRADIENTS, is_gradient};
 use reslice_core::{
     Checkpoint, Entry, Error, Location, Notes, Optional, Output, OutputFile, Result, Setting,
     State, Tensor, message,
@@ -13,9 +13,10 @@ use serde_json::{Map, Value, json};
 use super::contents::Contents;
 use super::names::Format;
 use super::origin::Origin;
-use super::roles::{self, some_of};
+use super::roles;
 use super::write::{Encoder, SAFETENSORS};
 use crate::common::support::read_number;
+use crate::common::support::some_of;
 use crate::common::support::{in_parallel, read_json};
 use crate::{Audit, Framework, ReadOptions, WriteOptions, Writer};
 
@@ -165,7 +166,7 @@ fn gather(parts: &[Part]) -> Result<Gathered> {
             (Err(fault), None) => return Err(fault),
             (Err(fault), Some(names)) => {
                 // A lost or damaged part fails only the tensors in it, but a store that is down fails all.
-                Err::<(), _>(fault.clone()).optional()?;
+                let fault = fault.unless_outage()?;
                 let refused = Tensor::refused(reslice_core::DType::F32, Vec::new(), fault);
                 gathered
                     .tensors
@@ -248,11 +249,6 @@ fn parts(folder: &Location) -> Result<Vec<Part>> {
         });
     }
     Ok(parts)
-}
-
-fn is_gradient(name: &str) -> bool {
-    name.strip_prefix(GRADIENTS)
-        .is_some_and(|rest| rest.starts_with('.'))
 }
 
 fn describe(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> Result<Output> {

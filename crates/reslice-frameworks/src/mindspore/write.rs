@@ -13,8 +13,8 @@ use reslice_mindspore_ckpt::{Options, type_name};
 use super::contents::{FORMAT, FORMAT_KEY, OWN_KEYS};
 use super::names::{Format, RANK, split_position};
 use super::origin::Origin;
-use super::roles::some_of;
 use super::{NAME, strategy};
+use crate::common::support::some_of;
 use crate::common::tensor_parallel::lose_run;
 use crate::{WriteOptions, Writer};
 

@@ -13,7 +13,7 @@ pub(crate) mod run;
 pub(crate) mod side_files;
 mod survey;
 
-use reslice_core::{Checkpoint, Error, Nesting, Notes, Optional, Rank, Result};
+use reslice_core::{Checkpoint, Error, Nesting, Notes, Rank, Result};
 use reslice_discovery::{Folder, Need};
 
 use crate::{Audit, ReadOptions};
@@ -53,10 +53,4 @@ pub(crate) struct PartContents {
     pub(crate) nesting: Nesting,
     /// For a form that does not record whole shapes: the warning, unless a config confirms them.
     pub(crate) shape_warning: Option<String>,
-}
-
-/// For a part of a save that can be done without: the reason why it is unreadable, unless the disk or network failed.
-pub(crate) fn unless_outage(error: Error) -> Result<Error> {
-    Err::<(), Error>(error.clone()).optional()?;
-    Ok(error)
 }

@@ -14,13 +14,12 @@ use reslice_conventions::names::{join, text};
 use reslice_conventions::torch::{self, PARAM_GROUPS, PARAM_NAMES, STATE, STEP};
 use reslice_core::{
     Checkpoint, Group, Key, KeyedValue, Member, MemberId, Nesting, Optimizer, OptimizerKeys,
-    Optional, Parameter, Result, Tensor, Value, ValueContent,
+    Optional, Parameter, Result, Value, ValueContent,
 };
 
 use super::flatten::{Leaves, extended, flatten, key_text, keyed, load, nest};
 use super::pickled::Budget;
 use crate::common::support::in_parallel;
-use crate::common::support::read_number;
 
 /// The most optimizers whose keys are told apart.
 pub(crate) const OPTIMIZER_LIMIT: usize = 64;
@@ -237,7 +236,7 @@ pub(super) fn read_steps(checkpoint: &mut Checkpoint, nesting: &Nesting) -> Resu
                 counters.push((parameter.to_owned(), &entry.tensor));
             }
         }
-        let counts = in_parallel(&counters, |(_, tensor)| read_count(tensor));
+        let counts = in_parallel(&counters, |(_, tensor)| reslice_exec::read_count(tensor));
         let mut steps = HashMap::new();
         for ((parameter, _), count) in counters.into_iter().zip(counts) {
             steps.insert(parameter, count?);
@@ -260,12 +259,6 @@ fn common_step(group: &Group, tensor_steps: &HashMap<String, Option<u64>>) -> Op
         return None;
     }
     steps.into_iter().next()?
-}
-
-/// The whole number that a tensor of one element holds.
-pub(crate) fn read_count(tensor: &Tensor) -> Result<Option<u64>> {
-    let count = read_number(tensor)?.filter(|number| *number >= 0.0 && number.fract() == 0.0);
-    Ok(count.map(|count| count as u64))
 }
 
 /// The groups and the plain state of `optimizer`, as the keys of a save.

@@ -6,7 +6,7 @@ use reslice_core::{Checkpoint, Error, Location, Notes, Result, Setting, State, m
 use reslice_discovery::{Folder, Save};
 
 use super::survey::{Form, Part, Survey};
-use super::{PartContents, optimizer, run, unless_outage};
+use super::{PartContents, optimizer, run};
 use crate::ReadOptions;
 use crate::common::model_size;
 
@@ -46,7 +46,7 @@ pub(crate) fn read(save: &Save, options: &ReadOptions, notes: &Notes) -> Result<
                     .push((part.prefix, part.folder.location));
             }
         }
-        Err(why) => nesting.listing_error = Some(unless_outage(why)?),
+        Err(why) => nesting.listing_error = Some(why.unless_outage()?),
     }
     extras.format = save.family;
     extras.asset_folders = survey.asset_folders();

@@ -63,33 +63,20 @@ pub(super) fn reshard(
 
 fn shares(options: &WriteOptions, ranks: Rank) -> Result<Shares> {
     let foreign = [
-        (Setting::ZeroStage, options.zero_stage.is_some()),
-        (Setting::DsConfig, options.ds_config.is_some()),
-        (Setting::Tp, options.tp.is_some()),
-        (Setting::Pp, options.pp.is_some()),
-        (Setting::ToStrategy, options.to_strategy.is_some()),
-        (Setting::Name, options.name.is_some()),
+        Setting::ZeroStage,
+        Setting::DsConfig,
+        Setting::Tp,
+        Setting::Pp,
+        Setting::ToStrategy,
+        Setting::Name,
     ];
-    if let Some((setting, _)) = foreign.into_iter().find(|(_, is_given)| *is_given) {
-        return Err(Error::invalid(message!(
-            "{} does not apply to DCP, which loads into any mesh; give {}, or choose another format with {}",
-            setting,
-            Setting::WorldSize.to("N"),
-            Setting::To
-        )));
-    }
-    if !(1..=WORLD_SIZE_LIMIT).contains(&ranks) {
-        return Err(Error::invalid(message!(
-            "{} must be from 1 to {WORLD_SIZE_LIMIT}, not {ranks}",
-            Setting::WorldSize
-        )));
-    }
-    if let Some(rank) = options.rank.filter(|&rank| rank >= ranks) {
-        return Err(Error::invalid(message!(
-            "{} is not among the {ranks} ranks of the result",
-            Setting::Rank.to(rank)
-        )));
-    }
+    let why = message!(
+        "DCP, which loads into any mesh; give {}, or choose another format with {}",
+        Setting::WorldSize.to("N"),
+        Setting::To
+    );
+    options.refuse(&foreign, why)?;
+    options.check_ranks(ranks, WORLD_SIZE_LIMIT)?;
     Ok(Shares::new(ranks, options.max_shard_size))
 }
 

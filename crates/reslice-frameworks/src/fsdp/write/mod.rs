@@ -87,19 +87,7 @@ fn check_options(options: &WriteOptions, ranks: Rank) -> Result<()> {
             "verl's files keep every tensor, under its name and in its dtype, so patterns and edits do not apply",
         ));
     }
-    if !(1..=WORLD_SIZE_LIMIT).contains(&ranks) {
-        return Err(Error::invalid(message!(
-            "{} must be from 1 to {WORLD_SIZE_LIMIT}, not {ranks}",
-            Setting::WorldSize
-        )));
-    }
-    if let Some(rank) = options.rank.filter(|&rank| rank >= ranks) {
-        return Err(Error::invalid(message!(
-            "{} is not among the {ranks} ranks of the result",
-            Setting::Rank.to(rank)
-        )));
-    }
-    Ok(())
+    options.check_ranks(ranks, WORLD_SIZE_LIMIT)
 }
 
 fn needs_template() -> Error {

@@ -19,8 +19,6 @@ use super::renewal::Renewal;
 use super::{FORM_KEY, STORED_MASTER, groups};
 use crate::ReadOptions;
 use crate::common::distributed::flatten::load;
-use crate::common::distributed::optimizer::read_count;
-use crate::common::distributed::unless_outage;
 use crate::megatron::args::Args;
 use crate::megatron::core_names;
 use crate::megatron::restacking::{CoreTensors, SavedKeys};
@@ -62,11 +60,11 @@ pub(crate) fn read(
         match save.read_buckets(checkpoint, &mut nesting) {
             Ok(Ok(())) => {}
             Ok(Err(why)) => keep_nameless(why, notes),
-            Err(fault) if options.best_effort => keep_nameless(unless_outage(fault)?, notes),
-            Err(fault) => save.refuse_buckets(checkpoint, &mut nesting, unless_outage(fault)?),
+            Err(fault) if options.best_effort => keep_nameless(fault.unless_outage()?, notes),
+            Err(fault) => save.refuse_buckets(checkpoint, &mut nesting, fault.unless_outage()?),
         }
     } else if let Err(why) = save.read_by_keys(checkpoint, &mut nesting) {
-        let why = unless_outage(why)?;
+        let why = why.unless_outage()?;
         notes.warn(message!("the optimizer's groups are not known: {}", why));
     }
     checkpoint.extras.nesting = Some(Arc::new(nesting));
@@ -223,7 +221,7 @@ impl Save<'_> {
                 }
                 unproven(&fault, self.args)
             }
-            Err(why) => unless_outage(why)?,
+            Err(why) => why.unless_outage()?,
         };
         let is_state = |entry: &Entry| matches!(entry.role, Role::State { .. });
         let mut state: Vec<Entry> = checkpoint
@@ -355,7 +353,7 @@ fn groups_with_step(part: &Value) -> Result<Vec<Group>> {
     let inner = part.get(OPTIMIZER).unwrap_or(part.clone());
     let saved = inner.get(STATE).and_then(|state| state.get(COMMON_STEP));
     let step = match saved.as_ref().and_then(tensor_of) {
-        Some(tensor) => read_count(&tensor)?,
+        Some(tensor) => reslice_exec::read_count(&tensor)?,
         None => saved.and_then(|step| step.as_u64()),
     };
     for group in &mut groups {

@@ -7,8 +7,8 @@ use reslice_core::{Allow, DType, Error, Notes, Result, Role, Setting, State, Ten
 use reslice_layout::{Listed, Strategy};
 
 use super::saved_whole;
+use crate::common::support::some_of;
 use crate::mindspore::ranks::Ranks;
-use crate::mindspore::roles::some_of;
 use crate::mindspore::strategy::cuts;
 
 /// How many elements of two pieces are compared, to notice that they are one and the same whole tensor.

@@ -16,9 +16,10 @@ use reslice_layout::{Holdings, Layout, Listed, Strategy};
 use self::stage::Stage;
 use super::files::Files;
 use super::ranks::{Held, Ranks};
-use super::roles::{self, some_of};
+use super::roles;
 use crate::ReadOptions;
 use crate::common::replicas::is_named_as_trained;
+use crate::common::support::some_of;
 
 fn saved_whole() -> Message {
     message!(

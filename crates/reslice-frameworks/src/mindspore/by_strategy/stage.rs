@@ -9,8 +9,8 @@ use reslice_layout::{Layout, Strategy};
 
 use crate::ReadOptions;
 use crate::common::support::in_parallel;
+use crate::common::support::some_of;
 use crate::mindspore::ranks::{RankFile, Ranks};
-use crate::mindspore::roles::some_of;
 use crate::mindspore::strategy;
 
 /// What the opened files of one stage show.

@@ -14,7 +14,7 @@ mod survey;
 
 use std::sync::atomic::Ordering;
 
-use reslice_core::{Error, Location, Message, Optional, Result, message};
+use reslice_core::{Error, Location, Message, Result, message};
 use reslice_discovery::Pruning;
 use serde::Serialize;
 
@@ -184,7 +184,7 @@ impl<'a> Plan<'a> {
             Err(problem) => {
                 let notes = &job.context.notes;
                 let path = &save.candidate.path;
-                let problem = unless_outage(problem)?;
+                let problem = problem.unless_outage()?;
                 notes.warn(message!("{path} stays whole: {}", problem));
                 save.row(Fate::Keep, "it cannot be stripped".into())
             }
@@ -201,7 +201,7 @@ impl<'a> Plan<'a> {
             job.check_stop()?;
             if let Err(problem) = strip::apply(job, save) {
                 let path = &save.candidate.path;
-                failures.push(message!("{path}: {}", unless_outage(problem)?));
+                failures.push(message!("{path}: {}", problem.unless_outage()?));
             }
         }
         if failures.is_empty() {
@@ -227,10 +227,4 @@ impl Surveyed {
             left: Vec::new(),
         }
     }
-}
-
-/// A fault of one save is a value. A failure of the store, or a signal, ends the call.
-fn unless_outage(problem: Error) -> Result<Error> {
-    Err::<(), _>(problem.clone()).optional()?;
-    Ok(problem)
 }
