@@ -115,18 +115,6 @@ fn a_prefix_is_cut_short_and_other_bytes_are_malformed() {
 }
 
 #[test]
-fn equal_shapes_share_a_node_and_others_keep_their_numbers() {
-    let shapes = (0..200).flat_map(|len| [vec![len], vec![len, 1], vec![1, len], vec![len]]);
-    let tuple = |shape: Vec<u64>| Value::tuple(shape.into_iter().map(Value::from));
-    let built = Value::list(shapes.map(tuple));
-    assert_eq!(read(&dump(&built)), built);
-
-    let twice = read(b"](K\x02K\x03\x86K\x02K\x03\x86e.");
-    let [first, second] = [0, 1].map(|index| twice.item(index).unwrap().identity());
-    assert_eq!(first, second);
-}
-
-#[test]
 fn python_2_spellings_are_read() {
     let ordered = read(b"ccollections\nOrderedDict\n]](U\x01aK\x01ea\x85R.");
     assert_eq!(ordered.get("a"), Some(1.into()));

@@ -183,11 +183,7 @@ impl<M: Memo> Machine<M> {
 
     #[inline(always)]
     fn sequence(&mut self, kind: Sequence, start: usize) -> Step<Id> {
-        let items = &self.stack[start..];
-        let sequence = match kind {
-            Sequence::Tuple => self.memo.tuple(&mut self.graph, items)?,
-            _ => self.graph.sequence(kind, items)?,
-        };
+        let sequence = self.graph.sequence(kind, &self.stack[start..])?;
         self.stack.truncate(start);
         Ok(sequence)
     }

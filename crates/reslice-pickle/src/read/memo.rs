@@ -3,7 +3,6 @@
 use super::graph::Graph;
 use super::{Fault, NEVER_STORED, Step};
 use crate::arena::Id;
-use crate::value::Sequence;
 use std::collections::HashMap;
 
 /// A pickle's memo. One that frees values must also know what becomes of them, which the other methods tell it.
@@ -12,12 +11,6 @@ pub(super) trait Memo {
     fn next_key(&mut self) -> usize;
     fn put(&mut self, key: usize, id: Id);
     fn get(&self, key: usize) -> Step<Id>;
-
-    /// Makes a tuple. No tuple can change, so an equal one that is at hand will do.
-    #[inline(always)]
-    fn tuple(&mut self, graph: &mut Graph, items: &[Id]) -> Step<Id> {
-        graph.sequence(Sequence::Tuple, items)
-    }
 
     /// A value is pushed a second time.
     fn share(&mut self, _graph: &Graph, _id: Id) {}
@@ -40,8 +33,6 @@ pub(super) trait Memo {
 pub(super) struct FullMemo {
     counted: Vec<Id>,
     scattered: HashMap<usize, Id>,
-    /// Recent tuples of small integers, by their hash. A model has many tensors, but few shapes and strides.
-    shapes: [Option<Id>; 31],
 }
 
 impl Memo for FullMemo {
@@ -62,17 +53,5 @@ impl Memo for FullMemo {
     fn get(&self, key: usize) -> Step<Id> {
         let found = self.counted.get(key).or_else(|| self.scattered.get(&key));
         found.copied().ok_or(Fault::Malformed(NEVER_STORED))
-    }
-
-    fn tuple(&mut self, graph: &mut Graph, items: &[Id]) -> Step<Id> {
-        if items.iter().any(|item| item.is_node()) {
-            return graph.sequence(Sequence::Tuple, items);
-        }
-        let mix = |hash: usize, item: &Id| hash.wrapping_mul(33).wrapping_add(item.0 as usize);
-        let slot = items.iter().fold(0, mix) % self.shapes.len();
-        match self.shapes[slot] {
-            Some(known) if graph.arena.children(known) == items => Ok(known),
-            _ => Ok(*self.shapes[slot].insert(graph.sequence(Sequence::Tuple, items)?)),
-        }
     }
 }
