@@ -12,6 +12,7 @@ use crate::StridedCopy;
 #[derive(Clone, Default)]
 pub struct Intake {
     taken: Vec<Taken>,
+    /// The places of the first of those. The others are looked up only once more is added.
     index_of: HashMap<ChecksumId, usize>,
 }
 
@@ -56,6 +57,9 @@ impl Intake {
 
     /// Counts `more` along with what was taken earlier, and tells the place of its checksum in the order.
     pub fn add(&mut self, more: Taken) -> usize {
+        for (place, taken) in self.taken.iter().enumerate().skip(self.index_of.len()) {
+            self.index_of.insert(taken.checksum.id(), place);
+        }
         match self.index_of.entry(more.checksum.id()) {
             Entry::Vacant(vacant) => {
                 self.taken.push(more);
@@ -70,6 +74,31 @@ impl Intake {
                 *index.get()
             }
         }
+    }
+
+    /// [Adds](Self::add) what another intake has counted, and tells the place of each with the bytes that it brought.
+    pub(crate) fn add_all(&mut self, more: Vec<Taken>) -> Vec<(usize, u64)> {
+        if self.taken.is_empty() {
+            self.taken = more;
+            return self
+                .taken
+                .iter()
+                .map(|taken| taken.bytes)
+                .enumerate()
+                .collect();
+        }
+        let mut places = Vec::with_capacity(more.len());
+        for taken in more {
+            let bytes = taken.bytes;
+            places.push((self.add(taken), bytes));
+        }
+        places
+    }
+
+    /// Frees what only adding needs.
+    pub(crate) fn shrink(&mut self) {
+        self.taken.shrink_to_fit();
+        self.index_of = HashMap::default();
     }
 
     /// What is taken from under each checksum.

@@ -110,28 +110,25 @@ impl Plan {
     }
 
     fn survey(files: Vec<OutputFile>, only_needed_ranks: bool, stop: &AtomicBool) -> Result<Self> {
-        let plan = |(index, file)| FilePlan::new(file, index, only_needed_ranks, stop);
+        let survey = Survey {
+            only_needed_ranks,
+            has_siblings: files.len() > 1,
+            stop,
+        };
+        let plan = |(index, file)| FilePlan::new(file, index, survey);
         let plans: Vec<_> = files.into_par_iter().enumerate().map(plan).collect();
         let mut files = Vec::with_capacity(plans.len());
         let mut intake = Intake::default();
         // For each file, the place of each of its checksums in the intake, and the bytes that it takes from under it.
         let mut shares: Vec<Vec<(usize, u64)>> = Vec::with_capacity(plans.len());
-        let is_alone = plans.len() == 1;
         for plan in plans {
-            let (mut file, taken) = plan?;
-            if is_alone {
-                // Siblings are in different files.
-                file.footprints = Vec::new();
-            }
+            let (file, taken) = plan?;
             files.push(file);
-            let share = |taken: Taken| {
-                let bytes = taken.bytes;
-                (intake.add(taken), bytes)
-            };
-            shares.push(taken.into_iter().map(share).collect());
+            shares.push(intake.add_all(taken));
         }
         let mut due = intake.into_vec();
         for (file, share) in files.iter_mut().zip(shares) {
+            file.due.reserve_exact(share.len());
             for (place, bytes) in share {
                 if due[place].is_due() {
                     file.due.push(due[place].checksum.id());
@@ -190,12 +187,7 @@ impl Plan {
 
 impl FilePlan {
     /// The plan, and what it takes from under each checksum.
-    fn new(
-        file: OutputFile,
-        index: usize,
-        only_needed_ranks: bool,
-        stop: &AtomicBool,
-    ) -> Result<(Self, Vec<Taken>)> {
+    fn new(file: OutputFile, index: usize, survey: Survey) -> Result<(Self, Vec<Taken>)> {
         let mut offsets = Vec::with_capacity(file.segments.len() + 1);
         offsets.push(0u64);
         for segment in &file.segments {
@@ -204,10 +196,10 @@ impl FilePlan {
                 Error::limit(format!("{} would have over 2^64 bytes", file.path))
             })?);
         }
-        let mut reads = survey(&file.segments, None, stop)?;
-        let replicas = ReplicaPlan::new(&mut reads, &file, index, only_needed_ranks);
+        let mut reads = survey.reads(&file.segments, None)?;
+        let replicas = ReplicaPlan::new(&mut reads, &file, index, survey.only_needed_ranks);
         if !replicas.turns.is_empty() {
-            reads = survey(&file.segments, Some(&replicas), stop)?;
+            reads = survey.reads(&file.segments, Some(&replicas))?;
         }
         let Reads {
             ranks,
@@ -281,30 +273,42 @@ struct Reads {
     replicated: Vec<(usize, usize)>,
 }
 
-/// Without `replicas`, those are only listed. The error is that of the first segment that has one.
-fn survey(
-    segments: &[Segment],
-    replicas: Option<&ReplicaPlan>,
-    stop: &AtomicBool,
-) -> Result<Reads> {
-    let share = segments
-        .len()
-        .div_ceil(8 * rayon::current_num_threads())
-        .max(1);
-    let shares: Vec<_> = segments.chunks(share).enumerate().collect();
-    let survey_share = |&(number, segments): &(usize, &[Segment])| {
-        let mut reads = Reads::default();
-        for (index, segment) in (number * share..).zip(segments) {
-            if stop.load(Ordering::Relaxed) {
-                return Err(Error::Interrupted);
+/// What holds for all files of a plan.
+#[derive(Clone, Copy)]
+struct Survey<'a> {
+    only_needed_ranks: bool,
+    /// Siblings are in different files, so a single file needs no footprints.
+    has_siblings: bool,
+    stop: &'a AtomicBool,
+}
+
+impl Survey<'_> {
+    /// Without `replicas`, those are only listed. The error is that of the first segment that has one.
+    fn reads(self, segments: &[Segment], replicas: Option<&ReplicaPlan>) -> Result<Reads> {
+        let share = segments
+            .len()
+            .div_ceil(8 * rayon::current_num_threads())
+            .max(1);
+        let shares: Vec<_> = segments.chunks(share).enumerate().collect();
+        let survey_share = |&(number, segments): &(usize, &[Segment])| {
+            let mut reads = Reads::default();
+            for (index, segment) in (number * share..).zip(segments) {
+                if self.stop.load(Ordering::Relaxed) {
+                    return Err(Error::Interrupted);
+                }
+                reads.add_segment(index, segment, replicas)?;
+                if !self.has_siblings {
+                    reads.footprints.clear();
+                }
             }
-            reads.add_segment(index, segment, replicas)?;
-        }
-        Ok(reads)
-    };
-    in_parallel(&shares, survey_share)
-        .into_iter()
-        .try_fold(Reads::default(), |all, more| Ok(all.joined(more?)))
+            // All shares are held until the last is done.
+            reads.intake.shrink();
+            Ok(reads)
+        };
+        in_parallel(&shares, survey_share)
+            .into_iter()
+            .try_fold(Reads::default(), |all, more| Ok(all.joined(more?)))
+    }
 }
 
 /// The elements of `segment`, if it is read from somewhere.
@@ -406,9 +410,7 @@ impl Reads {
         self.footprints.extend(more.footprints);
         self.transposed.extend(more.transposed);
         self.reductions.extend(more.reductions);
-        for taken in more.intake.into_vec() {
-            self.intake.add(taken);
-        }
+        self.intake.add_all(more.intake.into_vec());
         self.replica_groups.extend(more.replica_groups);
         self.replicated.extend(more.replicated);
         self
