@@ -1,4 +1,4 @@
-//! `stats --first-bad` and `latest --finite`.
+//! `stats --first-bad`, `latest --finite`, and what `prune` keeps of a run that broke.
 
 mod support;
 
@@ -235,4 +235,14 @@ fn a_nan_beyond_the_small_tensors_that_are_read_first_is_found() {
         .exits(1, "stats only --first-bad --json", &[])
         .json();
     assert_eq!(stats["tensors"][0]["first_at"], json!([4_500_000]));
+}
+
+#[test]
+fn prune_keeps_the_last_save_before_the_nans() {
+    for (first_bad, kept) in [(4, &[3, 6][..]), (7, &[6]), (1, &[6])] {
+        let scratch = run_of(6, first_bad);
+        scratch.ok("prune run --keep-last 1 --yes");
+        let is_left = |step: &u64| scratch.path(weights_of(*step)).exists();
+        assert_eq!(Vec::from_iter((1..=6).filter(is_left)), kept);
+    }
 }

@@ -3,12 +3,13 @@
 use std::collections::HashMap;
 use std::time::{Duration, SystemTime};
 
-use reslice_core::{Error, Result, Setting, message};
+use reslice_core::{Error, Optional, Result, Setting, State, message};
 use reslice_frameworks::FileRole;
 
 use super::series::{number_of, series_of};
 use super::survey::{Run, Surveyed};
 use super::{Job, best, pointers};
+use crate::verbs::stats::finite::has_broken_sample;
 
 /// A save in which nothing has changed for this long is not in writing.
 const QUIET: Duration = Duration::from_secs(3600);
@@ -49,6 +50,9 @@ pub(super) fn reasons_to_keep(job: Job, run: &Run) -> Result<Vec<Option<String>>
         keep_every(run, every.get(), &mut reasons)?;
     }
     keep_an_optimizer(job, run, &all_series, &mut reasons)?;
+    for series in all_series.values() {
+        keep_a_finite_save(job, run, series, &mut reasons)?;
+    }
     // Last, since it matters which saves stay.
     pointers::keep_linked(run, &mut reasons)?;
     Ok(reasons.0)
@@ -176,4 +180,33 @@ fn newest_with_optimizer(job: Job, run: &Run, series: &[usize]) -> Result<Option
         }
     }
     Ok(None)
+}
+
+/// A job may go on saving after its weights have become NaN. Those saves must not push out the last sound one.
+fn keep_a_finite_save(job: Job, run: &Run, series: &[usize], reasons: &mut Reasons) -> Result<()> {
+    if series.iter().all(|&index| reasons.is_kept(index)) {
+        return Ok(());
+    }
+    for &index in series
+        .iter()
+        .filter(|&&index| run.saves[index].is_complete())
+    {
+        job.check_stop()?;
+        if !is_broken(job, &run.saves[index])? {
+            reasons.keep(index, "the newer saves have NaN or Inf in their weights");
+            break;
+        }
+    }
+    Ok(())
+}
+
+/// False also if the weights cannot be read.
+fn is_broken(job: Job, surveyed: &Surveyed) -> Result<bool> {
+    let Some(save) = &surveyed.save else {
+        return Ok(false);
+    };
+    let Some(weights) = job.source.peek(save, State::Model)? else {
+        return Ok(false);
+    };
+    Ok(has_broken_sample(job.context, &weights.entries).optional()? == Some(true))
 }

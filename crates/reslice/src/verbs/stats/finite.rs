@@ -41,6 +41,11 @@ pub(in crate::verbs) fn judge(context: &Context, entries: &[Entry]) -> Result<Ve
     Ok(first_broken(&tensors).unwrap_or(Verdict::Finite(tensors)))
 }
 
+/// Whether the smallest of `entries` are broken. That costs little whatever the size of the model.
+pub(in crate::verbs) fn has_broken_sample(context: &Context, entries: &[Entry]) -> Result<bool> {
+    Ok(first_broken(&measure(context, &smallest(entries))?).is_some())
+}
+
 fn first_broken(tensors: &[TensorStats]) -> Option<Verdict> {
     let broken = tensors.iter().find(|tensor| tensor.is_broken())?;
     Some(Verdict::Broken(Box::new(broken.clone())))
