@@ -104,3 +104,22 @@ fn one_model_in_several_formats_is_its_own_mean() {
     }
     scratch.ok("diff mean input");
 }
+
+#[test]
+fn a_copy_of_a_step_does_not_count_again() {
+    let scratch = Scratch::of("torch/lightning");
+    let save = scratch.read("input/epoch=1-step=4.ckpt");
+    for name in ["last", "epoch=1-step=4", "epoch=0-step=2"] {
+        scratch.write(&format!("run/{name}.ckpt"), &save);
+    }
+    let planned = scratch
+        .ok("average run --last 2 -o new.ckpt --plan --json")
+        .json();
+    let saves = planned["averaged"].as_array().unwrap();
+    let paths: Vec<_> = saves.iter().map(|save| &save["path"]).collect();
+    assert_eq!(
+        paths,
+        ["run/epoch=0-step=2.ckpt", "run/epoch=1-step=4.ckpt"]
+    );
+    scratch.refuses("average run --last 3 -o new.ckpt", &["2 complete saves"]);
+}

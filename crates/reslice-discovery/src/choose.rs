@@ -65,16 +65,24 @@ impl Finder<'_> {
         })
     }
 
-    /// The `count` newest saves under `path` whose weights are complete, newest first.
+    /// The `count` newest saves under `path` whose weights are complete, newest first. Each step counts once.
     ///
     /// If a save was asked for, that one is the newest, and must be complete.
     pub fn newest_for_reading(&self, path: &Location, count: usize) -> Result<Vec<Chosen>> {
         let run = self.list(path, true)?;
         let asked = self.asked_for(&run)?;
-        let mut found = Vec::new();
+        let mut found: Vec<Chosen> = Vec::new();
         for (index, candidate) in run.candidates.iter().enumerate().skip(asked.unwrap_or(0)) {
             // Beside numbered saves, a `best` or `final` is a copy of one of them, or has no place in their order.
             if candidate.step.is_none() && run.candidates.iter().any(|it| it.step.is_some()) {
+                continue;
+            }
+            // Lightning's `last.ckpt` is a copy too, but has its step.
+            let is_same_step = |newer: &Chosen| {
+                let newer = &newer.candidate;
+                newer.step == candidate.step && newer.position() == candidate.position()
+            };
+            if candidate.step.is_some() && found.last().is_some_and(is_same_step) {
                 continue;
             }
             match self.complete(candidate, Need::Tensors(State::Model)) {

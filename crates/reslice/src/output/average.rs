@@ -2,17 +2,24 @@
 
 use std::collections::{HashMap, HashSet};
 
+use reslice_conventions::peft;
 use reslice_core::{
-    Checkpoint, Complaint, Entry, Error, Location, Notes, Result, Setting, State, Tensor, message,
+    Checkpoint, Complaint, Entry, Error, Location, Notes, Optional, Result, Setting, State, Tensor,
+    message,
 };
 use reslice_discovery::Save;
+use reslice_frameworks::AdapterFiles;
 use reslice_plan::edit::{self, Ties};
+use serde_json::Value as Json;
 
 use super::{Format, OutputPlan, describe_model, refuse_unpinned};
 use crate::edits::Edits;
 use crate::lora::MergeInputs;
 use crate::report::Averaged;
 use crate::request::{AverageRequest, WriteRequest};
+
+/// The keys of an adapter's config that say how much its matrices count.
+const SCALE_KEYS: [&str; 3] = ["lora_alpha", "alpha_pattern", "use_rslora"];
 
 /// One of the sources.
 struct Term {
@@ -30,12 +37,13 @@ pub(crate) fn describe(
     let saves = choose(request, paths)?;
     let weights = request.weights_for(saves.len())?;
     let mut terms = Vec::new();
-    let mut inputs = Vec::new();
     for save in saves {
-        let (model, merged) = read(write, &save).map_err(|error| error.within(&save.path))?;
-        inputs.push(merged.after(Some(save.clone())));
+        let model = write.source.read_exactly(&save, State::Model);
+        let model = model.map_err(|error| error.within(&save.path))?;
         terms.push(Term { save, model });
     }
+    let inputs = merge_adapters(write, &mut terms)?;
+    terms.iter().try_for_each(refuse_quantized)?;
     // Sources that are alike keep their form, since the output may be for their own framework.
     if !are_alike(&terms) {
         give_one_form(&write.edits, &mut terms)?;
@@ -93,20 +101,84 @@ fn choose(request: &AverageRequest, paths: &[Location]) -> Result<Vec<Save>> {
     Ok(chosen.into_iter().map(|(_, chosen)| chosen.save).collect())
 }
 
-fn read(request: &WriteRequest, save: &Save) -> Result<(Checkpoint, MergeInputs)> {
-    let read = request.source.read_exactly(save, State::Model)?;
-    // The mean of two products is not the product of the means, so adapters are merged first.
-    let notes = &request.runtime.notes;
-    let (model, merged) = request.edits.merge_lora(read, Some(save), notes)?;
-    if let Some(entry) = model.entries.iter().find(|it| edit::is_quantized(it)) {
-        return Err(Error::unsupported(message!(
-            "{} is quantized ({}), and quantized values cannot be averaged; convert the model with {} first",
-            &entry.name,
-            entry.tensor.dtype().name(),
-            Setting::Dtype.to("bf16")
-        )));
+impl Term {
+    /// `None` unless it is an adapter with a config.
+    fn adapter_files(&self) -> Result<Option<AdapterFiles>> {
+        AdapterFiles::find(&self.model, None, None, Some(&self.save), &Notes::default()).optional()
     }
-    Ok((model, merged))
+
+    fn has_adapter(&self) -> bool {
+        let mut entries = self.model.entries.iter();
+        entries.any(|entry| peft::is_adapter(&entry.name))
+    }
+}
+
+/// The mean of two products is not the product of the means, so adapters are merged first, if at all.
+///
+/// Gives the saves that each term is made from.
+fn merge_adapters(request: &WriteRequest, terms: &mut [Term]) -> Result<Vec<Vec<Save>>> {
+    if request.edits.lora.is_none() {
+        check_scales(terms)?;
+    }
+    let has_any_adapter = terms.iter().any(Term::has_adapter);
+    let mut inputs = Vec::new();
+    for term in terms {
+        let mut merged = MergeInputs::default();
+        // A plain model, such as the base itself, goes with adapters as it is.
+        let is_plain = has_any_adapter && !term.has_adapter() && term.adapter_files()?.is_none();
+        if !is_plain {
+            let adapter = std::mem::take(&mut term.model);
+            let notes = &request.runtime.notes;
+            let result = request.edits.merge_lora(adapter, Some(&term.save), notes);
+            (term.model, merged) = result.map_err(|error| error.within(&term.save.path))?;
+        }
+        inputs.push(merged.after(Some(term.save.clone())));
+    }
+    Ok(inputs)
+}
+
+/// The mean of adapters gets one config, so theirs must scale the matrices alike.
+fn check_scales(terms: &[Term]) -> Result<()> {
+    let mut adapters = Vec::new();
+    for term in terms.iter().filter(|term| term.has_adapter()) {
+        adapters.extend(term.adapter_files()?);
+    }
+    // Releases of peft differ in which defaults they write.
+    let setting = |files: &AdapterFiles, key: &str| match &files.config[key] {
+        Json::Bool(false) => Json::Null,
+        Json::Object(patterns) if patterns.is_empty() => Json::Null,
+        Json::Number(number) => number.as_f64().into(),
+        other => other.clone(),
+    };
+    for [a, b] in adapters.array_windows() {
+        if let Some(key) = SCALE_KEYS
+            .iter()
+            .find(|key| setting(a, key) != setting(b, key))
+        {
+            return Err(Error::mismatch(message!(
+                "{key} is {} in {}, but {} in {}, so their matrices cannot be averaged; give {} to average the merged models",
+                a.config[key].to_string(),
+                &a.config_file,
+                b.config[key].to_string(),
+                &b.config_file,
+                Setting::MergeLora
+            )));
+        }
+    }
+    Ok(())
+}
+
+fn refuse_quantized(term: &Term) -> Result<()> {
+    let Some(entry) = term.model.entries.iter().find(|it| edit::is_quantized(it)) else {
+        return Ok(());
+    };
+    let fault = Error::unsupported(message!(
+        "{} is quantized ({}), and quantized values cannot be averaged; convert the model with {} first",
+        &entry.name,
+        entry.tensor.dtype().name(),
+        Setting::Dtype.to("bf16")
+    ));
+    Err(fault.within(&term.save.path))
 }
 
 fn give_one_form(edits: &Edits, terms: &mut [Term]) -> Result<()> {
