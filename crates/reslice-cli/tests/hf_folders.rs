@@ -315,6 +315,27 @@ fn no_weights_are_added_beside_a_rival() {
 }
 
 #[test]
+fn a_new_model_inherits_no_asset_of_another() {
+    let scratch = Scratch::of("hf/trainer");
+    let again = "convert input out --force";
+    scratch.ok("convert input out");
+    scratch.write("out/chat_template.jinja", "mine");
+    scratch.ok(&format!("{again} --dtype bf16"));
+    assert_eq!(scratch.read("out/chat_template.jinja"), b"mine");
+
+    scratch.write("out/tokenizer_config.json", "{}");
+    let inline = r#"{"chat_template": "new"}"#;
+    scratch.write("input/checkpoint-10/tokenizer_config.json", inline);
+    scratch.refuses(again, &["tokenizer_config.json", "chat_template.jinja"]);
+    std::fs::remove_file(scratch.path("out/chat_template.jinja")).unwrap();
+    scratch.ok(again);
+
+    scratch.write("out/config.json", r#"{"model_type": "gpt2"}"#);
+    std::fs::remove_file(scratch.path("input/checkpoint-10/generation_config.json")).unwrap();
+    scratch.refuses(again, &["config.json", "generation_config.json"]);
+}
+
+#[test]
 fn what_the_index_omits_is_kept() {
     let scratch = Scratch::empty();
     write_weights(

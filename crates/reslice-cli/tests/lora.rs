@@ -277,6 +277,62 @@ fn a_grown_vocabulary_brings_its_size_and_the_jobs_tokenizer() {
     with_tokens(false, &grown[..1], json!({})).refuses(MERGE, &["lm_head.weight", "vocab_size"]);
 }
 
+#[test]
+fn the_model_stops_at_the_end_token_of_the_jobs_tokenizer() {
+    let grown: Tensors = &[(EMBEDDING, &[4, 2], &[1.0; 8]), (HEAD, &[4, 2], &[1.0; 8])];
+    let listed = json!({ "added_tokens_decoder": { "3": { "content": "<end>" } } });
+    for (old, settings, new) in [
+        (json!(2), json!({}), json!([3, 2])),
+        (json!([1, 2]), listed, json!([3, 1, 2])),
+        (json!([2, 3]), json!({}), json!([2, 3])),
+    ] {
+        let scratch = with_tokens(false, grown, json!({}));
+        let write = |name, json: Json| scratch.write(name, json.to_string());
+        write(
+            "base/generation_config.json",
+            json!({ "eos_token_id": old, "top_k": 5 }),
+        );
+        write(
+            "adapter/tokenizer_config.json",
+            with(settings, json!({ "eos_token": "<end>" })),
+        );
+        write(
+            "adapter/tokenizer.json",
+            json!({ "added_tokens": [{ "id": 3, "content": "<end>" }] }),
+        );
+        merged_folder(&scratch);
+        let written: Json =
+            serde_json::from_slice(&scratch.read("out/generation_config.json")).unwrap();
+        assert_eq!(written, json!({ "eos_token_id": new, "top_k": 5 }));
+    }
+}
+
+#[test]
+fn adapters_of_different_scales_are_averaged_only_after_merging() {
+    let scratch = plain(&[A, B], json!({}));
+    std::fs::rename(scratch.path("adapter"), scratch.path("first")).unwrap();
+    write_adapter(&scratch, &[A, B], json!({ "lora_alpha": 4 }));
+    let mean = "average first adapter -o out.safetensors";
+    scratch.refuses(mean, &["lora_alpha", "--merge-lora"]);
+    scratch.ok(&format!("{mean} --merge-lora --base base"));
+    assert_eq!(
+        values(&scratch, "out.safetensors")[W.0],
+        [10.0, 18.0, 12.0, 25.0]
+    );
+}
+
+#[test]
+fn a_merged_adapter_is_averaged_with_a_plain_model() {
+    let scratch = plain(&[A, B], json!({}));
+    let flags = "-o out.safetensors --merge-lora --base base";
+    scratch.refuses(&format!("average base base {flags}"), &["adapter"]);
+    scratch.ok(&format!("average base adapter {flags}"));
+    assert_eq!(
+        values(&scratch, "out.safetensors")[W.0],
+        [4.0, 6.0, 4.0, 9.0]
+    );
+}
+
 const EXPERTS: &str = "model.layers.0.mlp.experts";
 
 /// Two square experts of rank 2, whose `down_proj` is zero in the base.

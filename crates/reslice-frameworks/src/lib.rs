@@ -35,7 +35,7 @@ pub use framework::{
 };
 use hf::tokenizer_files;
 pub use hf::{AdapterFiles, merged_config, model_config};
-pub use hf::{check_rival_weights, folder_of_assets, read_ema_folder};
+pub use hf::{check_rival_assets, check_rival_weights, folder_of_assets, read_ema_folder};
 pub use megatron::{MegatronOptions, Padding, prepare_handover};
 pub use options::{PresetOptions, ReadOptions, WriteOptions};
 pub use owned::{CONFIG_FILES, is_checkpoint_file, is_rank_folder};

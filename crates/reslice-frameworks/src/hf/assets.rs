@@ -19,9 +19,11 @@ use crate::common::support::carry;
 pub(super) const CONFIG: &str = "config.json";
 /// What the preset for Meta's files reads.
 const META_CONFIG: &str = "params.json";
-const TEMPLATES: &str = "additional_chat_templates";
-const MODEL_FILES: [&str; 3] = [
-    "generation_config.json",
+pub(super) const TEMPLATES: &str = "additional_chat_templates";
+pub(super) const GENERATION_CONFIG: &str = "generation_config.json";
+pub(super) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+pub(super) const MODEL_FILES: [&str; 3] = [
+    GENERATION_CONFIG,
     "quantize_config.json",
     "hf_quant_config.json",
 ];
@@ -403,7 +405,7 @@ fn has_module(folder: &Folder, path: &str) -> Result<bool> {
 }
 
 /// SentencePiece's files end in `.model`, and so do some people's weights.
-fn tokenizer_names(folder: &Folder) -> Result<Vec<&str>> {
+pub(super) fn tokenizer_names(folder: &Folder) -> Result<Vec<&str>> {
     let mut names = Vec::new();
     for name in folder.files().filter(|name| is_tokenizer_file(name)) {
         let file = folder.location.join(name);

@@ -60,6 +60,19 @@ impl Config {
         Ok(())
     }
 
+    /// Puts `value` first in the list under `key`, which must have a scalar already.
+    pub(super) fn prepend(&mut self, key: &str, value: &Json) -> Result<()> {
+        let items = scalars(&self.text, |path| path == [key, ""]).unwrap_or_default();
+        let unfit = || Error::damaged(&self.name, format!("its {key} is no list of numbers"));
+        let mut text = self.text.clone();
+        text.insert_str(
+            items.first().ok_or_else(unfit)?.start,
+            &format!("{value}, "),
+        );
+        *self = Self::parse(self.name.clone(), text)?;
+        Ok(())
+    }
+
     /// Makes it say how the tensors of `checkpoint` are quantized, or that they are not.
     pub(super) fn state_quantization(&mut self, checkpoint: &Checkpoint) -> Result<()> {
         const KEY: &str = quantization::CONFIG_KEY;

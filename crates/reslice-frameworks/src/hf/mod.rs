@@ -6,6 +6,7 @@ mod assets;
 mod code;
 mod components;
 mod config;
+mod end_token;
 mod epoch_shards;
 mod find;
 mod hub_cache;
@@ -30,7 +31,7 @@ use assets::Assets;
 pub use components::read_ema_folder;
 pub use hub_cache::folder_of_assets;
 pub use merging::{AdapterFiles, merged_config};
-pub use rivals::check_rival_weights;
+pub use rivals::{check_rival_assets, check_rival_weights};
 use weights::Weights;
 
 pub(crate) const FRAMEWORKS: &[&dyn Framework] = &[&Hf];

@@ -1,6 +1,12 @@
-//! Weights that `from_pretrained` would load in place of those that a job adds to a folder.
+//! Files in an output's folder that `from_pretrained` would load in place of the new ones, or along with them.
 
-use reslice_core::{Error, Location, OutputFile, Result};
+use reslice_core::{Error, Location, Optional, OutputFile, Result, Segment};
+use reslice_discovery::Folder;
+use serde_json::Value as Json;
+
+use super::assets::{CONFIG, MODEL_FILES, TEMPLATES, TOKENIZER_CONFIG, tokenizer_names};
+use super::config::Config;
+use crate::common::support::some_of;
 
 /// The first of these that a folder has is loaded (`modeling_utils.py`, transformers 4.46 and 5.27).
 const MODELS: [&str; 4] = [
@@ -18,6 +24,15 @@ const DIFFUSERS_MODELS: [&str; 4] = [
 ];
 /// With peft installed, `from_pretrained` follows this file to a base model and puts the adapter on top.
 const ADAPTER_CONFIG: &str = "adapter_config.json";
+
+/// The keys of a config that may differ between two exports of one model.
+const KEYS_OF_EXPORT: [&str; 5] = [
+    "dtype",
+    "torch_dtype",
+    "quantization_config",
+    "transformers_version",
+    "_name_or_path",
+];
 
 /// Fails if the folder `target` keeps weights that `from_pretrained` prefers to those among `files`.
 ///
@@ -38,7 +53,7 @@ pub fn check_rival_weights(
     };
     let mut rivals = models[..place].to_vec();
     // A folder without a config is no model to `from_pretrained`, and its weights are for `torch.load`.
-    if writes("config.json") {
+    if writes(CONFIG) {
         rivals.push(ADAPTER_CONFIG);
     }
     for name in rivals.into_iter().filter(|name| !is_removed(name)) {
@@ -51,4 +66,59 @@ pub fn check_rival_weights(
         }
     }
     Ok(())
+}
+
+/// Fails if `files` replace another model in `target`, and would inherit its tokenizer, template or generation config.
+///
+/// Those are not deleted, since users add their own. For the same reason they may stay with a new export of one model.
+pub fn check_rival_assets(files: &[OutputFile], target: &Location) -> Result<()> {
+    if !target.is_folder()? {
+        return Ok(());
+    }
+    let folder = Folder::list(target)?;
+    let mut left = tokenizer_names(&folder)?;
+    left.extend(MODEL_FILES.into_iter().filter(|name| folder.has_file(name)));
+    left.extend(folder.folders().filter(|name| *name == TEMPLATES));
+    left.retain(|name| {
+        files
+            .iter()
+            .all(|file| file.path.split('/').next() != Some(name))
+    });
+    if left.is_empty() {
+        return Ok(());
+    }
+    for file in files {
+        let is_config = [CONFIG, TOKENIZER_CONFIG].contains(&file.path.as_str());
+        if is_config && folder.has_file(&file.path) && !has_same_settings(file, target)? {
+            return Err(Error::invalid(format!(
+                "{target} holds a model with another {}, and the new model would inherit its {}; remove those \
+                 files, or choose another place",
+                file.path,
+                some_of(&left)
+            )));
+        }
+    }
+    Ok(())
+}
+
+/// Whether the config `file` says the same about its model as its namesake in `target`.
+fn has_same_settings(file: &OutputFile, target: &Location) -> Result<bool> {
+    let [Segment::Literal(text)] = file.segments.as_slice() else {
+        return Ok(false);
+    };
+    let Some(old) = Config::read(&target.join(&file.path)).optional()? else {
+        return Ok(false);
+    };
+    let new = Config::parse(file.path.clone(), String::from_utf8_lossy(text).into())?;
+    Ok(settings(old.json) == settings(new.json))
+}
+
+fn settings(config: Json) -> Json {
+    let Json::Object(keys) = config else {
+        return config;
+    };
+    let kept = keys
+        .into_iter()
+        .filter(|(key, _)| !KEYS_OF_EXPORT.contains(&key.as_str()));
+    Json::Object(kept.map(|(key, value)| (key, settings(value))).collect())
 }

@@ -8,7 +8,7 @@ use reslice_models::{Form, quantization};
 
 use super::assets::{Assets, CONFIG};
 use super::config::{Config, main_dtype, with_dtype};
-use super::{agreement, names};
+use super::{agreement, end_token, names};
 use crate::common::segments::{safetensors_segments, torch_segments};
 use crate::{WriteOptions, Writer};
 
@@ -52,7 +52,8 @@ fn describe(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> R
     let is_diffusers = config.as_ref().is_some_and(Config::is_diffusers);
     let mut files = weight_files(&checkpoint.entries, is_diffusers, options)?;
     files.extend(assets.companions(config.as_ref(), notes)?);
-    if let Some(config) = config {
+    if let Some(mut config) = config {
+        end_token::add_to_config(&assets, &mut config, &mut files, notes)?;
         files.push(config_file(config, &checkpoint, &files)?);
     }
     Ok(Output { files })

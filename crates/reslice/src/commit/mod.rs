@@ -16,7 +16,7 @@ pub(crate) mod stale;
 use std::collections::HashSet;
 
 use reslice_core::{Location, Result};
-use reslice_frameworks::is_checkpoint_file;
+use reslice_frameworks::{check_rival_assets, is_checkpoint_file};
 use reslice_plan::Plan;
 use reslice_store::{Layout, Privacy, Staging, StagingOptions};
 
@@ -99,7 +99,12 @@ impl<'a> Target<'a> {
             .iter()
             .map(|file| stale::top_of(&file.path).to_owned())
             .collect();
-        // Its error is held back, since a target that is a source has a better one.
+        let may_meet_other_model = earlier == Earlier::AnyModel && planned.writer.wants_hf_names;
+        // These errors are held back, since a target that is a source has a better one.
+        let rivals = match may_meet_other_model && layout != Layout::File {
+            true => check_rival_assets(&files, self.location),
+            false => Ok(()),
+        };
         let stale = match layout {
             Layout::SharedFolder => stale::stale_files(self, &files),
             _ => Ok(Vec::new()),
@@ -126,7 +131,8 @@ impl<'a> Target<'a> {
             &tops,
             layout == Layout::Folder || has_stale_files,
         )?;
-        if earlier == Earlier::AnyModel && planned.writer.wants_hf_names && !plan.files.is_empty() {
+        if may_meet_other_model && !plan.files.is_empty() {
+            rivals?;
             guard::refuse_foreign_config(self.location, &tops)?;
         }
         code::refuse_code(self.context, &plan)?;
