@@ -21,6 +21,8 @@ pub const STEP_KEY: &str = "global_step";
 pub const LOOPS_KEY: &str = "loops";
 /// All of a sharded save but the model and the optimizers (`fabric/utilities/load.py`).
 pub const META_FILE: &str = "meta.pt";
+/// The folder in which a job keeps a folder for each launch, unless it is given another.
+pub const LOGS_FOLDER: &str = "lightning_logs";
 /// How the name of a save ends, file or folder.
 pub const EXTENSION: &str = ".ckpt";
 

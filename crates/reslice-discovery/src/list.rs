@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use reslice_conventions::{CONVENTIONS, StepName, all, nemo};
+use reslice_conventions::{CONVENTIONS, StepName, all, lightning, nemo};
 use reslice_core::{Error, Location, Optional, Result, State};
 
 use crate::signs::is_weights_file;
@@ -62,6 +62,9 @@ impl Finder<'_> {
             format!(" with the suffix {suffix:?}")
         } else if let Some(name) = folder.files().find(|name| is_weights_file(name)) {
             format!(" in a known layout; to read {name}, give its own path")
+        } else if folder.has_folder(lightning::LOGS_FOLDER) {
+            let logs = folder.location.join(lightning::LOGS_FOLDER);
+            format!("; Lightning keeps each launch's in {logs}/version_N/checkpoints")
         } else {
             String::new()
         };

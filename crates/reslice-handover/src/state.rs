@@ -38,7 +38,9 @@ pub(crate) fn check_has_optimizer(checkpoint: &Checkpoint, side: Side) -> Result
             .map_err(|error| error.within(side.to_string()))?;
     }
     let why = match (tensors.next(), side) {
-        (None, Side::Template) => "has no optimizer state; save the new job after its first step",
+        (None, Side::Template) => {
+            "has no optimizer state; save the new job after its first step, and give that save's own folder"
+        }
         (None, Side::Source) => {
             "has no optimizer state, which the new job needs to resume; `convert` takes the weights alone"
         }

@@ -78,7 +78,11 @@ impl Adapter {
                 (_, Some(_)) => "lora_B.bias",
                 _ => "the adapter",
             };
-            let absent = || Error::mismatch(format!("the base has no {name}, which {by} changes"));
+            let absent = || {
+                Error::mismatch(format!(
+                    "the base has no {name}, which {by} changes; give the model that the adapter was trained on, saved from the same class"
+                ))
+            };
             return Err(faults.remove(name).unwrap_or_else(absent));
         }
 

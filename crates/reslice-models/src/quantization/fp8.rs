@@ -121,7 +121,13 @@ fn choose(entries: &[Entry], is_known: bool, keep: &Globs, notes: &Notes) -> Res
         format!("{} {:?} {kind}", entry.name, entry.tensor.shape())
     });
     if candidates.is_empty() {
-        let why = misfit.unwrap_or("there is no matrix of a layer among the tensors".into());
+        let absence = match is_known {
+            true => "there is no matrix of a layer among the tensors",
+            false => {
+                "in a model of an unknown type only a layer's `_proj` matrices are quantized, and it has none"
+            }
+        };
+        let why = misfit.unwrap_or(absence.into());
         return Err(Error::unsupported(format!("nothing can become FP8: {why}")));
     }
     if let Some(why) = misfit {
