@@ -59,6 +59,8 @@ class LazyTensor:
         return read_all([(self._tensor, _frameworks.named(framework or self._framework))], device=self._device)[0]
 
     def __getitem__(self, index: Any) -> Any:
+        if self._framework == "torch":
+            _indexing.refuse_old_torch_spellings(index)
         selection = _indexing.select(index, self.shape)
         part = self._tensor.select(selection.ranges)
         for dim, runs in selection.runs.items():

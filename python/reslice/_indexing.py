@@ -1,5 +1,6 @@
 """An index, as the elements to read and what to do with them."""
 
+import numbers
 import operator
 from typing import Any, NamedTuple
 
@@ -50,6 +51,21 @@ def select(index: Any, shape: tuple[int, ...]) -> Selection:
             rest.append(0)
         dim += 1
     return Selection(ranges, runs, tuple(rest))
+
+
+def refuse_old_torch_spellings(index: Any) -> None:
+    """torch has deprecated these, and takes them otherwise than numpy does."""
+    if isinstance(index, list) and not all(
+        isinstance(item, numbers.Integral) or _is_numpy_bool(item) for item in index
+    ):
+        raise IndexError("torch takes a list of lists or tensors as a tuple; give a tuple, or one tensor")
+    parts = index if isinstance(index, tuple) else (index,)
+    if any(str(getattr(part, "dtype", "")).endswith("uint8") for part in parts):
+        raise IndexError("torch takes a uint8 index as a mask; give bool for a mask, or int64 for positions")
+
+
+def _is_numpy_bool(item: Any) -> bool:
+    return str(getattr(item, "dtype", "")) == "bool" and item.ndim == 0
 
 
 def arrange(elements: Any, rest: tuple[Any, ...], *, as_torch: bool) -> Any:

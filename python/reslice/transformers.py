@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pathlib
 import threading
 from typing import TYPE_CHECKING, Any
 
@@ -67,14 +68,25 @@ class ConvertAfterSaveCallback(TrainerCallback):
     def _start(self, args: Any, state: Any) -> None:
         if state.is_world_process_zero:
             self._wait()
-            self._thread = threading.Thread(target=self._convert, args=(args.output_dir,), name="reslice-convert")
+            save = (args.output_dir, state.global_step)
+            self._thread = threading.Thread(target=self._convert, args=save, name="reslice-convert")
             self._thread.start()
 
-    def _convert(self, root: str) -> None:
+    def _convert(self, root: str, step: int) -> None:
         try:
+            self._refuse_later_saves(root, step)
             self.reports += _calls.watch(root, self.dst, once=True, every=self.every, **self.options)
         except Exception as error:
             logger.error("cannot convert the saves in %s: %s", root, error)
+
+    def _refuse_later_saves(self, root: str, step: int) -> None:
+        """A fixed destination follows the highest step, which must not be that of an earlier job."""
+        if "{step}" in str(self.dst):
+            return
+        for folder in pathlib.Path(root).glob("checkpoint-*"):
+            number = folder.name.removeprefix("checkpoint-")
+            if number.isdecimal() and int(number) > step:
+                raise ValueError(f"{folder} is from an earlier job, and would be taken in place of step {step}")
 
     def _wait(self) -> None:
         if self._thread is not None:

@@ -6,7 +6,9 @@ import os
 import lightning
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 import transformers
+from torch.distributed.checkpoint.state_dict import get_state_dict
 
 # Of the steps from 1 on. More is better.
 SCORES = [0.5, 0.9, 0.1, 0.4, 0.3]
@@ -74,3 +76,18 @@ def test_lightnings_best_stays_and_a_stripped_save_loads(tmp_path, prune):
     assert "optimizer_states" not in torch.load(first, weights_only=False)
     assert torch.equal(Module.load_from_checkpoint(first).layer.weight, weight)
     assert prune(tmp_path, "--keep-best", "score:min") == kept | {3: "keep"}
+
+
+def test_a_save_with_weights_beside_its_model_is_not_stripped(tmp_path, prune):
+    model, head = torch.nn.Linear(2, 2), torch.nn.Linear(2, 1)
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    weights, moments = get_state_dict(model, optimizer)
+    state = {"model": weights, "value_head": head.state_dict(), "optimizer": moments}
+    for step in (1, 2):
+        dcp.save(state, checkpoint_id=tmp_path / f"step-{step}")
+    assert prune(tmp_path, "--strip-optimizer", "--yes") == {1: "keep", 2: "keep"}
+    loaded = {"value_head": torch.nn.Linear(2, 1).state_dict()}
+    dcp.load(loaded, checkpoint_id=tmp_path / "step-1")
+    torch.testing.assert_close(loaded["value_head"], head.state_dict(), rtol=0, atol=0)

@@ -90,3 +90,10 @@ def test_a_list_reads_only_its_rows(tmp_path):
         before = bytes_read()
         assert np.array_equal(lazy[rows], table[rows])
     assert bytes_read() - before < table.nbytes // 50
+
+
+@pytest.mark.parametrize("index", [torch.tensor([1, 0], dtype=torch.uint8), [[0, 1], [1, 0]], [torch.tensor(1)] * 2])
+def test_an_index_that_torch_takes_otherwise_is_refused(tmp_path, index):
+    reslice.save({"w": torch.ones(2, 2)}, tmp_path / "w.safetensors")
+    with pytest.raises(IndexError, match="torch takes"):
+        reslice.open(tmp_path / "w.safetensors", framework="pt")["w"][index]

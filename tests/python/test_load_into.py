@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import peft
 import pytest
 import reslice
 import torch
@@ -208,3 +209,18 @@ def test_a_state_dict_of_copies_is_refused(saved):
     model.register_state_dict_post_hook(lambda module, state, *_: state.update(weight=module.weight.clone()))
     with pytest.raises(reslice.UnsupportedError, match="weight"):
         reslice.load_into(model, file)
+
+
+def test_an_adapter_that_peft_saved_goes_into_the_active_adapter(tmp_path):
+    def adapted():
+        torch.manual_seed(0)
+        config = peft.LoraConfig(target_modules=["q_proj"], use_dora=True, modules_to_save=["norm"])
+        return peft.get_peft_model(build(), config)
+
+    truth, model = adapted(), adapted()
+    for parameter in truth.parameters():
+        if parameter.requires_grad:
+            nn.init.normal_(parameter)
+    truth.save_pretrained(tmp_path)
+    assert reslice.load_into(model, tmp_path, strict=False).unexpected_keys == []
+    same(model, truth)

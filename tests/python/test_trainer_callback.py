@@ -28,10 +28,10 @@ class Recorder(transformers.TrainerCallback):
 def train(tmp_path):
     """Train with a save every 2 steps, of which only the last is kept. Gives the weights of each step."""
 
-    def run(callback, steps=6, resume=None, on_step=lambda step: None):
+    def run(callback, steps=6, resume=None, on_step=lambda step: None, limit=1):
         sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
         model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=16, **sizes))
-        saving = {"max_steps": steps, "save_steps": 2, "save_total_limit": 1}
+        saving = {"max_steps": steps, "save_steps": 2, "save_total_limit": limit}
         args = transformers.TrainingArguments(str(tmp_path / "run"), use_cpu=True, learning_rate=0.1, **saving)
         data = [{"input_ids": torch.arange(4), "labels": torch.arange(4)}] * 32
         recorder = Recorder(on_step)
@@ -75,3 +75,10 @@ def test_a_failure_is_logged_and_training_goes_on(train, tmp_path, caplog):
     assert list(reslice.load(tmp_path / "taken.safetensors")) == ["other"]
     with pytest.raises(TypeError, match="dtype"):
         ConvertAfterSaveCallback("out", dtyp="bf16")
+
+
+def test_an_earlier_jobs_later_save_is_not_exported(train, tmp_path, caplog):
+    reslice.save({"old": torch.ones(1)}, tmp_path / "run/checkpoint-100/model.safetensors")
+    train(ConvertAfterSaveCallback(tmp_path / "export"), steps=2, limit=None)
+    assert "checkpoint-100 is from an earlier job" in caplog.text
+    assert not (tmp_path / "export").exists()

@@ -507,3 +507,16 @@ fn metas_embedding_is_cut_as_its_generation_does() {
         &["tok_embeddings.weight", "[[split]]"],
     );
 }
+
+#[test]
+fn accelerates_second_model_is_named() {
+    let scratch = Scratch::empty();
+    for name in ["save/model.safetensors", "save/model_1.safetensors"] {
+        scratch.write_tensors(name, &[("w", &[1], &[1.0])]);
+    }
+    scratch.exits(
+        0,
+        "convert save out.safetensors",
+        &["save/model_1.safetensors"],
+    );
+}

@@ -414,3 +414,39 @@ fn colossalais_ranks_are_stripped_and_deleted_together() {
     assert_eq!(prune(&scratch, "--keep-last 1").len(), 1);
     assert_eq!(scratch.files("run").len(), ranks.len());
 }
+
+#[test]
+fn each_fold_of_lightning_keeps_its_own_last_save() {
+    let scratch = Scratch::empty();
+    let save = fs::read(corpus("torch/lightning/input/epoch=1-step=4.ckpt")).unwrap();
+    for name in ["0-epoch=0-step=1", "0-epoch=1-step=2", "1-epoch=2-step=3"] {
+        scratch.write(&format!("run/fold={name}.ckpt"), &save);
+    }
+    assert_eq!(
+        prune(&scratch, "--keep-last 1"),
+        ["fold=0-epoch=0-step=1.ckpt"]
+    );
+}
+
+#[test]
+fn exports_stay_beside_saves_that_have_no_optimizer_either() {
+    let scratch = trainer_run([1, 2]);
+    for step in [1, 2] {
+        for name in ["optimizer.pt", "scheduler.pt", "rng_state.pth"] {
+            fs::remove_file(scratch.path(format!("run/checkpoint-{step}/{name}"))).unwrap();
+        }
+        scratch.ok(&format!("convert run/checkpoint-{step} run/step-{step}"));
+    }
+    set_age(&scratch, "run", 120);
+    assert_eq!(prune(&scratch, "--keep-last 1"), ["checkpoint-1"]);
+}
+
+#[test]
+fn a_stripped_save_of_lightning_and_deepspeed_keeps_its_hyper_parameters() {
+    let save = "zero/lightning-stage2-w2/input/epoch=1-step=4.ckpt";
+    let scratch = run_of(save, "epoch=1-step={}.ckpt", [1, 2]);
+    assert_eq!(prune(&scratch, "--keep-last 1 --strip-optimizer").len(), 1);
+    scratch.ok("convert run/epoch=1-step=1.ckpt out.ckpt --to lightning");
+    let text = String::from_utf8_lossy(&scratch.read("out.ckpt")).into_owned();
+    assert!(text.contains("hyper_parameters") && text.contains("tiny"));
+}

@@ -4,10 +4,18 @@
 
 use reslice_core::LossKind;
 
-use crate::{Convention, Folders, KnownFile};
+use crate::{Convention, Folders, KnownFile, decimal};
 
 /// The DCP folder of the first model.
 pub const MODEL_FOLDER: &str = "pytorch_model_fsdp_0";
+
+/// Whether this is the file of a job's second model, or of a later one: `model_1.safetensors`.
+pub fn is_later_model(name: &str) -> bool {
+    let number = |(start, end): (&str, &str)| name.strip_prefix(start)?.strip_suffix(end);
+    let patterns = [("model_", ".safetensors"), ("pytorch_model_", ".bin")];
+    let mut numbers = patterns.into_iter().filter_map(number);
+    numbers.any(|number| decimal::<u64>(number).is_some())
+}
 
 /// Accelerate's names. Its `scaler.pt` is [Trainer's](crate::hf_trainer).
 pub static CONVENTION: Convention = Convention {

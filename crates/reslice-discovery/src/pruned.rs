@@ -68,6 +68,8 @@ impl Pruning {
     pub const MARKER: &str = ".reslice-pruned.json";
     /// The name of the file, in a save's folder, that its weights are exported to.
     pub const EXPORT: &str = "stripped.safetensors";
+    /// The name of the file beside it that has Lightning's values, such as the hyper-parameters that build the model.
+    pub const EXPORT_VALUES: &str = "stripped.meta.pt";
     /// The name of the folder that takes its place for Megatron's weights, which mean nothing without the job's arguments.
     pub const EXPORT_FOLDER: &str = "stripped.dcp";
 

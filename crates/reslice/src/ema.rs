@@ -2,12 +2,9 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use reslice_conventions::{decimal, ema, names};
-use reslice_core::{
-    Checkpoint, Entry, Error, Location, Notes, Optional, Result, Role, Setting, Tensor, message,
-};
+use reslice_conventions::{decimal, ema};
+use reslice_core::{Checkpoint, Entry, Error, Location, Notes, Result, Setting, Tensor, message};
 use reslice_frameworks::read_ema_folder;
-use reslice_torch_zip::named_tensors;
 
 /// A save with more keys that are named like an average has modules of that name.
 const MAX_AVERAGES: usize = 16;
@@ -27,22 +24,16 @@ pub(crate) struct Average {
 /// The tensors under one key, by their names within it.
 type Group = Vec<(String, Tensor)>;
 
-/// The averages of `model`. `others` are those of the save's tensors beside the model that its extras lack.
-pub(crate) fn find(model: &Checkpoint, others: Vec<Entry>, notes: &Notes) -> Result<Vec<Average>> {
+/// The averages of `model`, among its own tensors and those that lie `beside` it in its save.
+pub(crate) fn find(
+    model: &Checkpoint,
+    mut beside: Vec<Entry>,
+    notes: &Notes,
+) -> Result<Vec<Average>> {
     if ema::is_swapped(&model.extras.entries) {
         return Ok(Vec::new());
     }
-    let mut beside = others;
     beside.extend(read_ema_folder(&model.extras, notes)?);
-    for (key, value) in &model.extras.entries {
-        if names::starts_like_optimizer_key(key) {
-            continue;
-        }
-        for named in named_tensors(value).optional()?.unwrap_or_default() {
-            let name = format!("{key}.{}", named.name());
-            beside.push(Entry::new(name, named.tensor, Role::Other));
-        }
-    }
     let mut groups = BTreeMap::<String, Group>::new();
     let within = model.entries.iter().map(|entry| (entry, 1));
     let beside = beside.iter().map(|entry| (entry, MAX_DEPTH));

@@ -1,10 +1,12 @@
 //! From a path to a save, and from a save to its whole tensors.
 
+use reslice_conventions::names;
 use reslice_core::{
-    Checkpoint, Error, Location, Notes, Optional, Result, Role, Setting, State, message,
+    Checkpoint, Entry, Error, Location, Notes, Optional, Result, Role, Setting, State, message,
 };
 use reslice_discovery::{Chosen, Contents, Family, Finder, Save, Selection};
 use reslice_frameworks::{Framework, ReadOptions, frameworks, refuse_placeholders};
+use reslice_torch_zip::named_tensors;
 
 use crate::ema::{self, Average};
 use crate::request::{Given, Situation};
@@ -96,6 +98,11 @@ impl Source {
 
     /// The moving averages that `save` holds beside `model`, its unedited weights.
     pub(crate) fn averages(&self, save: &Save, model: &Checkpoint) -> Result<Vec<Average>> {
+        ema::find(model, self.tensors_beside(save, model)?, &self.notes)
+    }
+
+    /// The tensors of `save` that are neither those of its `model` nor an optimizer's.
+    pub(crate) fn tensors_beside(&self, save: &Save, model: &Checkpoint) -> Result<Vec<Entry>> {
         // In a table of keys, what lies beside the model is read only with the whole state.
         let mut others = Vec::new();
         if model.extras.nesting.is_some()
@@ -104,7 +111,16 @@ impl Source {
             others = all.entries;
             others.retain(|entry| entry.role == Role::Other);
         }
-        ema::find(model, others, &self.notes)
+        for (key, value) in &model.extras.entries {
+            if names::starts_like_optimizer_key(key) {
+                continue;
+            }
+            for named in named_tensors(value).optional()?.unwrap_or_default() {
+                let name = format!("{key}.{}", named.name());
+                others.push(Entry::new(name, named.tensor, Role::Other));
+            }
+        }
+        Ok(others)
     }
 
     /// Reads `save` for a fact about it, and gives no warnings. `None` if it is damaged or unsupported.

@@ -28,7 +28,7 @@ class Matched(NamedTuple):
 
 
 def match(model: Any, held: list[Slot], opened: _native.Checkpoint, *, is_strict: bool) -> Matched:
-    saved = dict(opened.tensors())
+    saved = _with_adapter_name(model, held, dict(opened.tensors()))
     pairs, missing, misshapen, quantized, untied = [], [], [], [], []
     for slot in held:
         copies = {name: saved.pop(name) for name in slot.names if name in saved}
@@ -62,11 +62,41 @@ def match(model: Any, held: list[Slot], opened: _native.Checkpoint, *, is_strict
     if faults or (lacks and is_strict) or (held and not pairs):
         advice = ""
         if not faults:
-            advice = "\nstrict=False loads the rest" if pairs else "\nno name fits; see `strip_prefix` and `rename`"
+            advice = _advice(bool(pairs), bool(missing and unexpected))
         raise MismatchError(f"{opened.path} does not fit the model, which is unchanged:{faults}{lacks}{advice}")
     if lacks:
         logger.warning("%s fits only a part of the model:%s", opened.path, lacks)
     return Matched(opened.path, opened.step, pairs, extra_states, missing, unexpected)
+
+
+def _with_adapter_name(model: Any, held: list[Slot], saved: dict[str, _native.Tensor]) -> dict[str, _native.Tensor]:
+    """peft saves an adapter without its name, so such tensors are given that of the model's active one."""
+    adapter = getattr(model, "active_adapter", None)
+    if not isinstance(adapter, str) or not any(
+        name.endswith((".lora_A.weight", ".lora_embedding_A")) for name in saved
+    ):
+        return saved
+    # As `get_peft_model_state_dict` in `utils/save_and_load.py`, peft 0.19.
+    name_of_adapter = re.escape(adapter)
+    spellings = {
+        rf"\.lora_magnitude_vector\.{name_of_adapter}\.weight$": ".lora_magnitude_vector",
+        rf"(\.lora_\w+|\.trainable_tokens_delta)\.{name_of_adapter}(?=\.|$)": r"\1",
+        rf"\.modules_to_save\.{name_of_adapter}(?=\.)": "",
+    }
+    live_names = {}
+    for name in (name for slot in held for name in slot.names if name not in saved):
+        for pattern, short in spellings.items():
+            if re.search(pattern, name):
+                live_names[re.sub(pattern, short, name)] = name
+    return {live_names.get(name, name): tensor for name, tensor in saved.items()}
+
+
+def _advice(has_pairs: bool, has_both_kinds: bool) -> str:
+    if not has_pairs:
+        return "\nno name fits; see `strip_prefix` and `rename`"
+    if has_both_kinds:
+        return "\nif these are the same tensors under other names, use `rename`; strict=False loads the rest"
+    return "\nstrict=False loads the rest"
 
 
 def _listed(kind: str, lines: list[str]) -> str:

@@ -4,9 +4,9 @@ mod lightning;
 
 mod write;
 
-use reslice_conventions::megatron;
-use reslice_core::{Checkpoint, Error, Location, Notes, Output, Result, State};
-use reslice_discovery::{Family, Folder, Found, Need, Save, Selection};
+use reslice_conventions::{megatron, torch};
+use reslice_core::{Checkpoint, Error, Location, Notes, Output, Result, State, Value};
+use reslice_discovery::{Family, Folder, Found, Need, Pruning, Save, Selection};
 use reslice_handover::Handover;
 use reslice_torch_zip::{Archive, describe};
 
@@ -58,6 +58,9 @@ impl Framework for File {
         extras.step = extras.step.or(save.step);
         extras.training.progress.step = extras.step;
         extras.asset_folders = vec![save.path.parent()];
+        if save.path.name() == Pruning::EXPORT {
+            extras.entries = values_beside_export(&save.path)?;
+        }
         if options.state == State::Model && extras.entry(megatron::VERSION).is_some() {
             checkpoint
                 .entries
@@ -89,6 +92,15 @@ impl Framework for File {
             Self::Torch => &[write::TORCH, lightning::WRITER],
         }
     }
+}
+
+/// What `prune` has kept of a save besides the weights in `export`.
+fn values_beside_export(export: &Location) -> Result<Vec<(String, Value)>> {
+    let file = export.parent().join(Pruning::EXPORT_VALUES);
+    if !file.is_file()? {
+        return Ok(Vec::new());
+    }
+    Ok(torch::named_entries(&Archive::open(file.open()?)?.root()))
 }
 
 /// Whether some family saves `file` together with others that hold the rest of the model.

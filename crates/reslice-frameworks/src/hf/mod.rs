@@ -111,6 +111,7 @@ impl Framework for Hf {
         let mut checkpoint = Weights::of(save, &folder)?.read(options.state, notes)?;
         if is_whole_folder(save) {
             trainer::add_run(&folder, options.state, &mut checkpoint)?;
+            trainer::warn_of_later_models(&folder, notes);
         }
         let has_optimizer = checkpoint
             .entries

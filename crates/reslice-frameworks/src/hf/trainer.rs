@@ -1,6 +1,6 @@
 //! What a training loop keeps beside the weights: its optimizer, and the rest of the run.
 
-use reslice_conventions::{all, hf_trainer, scripts, torch};
+use reslice_conventions::{accelerate, all, hf_trainer, scripts, torch};
 use reslice_core::{
     Checkpoint, Entry, Error, Key, Location, Loss, LossKind, Notes, Optional, Result, Role,
     SideFile, State,
@@ -40,6 +40,20 @@ pub(super) fn add_run(folder: &Folder, state: State, checkpoint: &mut Checkpoint
         add_optimizer(&file, checkpoint)?;
     }
     trainer_files::add_scheduler_and_scale(folder, &mut checkpoint.extras.training)
+}
+
+/// Names the models that Accelerate has saved in `folder` besides the first.
+pub(super) fn warn_of_later_models(folder: &Folder, notes: &Notes) {
+    for name in folder
+        .files()
+        .filter(|name| accelerate::is_later_model(name))
+    {
+        notes.warn(format!(
+            "only the first model of {} is read; for another one, give {}",
+            folder.location,
+            folder.location.join(name)
+        ));
+    }
 }
 
 /// Reports an optimizer that lies with `save`, but cannot be read.

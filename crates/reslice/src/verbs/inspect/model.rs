@@ -8,7 +8,14 @@ use serde::Serialize;
 use super::TensorInfo;
 
 /// The last parts of the names of common buffers, which most saves do not tell from weights.
-const BUFFERS: [&str; 4] = ["running_mean", "running_var", "inv_freq", "masked_bias"];
+const BUFFERS: [&str; 6] = [
+    "e_score_correction_bias",
+    "expert_bias",
+    "running_mean",
+    "running_var",
+    "inv_freq",
+    "masked_bias",
+];
 
 /// A weight that has a second name.
 #[derive(Clone, Debug, Serialize)]

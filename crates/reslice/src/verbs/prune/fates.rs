@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::time::{Duration, SystemTime};
 
+use reslice_conventions::hf_trainer::TRAINER_STATE;
 use reslice_core::{Error, Optional, Result, Setting, State, message};
 use reslice_frameworks::FileRole;
 
@@ -154,6 +155,11 @@ fn keep_an_optimizer(
             None => without_optimizer.push(series),
         }
     }
+    // With `save_only_model`, no save has an optimizer, but Trainer's own have its state.
+    if without_optimizer.len() == all_series.len() {
+        without_optimizer
+            .retain(|series| !series.iter().any(|&index| is_trainers(&run.saves[index])));
+    }
     if without_optimizer.len() < all_series.len() {
         for &index in without_optimizer.into_iter().flatten() {
             reasons.keep(
@@ -163,6 +169,12 @@ fn keep_an_optimizer(
         }
     }
     Ok(())
+}
+
+fn is_trainers(save: &Surveyed) -> bool {
+    save.parts
+        .iter()
+        .any(|part| part.path.ends_with(TRAINER_STATE))
 }
 
 fn newest_with_optimizer(job: Job, run: &Run, series: &[usize]) -> Result<Option<usize>> {

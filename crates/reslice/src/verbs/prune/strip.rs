@@ -6,7 +6,7 @@
 
 use std::collections::BTreeSet;
 
-use reslice_conventions::part_under_key;
+use reslice_conventions::{lightning, names, part_under_key};
 use reslice_core::{
     Checkpoint, Entry, Error, KeyStyle, Location, LossKind, Output, OutputFile, Result, Role,
     State, Value,
@@ -20,7 +20,7 @@ use super::{Job, best, delete, disk};
 use crate::commit::Target;
 use crate::output::{self, Format, OutputPlan, Verb, format_by_extension};
 use crate::request::WriteRequest;
-use crate::source::framework_of;
+use crate::source::{Source, framework_of};
 use crate::verbs::diff::are_equal;
 
 /// What the name of a file's replacement has before its own, until it is checked and put in place.
@@ -35,7 +35,13 @@ pub(super) fn replacement_of(file: &Location) -> Location {
 pub(super) fn is_own_file(path: &str) -> bool {
     let name = path.rsplit('/').next().unwrap_or(path);
     let top = path.split('/').next().unwrap_or(path);
-    [Pruning::MARKER, Pruning::EXPORT, Pruning::EXPORT_FOLDER].contains(&top)
+    [
+        Pruning::MARKER,
+        Pruning::EXPORT,
+        Pruning::EXPORT_VALUES,
+        Pruning::EXPORT_FOLDER,
+    ]
+    .contains(&top)
         || name.starts_with(NEW_PREFIX)
 }
 
@@ -217,11 +223,8 @@ impl Stripping {
             return Ok(false);
         }
         let model = source.read_exactly(save, State::Model)?;
-        if !source.averages(save, &model)?.is_empty() {
-            return Err(Error::unsupported(
-                "an export would lose the moving average of its weights",
-            ));
-        }
+        refuse_other_weights(source, save, &model)?;
+        let values = lightnings_values(&model)?;
         let mut place = folder.join(Pruning::EXPORT);
         if model
             .extras
@@ -242,7 +245,7 @@ impl Stripping {
             .output
             .files
             .retain(|file| !is_users(file) || is_checkpoint_file(&file.path));
-        self.add(planned, place, model);
+        self.add(planned, place, model).output.files.extend(values);
         self.marker.has_export = true;
         Ok(true)
     }
@@ -283,18 +286,24 @@ impl Stripping {
         Ok(Some((planned, expected)))
     }
 
-    fn add(&mut self, mut planned: OutputPlan, place: Location, expected: Checkpoint) {
+    fn add(
+        &mut self,
+        mut planned: OutputPlan,
+        place: Location,
+        expected: Checkpoint,
+    ) -> &mut OutputPlan {
         for file in &mut planned.output.files {
             file.path = match file.path.as_str() {
                 "" => place.name(),
                 path => format!("{}/{path}", place.name()),
             };
         }
-        self.new_files.push(NewFile {
+        let new = NewFile {
             planned,
             place,
             expected,
-        });
+        };
+        &mut self.new_files.push_mut(new).planned
     }
 
     /// Writes and checks the new files, and gives the marker that may now be written. A failure leaves none of them.
@@ -345,6 +354,39 @@ impl Stripping {
             }
         }
     }
+}
+
+/// Fails if `save` has more weights than those of `model`, such as a value head or a teacher.
+fn refuse_other_weights(source: &Source, save: &Save, model: &Checkpoint) -> Result<()> {
+    if !source.averages(save, model)?.is_empty() {
+        return Err(Error::unsupported(
+            "an export would lose the moving average of its weights",
+        ));
+    }
+    // Counters and scores are single numbers, and random states are integers.
+    let is_weight = |it: &Entry| it.tensor.dtype().is_wide_float() && it.tensor.ndim() > 0;
+    match source
+        .tensors_beside(save, model)?
+        .into_iter()
+        .find(is_weight)
+    {
+        Some(entry) => Err(Error::unsupported(format!(
+            "an export would lose {}, which lies beside its model",
+            entry.name
+        ))),
+        None => Ok(()),
+    }
+}
+
+/// The file with what `load_from_checkpoint` needs besides the weights, if Lightning saved `model`.
+fn lightnings_values(model: &Checkpoint) -> Result<Option<OutputFile>> {
+    if model.extras.entry(lightning::VERSION_KEY).is_none() {
+        return Ok(None);
+    }
+    let mut values = model.extras.entries.clone();
+    values.retain(|(key, _)| !names::starts_like_optimizer_key(key));
+    let segments = describe(&Value::dict(values))?;
+    Ok(Some(OutputFile::new(Pruning::EXPORT_VALUES, segments)))
 }
 
 /// What `file` holds, if `torch.save` wrote it.
