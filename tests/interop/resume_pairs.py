@@ -42,5 +42,6 @@ PAIRS = {
     "lora-trainer-zero-to-trainer": pair(ZERO_3, trainer(), lora=True),
     "lora-trainer-to-trainer-zero": pair(trainer(), ZERO_2, lora=True),
     "experts-trainer-to-dcp": pair(trainer(), dcp(2), has_experts=True),
+    "experts-trainer-zero-to-trainer-fsdp-full": pair(ZERO_2, FULL, has_experts=True),
     "experts-trainer-zero-to-trainer": pair(ZERO_2, trainer(), has_experts=True),
 }

@@ -1,12 +1,15 @@
 """`reshard --like` refuses a run that the new job would load without an error, and go on with wrongly."""
 
+import json
+import shutil
+
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 from torch import nn, optim
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
-from torch.optim.lr_scheduler import CosineAnnealingLR, StepLR
+from torch.optim.lr_scheduler import CosineAnnealingLR, MultiStepLR, StepLR
 from transformers import AutoConfig, AutoModelForCausalLM
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -127,6 +130,43 @@ def test_the_same_jobs_without_the_fault_resume(cli, tmp_path):
     torch.testing.assert_close(saved["optimizer"]["state"], old["optimizer"].state_dict()["state"], rtol=0, atol=0)
     assert (saved["step"], saved["optimizer"]["param_groups"][0]["lr"]) == (3, 0.25)
     assert saved["lr_scheduler"] == old["lr_scheduler"].state_dict()
+
+
+@pytest.fixture
+def moved(cli, tmp_path):
+    """What a script loads once `source` has gone to the job that saves `parts`."""
+
+    def move(source, parts):
+        cli("reshard", source, tmp_path / "new.pt", "--like", save(parts, tmp_path / "template.pt"))
+        return torch.load(tmp_path / "new.pt")
+
+    return move
+
+
+def test_milestones_come_out_of_dcp_as_numbers(moved, tmp_path):
+    old, new = (job(steps=steps, scheduler=lambda it, _: MultiStepLR(it, [2, 5])) for steps in (3, 1))
+    saved = moved(save_flattened(old, tmp_path / "old"), new)
+    assert saved["lr_scheduler"]["milestones"] == {2: 1, 5: 1}
+
+
+def test_plain_values_beside_a_tensor_come_from_the_source(moved, tmp_path):
+    old, new = (job(steps=it) | {"stats": {"seen": 10 * it, "mean": torch.full([2], float(it))}} for it in (3, 1))
+    stats = moved(save(old, tmp_path / "old.pt"), new)["stats"]
+    assert (stats["seen"], stats["mean"].tolist()) == (30, [3.0, 3.0])
+
+
+def test_a_job_goes_on_from_the_trained_weights_and_not_from_lightnings_average(moved, tmp_path):
+    old = job(steps=3)
+    trained = old.pop("model")
+    saved = moved(save(old | {"state_dict": network(), "current_model_state": trained}, tmp_path / "old.pt"), job())
+    torch.testing.assert_close(saved["model"], trained.state_dict(), rtol=0, atol=0)
+
+
+def test_adapters_must_have_one_scale(refused, corpus, tmp_path):
+    source = corpus / "trainers/trl-lora/input/checkpoint-2"
+    config = shutil.copytree(source, tmp_path / "checkpoint-2") / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"lora_alpha": 999}))
+    assert "lora_alpha" in refused(source, config.parent)
 
 
 def test_positions_need_a_save_with_the_order(refused, tmp_path):

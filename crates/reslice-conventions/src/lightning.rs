@@ -11,6 +11,8 @@ use crate::{Convention, Keys, KnownFile, Saves, StepName, decimal, torch};
 pub const VERSION_KEY: &str = "pytorch-lightning_version";
 /// The key of the model's state dict.
 pub const MODEL_KEY: &str = "state_dict";
+/// The key of the weights that are trained, if `WeightAveraging` has put their average under [`MODEL_KEY`].
+pub const TRAINED_MODEL_KEY: &str = "current_model_state";
 /// The key of the list of the optimizers' state dicts.
 pub const OPTIMIZERS_KEY: &str = "optimizer_states";
 /// The key of the list of the schedulers' state dicts. A job resumes only if it is there.

@@ -15,7 +15,7 @@ pub static TORCH_SAVE: Convention = Convention {
     keys: Keys {
         model: &["state_dict", "model_state_dict", "model", "module"],
         optimizer: &["optim", "optimizer", "optimizers"],
-        step: &["global_step", "iteration", "step"],
+        step: &["global_step", "iteration", "step", "iter_num"],
         epoch: &["epoch"],
         scheduler: &[
             "lr_scheduler",

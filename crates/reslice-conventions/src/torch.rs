@@ -23,6 +23,19 @@ pub const PARAM_NAMES: &str = "param_names";
 /// The key of the number of updates, in a parameter's state.
 pub const STEP: &str = "step";
 
+/// Whether `name` is that of a buffer of torch's or transformers' common layers, which most saves do not tell from weights.
+pub fn is_usual_buffer(name: &str) -> bool {
+    const ENDS: [&str; 6] = [
+        "running_mean",
+        "running_var",
+        "inv_freq",
+        "masked_bias",
+        "e_score_correction_bias",
+        "expert_bias",
+    ];
+    ENDS.iter().any(|end| name.ends_with(end))
+}
+
 /// Whether `value` is an optimizer's state dict.
 pub fn is_state_dict(value: &Value) -> bool {
     // Such a dict has a few keys, so a long mapping is not scanned.

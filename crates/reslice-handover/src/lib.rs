@@ -58,13 +58,14 @@ pub struct Origins {
 impl Handover {
     /// Both checkpoints have all their state.
     pub fn new(
-        source: Checkpoint,
+        mut source: Checkpoint,
         template: Checkpoint,
         forms: Forms,
         notes: &Notes,
     ) -> Result<Self> {
         state::check_has_optimizer(&template, Side::Template)?;
         state::check_has_optimizer(&source, Side::Source)?;
+        weights::take_trained_weights(&mut source, &template, notes)?;
         let (named_source, named_template) =
             positions::name_both(&source, &template, forms, notes)?;
         let mut handover = Self {

@@ -68,10 +68,14 @@ impl<'a> Translation<'a> {
 /// Without what DDP, FSDP and `torch.compile` put in, nor the `default` that peft leaves out of its files.
 fn plain(name: &str) -> String {
     let name = without_wrappers(name);
-    if peft::is_adapter(&name) {
-        return name.replace(".default.", ".");
+    let name = name.replace(".modules_to_save.default.", ".");
+    if !peft::is_adapter(&name) {
+        return name;
     }
-    name
+    let name = name
+        .replace("_vector.default.weight", "_vector")
+        .replace(".default.", ".");
+    name.strip_suffix(".default").unwrap_or(&name).into()
 }
 
 /// The runs of whole parts that all `names` begin with, from the empty one on.
@@ -116,6 +120,22 @@ pub(crate) fn closest<'a, 'w>(
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_live_adapters_names_are_those_of_its_file() {
+        for (live, saved) in [
+            ("q.lora_A.default.weight", "q.lora_A.weight"),
+            (
+                "q.lora_magnitude_vector.default.weight",
+                "q.lora_magnitude_vector",
+            ),
+            ("embed.lora_embedding_A.default", "embed.lora_embedding_A"),
+            ("head.modules_to_save.default.weight", "head.weight"),
+            ("router.default.weight", "router.default.weight"),
+        ] {
+            assert_eq!(plain(live), saved);
+        }
+    }
 
     #[test]
     fn wrappers_and_one_outer_attribute_do_not_count() {

@@ -6,7 +6,7 @@
 use std::collections::{HashMap, HashSet};
 
 use reslice_conventions::names::{join, text};
-use reslice_conventions::torch::STATE;
+use reslice_conventions::torch::{STATE, is_usual_buffer};
 use reslice_core::{Checkpoint, Entry, Error, Key, MemberId, Notes, Result, Role};
 use reslice_plan::edit::has_token_rows;
 
@@ -14,15 +14,6 @@ use crate::Forms;
 use crate::names::Translation;
 use crate::splits::{self, Misfit, Parameter, Shapes};
 use crate::state::{NamedState, Side, is_moment, weights};
-
-/// Buffers of torch's and transformers' common layers, which most saves do not tell from parameters.
-const BUFFERS: [&str; 5] = [
-    "running_mean",
-    "running_var",
-    "inv_freq",
-    "e_score_correction_bias",
-    "expert_bias",
-];
 
 type Names = HashMap<i64, String>;
 
@@ -124,8 +115,7 @@ fn names_of_all_parameters(checkpoint: &Checkpoint, ordered: &Checkpoint) -> Opt
     let mut seen = HashSet::new();
     let mut parameters = Vec::new();
     for entry in weights(ordered) {
-        let is_buffer =
-            entry.role == Role::Buffer || BUFFERS.iter().any(|end| entry.name.ends_with(end));
+        let is_buffer = entry.role == Role::Buffer || is_usual_buffer(&entry.name);
         if entry.tensor.dtype().is_wide_float()
             && !is_buffer
             && seen.insert(entry.tensor.identity())
@@ -277,8 +267,9 @@ fn warn_of_frozen(named: &Checkpoint, numbered_side: Side, notes: &Notes) {
     let trained: HashSet<&str> = state.trained.iter().copied().collect();
     let shapes: HashSet<&[u64]> = trained.iter().map(|name| state.shape(name)).collect();
     let is_frozen = |entry: &&Entry| {
-        let could_be_mistaken =
-            shapes.contains(entry.tensor.shape()) && !has_token_rows(&entry.name);
+        let could_be_mistaken = shapes.contains(entry.tensor.shape())
+            && !has_token_rows(&entry.name)
+            && !is_usual_buffer(&entry.name);
         entry.role == Role::Weight && !trained.contains(entry.name.as_str()) && could_be_mistaken
     };
     if let Some(entry) = weights(named).find(is_frozen) {

@@ -20,6 +20,10 @@ pub(crate) fn carry(handover: &mut Handover, notes: &Notes) -> Result<()> {
     };
     let mut progress = ours.progress.clone();
     progress.epoch = progress.epoch.or(scaled(old.epoch));
+    if ours.progress.epoch.is_none() && old.epoch == Some(0) {
+        let why = "the source counts no epochs, so the new job counts them from 0 again";
+        notes.lose(Loss::new(LossKind::DataPosition, why).of(["epoch"]));
+    }
     progress.samples = progress.samples.or(scaled(old.samples));
     progress.tokens = progress.tokens.or(scaled(old.tokens));
     progress.skipped_steps = progress.skipped_steps.or(old.skipped_steps.and(Some(0)));

@@ -1,4 +1,4 @@
-//! The position of the learning-rate scheduler. Its curve is code, and is in no save.
+//! The position of the learning-rate scheduler. A `LambdaLR`'s curve is code, and is in no save.
 
 use std::collections::BTreeSet;
 
@@ -14,6 +14,7 @@ use crate::optimizer::GroupMap;
 const POSITION: &str = "last_epoch";
 const CALLS: &str = "_step_count";
 const BASE_RATES: &str = "base_lrs";
+const MILESTONES: &str = "milestones";
 const RATES: &str = "_last_lr";
 /// The schedulers that `SequentialLR` and `ChainedScheduler` hold.
 const INNER: &str = "_schedulers";
@@ -148,6 +149,7 @@ impl Carrier<'_> {
                 (Some(own), Some(_)) if LISTS.contains(&key.as_str()) => {
                     Value::list(self.reordered(&own, ours, theirs)?)
                 }
+                _ if key == MILESTONES => with_steps_as_keys(own, &old),
                 _ => own,
             };
             state = state.with_entry(key, new);
@@ -207,6 +209,21 @@ impl Carrier<'_> {
             }
         }
         Ok(state)
+    }
+}
+
+/// `MultiStepLR`'s milestones, which DCP stores under their digits, as the `Counter` of steps that `like` is.
+fn with_steps_as_keys(milestones: Value, like: &Value) -> Value {
+    let step_of = |(key, count): (Value, Value)| Some((key.as_str()?.parse::<i64>().ok()?, count));
+    let entries = milestones
+        .entries()
+        .filter(|_| like.class_name() == Some("Counter"));
+    match entries.and_then(|all| all.into_iter().map(step_of).collect::<Option<Vec<_>>>()) {
+        Some(steps) => Value::reduce(
+            Value::new_global("collections", "Counter"),
+            [Value::dict(steps)],
+        ),
+        None => milestones,
     }
 }
 

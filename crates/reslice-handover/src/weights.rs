@@ -2,8 +2,11 @@
 
 use std::collections::{HashMap, HashSet};
 
+use reslice_conventions::lightning::TRAINED_MODEL_KEY;
 use reslice_conventions::peft;
-use reslice_core::{Checkpoint, Entry, Error, Notes, Result, Role, Setting, Tensor, message};
+use reslice_core::{
+    Checkpoint, Entry, Error, Loss, LossKind, Notes, Result, Role, Setting, Tensor, message,
+};
 use reslice_plan::edit::{check_readable, has_token_rows};
 
 use crate::names::Translation;
@@ -51,6 +54,40 @@ pub(crate) fn values_for(wanted: &[Entry], source: &Checkpoint) -> Result<Vec<Te
             .ok_or_else(|| only_in("template", &entry.name))
     };
     wanted.iter().map(value_for).collect()
+}
+
+/// Lightning's `WeightAveraging` saves the average as the model. A job without it goes on from the trained weights.
+pub(crate) fn take_trained_weights(
+    source: &mut Checkpoint,
+    template: &Checkpoint,
+    notes: &Notes,
+) -> Result<()> {
+    if source.extras.entry(TRAINED_MODEL_KEY).is_none()
+        || template.extras.entry(TRAINED_MODEL_KEY).is_some()
+    {
+        return Ok(());
+    }
+    let prefix = format!("{TRAINED_MODEL_KEY}.");
+    let trained = source
+        .entries
+        .extract_if(.., |it| it.name.starts_with(&prefix));
+    let trained: HashMap<_, _> = trained.map(|it| (it.name, it.tensor)).collect();
+    for entry in source.entries.iter_mut().filter(|it| it.role.is_model()) {
+        let name = format!("{prefix}{}", entry.name);
+        let absent = || {
+            Error::incomplete(format!(
+                "the source's model is an average, and it has no {name}"
+            ))
+        };
+        entry.tensor = trained.get(&name).ok_or_else(absent)?.clone();
+    }
+    source
+        .extras
+        .entries
+        .retain(|(key, _)| key != TRAINED_MODEL_KEY);
+    let why = "the new job keeps no average, and gets the weights that were trained";
+    notes.lose(Loss::new(LossKind::Values, why).of(["the moving average"]));
+    Ok(())
 }
 
 fn only_in(side: &str, name: &str) -> Error {
@@ -132,9 +169,7 @@ pub(crate) fn check_none_is_left_over(
     let placed_tensors: HashSet<usize> =
         placed.iter().map(|entry| entry.tensor.identity()).collect();
     let is_adapter = wanted.iter().any(|entry| peft::is_adapter(&entry.name))
-        && !wanted
-            .iter()
-            .any(|entry| entry.name.contains(".base_layer."));
+        && !wanted.iter().any(|entry| is_frozen_base(&entry.name));
     for entry in left_over {
         if placed_tensors.contains(&entry.tensor.identity()) || is_counter(entry) {
             continue;
@@ -158,6 +193,11 @@ pub(crate) fn check_none_is_left_over(
         )?;
     }
     Ok(())
+}
+
+/// Whether only a whole model has the tensor `name`. peft saves an adapted embedding's own weight with the adapter.
+fn is_frozen_base(name: &str) -> bool {
+    name.contains(".base_layer.") && !has_token_rows(&name.replace(".base_layer.", "."))
 }
 
 /// A job without masters goes on from rounded weights.

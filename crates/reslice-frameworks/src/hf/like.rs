@@ -41,7 +41,7 @@ pub(super) fn write(template: &Save, handover: &Handover, notes: &Notes) -> Resu
     output.files.extend(renamed);
 
     let state_dict = Archive::open(optimizer.open()?)?.root();
-    let new = with_new_optimizer(&state_dict, &[Key::Name(OPTIMIZER_KEY.into())], handover);
+    let new = with_new_optimizer(&state_dict, &[Key::Name(OPTIMIZER_KEY.into())], handover)?;
     output
         .files
         .push(OutputFile::new(optimizer.name(), describe(&new)?));

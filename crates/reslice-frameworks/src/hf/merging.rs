@@ -22,7 +22,7 @@ pub struct AdapterFiles {
 }
 
 impl AdapterFiles {
-    /// Looks in `assets`, and then beside `checkpoint`. `name` is the one that the adapter has in a training save.
+    /// Looks beside `checkpoint` and in `assets`. `name` is the one that the adapter has in a training save.
     pub fn find(
         checkpoint: &Checkpoint,
         name: Option<&str>,
@@ -30,14 +30,7 @@ impl AdapterFiles {
         source: Option<&Save>,
         notes: &Notes,
     ) -> Result<Self> {
-        // peft saves every adapter but `default` in a folder of its name.
-        let mut around = Checkpoint::default();
-        for folder in &checkpoint.extras.asset_folders {
-            let own = name.and_then(|name| folder.inside(name).ok());
-            around.extras.asset_folders.extend(own);
-            around.extras.asset_folders.push(folder.clone());
-        }
-        let assets = Assets::find(&around, assets, source)?;
+        let assets = around_adapter(checkpoint, name, assets, source)?;
         let found = assets.locate(CONFIG_FILE);
         let Some((config_file, config)) = found.zip(assets.read(CONFIG_FILE, notes)?) else {
             return Err(Error::incomplete(message!(
@@ -51,6 +44,28 @@ impl AdapterFiles {
             config: config.json,
             saved_embeddings: saved_embeddings(&assets, notes)?.unwrap_or_default(),
         })
+    }
+
+    /// Those that lie beside `checkpoint`, if it has a config there.
+    pub fn beside(checkpoint: &Checkpoint, source: &Save) -> Result<Option<Self>> {
+        Self::find(checkpoint, None, None, Some(source), &Notes::default()).optional()
+    }
+
+    /// The first setting by which `other` scales its matrices differently, in words.
+    pub fn other_scale(&self, other: &Self) -> Option<String> {
+        // Releases of peft differ in which defaults they write.
+        let setting = |files: &Self, key: &str| match &files.config[key] {
+            Json::Bool(false) => Json::Null,
+            Json::Object(patterns) if patterns.is_empty() => Json::Null,
+            Json::Number(number) => number.as_f64().into(),
+            value => value.clone(),
+        };
+        let mut keys = ["lora_alpha", "alpha_pattern", "use_rslora"].into_iter();
+        let key = keys.find(|key| setting(self, key) != setting(other, key))?;
+        Some(format!(
+            "{key} is {} in {}, but {} in {}",
+            self.config[key], self.config_file, other.config[key], other.config_file
+        ))
     }
 
     /// The text of `base_model_name_or_path`.
@@ -71,6 +86,33 @@ impl AdapterFiles {
         let cached = Location::in_hub_cache(name, self.config["revision"].as_str());
         Ok(cached.optional()?.flatten())
     }
+}
+
+/// The folders in which to look for the config of the adapter `name`, or of a saved adapter, which has no name.
+///
+/// peft saves `default` in a job's folder, and every other adapter in a subfolder of its name. So the folder that is
+/// `given` for its tokenizer may have another adapter's config.
+pub(super) fn around_adapter(
+    checkpoint: &Checkpoint,
+    name: Option<&str>,
+    given: Option<&Location>,
+    source: Option<&Save>,
+) -> Result<Assets> {
+    let beside = &checkpoint.extras.asset_folders;
+    let own_folders: Vec<Location> = match name {
+        Some(name) => given
+            .into_iter()
+            .chain(beside)
+            .filter_map(|it| it.inside(name).ok())
+            .collect(),
+        None => beside.iter().take(1).cloned().collect(),
+    };
+    for folder in own_folders {
+        if folder.join(CONFIG_FILE).is_file().optional()? == Some(true) {
+            return Assets::find(checkpoint, Some(&folder), source);
+        }
+    }
+    Assets::find(checkpoint, given, source)
 }
 
 /// The text of the config of `base`, for the model that merging made of it. `None` if it has no config.

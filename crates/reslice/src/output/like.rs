@@ -4,10 +4,13 @@ use reslice_conventions::hf_trainer::TRAINER_STATE;
 use reslice_conventions::{StepName, lightning, with_other_step};
 use reslice_core::{Checkpoint, Error, Location, Notes, Output, OutputFile, Result, State};
 use reslice_discovery::{Save, Tracker};
-use reslice_frameworks::{check_side_file_links, complete_run, prepare_handover, writers};
+use reslice_frameworks::{
+    AdapterFiles, check_side_file_links, complete_run, prepare_handover, writers,
+};
 use reslice_handover::Handover;
 
 use super::OutputPlan;
+use crate::edits::Edits;
 use crate::request::{JobTemplate, WriteRequest};
 use crate::source::framework_of;
 
@@ -23,6 +26,7 @@ pub(super) fn describe(
     }
     let mut source = request.source.read_exactly(&save, State::All)?;
     complete_run(&mut source)?;
+    check_adapters(&source, &save, template)?;
     // The model's config may lie beside either save.
     source
         .extras
@@ -34,7 +38,7 @@ pub(super) fn describe(
     let mut form = template.checkpoint.clone();
     let padding = prepare_handover(&mut source, &mut form, &edits.preset_options, notes)?;
     let forms = edits.forms_between(&source, &form, padding, &save)?;
-    edits.forms.as_trainer_loads(&mut form, &template.save)?;
+    rename_weights_for_trainer(edits, &mut form, &template.save)?;
     let handover = Handover::new(
         source,
         form,
@@ -64,6 +68,37 @@ pub(super) fn describe(
         tensors: handover.checkpoint.entries.len(),
         origins: handover.origins(),
     })
+}
+
+/// Gives the weights of `template` the names that its job loads. Its optimizer has those already, and its tensors must
+/// keep the paths by which they are put back.
+fn rename_weights_for_trainer(edits: &Edits, template: &mut Checkpoint, save: &Save) -> Result<()> {
+    let mut model = template.clone();
+    model.entries.retain(|entry| entry.role.is_model());
+    let names = |model: &Checkpoint| Vec::from_iter(model.entries.iter().map(|it| it.name.clone()));
+    let before = names(&model);
+    edits.forms.as_trainer_loads(&mut model, save)?;
+    if names(&model) != before {
+        template.entries.retain(|entry| !entry.role.is_model());
+        template.entries.splice(..0, model.entries);
+        template.extras.has_model_order = model.extras.has_model_order;
+    }
+    Ok(())
+}
+
+/// The same matrices make another model if the new job scales them otherwise.
+fn check_adapters(source: &Checkpoint, save: &Save, template: &JobTemplate) -> Result<()> {
+    let ours = AdapterFiles::beside(source, save)?;
+    let theirs = AdapterFiles::beside(&template.checkpoint, &template.save)?;
+    match ours
+        .zip(theirs)
+        .and_then(|(ours, theirs)| ours.other_scale(&theirs))
+    {
+        Some(fault) => Err(Error::mismatch(format!(
+            "{fault}; give the new job the old one's"
+        ))),
+        None => Ok(()),
+    }
 }
 
 /// Trainer, verl and torchtitan go by the number in a save's name.

@@ -1,11 +1,18 @@
 //! A template's pickled dicts, with new values in the places of the old.
 
+use std::collections::HashSet;
+
+use reslice_conventions::names::join;
+use reslice_conventions::part_under_key;
 use reslice_conventions::torch::{self, PARAM_GROUPS, PARAMS, STATE};
-use reslice_core::{Key, Notes, Optimizer, Result, Value};
+use reslice_core::{Error, Key, LossKind, Notes, Optimizer, Result, Value};
 use reslice_handover::Handover;
 use reslice_torch_zip::{named_tensors, tensor_value};
 
 use crate::common::distributed::flatten::{AtPaths, by_first_key, extended};
+
+/// How deep among a job's own dicts its plain values are looked for.
+const DEPTH_LIMIT: usize = 8;
 
 type Leaves = Vec<(Vec<Key>, Value)>;
 
@@ -19,22 +26,56 @@ pub(crate) fn with_new_state(root: &Value, handover: &Handover, notes: &Notes) -
     {
         leaves.extend(plain_values(path, state_dict, optimizer));
     }
-    for (key, old) in torch::named_entries(root) {
-        // The tensors are entries, and have their new values already.
-        if named_tensors(&Value::list([old.clone()]))?.is_empty()
-            || reslice_conventions::part_under_key(&key) == reslice_core::LossKind::Scheduler
-        {
-            let path = vec![Key::Name(key)];
+    // The model and the optimizers are done. Other dicts may have plain values beside their tensors.
+    let models = handover
+        .checkpoint
+        .entries
+        .iter()
+        .filter(|it| it.role.is_model());
+    let mut done: HashSet<&[Key]> = models
+        .filter_map(|it| Some(it.path.as_ref()?.split_last()?.1))
+        .collect();
+    done.extend(state_dicts.iter().map(|(path, _)| path.as_slice()));
+    let mut pending = children(root, &[]);
+    while let Some((path, old)) = pending.pop() {
+        let is_scheduler =
+            matches!(&path[..], [Key::Name(key)] if part_under_key(key) == LossKind::Scheduler);
+        let has_tensors = !named_tensors(&Value::list([old.clone()]))?.is_empty();
+        if is_scheduler || !has_tensors {
             leaves.retain(|(other, _)| !other.starts_with(&path));
             leaves.push((path.clone(), handover.value(&path, &old, notes)?));
+        } else if !done.contains(path.as_slice()) && path.len() < DEPTH_LIMIT {
+            pending.extend(children(&old, &path));
         }
     }
     Ok(with_leaves(root, &leaves))
 }
 
+/// The values of `dict`, which lies at `path`, with their own paths. The last comes first.
+fn children(dict: &Value, path: &[Key]) -> Leaves {
+    let entries = torch::named_entries(dict).into_iter().rev();
+    entries
+        .map(|(key, value)| (extended(path, [key.as_str()]), value))
+        .collect()
+}
+
 /// The state dict of the template's one optimizer, whose tensors were read from under the keys `outer`.
-pub(crate) fn with_new_optimizer(state_dict: &Value, outer: &[Key], handover: &Handover) -> Value {
+pub(crate) fn with_new_optimizer(
+    state_dict: &Value,
+    outer: &[Key],
+    handover: &Handover,
+) -> Result<Value> {
     let mut leaves = tensors(handover, outer);
+    let replaced: HashSet<_> = leaves.iter().map(|(path, _)| path).collect();
+    if let Some(left) = named_tensors(state_dict)?
+        .iter()
+        .find(|it| !replaced.contains(&it.path))
+    {
+        return Err(Error::mismatch(format!(
+            "the source has no value for {} of the template's optimizer",
+            join(&left.path)
+        )));
+    }
     for optimizer in handover
         .checkpoint
         .extras
@@ -45,7 +86,7 @@ pub(crate) fn with_new_optimizer(state_dict: &Value, outer: &[Key], handover: &H
     {
         leaves.extend(plain_values(&[], state_dict, optimizer));
     }
-    with_leaves(state_dict, &leaves)
+    Ok(with_leaves(state_dict, &leaves))
 }
 
 /// A dict of the job's own values, but for the keys that `is_skipped`.

@@ -2,20 +2,11 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use reslice_conventions::torch::is_usual_buffer;
 use reslice_core::{Checkpoint, DType, Entry, Op, Role, Tensor};
 use serde::Serialize;
 
 use super::TensorInfo;
-
-/// The last parts of the names of common buffers, which most saves do not tell from weights.
-const BUFFERS: [&str; 6] = [
-    "e_score_correction_bias",
-    "expert_bias",
-    "running_mean",
-    "running_var",
-    "inv_freq",
-    "masked_bias",
-];
 
 /// A weight that has a second name.
 #[derive(Clone, Debug, Serialize)]
@@ -81,7 +72,7 @@ fn is_parameter(entry: &Entry) -> bool {
     let is_index = matches!(entry.tensor.dtype(), DType::Bool | DType::I64);
     // GPT-2 and its kin call their causal mask so.
     let is_mask = own_name == "bias" && matches!(entry.tensor.shape(), [1, 1, a, b] if a == b);
-    entry.role == Role::Weight && !is_index && !is_mask && !BUFFERS.contains(&own_name)
+    entry.role == Role::Weight && !is_index && !is_mask && !is_usual_buffer(own_name)
 }
 
 /// Whether it has the shape of one rank's piece, for want of a strategy or a rule that joins them.
