@@ -274,9 +274,9 @@ const WITH_OPTIMIZER: &[(&str, &str)] = &[
     ("trainers/trainer-fsdp/input/checkpoint-1", "checkpoint-{}"),
     ("trainers/trl-lora/input/checkpoint-2", "checkpoint-{}"),
     ("trainers/colossalai-booster/input/epoch-1_step-2", "epoch-1_step-{}"),
-    ("trainers/torchtitan-run/input/checkpoint/step-1", "step-{}"),
     ("trainers/torchtitan-rank-files/input/checkpoint/step-1", "step-{}"),
     ("zero/stage2-tags/input/global_step2", "global_step{}"),
+    ("zero/stage3-bf16-w3-lora/input/global_step2", "global_step{}"),
     ("zero/trainer-stage3-w2/input/checkpoint-2", "checkpoint-{}"),
     ("zero/lightning-stage2-w2/input/epoch=1-step=4.ckpt", "epoch=1-step={}.ckpt"),
     ("torch/lightning/input/epoch=1-step=4.ckpt", "epoch=1-step={}.ckpt"),
@@ -413,6 +413,14 @@ fn colossalais_ranks_are_stripped_and_deleted_together() {
     assert_eq!(prune(&scratch, "--keep-last 1 --strip-optimizer").len(), 1);
     assert_eq!(prune(&scratch, "--keep-last 1").len(), 1);
     assert_eq!(scratch.files("run").len(), ranks.len());
+}
+
+#[test]
+fn a_save_with_torchtitans_average_stays_whole() {
+    let save = "trainers/torchtitan-run/input/checkpoint/step-1";
+    let scratch = run_of(save, "step-{}", [1, 2]);
+    assert!(prune(&scratch, "--keep-last 1 --strip-optimizer").is_empty());
+    assert_eq!(prune(&scratch, "--keep-last 1"), ["step-1"]);
 }
 
 #[test]

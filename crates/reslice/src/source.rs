@@ -1,6 +1,6 @@
 //! From a path to a save, and from a save to its whole tensors.
 
-use reslice_conventions::names;
+use reslice_conventions::{deepspeed, names};
 use reslice_core::{
     Checkpoint, Entry, Error, Location, Notes, Optional, Result, Role, Setting, State, message,
 };
@@ -112,7 +112,8 @@ impl Source {
             others.retain(|entry| entry.role == Role::Other);
         }
         for (key, value) in &model.extras.entries {
-            if names::starts_like_optimizer_key(key) {
+            // DeepSpeed has its frozen weights under a key of its own, and they are part of the model.
+            if names::starts_like_optimizer_key(key) || deepspeed::is_engines(key) {
                 continue;
             }
             for named in named_tensors(value).optional()?.unwrap_or_default() {
