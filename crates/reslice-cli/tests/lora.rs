@@ -333,6 +333,88 @@ fn a_merged_adapter_is_averaged_with_a_plain_model() {
     );
 }
 
+#[test]
+fn the_jobs_tokenizer_comes_with_the_bases_processor() {
+    let scratch = plain(&[A, B], json!({}));
+    for folder in ["base", "adapter"] {
+        let settings = json!({ "chat_template": folder });
+        scratch.write(
+            &format!("{folder}/tokenizer_config.json"),
+            settings.to_string(),
+        );
+    }
+    scratch.write("base/preprocessor_config.json", "{}");
+    merged_folder(&scratch);
+    assert_eq!(
+        scratch.read("out/tokenizer_config.json"),
+        scratch.read("adapter/tokenizer_config.json")
+    );
+    assert_eq!(scratch.read("out/preprocessor_config.json"), b"{}");
+}
+
+#[test]
+fn an_adapters_own_config_counts_whatever_the_assets_have() {
+    let scratch = plain(&[A, B], json!({ "lora_alpha": 20 }));
+    std::fs::rename(scratch.path("adapter"), scratch.path("other")).unwrap();
+    write_adapter(&scratch, &[A, B], json!({}));
+    scratch.ok(&format!("{MERGE} --assets other"));
+    assert_eq!(values(&scratch, "out.safetensors")[W.0], MERGED);
+    scratch.ok("convert adapter copy --to peft --assets other");
+    assert_eq!(
+        scratch.read("copy/adapter_config.json"),
+        scratch.read("adapter/adapter_config.json")
+    );
+}
+
+#[test]
+fn gpt2_as_a_decoder_has_conv1d_beside_the_encoders_linear_layers() {
+    let config = json!({ "decoder": { "model_type": "gpt2" } });
+    let base = [W, ("c_proj.weight", W.1, W.2)];
+    let adapter = [
+        A,
+        B,
+        ("c_proj.lora_A.weight", A.1, A.2),
+        ("c_proj.lora_B.weight", B.1, B.2),
+    ];
+    let tensors = merged(&case(
+        &base,
+        config,
+        &adapter,
+        json!({ "fan_in_fan_out": true }),
+    ));
+    assert_eq!(tensors[W.0], MERGED);
+    assert_eq!(tensors["c_proj.weight"], [7.0, 8.0, 12.0, 17.0]);
+}
+
+#[test]
+fn a_vision_towers_former_module_is_passed_over() {
+    let name = "model.vision_tower.fc.weight";
+    let adapter = [
+        ("model.vision_tower.vision_model.fc.lora_A.weight", A.1, A.2),
+        ("model.vision_tower.vision_model.fc.lora_B.weight", B.1, B.2),
+    ];
+    let scratch = case(&[(name, W.1, W.2)], json!({}), &adapter, json!({}));
+    assert_eq!(merged(&scratch)[name], MERGED);
+}
+
+#[test]
+fn a_tied_base_is_averaged_with_an_untied_merge_in_either_order() {
+    let scratch = with_tokens(
+        true,
+        &[(HEAD, &[3, 2], &[3.0; 6])],
+        json!({ "modules_to_save": ["lm_head"] }),
+    );
+    for sources in ["base adapter", "adapter base"] {
+        scratch.ok(&format!(
+            "average {sources} -o out.safetensors --force --merge-lora --base base"
+        ));
+        assert_eq!(
+            values(&scratch, "out.safetensors")[HEAD],
+            [2.0, 2.5, 3.0, 3.5, 4.0, 4.5]
+        );
+    }
+}
+
 const EXPERTS: &str = "model.layers.0.mlp.experts";
 
 /// Two square experts of rank 2, whose `down_proj` is zero in the base.

@@ -72,15 +72,36 @@ impl Adapter {
                 resized.extend(base.apply(&mut model, &mut changes, &mut faults));
             }
         }
+        // Some releases of transformers had one more module around a vision tower.
+        let without_module =
+            |name: &str| name.replace("vision_tower.vision_model.", "vision_tower.");
+        if changes
+            .keys()
+            .all(|name| without_module(name) != *name && !faults.contains_key(name))
+        {
+            changes = changes
+                .into_iter()
+                .map(|(name, it)| (without_module(&name), it))
+                .collect();
+            resized.extend(base.apply(&mut model, &mut changes, &mut faults));
+        }
         if let Some((name, change)) = changes.first_key_value() {
             let by = match (&change.update, &change.shift) {
                 (Some(update), _) => &update.a.name,
                 (_, Some(_)) => "lora_B.bias",
                 _ => "the adapter",
             };
+            let advice = match base.architecture {
+                Some(_) => {
+                    "give the model that the adapter was trained on, saved from the same class"
+                }
+                None => {
+                    "either it is another model, or its type, which reslice does not know, has other names in memory"
+                }
+            };
             let absent = || {
                 Error::mismatch(format!(
-                    "the base has no {name}, which {by} changes; give the model that the adapter was trained on, saved from the same class"
+                    "the base has no {name}, which {by} changes; {advice}"
                 ))
             };
             return Err(faults.remove(name).unwrap_or_else(absent));

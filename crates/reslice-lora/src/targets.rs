@@ -12,6 +12,14 @@ use crate::update::{Stacking, Update};
 
 /// GPT-2's modules of the class `Conv1D`, whose weights are `[in, out]`.
 const CONV1D_MODULES: [&str; 4] = ["c_attn", "q_attn", "c_proj", "c_fc"];
+/// The types that have such modules beside `Linear` ones (transformers 5.27).
+const WITH_CONV1D: [&str; 5] = [
+    "gpt2",
+    "openai-gpt",
+    "imagegpt",
+    "decision_transformer",
+    "clvp",
+];
 /// The types whose experts are `[in, out]` in memory and say so (`is_transposed`, transformers 5.27).
 const WITH_TRANSPOSED_EXPERTS: [&str; 5] = [
     "gpt_oss",
@@ -138,7 +146,14 @@ impl Adapter {
 
     /// peft overwrites `fan_in_fan_out` for each layer, so the saved one is only that of the last.
     fn is_conv1d(&self, module: &str, model: &Model) -> bool {
-        if model.config["model_type"] != "gpt2" {
+        // One half of an encoder-decoder may be GPT-2.
+        let parts = [
+            model.config,
+            &model.config["encoder"],
+            &model.config["decoder"],
+        ];
+        let has_conv1d = |part: &&Json| WITH_CONV1D.iter().any(|it| part["model_type"] == *it);
+        if !parts.iter().any(has_conv1d) {
             return self.config.fan_in_fan_out;
         }
         let last = module.rsplit('.').next();

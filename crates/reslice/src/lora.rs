@@ -13,6 +13,7 @@ use crate::edits::Edits;
 use crate::source::Source;
 
 const CHAT_TEMPLATE: &str = "chat_template.jinja";
+const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 /// Megatron pads this and the output layer, but an adapter has rows only for the tokens.
 const MEGATRON_EMBEDDING: &str = "embedding.word_embeddings.weight";
 
@@ -104,8 +105,8 @@ impl MergeLora {
         extras.edited_config =
             merged_config(&model, assets, merged.unties_head, merged.vocab_size, notes)?;
         let mut folders = [model.extras.asset_folders, checkpoint.extras.asset_folders];
-        if merged.vocab_size.is_some() || adapter.trains_tokens() {
-            // Only the job's own tokenizer knows the new tokens.
+        if merged.vocab_size.is_some() || adapter.trains_tokens() || has_tokenizer(&folders[1])? {
+            // Only the job's own tokenizer has the tokens and the chat template that it trained with.
             folders.reverse();
         } else if assets.is_none() {
             warn_of_other_template(&folders, notes)?;
@@ -196,7 +197,17 @@ fn no_base(files: &AdapterFiles) -> Error {
     ))
 }
 
-/// A job may have trained with a chat template of its own, and the output gets the base's.
+/// Whether `save_pretrained` has put a tokenizer into one of `folders`.
+fn has_tokenizer(folders: &[Location]) -> Result<bool> {
+    for folder in folders {
+        if folder.join(TOKENIZER_CONFIG).is_file().optional()? == Some(true) {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+/// A job may have saved a chat template without its tokenizer, and the output gets the base's.
 fn warn_of_other_template([base, job]: &[Vec<Location>; 2], notes: &Notes) -> Result<()> {
     let template_in = |folder: &Location| folder.join(CHAT_TEMPLATE).read_text().optional();
     let Some(base) = base.first() else {
@@ -206,10 +217,10 @@ fn warn_of_other_template([base, job]: &[Vec<Location>; 2], notes: &Notes) -> Re
         let Some(template) = template_in(folder)? else {
             continue;
         };
-        if template_in(base)?.is_some_and(|of_base| of_base != template) {
+        if template_in(base)? != Some(template) {
             notes.warn(message!(
-                "the adapter's {CHAT_TEMPLATE} differs from the base's, and the output gets the base's; to use the adapter's tokenizer and template, give {}",
-                Setting::Assets.to(folder)
+                "the adapter's {CHAT_TEMPLATE} differs from the base's, and the output gets the base's; to use the adapter's, save its tokenizer in {}",
+                folder
             ));
         }
         break;

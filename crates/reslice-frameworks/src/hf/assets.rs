@@ -214,6 +214,13 @@ impl Assets {
         }
         if let Some((folder, names)) = &tokenizer {
             copies.add_tokenizer(folder, names)?;
+            // A job may have saved its tokenizer alone, and the model still needs its processor for images or sound.
+            if let Some(model) = model.filter(|_| !names.iter().any(|name| is_processor_file(name)))
+            {
+                for name in model.files().filter(|name| is_processor_file(name)) {
+                    copies.add(model, name)?;
+                }
+            }
         }
         // Where no config names its code, the usual names of such files are all there is to go by.
         if copies.modules.is_empty()
@@ -415,6 +422,10 @@ pub(super) fn tokenizer_names(folder: &Folder) -> Result<Vec<&str>> {
         }
     }
     Ok(names)
+}
+
+fn is_processor_file(name: &str) -> bool {
+    name.ends_with("processor_config.json") && !name.starts_with('.')
 }
 
 fn is_tokenizer_file(name: &str) -> bool {

@@ -11,6 +11,7 @@ use reslice_core::{Checkpoint, Entry, Error, Notes, Output, OutputFile, Result, 
 
 use super::adapter::{check_nothing_trained_is_lost, resized_embeddings, within_model};
 use super::assets::Assets;
+use super::merging::around_adapter;
 use super::names;
 use crate::common::segments::safetensors_segments;
 use crate::{WriteOptions, Writer};
@@ -41,7 +42,18 @@ fn describe(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> R
         options.assets.as_ref(),
         options.source.as_ref(),
     )?;
-    let config = assets.read(CONFIG, notes)?.ok_or_else(|| {
+    let mut named = checkpoint
+        .entries
+        .iter()
+        .filter_map(|it| split_adapter_name(&it.name));
+    let name = named.next().map(|(adapter, _)| adapter);
+    let own = around_adapter(
+        &checkpoint,
+        name,
+        options.assets.as_ref(),
+        options.source.as_ref(),
+    )?;
+    let config = own.read(CONFIG, notes)?.ok_or_else(|| {
         let why = "the tensors do not record the adapter's alpha and target modules";
         Error::incomplete(message!(
             "found no {CONFIG}, and {why}; give the folder that has it with {}",

@@ -4,22 +4,17 @@ use std::collections::{HashMap, HashSet};
 
 use reslice_conventions::peft;
 use reslice_core::{
-    Checkpoint, Complaint, Entry, Error, Location, Notes, Optional, Result, Setting, State, Tensor,
-    message,
+    Checkpoint, Complaint, Entry, Error, Location, Notes, Result, Setting, State, Tensor, message,
 };
 use reslice_discovery::Save;
 use reslice_frameworks::AdapterFiles;
 use reslice_plan::edit::{self, Ties};
-use serde_json::Value as Json;
 
 use super::{Format, OutputPlan, describe_model, refuse_unpinned};
 use crate::edits::Edits;
 use crate::lora::MergeInputs;
 use crate::report::Averaged;
 use crate::request::{AverageRequest, WriteRequest};
-
-/// The keys of an adapter's config that say how much its matrices count.
-const SCALE_KEYS: [&str; 3] = ["lora_alpha", "alpha_pattern", "use_rslora"];
 
 /// One of the sources.
 struct Term {
@@ -102,11 +97,6 @@ fn choose(request: &AverageRequest, paths: &[Location]) -> Result<Vec<Save>> {
 }
 
 impl Term {
-    /// `None` unless it is an adapter with a config.
-    fn adapter_files(&self) -> Result<Option<AdapterFiles>> {
-        AdapterFiles::find(&self.model, None, None, Some(&self.save), &Notes::default()).optional()
-    }
-
     fn has_adapter(&self) -> bool {
         let mut entries = self.model.entries.iter();
         entries.any(|entry| peft::is_adapter(&entry.name))
@@ -125,7 +115,9 @@ fn merge_adapters(request: &WriteRequest, terms: &mut [Term]) -> Result<Vec<Vec<
     for term in terms {
         let mut merged = MergeInputs::default();
         // A plain model, such as the base itself, goes with adapters as it is.
-        let is_plain = has_any_adapter && !term.has_adapter() && term.adapter_files()?.is_none();
+        let is_plain = has_any_adapter
+            && !term.has_adapter()
+            && AdapterFiles::beside(&term.model, &term.save)?.is_none();
         if !is_plain {
             let adapter = std::mem::take(&mut term.model);
             let notes = &request.runtime.notes;
@@ -141,31 +133,15 @@ fn merge_adapters(request: &WriteRequest, terms: &mut [Term]) -> Result<Vec<Vec<
 fn check_scales(terms: &[Term]) -> Result<()> {
     let mut adapters = Vec::new();
     for term in terms.iter().filter(|term| term.has_adapter()) {
-        adapters.extend(term.adapter_files()?);
+        adapters.extend(AdapterFiles::beside(&term.model, &term.save)?);
     }
-    // Releases of peft differ in which defaults they write.
-    let setting = |files: &AdapterFiles, key: &str| match &files.config[key] {
-        Json::Bool(false) => Json::Null,
-        Json::Object(patterns) if patterns.is_empty() => Json::Null,
-        Json::Number(number) => number.as_f64().into(),
-        other => other.clone(),
-    };
-    for [a, b] in adapters.array_windows() {
-        if let Some(key) = SCALE_KEYS
-            .iter()
-            .find(|key| setting(a, key) != setting(b, key))
-        {
-            return Err(Error::mismatch(message!(
-                "{key} is {} in {}, but {} in {}, so their matrices cannot be averaged; give {} to average the merged models",
-                a.config[key].to_string(),
-                &a.config_file,
-                b.config[key].to_string(),
-                &b.config_file,
-                Setting::MergeLora
-            )));
-        }
+    match adapters.array_windows().find_map(|[a, b]| a.other_scale(b)) {
+        Some(fault) => Err(Error::mismatch(message!(
+            "{fault}, so their matrices cannot be averaged; give {} to average the merged models",
+            Setting::MergeLora
+        ))),
+        None => Ok(()),
     }
-    Ok(())
 }
 
 fn refuse_quantized(term: &Term) -> Result<()> {
@@ -199,11 +175,13 @@ fn give_one_form(edits: &Edits, terms: &mut [Term]) -> Result<()> {
     let Some((last, others)) = terms.split_last_mut() else {
         return Ok(());
     };
-    // Twice, since any of the others may make the last one change its form, or gain a tied copy.
-    for _ in 0..2 {
-        for other in others.iter_mut() {
-            edits.forms.align(&mut last.model, &mut other.model)?;
-        }
+    for other in others.iter_mut() {
+        edits.forms.align(&mut last.model, &mut other.model)?;
+    }
+    // Again, since any of the others may have made the last one change its form, or gain a tied copy. Now each one's
+    // own config counts, which may tie what the last one's does not.
+    for other in others.iter_mut() {
+        edits.forms.align(&mut other.model, &mut last.model)?;
     }
     Ok(())
 }
