@@ -4,6 +4,9 @@ use reslice_core::{Checkpoint, DType, Entry, Error, Notes, Result, Setting, mess
 use reslice_frameworks::Writer;
 use reslice_plan::edit::{self, Globs};
 
+/// The ends of the names of the biases by which routers choose experts. The last is DeepSeek's own.
+const ROUTING_BIASES: [&str; 3] = ["e_score_correction_bias", "expert_bias", ".ffn.gate.bias"];
+
 /// A cast of the floats.
 pub(crate) struct Cast {
     pub(crate) dtype: DType,
@@ -29,41 +32,35 @@ impl Cast {
                 Setting::Dtype.to(self.dtype)
             )));
         }
+        let entries = checkpoint.entries.iter().enumerate();
+        let spared: Vec<_> = entries
+            .filter(|(_, entry)| self.spares(entry))
+            .map(|(index, entry)| (index, entry.clone()))
+            .collect();
         if writer.is_some_and(|writer| writer.keeps_masters) {
-            return edit::cast_working_copies(checkpoint, self.dtype, &self.keep, notes);
+            edit::cast_working_copies(checkpoint, self.dtype, &self.keep, notes)?;
+        } else {
+            edit::cast(checkpoint, self.dtype, &self.keep, notes)?;
         }
-        edit::cast(checkpoint, self.dtype, &self.keep, notes)
+        for (index, entry) in spared {
+            checkpoint.entries[index] = entry;
+        }
+        Ok(())
+    }
+
+    /// Routing biases stay in fp32, as they do in transformers: neighbours differ by less than bf16 can tell.
+    fn spares(&self, entry: &Entry) -> bool {
+        self.dtype != DType::F64
+            && entry.tensor.dtype() == DType::F32
+            && ROUTING_BIASES.iter().any(|end| entry.name.ends_with(end))
     }
 
     /// The dtype that `entry` will end up in, if that is a wide float, and else its own.
     pub(crate) fn dtype_for(&self, entry: &Entry) -> DType {
-        if self.dtype.is_wide_float() && !self.keep.matches_entry(entry) {
+        if self.dtype.is_wide_float() && !self.keep.matches_entry(entry) && !self.spares(entry) {
             self.dtype
         } else {
             entry.tensor.dtype()
         }
-    }
-
-    /// As [`apply`](Self::apply), for a model that was dequantized. The biases by which routers choose experts stay in
-    /// fp32, as they do in transformers: neighbours differ by less than bf16 can tell.
-    pub(super) fn apply_to_dequantized(
-        &self,
-        model: &mut Checkpoint,
-        writer: Option<&Writer>,
-        notes: &Notes,
-    ) -> Result<()> {
-        let is_routing_bias = |entry: &Entry| {
-            let ends = ["e_score_correction_bias", "expert_bias"];
-            entry.tensor.dtype() == DType::F32 && ends.iter().any(|end| entry.name.ends_with(end))
-        };
-        let entries = model.entries.iter().cloned().enumerate();
-        let biases: Vec<_> = entries
-            .filter(|(_, entry)| is_routing_bias(entry))
-            .collect();
-        self.apply(model, writer, notes)?;
-        for (index, bias) in biases {
-            model.entries[index] = bias;
-        }
-        Ok(())
     }
 }

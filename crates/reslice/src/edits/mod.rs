@@ -47,7 +47,7 @@ impl Edits {
         writer: Option<&Writer>,
         notes: &Notes,
     ) -> Result<(Checkpoint, Changes)> {
-        let was_quantized = self.dequantize(&mut checkpoint, source)?;
+        self.dequantize(&mut checkpoint, source)?;
         let has_cuts = self.rules.has_splits() || self.rules.has_layers();
         let mut names_as_read: Vec<String> = Vec::new();
         if has_cuts {
@@ -71,10 +71,7 @@ impl Edits {
         if let Some(cast) = &self.cast
             && self.may_cast(&checkpoint)
         {
-            match was_quantized {
-                true => cast.apply_to_dequantized(&mut checkpoint, writer, notes)?,
-                false => cast.apply(&mut checkpoint, writer, notes)?,
-            }
+            cast.apply(&mut checkpoint, writer, notes)?;
         }
         if self.template.is_none() {
             let is_in_another_form = preset.is_some_and(|preset| !preset.gives_hf_names());

@@ -10,23 +10,24 @@ use serde_json::Value as Json;
 use super::Edits;
 
 impl Edits {
-    /// With a dtype, gives the weights of a quantized model their values, and says whether there were such.
+    /// With a dtype, gives the weights of a quantized model their values.
     ///
     /// This comes first, so patterns and rules see no scales.
-    pub(crate) fn dequantize(&self, model: &mut Checkpoint, source: Option<&Save>) -> Result<bool> {
+    pub(crate) fn dequantize(&self, model: &mut Checkpoint, source: Option<&Save>) -> Result<()> {
         // The config beside an adapter tells how its base is quantized.
         let Some(cast) = self
             .cast
             .as_ref()
             .filter(|_| adapter_tensor(model).is_none())
         else {
-            return Ok(false);
+            return Ok(());
         };
         let dtype = match cast.dtype {
             wide if wide.is_wide_float() => wide,
             _ => DType::BF16,
         };
-        dequantize(model, &self.config_of(model, source)?, dtype, &cast.keep)
+        dequantize(model, &self.config_of(model, source)?, dtype, &cast.keep)?;
+        Ok(())
     }
 
     /// With FP8 as the dtype, quantizes the model, which has the form of its output by now.
