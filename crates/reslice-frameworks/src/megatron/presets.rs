@@ -9,7 +9,7 @@ use reslice_core::{
     Checkpoint, DType, Entry, Error, Notes, Remainder, Result, Setting, Tensor, Value, message,
 };
 use reslice_models::Architecture;
-use reslice_plan::edit::subject;
+use reslice_plan::edit::{leave_out, subject};
 use serde_json::{Value as Json, json};
 
 use super::args::{Args, Heads};
@@ -80,7 +80,10 @@ pub(super) fn to_hf(
         file.import(checkpoint, FORM, config, notes)
     };
     match model::described(present.as_ref(), options, FORM)? {
-        Some(Model { file, config }) => import(&mut checkpoint, file, &config.json)?,
+        Some(Model { file, config }) => {
+            import(&mut checkpoint, file, &config.json)?;
+            drop_idle_biases(&mut checkpoint, file, &config.json)?;
+        }
         None => {
             let sketch = sketch(&args, present.as_ref(), &checkpoint)?;
             let file = model::file_for(&sketch, options)?;
@@ -321,5 +324,26 @@ fn add_absent_biases(checkpoint: &mut Checkpoint) -> Result<()> {
         checkpoint.entries.push(entry);
         checkpoint.entries.extend(bias);
     }
+    Ok(())
+}
+
+/// The way back of [`add_absent_biases`]: leaves out the biases that the config lacks, if they are still zeros.
+fn drop_idle_biases(published: &mut Checkpoint, file: &Architecture, config: &Json) -> Result<()> {
+    let misfits = file.misfits(published, config)?.unwrap_or_default();
+    let extra: HashSet<String> = misfits.extra.into_iter().collect();
+    let mut idle = HashSet::new();
+    for entry in &published.entries {
+        let is_extra_bias = entry.name.ends_with(".bias")
+            && entry.tensor.ndim() == 1
+            && extra.contains(&entry.name);
+        if is_extra_bias
+            && reslice_exec::read(&entry.tensor)?
+                .iter()
+                .all(|byte| *byte == 0)
+        {
+            idle.insert(entry.name.clone());
+        }
+    }
+    leave_out(published, |name| idle.contains(name));
     Ok(())
 }
