@@ -76,9 +76,14 @@ impl Filler<'_> {
                 if version < comparison.versions.len() && first[range.clone()] != other[range] {
                     let [a, b] = [&first_sources, &sources]
                         .map(|all| all[index].as_deref().map_or("", Source::name));
+                    let copies = if a == b {
+                        format!("two copies in {a}")
+                    } else {
+                        format!("{a} and {b}")
+                    };
                     let error = comparison
                         .complaint
-                        .error(format_args!("{a} and {b} disagree"));
+                        .error(format_args!("{copies} disagree"));
                     differences.push(Difference {
                         offset: *start,
                         error,

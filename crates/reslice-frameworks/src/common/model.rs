@@ -70,6 +70,12 @@ impl<'a> Model<'a> {
         if let Some(file) = file.filter(has_form) {
             return Ok(Self { file, config });
         }
+        if let Some(own) = &options.model_file {
+            return Err(Error::unsupported(format!(
+                "{} does not list the form {form}; if it has or includes the steps for it, add `forms = {{ {form} = \"read\" }}` to its [model]",
+                own.name()
+            )));
+        }
         let files = Architecture::built_in()?.into_iter().filter(has_form);
         let known: Vec<&str> = files
             .flat_map(Architecture::model_types)
