@@ -156,7 +156,7 @@ fn the_vocabulary_follows_edits_and_growth_and_nothing_else() {
 
     let scratch = model(
         &LLAMA,
-        json!({"model_type": "llava", "text_config": {"num_hidden_layers": 2}}),
+        json!({"model_type": "like_llava", "text_config": {"num_hidden_layers": 2}}),
     );
     scratch.ok("convert in out --vocab-size 4");
     let written = config(&scratch, "out");

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use reslice_core::{Error, Result};
+use reslice_core::{Checkpoint, Error, Result};
 use reslice_plan::rules::Pattern;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value as Json};
@@ -11,7 +11,7 @@ use crate::built_in;
 use crate::expression::Expression;
 use crate::file::{self, Step};
 use crate::settings::Setting;
-use crate::ties::TiedCopy;
+use crate::ties::{TiedCopy, class_of};
 use crate::towers::Tower;
 use crate::wholeness::Table;
 
@@ -133,6 +133,23 @@ impl Architecture {
     pub fn outline(&self) -> Result<Option<&Outline>> {
         let files = self.lineage()?;
         Ok(files.iter().rev().find_map(|file| file.outline.as_ref()))
+    }
+
+    /// The [outline](Self::outline) of the class that `config` names, as `checkpoint` has it.
+    pub fn outline_of(&self, config: &Json, checkpoint: &Checkpoint) -> Result<Option<Outline>> {
+        // `LlamaForQuestionAnswering` and its copies have this `base_model_prefix` (transformers 5.27).
+        const OLDER_BASE: &str = "transformer.";
+        let mut outline = self.outline()?.cloned();
+        if let Some(outline) = &mut outline
+            && class_of(config).ends_with("ForQuestionAnswering")
+            && checkpoint
+                .entries
+                .iter()
+                .any(|entry| entry.name.starts_with(OLDER_BASE))
+        {
+            outline.base = OLDER_BASE.into();
+        }
+        Ok(outline)
     }
 
     /// What transformers takes for `key` where a config leaves it out, if the file says.

@@ -25,6 +25,7 @@ mod conversion;
 mod engine;
 mod expression;
 mod file;
+mod other_ties;
 pub mod quantization;
 mod scope;
 mod settings;

@@ -5,14 +5,17 @@ use serde::Deserialize;
 use serde_json::Value as Json;
 
 use crate::Architecture;
+use crate::other_ties::OTHER_TIES;
 use crate::scope::look_up;
 
 /// The key of the config that ties the output layer to the embedding.
 pub const TIE_KEY: &str = "tie_word_embeddings";
 /// The output layer in a live model of transformers 5.
 const HEAD: &str = "lm_head.weight";
+/// That of a language model within another model.
+const NESTED_HEAD: &str = "language_model.lm_head.weight";
 /// Its published names.
-const OTHER_HEADS: [&str; 2] = ["language_model.lm_head.weight", "embed_out.weight"];
+const OTHER_HEADS: [&str; 2] = [NESTED_HEAD, "embed_out.weight"];
 /// The ends of the names of token embeddings.
 const EMBEDDINGS: [&str; 4] = [
     ".embed_tokens.weight",
@@ -21,7 +24,17 @@ const EMBEDDINGS: [&str; 4] = [
     "transformer.word_embeddings.weight",
 ];
 /// The ends of the names of classes that have an output layer.
-const CLASSES_WITH_HEAD: [&str; 3] = ["ForCausalLM", "LMHeadModel", "ForConditionalGeneration"];
+const CLASSES_WITH_HEAD: [&str; 4] = [
+    "ForCausalLM",
+    "LMHeadModel",
+    "DoubleHeadsModel",
+    "ForConditionalGeneration",
+];
+
+/// The class that `config` names, or an empty text.
+pub(crate) fn class_of(config: &Json) -> &str {
+    config["architectures"][0].as_str().unwrap_or_default()
+}
 
 /// Whether the class that `config` names has an output layer. `None` if it names no class.
 pub fn class_has_head(config: &Json) -> Option<bool> {
@@ -96,6 +109,43 @@ impl<'a> Ties<'a> {
         };
         copies.retain(|copy| has_head || *copy != HEAD);
         copies
+    }
+
+    /// The second names that a live model has for the weights of `checkpoint`, which is in the form in memory.
+    pub fn copies_of(&self, checkpoint: &Checkpoint) -> Vec<&'a str> {
+        let has_under = |module: &str| {
+            checkpoint
+                .entries
+                .iter()
+                .any(|it| it.name.starts_with(module))
+        };
+        let mut copies = self.copies_in_memory();
+        // A model may have only its encoder.
+        copies.retain(|copy| {
+            copy.strip_suffix("embed_tokens.weight")
+                .is_none_or(has_under)
+        });
+        // Llama 4 holds a whole language model, with its head.
+        if copies == [HEAD] && has_under("language_model.model.") {
+            return vec![NESTED_HEAD];
+        }
+        copies
+    }
+
+    /// For a common type that has no file: each second name, with its weight in `checkpoint`.
+    pub fn of_other_type<'c>(&self, checkpoint: &'c Checkpoint) -> Vec<(&'static str, &'c Entry)> {
+        if self.stated() == Some(false) || !self.config["auto_map"].is_null() {
+            return Vec::new();
+        }
+        let model_type = self.config["model_type"].as_str().unwrap_or_default();
+        let class = class_of(self.config);
+        OTHER_TIES
+            .iter()
+            .filter(|ties| ties.types.contains(&model_type))
+            .filter(|ties| ties.classes.iter().any(|end| class.ends_with(end)))
+            .flat_map(|ties| ties.pairs)
+            .filter_map(|(copy, of)| Some((*copy, checkpoint.get(of)?)))
+            .collect()
     }
 
     /// The weight in `checkpoint` that `copy` is a second name of.

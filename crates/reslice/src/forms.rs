@@ -7,9 +7,10 @@ use reslice_core::{
     Checkpoint, Entry, Error, Location, Notes, Optional, Result, Setting, Tensor, message,
 };
 use reslice_discovery::Save;
+use reslice_exec::have_equal_ends;
 use reslice_frameworks::{Writer, model_config};
 use reslice_models::{Architecture, Form, Misfits, TIE_KEY, Ties};
-use reslice_plan::edit::{Changes, derived};
+use reslice_plan::edit::{Changes, derived, has_token_rows};
 use serde_json::Value as Json;
 
 /// What the options say about forms.
@@ -79,8 +80,13 @@ impl Forms {
             model.warn_if_unknown(checkpoint, notes);
             return model.drop_tied_copies(checkpoint, changes, notes);
         }
-        if model.architecture.is_some() && changes.left_out.is_empty() {
-            model.add_tied_copies(checkpoint, model.ties().copies_in_memory());
+        if changes.left_out.is_empty() {
+            let ties = model.ties();
+            let copies = match model.architecture {
+                Some(_) => ties.copies_of(checkpoint),
+                None => Vec::from_iter(ties.of_other_type(checkpoint).iter().map(|tie| tie.0)),
+            };
+            model.add_tied_copies(checkpoint, copies);
         }
         Ok(())
     }
@@ -97,16 +103,17 @@ impl Forms {
         }
         let model = self.model_of(&[checkpoint, template], source)?;
         // What cannot take a form does not fit in it either, and the caller reports that.
-        let Some(published) = model.published(checkpoint) else {
-            model.add_tied_copies(checkpoint, names(template));
-            return Ok(());
-        };
-        for trial in model.in_each_form(published, template) {
-            if misfits(&trial, template) < misfits(checkpoint, template) {
-                *checkpoint = trial;
+        if let Some(published) = model.published(checkpoint) {
+            for trial in model.in_each_form(published, template) {
+                if misfits(&trial, template) < misfits(checkpoint, template) {
+                    *checkpoint = trial;
+                }
             }
         }
         model.add_tied_copies(checkpoint, names(template));
+        if model.ties().stated() != Some(false) {
+            add_copies_that_template_shows(checkpoint, template)?;
+        }
         Ok(())
     }
 
@@ -305,9 +312,12 @@ impl Model<'_> {
             return;
         }
         let present: HashSet<_> = names(checkpoint).collect();
+        let ties = self.ties();
+        let of_other_type: HashMap<_, _> = ties.of_other_type(checkpoint).into_iter().collect();
         let mut copies = Vec::new();
         for name in wanted.into_iter().filter(|name| !present.contains(name)) {
-            if let Some(original) = self.ties().original(name, checkpoint) {
+            let original = of_other_type.get(name).copied();
+            if let Some(original) = original.or_else(|| ties.original(name, checkpoint)) {
                 copies.push(derived(original, name, original.tensor.clone()));
             }
         }
@@ -343,7 +353,7 @@ impl Model<'_> {
                 continue;
             }
             if !copy.same(&original.tensor) {
-                if !reslice_exec::have_equal_ends(&copy, &original.tensor)? {
+                if !have_equal_ends(&copy, &original.tensor)? {
                     if ties.is_stated() {
                         notes.warn(format!(
                             "{name} differs from {of}, so the output's config has {TIE_KEY} false"
@@ -362,6 +372,53 @@ impl Model<'_> {
         }
         Ok(())
     }
+}
+
+/// Adds each absent weight that has, in `template`, the values of an embedding or a head that `checkpoint` has.
+///
+/// DCP stores a tied weight in full under each name, so only the values show the tie. If the template's values stayed
+/// under one name, loading them would overwrite the trained weight.
+fn add_copies_that_template_shows(
+    checkpoint: &mut Checkpoint,
+    template: &Checkpoint,
+) -> Result<()> {
+    let present: HashSet<_> = names(checkpoint).collect();
+    let weights = template
+        .entries
+        .iter()
+        .filter(|it| it.role.is_model() && it.tensor.refusal().is_none());
+    let (known, absent): (Vec<_>, Vec<_>) =
+        weights.partition(|it| present.contains(it.name.as_str()));
+    let by_token: Vec<_> = known
+        .into_iter()
+        .filter(|it| has_token_rows(&it.name))
+        .collect();
+    let mut copies = Vec::new();
+    for copy in absent {
+        for other in &by_token {
+            if look_tied(copy, other)?
+                && let Some(original) = checkpoint.get(&other.name)
+            {
+                copies.push(derived(original, &copy.name, original.tensor.clone()));
+                break;
+            }
+        }
+    }
+    checkpoint.entries.extend(copies);
+    Ok(())
+}
+
+/// Whether `copy` has the values of `original`, which has a row for each token, and not by chance.
+fn look_tied(copy: &Entry, original: &Entry) -> Result<bool> {
+    if !have_equal_ends(&copy.tensor, &original.tensor)? {
+        return Ok(false);
+    }
+    // Biases start as zeros, so the name must tell. Matrices of zeros were never initialized.
+    if copy.tensor.ndim() < 2 {
+        return Ok(has_token_rows(&copy.name));
+    }
+    let zeros = Tensor::zeros(copy.tensor.dtype(), copy.tensor.shape().to_vec())?;
+    Ok(!have_equal_ends(&copy.tensor, &zeros)?)
 }
 
 fn with_way_out(error: Error) -> Error {

@@ -9,6 +9,7 @@ use reslice_core::{Checkpoint, Entry, Result};
 use reslice_plan::edit::has_token_rows;
 use serde_json::Value as Json;
 
+use crate::ties::class_of;
 use crate::{Architecture, Ties};
 use table::Inventory;
 pub use table::Listed;
@@ -94,15 +95,16 @@ impl Architecture {
         let mut unknown: BTreeMap<&str, &Entry> =
             weights.map(|entry| (entry.name.as_str(), entry)).collect();
         let base = self.outline()?.map_or("", |outline| &outline.base);
+        let outline = self.outline_of(config, checkpoint)?;
+        let own_base = outline.as_ref().map_or("", |outline| &outline.base);
         // `from_pretrained` adds the prefix that a base model is saved without.
-        let is_base_model = !unknown.keys().any(|name| name.starts_with(base));
-        if is_base_model {
+        let is_base_model = !unknown.keys().any(|name| name.starts_with(own_base));
+        let own_base = if is_base_model { "" } else { own_base };
+        if own_base != base {
             for listed in &mut inventory.tensors {
-                listed.name = listed
-                    .name
-                    .strip_prefix(base)
-                    .unwrap_or(&listed.name)
-                    .into();
+                if let Some(rest) = listed.name.strip_prefix(base) {
+                    listed.name = format!("{own_base}{rest}");
+                }
             }
         }
 
@@ -135,18 +137,18 @@ impl Architecture {
             .iter()
             .map(|listed| root(&listed.name))
             .collect();
+        let task_heads = task_heads(config);
         for name in unknown.keys() {
             let is_tied_copy = ties.original(name, checkpoint).is_some();
-            let full_name = if is_base_model {
-                format!("{base}{name}")
-            } else {
-                name.to_string()
+            let full_name = match name.strip_prefix(own_base) {
+                Some(rest) => format!("{base}{rest}"),
+                None => name.to_string(),
             };
             let is_unlisted = inventory
                 .unlisted
                 .iter()
                 .any(|pattern| pattern.is_match(name) || pattern.is_match(&full_name));
-            if is_quantized || is_tied_copy || is_unlisted {
+            if is_quantized || is_tied_copy || is_unlisted || task_heads.contains(&root(name)) {
                 continue;
             }
             if roots.contains(root(name)) {
@@ -168,12 +170,32 @@ impl Architecture {
                 misfits.missing_head = Some(name.clone());
             }
         }
+        // Another tensor beside the model may be the head, in a class of the user's own.
+        if let Some(head) = task_heads.first()
+            && !unknown.keys().any(|name| task_heads.contains(&root(name)))
+            && !is_base_model
+            && misfits.beside.is_empty()
+            && config["auto_map"].is_null()
+        {
+            misfits.missing.push(format!("{head}.weight"));
+        }
         // A model's own code may add what it likes, and may have what seems absent under other names.
         if !config["auto_map"].is_null() && !misfits.extra.is_empty() {
             misfits.beside.append(&mut misfits.extra);
             misfits.missing.clear();
         }
         Ok(Some(misfits))
+    }
+}
+
+/// What the head of the config's class may be called, if that is for another task than predicting tokens.
+fn task_heads(config: &Json) -> &'static [&'static str] {
+    match class_of(config).rsplit_once("For") {
+        Some((_, "SequenceClassification" | "TokenClassification")) => {
+            &["score", "classifier", "classification_head"]
+        }
+        Some((_, "QuestionAnswering")) => &["qa_outputs"],
+        _ => &[],
     }
 }
 

@@ -17,8 +17,10 @@ const MODULES: [&str; 10] = [
     "embed_out",
     "shared",
 ];
-/// Modules whose last word alone would not show it: Mamba's embedding, and the heads of BERT and RoBERTa.
-const NESTED_MODULES: [&str; 4] = [
+/// Modules whose last word alone would not show it: the embeddings of Nemotron-H in memory and of Mamba, and the heads of
+/// BERT and RoBERTa.
+const NESTED_MODULES: [&str; 5] = [
+    "model.embeddings",
     "backbone.embeddings",
     "cls.predictions",
     "predictions.decoder",

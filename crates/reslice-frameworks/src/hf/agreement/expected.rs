@@ -35,8 +35,7 @@ const RENAMED_WHOLLY: [&str; 9] = [
 
 /// Refuses tensors of which `from_pretrained` would load none. Gives `false` if that was allowed.
 pub(super) fn check_any_name_fits(model: &Model, expected: Option<&[String]>) -> Result<bool> {
-    let first = model.names().next().unwrap_or_default();
-    let wanted = if let Some(outline) = model.outline {
+    let wanted = if let Some(outline) = &model.outline {
         let fits = |name| {
             [&outline.embedding, &outline.layers]
                 .iter()
@@ -44,7 +43,7 @@ pub(super) fn check_any_name_fits(model: &Model, expected: Option<&[String]>) ->
         };
         let is_part = model.options.stage.is_some() || model.left_out().any(fits);
         let is_nested = |name: &str| name.ends_with(&outline.embedding) || layer_of(name).is_some();
-        if model.names().any(fits) || (is_part && !model.names().any(is_nested)) {
+        if model.published_names().any(fits) || (is_part && !model.names().any(is_nested)) {
             return Ok(true);
         }
         format!("{}{}", outline.base, outline.embedding)
@@ -79,15 +78,21 @@ pub(super) fn check_any_name_fits(model: &Model, expected: Option<&[String]>) ->
         }
         nested["model.".len()..].to_owned()
     };
-    let advice = match model.names().find_map(|name| name.strip_suffix(&wanted)) {
+    refuse_other_names(model, &wanted)?;
+    Ok(false)
+}
+
+/// Refuses a model that has no name like `wanted`.
+pub(super) fn refuse_other_names(model: &Model, wanted: &str) -> Result<()> {
+    let first = model.names().next().unwrap_or_default();
+    let advice = match model.names().find_map(|name| name.strip_suffix(wanted)) {
         Some(prefix) => message!("try {}", Setting::StripPrefix.to(prefix)),
         None => message!("see {} and {}", Setting::StripPrefix, Setting::Rename),
     };
     model.refuse(message!(
         "the model of {} has names such as {wanted}, and none such as {first}, so from_pretrained would give it \
          random weights; {}", &model.config.name, advice
-    ))?;
-    Ok(false)
+    ))
 }
 
 pub(super) fn check_each_name(model: &Model, expected: Option<&[String]>) -> Result<()> {
@@ -97,8 +102,15 @@ pub(super) fn check_each_name(model: &Model, expected: Option<&[String]>) -> Res
     };
     let ours: Vec<&str> = model.names().collect();
     let theirs: Vec<&str> = expected.iter().map(String::as_str).collect();
-    let absent = only_in(model, &theirs, &ours);
-    let extra = only_in(model, &ours, &theirs);
+    let mut absent = only_in(model, &theirs, &ours);
+    let mut extra = only_in(model, &ours, &theirs);
+
+    // If the model is whole, the assets have the same tensors in another form.
+    let is_within = |name: &&str| is_in_base_model(model, name);
+    if model.is_whole() && absent.iter().any(is_within) && extra.iter().any(is_within) {
+        absent.retain(|name| !is_within(name));
+        extra.retain(|name| !is_within(name));
+    }
 
     // transformers 5 renames the tensors of many types as it loads them, so both spellings may be right.
     let may_be_renamed = model.outline.is_none() && !absent.is_empty() && !extra.is_empty();
@@ -144,7 +156,7 @@ pub(super) fn check_each_name(model: &Model, expected: Option<&[String]>) -> Res
 }
 
 fn check_embedding(model: &Model) -> Result<()> {
-    let Some(outline) = model.outline else {
+    let Some(outline) = &model.outline else {
         return Ok(());
     };
     let module = outline.embedding.trim_end_matches("weight");
@@ -152,7 +164,7 @@ fn check_embedding(model: &Model) -> Result<()> {
     let is_tied = model.text["tie_word_embeddings"]
         .as_bool()
         .unwrap_or(model.ties_head() == Some(true));
-    if model.names().any(|name| {
+    if model.published_names().any(|name| {
         outline.within_base(name).starts_with(module) || (is_tied && has_token_rows(name))
     }) {
         return Ok(());
@@ -196,7 +208,7 @@ fn only_in<'a>(model: &Model, names: &[&'a str], others: &[&str]) -> Vec<&'a str
 /// `name` without what differs between two sound saves of one model.
 fn comparable(model: &Model, name: &str) -> String {
     let mut parts: Vec<&str> = name.split('.').collect();
-    if let Some(outline) = model.outline {
+    if let Some(outline) = &model.outline {
         parts = outline.within_base(name).split('.').collect();
     } else if text_section(&model.config.json).is_some()
         || model.config.json["vision_config"].is_object()
@@ -226,6 +238,7 @@ fn is_in_base_model(model: &Model, name: &str) -> bool {
     layer_of(name).is_some()
         || model
             .outline
+            .as_ref()
             .is_some_and(|outline| name.starts_with(&outline.base))
 }
 

@@ -10,7 +10,7 @@ mod table;
 mod vocabulary;
 
 use reslice_core::{Allow, Checkpoint, Entry, Error, Message, Notes, Result, Setting, message};
-use reslice_models::{Architecture, Outline, Ties};
+use reslice_models::{Architecture, Form, Misfits, Outline, Ties};
 use serde_json::Value as Json;
 
 pub(super) use self::vocabulary::{set_size, untie};
@@ -37,7 +37,9 @@ pub(super) fn check_and_adjust(
     if model.weights.is_empty() {
         return Ok(());
     }
-    if !expected::check_any_name_fits(&model, expected)? {
+    if !expected::check_any_name_fits(&model, expected)?
+        || !table::check_any_name_is_listed(&model)?
+    {
         return Ok(());
     }
     // The other checks are for language models.
@@ -47,9 +49,7 @@ pub(super) fn check_and_adjust(
     layers::check(&model)?;
     vocabulary::check_head_is_present(&model)?;
     expected::check_each_name(&model, expected)?;
-    if let Some(file) = model.file {
-        table::check(&model, file, checkpoint)?;
-    }
+    table::check(&model)?;
     let size = vocabulary::new_size(&model)?;
     let compared = vocabulary::compare_tied_head(&model)?;
 
@@ -73,8 +73,12 @@ struct Model<'a> {
     /// The settings of the language model: a section of the config, or all of it.
     text: &'a Json,
     /// `None` also if the model brings its own code, which may name things as it likes.
-    outline: Option<&'a Outline>,
+    outline: Option<Outline>,
     file: Option<&'a Architecture>,
+    /// The weights in the published form. The output may keep the one in memory, which `from_pretrained` loads too.
+    published: Checkpoint,
+    /// How they differ from the tensors that the file lists.
+    misfits: Result<Option<Misfits>>,
     options: &'a WriteOptions,
     notes: &'a Notes,
 }
@@ -89,9 +93,20 @@ impl<'a> Model<'a> {
         let json = &config.json;
         let file = Architecture::for_config(json, options.model_file.as_ref())?;
         let outline = match file {
-            Some(file) if json.get("auto_map").is_none() => file.outline()?,
+            Some(file) if json.get("auto_map").is_none() => file.outline_of(json, checkpoint)?,
             _ => None,
         };
+        let mut published = Checkpoint {
+            entries: checkpoint.entries.clone(),
+            ..Checkpoint::default()
+        };
+        published.entries.retain(|entry| entry.role.is_model());
+        let misfits = file.map_or(Ok(None), |file| {
+            let mut converted = published.clone();
+            file.convert(&mut converted, Form::Published, json, &Notes::default())?;
+            published = converted;
+            file.misfits(&published, json)
+        });
         Ok(Self {
             weights: checkpoint
                 .entries
@@ -102,6 +117,8 @@ impl<'a> Model<'a> {
             text: text_section(json).map_or(json, |key| &json[key]),
             outline,
             file,
+            published,
+            misfits,
             options,
             notes,
         })
@@ -119,6 +136,18 @@ impl<'a> Model<'a> {
 
     fn names(&self) -> impl Iterator<Item = &'a str> {
         self.weights.iter().map(|entry| entry.name.as_str())
+    }
+
+    fn published_names(&self) -> impl Iterator<Item = &str> {
+        self.published
+            .entries
+            .iter()
+            .map(|entry| entry.name.as_str())
+    }
+
+    /// Whether it has just the tensors that its file lists.
+    fn is_whole(&self) -> bool {
+        matches!(&self.misfits, Ok(Some(it)) if it.missing.is_empty() && it.extra.is_empty())
     }
 
     fn model_type(&self) -> &str {

@@ -1,20 +1,59 @@
 //! The tensors, held against those that the model's file lists for the config.
 
-use reslice_core::{Checkpoint, Notes, Result, Setting, message};
-use reslice_models::{Architecture, Form, Misfits};
+use std::collections::HashSet;
 
-use super::expected::is_computed;
+use reslice_core::{Result, Setting, message};
+use reslice_plan::edit::has_token_rows;
+
+use super::expected::{is_computed, refuse_other_names};
+use super::layers::layer_of;
 use super::{Model, give_its_config};
 use crate::common::support::{decimal, some_of};
 
-pub(super) fn check(model: &Model, file: &Architecture, checkpoint: &Checkpoint) -> Result<()> {
+/// Refuses tensors of which the file lists none, such as a language model under the config of one with vision. Gives
+/// `false` if that was allowed.
+pub(super) fn check_any_name_is_listed(model: &Model) -> Result<bool> {
+    let json = &model.config.json;
+    // An outline has been checked already, and a model's own code may name things as it likes.
+    let is_open = model.outline.is_none() && json.get("auto_map").is_none();
+    let (Some(file), Ok(None), true) = (model.file, &model.misfits, is_open) else {
+        return Ok(true);
+    };
+    let listed = file.tensors(json, &model.published)?;
+    let embedding = listed.iter().find(|it| has_token_rows(&it.name));
+    let Some(wanted) = embedding.or(listed.first()) else {
+        return Ok(true);
+    };
+    let names: HashSet<&str> = model.published_names().collect();
+    // `from_pretrained` adds the prefix that a base model is saved without.
+    let is_encoder = listed.iter().all(|it| it.name.starts_with("vision_model."));
+    let base = if is_encoder {
+        "vision_model."
+    } else {
+        "model."
+    };
+    let is_of_base_model = |name: &str| {
+        name.strip_prefix(base)
+            .is_some_and(|name| names.contains(name))
+    };
+    let is_part = model.is_a_part() || model.left_out().next().is_some();
+    let has_layers = names.iter().any(|name| layer_of(name).is_some());
+    if listed.iter().any(|it| is_of_base_model(&it.name)) || (is_part && !has_layers) {
+        return Ok(true);
+    }
+    refuse_other_names(model, &wanted.name)?;
+    Ok(false)
+}
+
+pub(super) fn check(model: &Model) -> Result<()> {
     let config = &model.config.name;
-    let misfits = match misfits(model, file, checkpoint) {
-        Ok(misfits) => misfits.unwrap_or_default(),
+    let misfits = match &model.misfits {
+        Ok(Some(misfits)) => misfits,
+        Ok(None) => return Ok(()),
         Err(why) => {
             model.notes.warn(message!(
                 "the tensors are not checked against {config}: {}",
-                why
+                why.to_string()
             ));
             return Ok(());
         }
@@ -59,8 +98,12 @@ pub(super) fn check(model: &Model, file: &Architecture, checkpoint: &Checkpoint)
     if !left_out.is_empty() {
         model.notes.warn(lacks(&left_out));
     }
+    let json = &model.config.json;
+    let is_for_a_task = json["architectures"][0]
+        .as_str()
+        .is_some_and(|class| class.contains("For"));
     if !misfits.beside.is_empty()
-        && reslice_models::class_has_head(&model.config.json) == Some(true)
+        && (is_for_a_task || reslice_models::class_has_head(json) == Some(true))
     {
         let beside = some_of(&misfits.beside);
         model.notes.warn(message!(
@@ -68,18 +111,6 @@ pub(super) fn check(model: &Model, file: &Architecture, checkpoint: &Checkpoint)
         ));
     }
     Ok(())
-}
-
-/// The output may keep the form in memory, which `from_pretrained` loads too.
-fn misfits(model: &Model, file: &Architecture, checkpoint: &Checkpoint) -> Result<Option<Misfits>> {
-    let mut published = checkpoint.clone();
-    file.convert(
-        &mut published,
-        Form::Published,
-        &model.config.json,
-        &Notes::default(),
-    )?;
-    file.misfits(&published, &model.config.json)
 }
 
 /// Whether the user left out what `name` may have come from. That had the source's name, so only its layer tells.
