@@ -318,6 +318,7 @@ def assert_same(got, wanted):
 
 def check_both_ways(cli, folder, model, published):
     dcp.save(model.state_dict(), checkpoint_id=folder / "save", no_dist=True)
+    cli("diff", folder / "save", folder / "theirs")
     (folder / "theirs/model.safetensors").unlink()
     cli("convert", folder / "save", folder / "ours", "--assets", folder / "theirs")
     assert_same(load_file(folder / "ours/model.safetensors"), published)

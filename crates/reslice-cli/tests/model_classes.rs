@@ -235,6 +235,24 @@ fn a_task_head_and_a_base_model_get_no_prefix_in_memory() {
 }
 
 #[test]
+fn the_base_model_of_deepseek_v4_is_converted_and_that_of_kimi_refused() {
+    let scratch = Model::of("deepseek_v4", "DeepseekV4Model", untied()).saved();
+    let names = names_in_memory(&scratch);
+    assert!(
+        names.contains("embed_tokens.weight") && names.contains("layers.0.input_layernorm.weight")
+    );
+    scratch.ok("convert dcp out --assets in");
+    scratch.ok("diff in out --keep-names");
+
+    let model = Model::of("kimi_k25", "Kimi_K25Model", untied());
+    let scratch = model.renamed("model.layers.", "blocks.").saved();
+    scratch.refuses(
+        "convert in dcp --to dcp",
+        &["Kimi_K25Model", "--keep-names"],
+    );
+}
+
+#[test]
 fn the_other_names_of_save_pretrained_are_read() {
     let cases: [(_, _, &[_]); 5] = [
         (
