@@ -415,6 +415,24 @@ fn a_tied_base_is_averaged_with_an_untied_merge_in_either_order() {
     }
 }
 
+#[test]
+fn verls_record_of_rank_and_alpha_does_for_a_config() {
+    let scratch = plain(&[A, B], json!({}));
+    std::fs::remove_file(scratch.path("adapter/adapter_config.json")).unwrap();
+    let record = |alpha: u8| {
+        let json = json!({ "r": 1, "lora_alpha": alpha, "task_type": "CAUSAL_LM" });
+        scratch.write("adapter/lora_train_meta.json", json.to_string());
+    };
+    record(0);
+    scratch.refuses(MERGE, &["lora_train_meta.json", "lora_alpha"]);
+    record(2);
+    assert_eq!(merged(&scratch)[W.0], MERGED);
+    scratch.ok("convert adapter copy --to peft");
+    let config: Json = serde_json::from_slice(&scratch.read("copy/adapter_config.json")).unwrap();
+    assert_eq!(config["target_modules"], json!(["fc"]));
+    assert_eq!(config["lora_alpha"], 2);
+}
+
 const EXPERTS: &str = "model.layers.0.mlp.experts";
 
 /// Two square experts of rank 2, whose `down_proj` is zero in the base.

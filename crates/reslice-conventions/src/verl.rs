@@ -23,6 +23,8 @@ pub const EXTRA_STATE: KnownFile = KnownFile::torch(
 pub const SAVE_PREFIX: &str = "global_step_";
 /// The folder of a role's config and tokenizer.
 pub const ASSETS_FOLDER: &str = "huggingface";
+/// A LoRA run's `r`, `lora_alpha` and `task_type`, as JSON beside its rank files (verl 0.9.1).
+pub const LORA_SETTINGS: &str = "lora_train_meta.json";
 /// The folder of a LoRA run's adapter and its config.
 const ADAPTER_FOLDER: &str = "lora_adapter";
 
@@ -50,6 +52,7 @@ pub static CONVENTION: Convention = Convention {
         EXTRA_STATE,
         KnownFile::torch("data.pt", &[LossKind::DataPosition]).generic(),
         KnownFile::json(FSDP_CONFIG, &[LossKind::Files]).generic(),
+        KnownFile::json(LORA_SETTINGS, &[LossKind::Files]),
     ],
     in_every_save: &["data.pt", "extra_state"],
     saves: Saves {

@@ -1,13 +1,17 @@
 //! The files around an adapter and its base, as merging the two needs them.
 
+use std::collections::BTreeSet;
+
 use reslice_conventions::peft::CONFIG_FILE;
+use reslice_conventions::verl::LORA_SETTINGS;
 use reslice_core::{Checkpoint, Entry, Error, Location, Notes, Optional, Result, Setting, message};
 use reslice_discovery::Save;
 use serde_json::Value as Json;
 
-use super::adapter::saved_embeddings;
+use super::adapter::{saved_embeddings, within_model};
 use super::agreement::{set_size, untie};
 use super::assets::Assets;
+use super::config::Config;
 
 /// What lies beside the weights of an adapter.
 #[derive(Debug)]
@@ -31,8 +35,7 @@ impl AdapterFiles {
         notes: &Notes,
     ) -> Result<Self> {
         let assets = around_adapter(checkpoint, name, assets, source)?;
-        let found = assets.locate(CONFIG_FILE);
-        let Some((config_file, config)) = found.zip(assets.read(CONFIG_FILE, notes)?) else {
+        let Some((config_file, config)) = adapter_config(checkpoint, &assets, notes)? else {
             return Err(Error::incomplete(message!(
                 "found no {CONFIG_FILE}, and an adapter's tensors do not record its alpha; give the folder \
                  that has it with {}",
@@ -113,6 +116,53 @@ pub(super) fn around_adapter(
         }
     }
     Assets::find(checkpoint, given, source)
+}
+
+/// The config of the adapter in `checkpoint`, and the file that it is from.
+///
+/// verl saves only the rank and the alpha, and its merger takes the modules from the names (`base_model_merger.py`, 0.9.1).
+pub(super) fn adapter_config(
+    checkpoint: &Checkpoint,
+    assets: &Assets,
+    notes: &Notes,
+) -> Result<Option<(Location, Config)>> {
+    if let Some(file) = assets.locate(CONFIG_FILE) {
+        return Ok(assets
+            .read(CONFIG_FILE, notes)?
+            .map(|config| (file, config)));
+    }
+    let Some((file, saved)) = assets
+        .locate(LORA_SETTINGS)
+        .zip(assets.read(LORA_SETTINGS, notes)?)
+    else {
+        return Ok(None);
+    };
+    // verl writes 0 for what the job did not set.
+    if let Some(key) = ["r", "lora_alpha"]
+        .iter()
+        .find(|key| saved.json[**key].as_f64().is_none_or(|it| it <= 0.0))
+    {
+        return Err(Error::incomplete(message!(
+            "{file} does not give the adapter's {key}; give a folder that has its {CONFIG_FILE} with {}",
+            Setting::Assets
+        )));
+    }
+    let names = checkpoint
+        .entries
+        .iter()
+        .filter(|entry| entry.role.is_model());
+    let modules: BTreeSet<_> = names
+        .filter_map(|entry| Some(within_model(entry.name.split_once(".lora_")?.0)))
+        .collect();
+    let json = serde_json::json!({
+        "peft_type": "LORA",
+        "task_type": saved.json["task_type"],
+        "r": saved.json["r"],
+        "lora_alpha": saved.json["lora_alpha"],
+        "target_modules": modules,
+    });
+    let config = Config::parse(file.to_string(), format!("{json:#}\n"))?;
+    Ok(Some((file, config)))
 }
 
 /// The text of the config of `base`, for the model that merging made of it. `None` if it has no config.

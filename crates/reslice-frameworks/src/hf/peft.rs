@@ -11,7 +11,7 @@ use reslice_core::{Checkpoint, Entry, Error, Notes, Output, OutputFile, Result, 
 
 use super::adapter::{check_nothing_trained_is_lost, resized_embeddings, within_model};
 use super::assets::Assets;
-use super::merging::around_adapter;
+use super::merging::{adapter_config, around_adapter};
 use super::names;
 use crate::common::segments::safetensors_segments;
 use crate::{WriteOptions, Writer};
@@ -53,7 +53,7 @@ fn describe(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> R
         options.assets.as_ref(),
         options.source.as_ref(),
     )?;
-    let config = own.read(CONFIG, notes)?.ok_or_else(|| {
+    let (_, config) = adapter_config(&checkpoint, &own, notes)?.ok_or_else(|| {
         let why = "the tensors do not record the adapter's alpha and target modules";
         Error::incomplete(message!(
             "found no {CONFIG}, and {why}; give the folder that has it with {}",
