@@ -53,6 +53,7 @@ RESHARDS = {
     "moe-pp2": ("moe", 2, MOE, "--to megatron --pp 2"),
     "moe-tp2-ep2": ("moe", 2, MOE, "--to megatron --tp 2 --ep 2 --expert-tensor-parallel-size 1"),
     "moe-torch-dist": ("moe", 2, MOE, "--to torch_dist"),
+    "moe-torch-dist-ep1": ("moe", 2, MOE, "--to torch_dist --ep 1"),
 }
 # The source, and the template, whose job then resumes.
 HANDOVERS = {

@@ -78,6 +78,9 @@ fn experts_go_to_other_expert_parallel_ranks() {
             .contains(&"iter_0000003/mp_rank_00_003/distrib_optim.pt".into())
     );
     scratch.ok("diff input four --state all");
+    scratch.ok("reshard input one --to torch_dist --ep 1");
+    scratch.ok("reshard input two --to torch_dist");
+    scratch.ok("diff one two --state all");
     scratch.refuses("reshard input three --ep 3", &["--ep 3", "4 experts"]);
     case("tp2-dp2").refuses("reshard input out --ep 2", &["no experts"]);
 }
@@ -156,6 +159,8 @@ fn fp8_weights_and_remainders_of_masters_are_refused_by_name_but_copied() {
 fn a_handover_between_models_that_only_look_alike_is_refused() {
     let scratch = case("fully-reshardable");
     copy(&scratch.path("input"), &scratch.path("plain"));
+    turn_on(&scratch, COMMON, "quick_geglu");
+    scratch.refuses("reshard input out --like plain", &["quick_geglu"]);
     turn_on(&scratch, COMMON, "rotary_interleaved");
     scratch.refuses("reshard input out --like plain", &["rotary_interleaved"]);
     copy(

@@ -71,7 +71,7 @@ fn named_by_itself(checkpoint: &Checkpoint, side: Side) -> Result<Option<Checkpo
     if training.optimizers.len() > 1 {
         let count = training.optimizers.len();
         return Err(Error::unsupported(format!(
-            "{side} has {count} optimizers that only number their parameters, so nothing shows which trains what"
+            "{side} has {count} optimizers that only number their parameters, so nothing shows which trains what; give them `named_parameters()`"
         )));
     }
     let lists_frozen = numbered_shapes(checkpoint)

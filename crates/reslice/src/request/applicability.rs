@@ -20,9 +20,10 @@ const LAYOUT: &[Setting] = &[
     Setting::Pp,
 ];
 
+/// Megatron's optimizer depends on these in `torch_dist` too.
+const EXPERT_LAYOUT: &[Setting] = &[Setting::Ep, Setting::ExpertTensorParallelSize];
+
 const MEGATRON_LAYOUT: &[Setting] = &[
-    Setting::Ep,
-    Setting::ExpertTensorParallelSize,
     Setting::NumLayersPerVirtualPipelineStage,
     Setting::NumVirtualStagesPerPipelineRank,
     Setting::DecoderFirstPipelineNumLayers,
@@ -61,6 +62,7 @@ const TABLE: &[(&[Setting], When, Then)] = &[
     // The verb.
     (LAYOUT,                                          When::Convert,                  Then::Fail),
     (MEGATRON_LAYOUT,                                 When::Convert,                  Then::Fail),
+    (EXPERT_LAYOUT,                                   When::Convert,                  Then::Fail),
     (&[Setting::PerFile],                             When::Reshard,                  Then::Fail),
     (&[Setting::Match],                               When::NotPerFile,               Then::Fail),
     (&[Setting::Step, Setting::Tag, Setting::Suffix], When::PerFile,                  Then::Fail),
@@ -76,7 +78,8 @@ const TABLE: &[(&[Setting], When, Then)] = &[
     (&[Setting::Stage, Setting::SourceFiles],         When::SourceHasNoRanks,         Then::Fail),
     (&[Setting::Strategy, Setting::StrategyB],        When::ReaderLacks(Setting::Strategy), Then::Warn),
     // The output.
-    (MEGATRON_LAYOUT,                                 When::FormatIsNot("megatron"),  Then::Fail),
+    (MEGATRON_LAYOUT,                                 When::FormatIsNot(&["megatron"]), Then::Fail),
+    (EXPERT_LAYOUT,                                   When::FormatIsNot(&["megatron", "torch_dist"]), Then::Fail),
     (&[Setting::MaxShardSize, Setting::Wrap],         When::WriterLacksIt,            Then::Warn),
     (&[Setting::Name],                                When::WriterLacksIt,            Then::Warn),
     (&[Setting::Name],                                When::OneFile,                  Then::Warn),
@@ -100,7 +103,8 @@ enum When {
     SourceHasNoRanks,
     /// This is not among [`Framework::settings`].
     ReaderLacks(Setting),
-    FormatIsNot(&'static str),
+    /// The first of these is the one that a message advises.
+    FormatIsNot(&'static [&'static str]),
     /// It is not among [`Writer::settings`].
     WriterLacksIt,
     OneFile,
@@ -239,7 +243,7 @@ impl Given {
 
     /// Whether they describe the layout of a resharded output.
     pub(super) fn has_layout(&self) -> bool {
-        self.has_any(LAYOUT) || self.has_any(MEGATRON_LAYOUT)
+        self.has_any(LAYOUT) || self.has_any(MEGATRON_LAYOUT) || self.has_any(EXPERT_LAYOUT)
     }
 
     /// Whether they select or change tensors.
@@ -343,7 +347,9 @@ impl Given {
                     save.family
                 )
             }
-            (When::FormatIsNot(name), Situation::Format(writer)) if writer.name != name => {
+            (When::FormatIsNot(names @ [name, ..]), Situation::Format(writer))
+                if !names.contains(&writer.name) =>
+            {
                 message!(
                     "{} needs {}, not {}",
                     setting,

@@ -9,7 +9,7 @@ mod run;
 pub(super) mod torch_dist;
 
 use reslice_conventions::megatron::RANDOM_STATE;
-use reslice_core::{Checkpoint, Error, Loss, LossKind, Notes, Result};
+use reslice_core::{Allow, Checkpoint, Error, Loss, LossKind, Notes, Result};
 
 use super::args::Args;
 use super::core_names;
@@ -17,6 +17,19 @@ use super::presets::{self, MEANINGS};
 use super::vocabulary::{self, PADDING_LIMIT};
 use super::write::is_megatrons;
 use crate::PresetOptions;
+
+/// Flags that change what a model computes, and no shape.
+const FUNCTION_FLAGS: [&str; 9] = [
+    "position_embedding_type",
+    "rotary_base",
+    "rotary_percent",
+    "normalization",
+    "swiglu",
+    "quick_geglu",
+    "squared_relu",
+    "moe_router_topk",
+    "moe_router_score_function",
+];
 
 /// The rows that a source's vocabulary must get, if it differs from a template's only in Megatron's padding.
 #[derive(Clone, Copy, Debug, Default)]
@@ -40,6 +53,12 @@ impl Padding {
         // One number of tokens must round up to both.
         let longer = if ours > theirs { source } else { template };
         let args = Args::of(&longer.extras);
+        // Rows may be dropped only if Megatron added them, and the job's own count of tokens does not reach them.
+        let may_be_tokens =
+            !args.is_known() || args.count("vocab_size").is_some_and(|count| count > theirs);
+        if ours > theirs && may_be_tokens {
+            return Self(None);
+        }
         let tp = args.count("tensor_model_parallel_size").unwrap_or(1);
         let multiple = vocabulary::multiple(&args, tp).min(PADDING_LIMIT);
         if !(1..multiple).contains(&ours.abs_diff(theirs)) {
@@ -65,7 +84,11 @@ pub fn prepare_handover(
     let is_for_megatron = take_apart(template).map_err(|error| error.within("the template"))?;
     match (is_from_megatron, is_for_megatron) {
         (false, false) => return Ok(Padding::default()),
-        (true, true) => check_same_meaning(&Args::of(&source.extras), &Args::of(&template.extras))?,
+        (true, true) => {
+            let [ours, theirs] = [&*source, &*template].map(|save| Args::of(&save.extras));
+            check_same_meaning(&ours, &theirs)?;
+            check_same_function(&ours, &theirs, notes)?;
+        }
         (true, false) => describe_for(source, template, options, notes)?,
         (false, true) => describe_for(template, source, options, notes)?,
     }
@@ -137,4 +160,21 @@ fn check_same_meaning(source: &Args, template: &Args) -> Result<()> {
     Err(Error::mismatch(format!(
         "the two Megatron jobs differ in {what}, so the same values would be another model"
     )))
+}
+
+/// A flag is easily forgotten. But a new `rotary_base` may be meant, so this refusal can be overruled.
+fn check_same_function(source: &Args, template: &Args, notes: &Notes) -> Result<()> {
+    for name in FUNCTION_FLAGS {
+        let Some((ours, theirs)) = source.get(name).zip(template.get(name)) else {
+            continue;
+        };
+        let is_same_number = ours.as_f64().is_some() && ours.as_f64() == theirs.as_f64();
+        if ours != theirs && !is_same_number {
+            let fault = format!(
+                "{name} is {ours:?} in the old Megatron job, but {theirs:?} in the new one, so the same values would be another model"
+            );
+            notes.refuse(Allow::Missing, Error::mismatch(fault))?;
+        }
+    }
+    Ok(())
 }

@@ -61,7 +61,7 @@ impl<'a> Renewal<'a> {
             let [theirs, ours] = [old, new].map(|group| group.setting(key).and_then(Value::as_f64));
             if let Some((theirs, ours)) = theirs.zip(ours).filter(|(theirs, ours)| theirs != ours) {
                 let why = format!(
-                    "Megatron takes this from the job's flags, so the group of {} goes from {ours} to {theirs}",
+                    "Megatron takes this from the job's flags, so the group of {} goes from {ours} to {theirs}; a job whose schedule differs needs --override-opt-param-scheduler",
                     first_name(new)
                 );
                 notes.lose(Loss::new(LossKind::Groups, why).of([key]));
