@@ -8,8 +8,6 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::shell::command;
-
 /// The unit of `ru_maxrss`, in bytes.
 const PEAK_UNIT: u64 = if cfg!(target_os = "macos") { 1 } else { 1024 };
 
@@ -87,18 +85,6 @@ pub(crate) fn warm_or_evict(path: &Path, cache: Cache) -> Result<()> {
                 &mut io::sink(),
             )?;
         }
-    }
-    Ok(())
-}
-
-/// Fills and frees this many bytes of memory.
-///
-/// A virtual machine soon gives free memory back to its host, and the first write to it is then several times slower.
-/// Another process does it, since a child would inherit this one's peak.
-pub(crate) fn touch_free_memory(bytes: u64) -> Result<()> {
-    if bytes > 0 {
-        let fill = format!("if=/dev/zero of=/dev/null iflag=fullblock count=1 bs={bytes}");
-        Usage::of(&mut command("dd", &fill))?;
     }
     Ok(())
 }

@@ -14,7 +14,7 @@ use clap::Args;
 
 use self::jobs::{JOBS, Job};
 use crate::environments::peer_folder;
-use crate::measure::{Cache, Usage, bytes_under, touch_free_memory, warm_or_evict};
+use crate::measure::{Cache, Usage, bytes_under, warm_or_evict};
 use crate::servers;
 use crate::shell::{cargo, command, succeed, target};
 
@@ -209,15 +209,11 @@ impl Bed {
     }
 
     /// Runs `command` in the scratch folder, with `out` empty.
-    fn once(&self, command: Command, input: &str) -> Result<Usage> {
-        self.once_with_room(command, input, 0)
-    }
-
-    /// The same, with `room` bytes of free memory made ready for its output.
-    fn once_with_room(&self, mut command: Command, input: &str, room: u64) -> Result<Usage> {
-        self.clear("out")?;
+    fn once(&self, mut command: Command, input: &str) -> Result<Usage> {
         warm_or_evict(&self.path(input), self.cache)?;
-        touch_free_memory(room)?;
+        // Last, so that the run writes to the memory that this frees. A virtual machine soon gives free memory back to
+        // its host, and the first write to it is then several times slower.
+        self.clear("out")?;
         Usage::of(command.current_dir(&self.folder))
     }
 
@@ -235,12 +231,10 @@ impl Bed {
         } else {
             format!("exec {copy}")
         };
-        let len = bytes_under(&self.path(file))?;
-        let room = len + len.min(2 << 30);
         let both = || {
             anyhow::Ok((
-                self.once_with_room(command(), "src", room)?,
-                self.once_with_room(shell(&line), file, room)?.seconds,
+                self.once(command(), "src")?,
+                self.once(shell(&line), file)?.seconds,
             ))
         };
         (1..self.runs).try_fold(both()?, |best, _| {
