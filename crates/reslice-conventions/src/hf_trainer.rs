@@ -9,6 +9,10 @@ use crate::{Convention, KnownFile, LastFile, Saves, decimal};
 
 /// The step, the epoch and the log, as JSON. Trainer writes it last.
 pub const TRAINER_STATE: &str = "trainer_state.json";
+/// The tokenizer's settings, which `save_pretrained` writes for every tokenizer.
+pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+/// The model's defaults for `generate`.
+pub const GENERATION_CONFIG: &str = "generation_config.json";
 /// The key of the step in [`TRAINER_STATE`].
 pub const STEP_KEY: &str = "global_step";
 /// The key of the epochs done in [`TRAINER_STATE`]: a number with a fraction.

@@ -91,6 +91,16 @@ pub struct WriteOptions {
 }
 
 impl WriteOptions {
+    /// The layout settings that mean nothing to a format whose only layout is its number of ranks.
+    pub(crate) const BEYOND_WORLD_SIZE: &[Setting] = &[
+        Setting::ZeroStage,
+        Setting::DsConfig,
+        Setting::Tp,
+        Setting::Pp,
+        Setting::ToStrategy,
+        Setting::Name,
+    ];
+
     /// Fails if one of the layout settings in `foreign` was given. `why` follows "SETTING does not apply to".
     pub(crate) fn refuse(&self, foreign: &[Setting], why: impl Into<Message>) -> Result<()> {
         let layout = [

@@ -5,7 +5,7 @@
 
 use reslice_core::{Checkpoint, Entry, Error, Result, Role, Tensor};
 use reslice_exec::have_equal_ends;
-use reslice_models::{TIE_KEY, Ties, class_has_head};
+use reslice_models::{TIE_KEY, Ties, class_has_head, class_of};
 use reslice_plan::edit::has_token_rows;
 use serde_json::Value as Json;
 
@@ -138,7 +138,7 @@ fn are_alike(a: &Tensor, b: &Tensor) -> Result<bool> {
 
 /// Refuses to change one name of a matrix whose other names cannot be given matrices of their own.
 fn refuse_unknown_ties(changes: &Changes, ties: Ties, config: &Json) -> Result<()> {
-    let class = config["architectures"][0].as_str().unwrap_or_default();
+    let class = class_of(config);
     let has_head = class_has_head(config) == Some(true) || class.ends_with("ForMaskedLM");
     let is_head_tied =
         ties.ties_head() || (ties.stated().is_none() && !class.ends_with("CausalLM"));

@@ -35,5 +35,5 @@ mod wholeness;
 
 pub use architecture::{Architecture, Evidence, Outline};
 pub use conversion::Form;
-pub use ties::{TIE_KEY, Ties, class_has_head};
+pub use ties::{TIE_KEY, Ties, class_has_head, class_of};
 pub use wholeness::{Listed, Misfits, Misshapen};

@@ -32,7 +32,7 @@ const CLASSES_WITH_HEAD: [&str; 4] = [
 ];
 
 /// The class that `config` names, or an empty text.
-pub(crate) fn class_of(config: &Json) -> &str {
+pub fn class_of(config: &Json) -> &str {
     config["architectures"][0].as_str().unwrap_or_default()
 }
 

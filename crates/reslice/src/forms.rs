@@ -146,7 +146,17 @@ impl Forms {
         if checkpoint.extras.format != "hf" || major < Some(5) || is_adapter {
             return Ok(());
         }
-        model.convert(checkpoint, Form::Memory, &Notes::default())
+        // The optimizer has those names already, and its tensors must keep the paths by which they are put back.
+        let mut weights = checkpoint.clone();
+        weights.entries.retain(|entry| entry.role.is_model());
+        model.convert(&mut weights, Form::Memory, &Notes::default())?;
+        let saved = checkpoint.entries.iter().filter(|it| it.role.is_model());
+        if !saved.map(|it| it.name.as_str()).eq(names(&weights)) {
+            checkpoint.entries.retain(|entry| !entry.role.is_model());
+            checkpoint.entries.splice(..0, weights.entries);
+            checkpoint.extras.has_model_order = weights.extras.has_model_order;
+        }
+        Ok(())
     }
 
     /// What gives a checkpoint each of the forms that the model of `source` and `template` has in its file.

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, HashSet};
 
+use reslice_conventions::hf_trainer::GENERATION_CONFIG;
 use reslice_conventions::{all, diffusers, peft};
 use reslice_core::{
     Checkpoint, Error, Location, Notes, Optional, OutputFile, Result, Setting, SideFile, message,
@@ -20,8 +21,6 @@ pub(super) const CONFIG: &str = "config.json";
 /// What the preset for Meta's files reads.
 const META_CONFIG: &str = "params.json";
 pub(super) const TEMPLATES: &str = "additional_chat_templates";
-pub(super) const GENERATION_CONFIG: &str = "generation_config.json";
-pub(super) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub(super) const MODEL_FILES: [&str; 3] = [
     GENERATION_CONFIG,
     "quantize_config.json",

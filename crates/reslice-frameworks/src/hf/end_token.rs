@@ -3,11 +3,12 @@
 //! A LoRA job saves its tokenizer, but no config. Trainer adds a new end token to the live model's
 //! (`_align_special_tokens` in `trainer.py`, transformers 4.56), and without it `generate` would run on.
 
+use reslice_conventions::hf_trainer::{GENERATION_CONFIG, TOKENIZER_CONFIG};
 use reslice_core::{Location, Notes, OutputFile, Result};
 use serde::Deserialize;
 use serde_json::Value as Json;
 
-use super::assets::{Assets, CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG};
+use super::assets::{Assets, CONFIG};
 use super::config::Config;
 use crate::common::support::read_json;
 

@@ -1,10 +1,11 @@
 //! Files in an output's folder that `from_pretrained` would load in place of the new ones, or along with them.
 
+use reslice_conventions::hf_trainer::TOKENIZER_CONFIG;
 use reslice_core::{Error, Location, Optional, OutputFile, Result, Segment};
 use reslice_discovery::Folder;
 use serde_json::Value as Json;
 
-use super::assets::{CONFIG, MODEL_FILES, TEMPLATES, TOKENIZER_CONFIG, tokenizer_names};
+use super::assets::{CONFIG, MODEL_FILES, TEMPLATES, tokenizer_names};
 use super::config::Config;
 use crate::common::support::some_of;
 

@@ -15,18 +15,18 @@ const ACTIVATION_SCALES: [&str; 3] = ["activation_scale", ".input_scale", ".qsca
 
 /// Gives each quantized weight its values in `dtype` and drops the scales, if `config` says that there are such.
 ///
-/// Returns whether it did. Nothing changes if `keep` matches every quantized weight. A weight that cannot be dequantized is refused, so it is
+/// Nothing changes if `keep` matches every quantized weight. A weight that cannot be dequantized is refused, so it is
 /// an error only if it is selected.
 pub fn dequantize(
     checkpoint: &mut Checkpoint,
     config: &Json,
     dtype: DType,
     keep: &Globs,
-) -> Result<bool> {
+) -> Result<()> {
     let quantization = &config[CONFIG_KEY];
     let of_tower = &config["text_config"][CONFIG_KEY];
     if (quantization.is_null() && of_tower.is_null()) || are_all_kept(checkpoint, keep)? {
-        return Ok(false);
+        return Ok(());
     }
     if !of_tower.is_null() {
         return Err(Error::unsupported(message!(
@@ -46,8 +46,7 @@ pub fn dequantize(
             )));
         }
     }
-    checkpoint.check_names()?;
-    Ok(true)
+    checkpoint.check_names()
 }
 
 /// Fails if only some are, since the config could then describe neither part.

@@ -26,8 +26,7 @@ impl Edits {
             wide if wide.is_wide_float() => wide,
             _ => DType::BF16,
         };
-        dequantize(model, &self.config_of(model, source)?, dtype, &cast.keep)?;
-        Ok(())
+        dequantize(model, &self.config_of(model, source)?, dtype, &cast.keep)
     }
 
     /// With FP8 as the dtype, quantizes the model, which has the form of its output by now.

@@ -1,7 +1,7 @@
 //! The output of `reshard` with a job's save as its template: what that job would have saved, had it trained the run.
 
 use reslice_conventions::hf_trainer::TRAINER_STATE;
-use reslice_conventions::{StepName, lightning, with_other_step};
+use reslice_conventions::{StepName, lightning, peft, with_other_step};
 use reslice_core::{Checkpoint, Error, Location, Notes, Output, OutputFile, Result, State};
 use reslice_discovery::{Save, Tracker};
 use reslice_frameworks::{
@@ -10,7 +10,6 @@ use reslice_frameworks::{
 use reslice_handover::Handover;
 
 use super::OutputPlan;
-use crate::edits::Edits;
 use crate::request::{JobTemplate, WriteRequest};
 use crate::source::framework_of;
 
@@ -38,7 +37,7 @@ pub(super) fn describe(
     let mut form = template.checkpoint.clone();
     let padding = prepare_handover(&mut source, &mut form, &edits.preset_options, notes)?;
     let forms = edits.forms_between(&source, &form, padding, &save)?;
-    rename_weights_for_trainer(edits, &mut form, &template.save)?;
+    edits.forms.as_trainer_loads(&mut form, &template.save)?;
     let handover = Handover::new(
         source,
         form,
@@ -70,24 +69,11 @@ pub(super) fn describe(
     })
 }
 
-/// Gives the weights of `template` the names that its job loads. Its optimizer has those already, and its tensors must
-/// keep the paths by which they are put back.
-fn rename_weights_for_trainer(edits: &Edits, template: &mut Checkpoint, save: &Save) -> Result<()> {
-    let mut model = template.clone();
-    model.entries.retain(|entry| entry.role.is_model());
-    let names = |model: &Checkpoint| Vec::from_iter(model.entries.iter().map(|it| it.name.clone()));
-    let before = names(&model);
-    edits.forms.as_trainer_loads(&mut model, save)?;
-    if names(&model) != before {
-        template.entries.retain(|entry| !entry.role.is_model());
-        template.entries.splice(..0, model.entries);
-        template.extras.has_model_order = model.extras.has_model_order;
-    }
-    Ok(())
-}
-
 /// The same matrices make another model if the new job scales them otherwise.
 fn check_adapters(source: &Checkpoint, save: &Save, template: &JobTemplate) -> Result<()> {
+    if !source.entries.iter().any(|it| peft::is_adapter(&it.name)) {
+        return Ok(());
+    }
     let ours = AdapterFiles::beside(source, save)?;
     let theirs = AdapterFiles::beside(&template.checkpoint, &template.save)?;
     match ours

@@ -62,20 +62,12 @@ pub(super) fn reshard(
 }
 
 fn shares(options: &WriteOptions, ranks: Rank) -> Result<Shares> {
-    let foreign = [
-        Setting::ZeroStage,
-        Setting::DsConfig,
-        Setting::Tp,
-        Setting::Pp,
-        Setting::ToStrategy,
-        Setting::Name,
-    ];
     let why = message!(
         "DCP, which loads into any mesh; give {}, or choose another format with {}",
         Setting::WorldSize.to("N"),
         Setting::To
     );
-    options.refuse(&foreign, why)?;
+    options.refuse(WriteOptions::BEYOND_WORLD_SIZE, why)?;
     options.check_ranks(ranks, WORLD_SIZE_LIMIT)?;
     Ok(Shares::new(ranks, options.max_shard_size))
 }

@@ -73,15 +73,7 @@ fn reshard(checkpoint: &Checkpoint, options: &WriteOptions, notes: &Notes) -> Re
 }
 
 fn check_options(options: &WriteOptions, ranks: Rank) -> Result<()> {
-    let foreign = [
-        Setting::ZeroStage,
-        Setting::DsConfig,
-        Setting::Tp,
-        Setting::Pp,
-        Setting::ToStrategy,
-        Setting::Name,
-    ];
-    options.refuse(&foreign, "verl's FSDP files")?;
+    options.refuse(WriteOptions::BEYOND_WORLD_SIZE, "verl's FSDP files")?;
     if options.has_edits {
         return Err(only_as_dcp(
             "verl's files keep every tensor, under its name and in its dtype, so patterns and edits do not apply",

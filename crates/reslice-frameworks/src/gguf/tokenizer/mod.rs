@@ -5,6 +5,9 @@ mod special;
 mod splitting;
 mod tokens;
 
+use reslice_conventions::hf_trainer::{
+    GENERATION_CONFIG as GENERATION, TOKENIZER_CONFIG as SETTINGS,
+};
 use reslice_core::{Checkpoint, Error, Location, Notes, Result, Setting, message};
 use reslice_gguf::Value;
 use serde_json::Value as Json;
@@ -18,10 +21,8 @@ use crate::common::support::read_json;
 use crate::common::tensor_parallel::config::Config;
 
 const TOKENIZER: &str = "tokenizer.json";
-const SETTINGS: &str = "tokenizer_config.json";
 /// Where older releases of transformers name the special tokens.
 const SPECIAL_TOKENS: &str = "special_tokens_map.json";
-const GENERATION: &str = "generation_config.json";
 const TEMPLATE: &str = "chat_template.jinja";
 const SENTENCEPIECE: &str = "tokenizer.model";
 const TOKENS_KEY: &str = "tokenizer.ggml.tokens";

@@ -99,9 +99,7 @@ pub(super) fn check(model: &Model) -> Result<()> {
         model.notes.warn(lacks(&left_out));
     }
     let json = &model.config.json;
-    let is_for_a_task = json["architectures"][0]
-        .as_str()
-        .is_some_and(|class| class.contains("For"));
+    let is_for_a_task = reslice_models::class_of(json).contains("For");
     if !misfits.beside.is_empty()
         && (is_for_a_task || reslice_models::class_has_head(json) == Some(true))
     {
