@@ -78,6 +78,28 @@ def test_lightnings_best_stays_and_a_stripped_save_loads(tmp_path, prune):
     assert prune(tmp_path, "--keep-best", "score:min") == kept | {3: "keep"}
 
 
+def test_a_save_with_a_trained_number_beside_its_model_is_not_stripped(tmp_path, prune):
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.Adam(model.parameters())
+    weights, moments = get_state_dict(model, optimizer)
+    for step, key in enumerate(["step", "logit_scale", "step"], 1):
+        state = {"model": weights, "optimizer": moments, key: torch.tensor(float(step))}
+        dcp.save(state, checkpoint_id=tmp_path / f"step-{step}")
+    assert prune(tmp_path, "--strip-optimizer", "--yes") == {1: "strip", 2: "keep", 3: "keep"}
+
+
+def test_a_save_of_weights_alone_may_be_lightnings_best(tmp_path, prune):
+    for step, score in enumerate(SCORES, 1):
+        state = {"state_dict": {"w": torch.ones(2)}, "global_step": step, "pytorch-lightning_version": "2.6.6"}
+        torch.save(state, tmp_path / f"step={step}-score={score}.ckpt")
+
+    def kept(*flags):
+        return {step for step, fate in prune(tmp_path, *flags).items() if fate == "keep"}
+
+    assert kept() == {2, 3, 5}
+    assert kept("--keep-best", "score:max") == {2, 5}
+
+
 def test_a_save_with_weights_beside_its_model_is_not_stripped(tmp_path, prune):
     model, head = torch.nn.Linear(2, 2), torch.nn.Linear(2, 1)
     optimizer = torch.optim.Adam(model.parameters())

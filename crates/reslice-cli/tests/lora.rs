@@ -353,6 +353,16 @@ fn the_jobs_tokenizer_comes_with_the_bases_processor() {
 }
 
 #[test]
+fn a_chat_template_without_its_tokenizer_is_not_dropped() {
+    let scratch = plain(&[A, B], json!({}));
+    scratch.write("adapter/chat_template.jinja", "trained");
+    let line = "convert adapter out --merge-lora --base base";
+    scratch.refuses(line, &["chat_template.jinja", "--allow missing"]);
+    scratch.write("base/chat_template.jinja", "trained");
+    scratch.ok(line);
+}
+
+#[test]
 fn an_adapters_own_config_counts_whatever_the_assets_have() {
     let scratch = plain(&[A, B], json!({ "lora_alpha": 20 }));
     std::fs::rename(scratch.path("adapter"), scratch.path("other")).unwrap();

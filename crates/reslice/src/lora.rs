@@ -1,7 +1,8 @@
 //! The option `merge_lora`: finds an adapter's config and its base, and gives the merged model its assets.
 
+use reslice_conventions::hf_trainer::TOKENIZER_CONFIG;
 use reslice_core::{
-    Checkpoint, Entry, Error, Location, Notes, Optional, Result, Setting, State, message,
+    Allow, Checkpoint, Entry, Error, Location, Notes, Optional, Result, Setting, State, message,
 };
 use reslice_discovery::Save;
 use reslice_frameworks::{AdapterFiles, merged_config, model_config};
@@ -13,7 +14,6 @@ use crate::edits::Edits;
 use crate::source::Source;
 
 const CHAT_TEMPLATE: &str = "chat_template.jinja";
-const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 /// Megatron pads this and the output layer, but an adapter has rows only for the tokens.
 const MEGATRON_EMBEDDING: &str = "embedding.word_embeddings.weight";
 
@@ -109,7 +109,7 @@ impl MergeLora {
             // Only the job's own tokenizer has the tokens and the chat template that it trained with.
             folders.reverse();
         } else if assets.is_none() {
-            warn_of_other_template(&folders, notes)?;
+            refuse_other_template(&folders, notes)?;
         }
         extras.asset_folders = folders.concat();
         result.entries = model.entries;
@@ -207,8 +207,8 @@ fn has_tokenizer(folders: &[Location]) -> Result<bool> {
     Ok(false)
 }
 
-/// A job may have saved a chat template without its tokenizer, and the output gets the base's.
-fn warn_of_other_template([base, job]: &[Vec<Location>; 2], notes: &Notes) -> Result<()> {
+/// A job may have saved a chat template without its tokenizer, and the output would get the base's.
+fn refuse_other_template([base, job]: &[Vec<Location>; 2], notes: &Notes) -> Result<()> {
     let template_in = |folder: &Location| folder.join(CHAT_TEMPLATE).read_text().optional();
     let Some(base) = base.first() else {
         return Ok(());
@@ -218,10 +218,11 @@ fn warn_of_other_template([base, job]: &[Vec<Location>; 2], notes: &Notes) -> Re
             continue;
         };
         if template_in(base)? != Some(template) {
-            notes.warn(message!(
-                "the adapter's {CHAT_TEMPLATE} differs from the base's, and the output gets the base's; to use the adapter's, save its tokenizer in {}",
+            let fault = Error::mismatch(message!(
+                "the adapter's {CHAT_TEMPLATE} differs from the base's, and the output would get the base's; to use the adapter's, save its tokenizer in {}",
                 folder
             ));
+            notes.refuse(Allow::Missing, fault)?;
         }
         break;
     }

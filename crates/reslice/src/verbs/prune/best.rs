@@ -1,6 +1,6 @@
 //! The saves that the trainer found best, and the best by the caller's metric.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use reslice_core::{Error, Result, Setting, State, message};
 use reslice_discovery::Folder;
@@ -10,6 +10,7 @@ use reslice_plan::in_parallel;
 use super::Job;
 use super::fates::Reasons;
 use super::pointers::keep_named;
+use super::series::{metrics_in, series_of};
 use super::survey::{Run, Surveyed};
 use crate::request::Metric;
 
@@ -19,7 +20,7 @@ pub(super) fn keep_best(job: Job, run: &Run, reasons: &mut Reasons) -> Result<()
     let newest = run.saves.iter().position(Surveyed::is_complete);
     let mut series = BTreeSet::new();
     for (index, save) in run.saves.iter().enumerate() {
-        let is_head = save.has_weights && series.insert(super::series::series_of(save));
+        let is_head = save.has_weights && series.insert(series_of(save));
         if Some(index) == newest || is_head || save.is_tracked && save.has_weights {
             records.push(scores_of(job, save)?);
         }
@@ -34,8 +35,47 @@ pub(super) fn keep_best(job: Job, run: &Run, reasons: &mut Reasons) -> Result<()
     }
     match &job.request.keep_best {
         Some(metric) => keep_by_metric(job, run, metric, reasons),
+        None if records.iter().all(|it| it.best.is_empty()) => keep_extremes(job, run, reasons),
         None => Ok(()),
     }
+}
+
+/// With `save_weights_only`, Lightning records neither its best save nor whether more is better. Only the names have scores.
+fn keep_extremes(job: Job, run: &Run, reasons: &mut Reasons) -> Result<()> {
+    let mut by_metric = BTreeMap::<_, Vec<(usize, f64)>>::new();
+    for (index, save) in run
+        .saves
+        .iter()
+        .enumerate()
+        .filter(|(_, it)| it.is_complete())
+    {
+        let name = save.candidate.path.name();
+        let mut scores = Scores::default();
+        scores.add_name(&name);
+        for key in metrics_in(&name) {
+            if let Some(&value) = scores.values.get(&key) {
+                by_metric
+                    .entry((series_of(save), key))
+                    .or_default()
+                    .push((index, value));
+            }
+        }
+    }
+    for ((_, key), mut values) in by_metric {
+        if let Some(newest) = &run.saves[values[0].0].save
+            && job.source.holds_optimizer(newest)? != Some(false)
+        {
+            continue;
+        }
+        values.sort_by(|a, b| a.1.total_cmp(&b.1));
+        for ((index, _), end) in [(values[0], "lowest"), (values[values.len() - 1], "highest")] {
+            reasons.keep(
+                index,
+                format!("it has the {end} {key}, and the job records no best save"),
+            );
+        }
+    }
+    Ok(())
 }
 
 fn keep_by_metric(job: Job, run: &Run, metric: &Metric, reasons: &mut Reasons) -> Result<()> {

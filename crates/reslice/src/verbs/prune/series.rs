@@ -70,26 +70,37 @@ pub(super) fn series_of(surveyed: &Surveyed) -> Option<String> {
 }
 
 /// `fold=1-epoch=2-dice=0.8` gives `fold=1-epoch=-dice=`.
-///
-/// A number under an unknown key is a metric only if it has a fraction and comes after a counter.
 fn without_counters_and_metrics(name: &str) -> Option<String> {
+    Some(take_apart(name)?.0)
+}
+
+/// The keys of the metrics in one of Lightning's names.
+pub(super) fn metrics_in(name: &str) -> Vec<String> {
+    take_apart(name).unwrap_or_default().1
+}
+
+/// Both of those. A number under an unknown key is a metric only if it has a fraction and comes after a counter.
+fn take_apart(name: &str) -> Option<(String, Vec<String>)> {
     let [counter, metric, setting] =
         [&COUNTER_KEY, &METRIC_KEY, &SETTING_KEY].map(|it| it.as_ref());
     let (counter, metric, setting) = (counter?, metric?, setting?);
     let mut is_after_counter = false;
+    let mut metrics = Vec::new();
     let shorten = |found: &Captures| {
         let key = &found[1];
         let is_whole = found.get(2).is_some_and(|fraction| fraction.is_empty());
-        let is_counter = counter.is_match(key);
-        let is_metric =
-            !setting.is_match(key) && (metric.is_match(key) || is_after_counter && !is_whole);
-        is_after_counter |= is_counter;
-        match is_counter || is_metric {
-            true => format!("{key}="),
-            false => found[0].to_owned(),
+        if counter.is_match(key) {
+            is_after_counter = true;
+        } else if !setting.is_match(key) && (metric.is_match(key) || is_after_counter && !is_whole)
+        {
+            metrics.push(key.to_owned());
+        } else {
+            return found[0].to_owned();
         }
+        format!("{key}=")
     };
-    Some(KEYED.as_ref()?.replace_all(name, shorten).into_owned())
+    let series = KEYED.as_ref()?.replace_all(name, shorten).into_owned();
+    Some((series, metrics))
 }
 
 /// Its step, or else the epoch or the count in its name.

@@ -18,6 +18,7 @@ use reslice_torch_zip::{Archive, SNIFF_BYTES, describe, is_torch, named_tensors,
 use super::survey::{Part, Surveyed};
 use super::{Job, best, delete, disk};
 use crate::commit::Target;
+use crate::ema;
 use crate::output::{self, Format, OutputPlan, Verb, format_by_extension};
 use crate::request::WriteRequest;
 use crate::source::{Source, framework_of};
@@ -358,18 +359,25 @@ impl Stripping {
 
 /// Fails if `save` has more weights than those of `model`, such as a value head or a teacher.
 fn refuse_other_weights(source: &Source, save: &Save, model: &Checkpoint) -> Result<()> {
-    if !source.averages(save, model)?.is_empty() {
+    let beside = source.tensors_beside(save, model)?;
+    if !ema::find(model, beside.clone(), &source.notes)?.is_empty() {
         return Err(Error::unsupported(
             "an export would lose the moving average of its weights",
         ));
     }
-    // Counters and scores are single numbers, and random states are integers.
-    let is_weight = |it: &Entry| it.tensor.dtype().is_wide_float() && it.tensor.ndim() > 0;
-    match source
-        .tensors_beside(save, model)?
-        .into_iter()
-        .find(is_weight)
-    {
+    let is_lightnings = model.extras.entry(lightning::VERSION_KEY).is_some();
+    // A single number may be trained too, as CLIP's `logit_scale` is. Lightning's scores are kept with its values.
+    let is_trainers_number = |name: &str| {
+        is_lightnings
+            || name
+                .split('.')
+                .any(|key| part_under_key(key) != LossKind::Values)
+    };
+    let is_weight = |entry: &&Entry| {
+        entry.tensor.dtype().is_wide_float()
+            && (entry.tensor.ndim() > 0 || !is_trainers_number(&entry.name))
+    };
+    match beside.iter().find(is_weight) {
         Some(entry) => Err(Error::unsupported(format!(
             "an export would lose {}, which lies beside its model",
             entry.name
