@@ -76,7 +76,7 @@ def _with_adapter_name(model: Any, held: list[Slot], saved: dict[str, _native.Te
         name.endswith((".lora_A.weight", ".lora_embedding_A")) for name in saved
     ):
         return saved
-    # As `get_peft_model_state_dict` in `utils/save_and_load.py`, peft 0.19.
+    # As `get_peft_model_state_dict` in `utils/save_and_load.py`, peft 0.22.
     name_of_adapter = re.escape(adapter)
     spellings = {
         rf"\.lora_magnitude_vector\.{name_of_adapter}\.weight$": ".lora_magnitude_vector",

@@ -1,7 +1,7 @@
 //! Makes a model stop at the end token of a tokenizer that comes from another folder than its config.
 //!
 //! A LoRA job saves its tokenizer, but no config. Trainer adds a new end token to the live model's
-//! (`_align_special_tokens` in `trainer.py`, transformers 4.56), and without it `generate` would run on.
+//! (`align_special_tokens` in `trainer_utils.py`, transformers 5.27), and without it `generate` would run on.
 
 use reslice_conventions::hf_trainer::{GENERATION_CONFIG, TOKENIZER_CONFIG};
 use reslice_core::{Location, Notes, OutputFile, Result};
